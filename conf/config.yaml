@@ -1,0 +1,64 @@
+defaults:
+  - schema
+  - data: default
+  - generate: default
+  - train: default
+  - eval: default
+  - methods
+  - _self_
+  - preset: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+stage: all
+run_dir: runs/default
+seed: 0
+name: null
+methods: null
+overwrite: false
+serve: specalign
+tracker: wandb
+
+target:
+  model: null
+  revision: null
+  device: auto
+  dtype: auto
+  linear_kernel: auto
+  trust_remote_code: false
+
+draft:
+  model: null
+  revision: null
+
+corpus:
+  path: null
+  feature_cache_gb: 4.0
+
+hydra:
+  # Everything of a run goes to run_dir, so Hydra gets no folder of its own.
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: runs/sweeps
+    subdir: .
+  job:
+    chdir: false
+  help:
+    template: |
+      specalign trains, measures and exports drafters for speculative decoding.
+
+        python -m specalign
+            the quickstart: every stage, on small models and the bundled prompts
+        python -m specalign run_dir=runs/a target.model=ORG/BIG draft.model=ORG/SMALL data.path=prompts.jsonl
+            every stage, on your models and prompts
+        python -m specalign run_dir=runs/a stage=eagle name=eagle-long eagle.epochs=10
+            one more drafter in the same run
+
+      Stages:  generate, distill, medusa, eagle, evaluate, export, all
+      Presets: preset=quickstart, llama3.1-8b, qwen3-8b
+
+      Settings, as key=value (docs/configuration.md explains each):
+
+      $CONFIG

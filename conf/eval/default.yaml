@@ -1,0 +1,12 @@
+path: null
+subset: null
+split: train
+max_rows: 32
+max_new_tokens: 128
+temperature: 0.0
+top_k: null
+top_p: null
+chain_length: 3
+shapes: ["tree:7x3"]
+selection_rows: 8
+max_loaded: 8

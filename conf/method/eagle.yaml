@@ -1,0 +1,10 @@
+learning_rate: 1.0e-3
+epochs: 4
+variant: eagle3
+layers: null
+vocab_size: 32000
+unroll_steps: 4
+decay: 0.8
+rope: target
+regression_weight: 10.0
+feature_noise: 0.1

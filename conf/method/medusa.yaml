@@ -1,0 +1,7 @@
+learning_rate: 1.0e-3
+epochs: 3
+num_heads: 4
+num_layers: 1
+own_projections: false
+vocab_size: 32000
+decay: 0.8

@@ -1,0 +1,29 @@
+# @package _global_
+# NOT RUN: what the presets for an 8B target on one 80 GB card have in common.
+data:
+  path: HuggingFaceH4/ultrachat_200k
+  split: train_gen
+  max_rows: 20000
+generate:
+  batch_size: 32
+train:
+  batch_size: 2
+  accumulation_steps: 8
+  loss_chunk_size: 1024
+  num_checkpoints: 4
+distill:
+  learning_rate: 2.0e-4
+medusa:
+  learning_rate: 5.0e-4
+  epochs: 2
+  num_heads: 5
+  own_projections: true
+eagle:
+  learning_rate: 2.0e-4
+  unroll_steps: 5
+eval:
+  max_rows: 80
+  max_new_tokens: 256
+  chain_length: 4
+  shapes: ["chain:2", "tree:32x5"]
+  selection_rows: 16

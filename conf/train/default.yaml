@@ -1,0 +1,15 @@
+strategy: single
+max_steps: null
+epochs: null
+learning_rate: null
+batch_size: 4
+accumulation_steps: 1
+max_length: 2048
+warmup_fraction: 0.05
+weight_decay: 0.0
+max_grad_norm: 1.0
+precision: auto
+loss_chunk_size: 256
+save_every: null
+num_checkpoints: 2
+max_skipped_steps: 5

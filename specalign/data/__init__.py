@@ -1,0 +1,1 @@
+"""Prompts, the corpus of the target's answers, and training batches."""

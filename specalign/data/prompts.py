@@ -1,0 +1,122 @@
+"""Reads prompts from a file, a folder or a Hub data set."""
+
+import itertools
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+from specalign.errors import UserError, require, summary
+from specalign.target.chat import encode_chat
+
+log = logging.getLogger(__name__)
+
+_BUILDERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    row_id: int  # its place in the source, from 0
+    category: str
+    messages: list[dict[str, Any]]  # ends with a user turn
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row_id: int
+    category: str
+    token_ids: list[int]
+
+
+def read_conversations(
+    path: str, max_rows: int | None = None, subset: str | None = None, split: str = "train"
+) -> list[Conversation]:
+    conversations, skipped = [], defaultdict(list)
+    for row_id, row in enumerate(itertools.islice(_rows(path, subset, split), max_rows)):
+        try:
+            conversations.append(Conversation(row_id, str(row.get("category") or "general"), _messages(row)))
+        except UserError as reason:
+            skipped[str(reason)].append(row_id)
+    _account(path, len(conversations), skipped)
+    return conversations
+
+
+def encode_prompts(path: str, conversations: Sequence[Conversation], tokenizer: Any, context: int) -> list[Prompt]:
+    prompts, skipped = [], defaultdict(list)
+    for conversation in conversations:
+        try:
+            token_ids = encode_chat(tokenizer, conversation.messages)
+            require(token_ids, "the prompt has no tokens")
+            require(len(token_ids) < context, f"the prompt fills the target's context of {context} tokens")
+            prompts.append(Prompt(conversation.row_id, conversation.category, token_ids))
+        except UserError as reason:
+            skipped[str(reason)].append(conversation.row_id)
+    _account(path, len(prompts), skipped)
+    return prompts
+
+
+def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list[Prompt]:
+    """Takes prompts from each category in turn, since benchmark files are usually sorted by category."""
+    categories = defaultdict(list)
+    for prompt in prompts:
+        categories[prompt.category].append(prompt)
+    return [prompt for turn in itertools.zip_longest(*categories.values()) for prompt in turn if prompt][:count]
+
+
+def _rows(path: str, subset: str | None, split: str) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    local = Path(path).expanduser()
+    arguments: dict[str, Any] = {"path": path, "name": subset, "split": split}
+    if local.exists():
+        files = [file for file in (sorted(local.iterdir()) if local.is_dir() else [local]) if file.suffix in _BUILDERS]
+        builders = {_BUILDERS[file.suffix] for file in files}
+        require(len(builders) == 1, f"{path} must be .jsonl, .json or .parquet: one file, or a folder of one kind.")
+        require(any(file.stat().st_size for file in files), f"{path} is empty.")
+        arguments = {"path": builders.pop(), "data_files": [escape(str(file)) for file in files], "split": "train"}
+    else:
+        could_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and local.suffix not in _BUILDERS
+        require(could_be_hub_id, f"{path} does not exist. Give a file, a folder, or a Hub data set as ORG/NAME.")
+    try:
+        # Streaming also bypasses the library's cache, which is not keyed on a file's content.
+        yield from datasets.load_dataset(**arguments, streaming=True)
+    except Exception as error:  # the readers raise the errors of Arrow, pandas, JSON and HTTP libraries
+        raise UserError(
+            f"Cannot read prompts from {path}: {summary(error.__cause__ or error)}\n"
+            "A file must be valid UTF-8 JSON Lines, JSON or Parquet; a Hub data set needs the right subset and split."
+        ) from error
+
+
+def _messages(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """The conversation up to its last user turn; the target writes the answer anew."""
+    turns, messages = row.get("turns"), row.get("messages")
+    if messages is None and isinstance(turns, list):
+        messages = [{"role": "user", "content": turn} for turn in turns[:1]]
+    if not isinstance(messages, list):
+        raise UserError(f"no `messages` or `turns` list among the columns {sorted(row)}")
+    require(all(isinstance(message, dict) for message in messages), "a message is not an object")
+    require(all(str(message.get("role")) in _ROLES for message in messages), "a message has an unknown role")
+    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    require(users, "no user turn")
+    # Arrow gives every message each key that any message has.
+    kept = [
+        {key: value for key, value in message.items() if value is not None} for message in messages[: users[-1] + 1]
+    ]
+    require(all(isinstance(message.get("content"), str) for message in kept), "a message's content is not text")
+    require(kept[-1]["content"].strip(), "the user turn is empty")
+    return kept
+
+
+def _account(path: str, num_kept: int, skipped: dict[str, list[int]]) -> None:
+    reasons = "".join(
+        f"\n  {len(rows)} x {reason} (row {', '.join(str(row + 1) for row in rows[:5])}{', ...' * (len(rows) > 5)})"
+        for reason, rows in skipped.items()
+    )
+    require(num_kept, f"{path} has no usable prompt.{reasons}")
+    if skipped:
+        log.warning("Skipped rows of %s:%s", path, reasons)

@@ -1,0 +1,1 @@
+"""The draft-and-verify loop, with its trees and sampling."""

@@ -1,0 +1,44 @@
+"""The decoding settings that a model brings in its generation config."""
+
+import logging
+
+from specalign.target.source import ModelSource
+
+log = logging.getLogger(__name__)
+
+_NOT_APPLIED = (
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "sequence_bias",
+    "min_length",
+    "min_new_tokens",
+    "forced_eos_token_id",
+)
+
+
+def default_repetition_penalty(source: ModelSource) -> float:
+    """transformers applies the model's penalty even to greedy decoding, so equal output needs it too."""
+    return source.generation_config.repetition_penalty or 1.0
+
+
+def warn_about_defaults(source: ModelSource) -> None:
+    if ignored := [key for key in _NOT_APPLIED if getattr(source.generation_config, key, None)]:
+        log.warning(
+            "The generation config of %s sets %s, which specalign does not apply. Output equals transformers' "
+            "with those off.",
+            source.name,
+            ", ".join(ignored),
+        )
+    tokenizer = source.tokenizer
+    if not tokenizer.chat_template:
+        log.warning("%s has no chat template, so prompts are read as plain text.", source.name)
+    elif tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in source.stop_ids:
+        log.warning(
+            "The tokenizer's end token %r does not stop %s. If it should, add id %d to eos_token_id in "
+            "generation_config.json.",
+            tokenizer.eos_token,
+            source.name,
+            tokenizer.eos_token_id,
+        )

@@ -1,0 +1,121 @@
+"""The draft-and-verify loop. Plain decoding is the same loop with nothing drafted."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.errors import require
+from specalign.kernels.verify import VerifyInputs, choose_verifier
+from specalign.target.cache import KVCache
+from specalign.target.model import LAST, LanguageModel
+
+
+class Round(NamedTuple):
+    offered: int  # the depth of the draft
+    accepted: int  # drafted tokens that reached the output
+    emitted: int  # those and the target's own token, unless a stop token came first
+
+
+@dataclass(frozen=True)
+class Decoded:
+    token_ids: list[int]  # the first comes from the prefill, the rest from the rounds
+    finish_reason: str
+    rounds: list[Round]
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Decoder:
+    def __init__(
+        self,
+        target: LanguageModel,
+        proposer: Proposer | None = None,
+        shape: DraftShape = NO_DRAFT,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        if shape.is_tree:
+            require(proposer and proposer.drafts_trees, f"This drafter drafts only chains, not {shape}.")
+            require(
+                target.tree_obstacle is None,
+                f"{target.source.name} cannot verify {shape}: {target.tree_obstacle}. Use a chain.",
+            )
+        self.target, self.proposer, self.clock = target, proposer, clock
+        self.shape = shape.at_most(proposer.max_depth) if proposer else NO_DRAFT
+        self.verifier, verifier_name = choose_verifier(target.device)
+        self.kernel_path = {"linear": str(target.placement.linear), "verify": verifier_name}
+
+    @torch.inference_mode()
+    def decode(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        sampling: Sampling,
+        stop_ids: Collection[int] = (),
+        seed: int | None = None,
+    ) -> Decoded:
+        target, proposer = self.target, self.proposer
+        end = min(len(prompt) + max_new_tokens, target.context_length)
+        taps = proposer.taps if proposer else ()
+        sampler, cache, rounds = Sampler(sampling, target.device, seed), KVCache(), []
+
+        started = self._now()
+        output = target(target.tensor(prompt)[None], cache, taps=taps, logits_at=LAST)
+        _, first = self._verify(output.logits[0], Draft.chain(target.tensor(prompt[-1:])), prompt, sampler)
+        sequence = prompt + first
+        if proposer:
+            proposer.start(prompt, {tap: states[0, :-1] for tap, states in output.features.items()}, sampler)
+        features = {tap: states[0, -1:] for tap, states in output.features.items()}
+        prefilled = self._now()
+
+        while len(sequence) < end and sequence[-1] not in stop_ids:
+            # A round emits one token more than it accepts, so this depth cannot overshoot the end.
+            shape = self.shape.at_most(end - len(sequence) - 1)
+            if proposer and shape.depth:
+                draft = proposer.propose(sequence, features, shape)
+            else:
+                draft = Draft.chain(target.tensor(sequence[-1:]))
+            if draft.ancestry is None:
+                output = target(draft.tokens[None], cache, taps=taps)
+            else:
+                output = target.tree_pass(draft.tokens, draft.ancestry, cache, taps)
+            path, emitted = self._verify(output.logits[0], draft, sequence, sampler)
+            cache.keep(len(sequence) - 1, path)
+            features = {tap: states[0, path] for tap, states in output.features.items()}
+            emitted = _through_first_stop(emitted, stop_ids)
+            sequence += emitted
+            rounds.append(Round(draft.depth, min(len(path) - 1, len(emitted)), len(emitted)))
+
+        reason = "stop" if sequence[-1] in stop_ids else "length"
+        return Decoded(sequence[len(prompt) :], reason, rounds, prefilled - started, self._now() - prefilled)
+
+    def _verify(
+        self, logits: Tensor, draft: Draft, sequence: list[int], sampler: Sampler
+    ) -> tuple[list[int], list[int]]:
+        """The accepted path through the draft, and the token emitted at each of its nodes."""
+        sampling = sampler.sampling
+        if sampling.repetition_penalty != 1.0:
+            history = self.target.tensor(sequence).expand(len(logits), -1)
+            logits = sampling.penalise(logits, torch.cat([history, draft.paths()], dim=1))
+        uniforms = None if sampling.is_greedy else sampler.uniforms(len(logits), 2)
+        inputs = VerifyInputs(
+            logits, draft.tokens, draft.parents, sampling.temperature, uniforms, sampling.floors(logits), draft.logits
+        )
+        path, tokens = self.verifier(inputs).tolist()
+        length = sum(node >= 0 for node in path)
+        return path[:length], tokens[:length]
+
+    def _now(self) -> float:
+        if self.target.device.type == "cuda":
+            torch.cuda.synchronize(self.target.device)
+        return self.clock()
+
+
+def _through_first_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+    return next((tokens[: index + 1] for index, token in enumerate(tokens) if token in stop_ids), tokens)

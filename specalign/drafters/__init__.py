@@ -1,0 +1,1 @@
+"""One folder a method; registry.py says what a folder holds."""

@@ -1,0 +1,1 @@
+"""A small language model, aligned to the target with LoRA."""

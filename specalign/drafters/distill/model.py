@@ -1,0 +1,93 @@
+"""The draft model with a LoRA adapter."""
+
+import logging
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from specalign.drafters.base import DrafterModule, Setup
+from specalign.drafters.distill.alignment import Alignment
+from specalign.drafters.distill.settings import Settings
+from specalign.errors import UserError, require
+from specalign.kernels.vocabulary_loss import Projection
+from specalign.target.architecture import require_attention_only
+from specalign.target.model import FINAL, NONE, LanguageModel
+from specalign.target.source import ModelSource
+
+log = logging.getLogger(__name__)
+
+
+class LoraDraft(DrafterModule):
+    def __init__(self, settings: Settings, source: ModelSource, target: LanguageModel) -> None:
+        super().__init__()
+        self.source = source
+        self.alignment = Alignment.between(target.source, source, target.vocab_size)
+        model = self.alignment.load(source, target.device, target.placement.dtype)
+        self.draft = LanguageModel(model, source, target.placement)
+        self.max_length = self.draft.context_length
+        self._transform = self.draft.logit_transform
+        self.adapted = get_peft_model(model, _lora_config(settings, model, self.alignment.added))
+
+    def train(self, mode: bool = True) -> "LoraDraft":
+        # The draft's own dropout stays off, so it trains on the logits that it will draft with.
+        return super().train(False)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.draft(input_ids, taps=[FINAL], logits_at=NONE).features[FINAL]
+
+    def projection(self) -> Projection:
+        head = self.draft.model.get_output_embeddings()
+        return Projection(lambda states, _: self._transform(head(states)), list(head.parameters()))
+
+
+def _lora_config(settings: Settings, model: nn.Module, added: list[int]) -> Any:
+    ends = _ends(model)
+    if added:
+        log.info("The target has %d token(s) that the draft lacks; their embeddings are trained too.", len(added))
+    tied = len(ends) == 2 and ends[0][1].weight is ends[1][1].weight
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules="all-linear" if settings.modules == ["all-linear"] else list(settings.modules),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=(added if tied else {name: added for name, _ in ends}) if added else None,
+    )
+
+
+def _ends(model: Any) -> list[tuple[str, Any]]:
+    """The embedding and the head, with their names."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return [(name, module) for name, module in model.named_modules() if module in ends]
+
+
+def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
+    if draft is None:
+        raise UserError("distill needs a small model to train. Set draft.model.")
+    require(
+        draft.adapter is None,
+        f"The draft {draft.name} is an adapter, and a new one cannot be stacked on it. Merge it into its base first.",
+    )
+    require_attention_only(draft.name, draft.config)
+    Alignment.between(target, draft, target.text_config.vocab_size)
+    if settings.modules != ["all-linear"]:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(draft.config, trust_remote_code=draft.trust_remote_code)
+        head = model.get_output_embeddings()
+        names = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+        for wanted in settings.modules:
+            require(
+                any(name.endswith(f".{wanted}") or name == wanted for name in names),
+                f"distill.modules names {wanted}, which is no linear layer inside {draft.name}. It has: "
+                f"{', '.join(sorted({name.rpartition('.')[2] for name in names}))}.",
+            )
+    return ()
+
+
+def build(settings: Settings, setup: Setup) -> LoraDraft:
+    assert setup.draft is not None  # `prepare` has checked
+    return LoraDraft(settings, setup.draft, setup.target)

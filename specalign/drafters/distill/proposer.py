@@ -1,0 +1,51 @@
+"""A language model drafts a chain, token by token."""
+
+from pathlib import Path
+
+from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.sampling import Sampler
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.distill.alignment import Alignment
+from specalign.drafters.distill.export import BASE_FILE, merged_model
+from specalign.target.cache import KVCache
+from specalign.target.loading import resize_vocabulary
+from specalign.target.model import LAST, NONE, Features, LanguageModel
+from specalign.target.source import ModelSource
+
+
+class DraftModelProposer(Proposer):
+    def __init__(self, draft: LanguageModel) -> None:
+        self.draft = draft
+
+    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+        self._cache, self._sampler = KVCache(), sampler
+        if len(prompt) < self.draft.context_length:
+            self.draft(self.draft.tensor(prompt)[None], self._cache, logits_at=NONE)
+
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+        # The cache holds the last draft. Up to the anchor, that is what the target accepted.
+        self._cache.keep(min(self._cache.length, len(sequence) - 1))
+        unread = self.draft.tensor(sequence[self._cache.length :])
+        anchor, steps = unread[-1:], []
+        for _ in range(min(shape.depth, self.draft.context_length - len(sequence))):
+            logits = self.draft(unread[None], self._cache, logits_at=LAST).logits[0]
+            steps.append(self._sampler.draft_token(logits))
+            unread = steps[-1][0]
+        return Draft.from_steps(anchor, steps)
+
+
+def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
+    placement, trusted = target.placement, target.source.trust_remote_code
+    if (folder / BASE_FILE).exists():
+        model, source = merged_model(folder, trusted)
+        alignment = Alignment.between(target.source, source, target.vocab_size)
+        if model.get_output_embeddings().out_features != target.vocab_size:
+            resize_vocabulary(model, target.vocab_size, alignment.num_known)
+        # Only the parameters are cast: rotary frequencies must stay fp32.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(placement.dtype)
+        model.to(placement.device)
+    else:
+        source = ModelSource.find(str(folder), trust_remote_code=trusted)
+        model = Alignment.between(target.source, source, target.vocab_size).load(source, target.device, placement.dtype)
+    return DraftModelProposer(LanguageModel.for_inference(model, source, placement))

@@ -1,0 +1,1 @@
+"""One decoder layer that drafts from the target's hidden states."""

@@ -1,0 +1,91 @@
+"""The heads, under vLLM's tensor names. Head k (from 0) reads the final state at t and guesses token t + k + 2."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specalign.drafters.base import DrafterModule, Setup
+from specalign.drafters.medusa.settings import Settings
+from specalign.drafters.portable import serving_dtype
+from specalign.drafters.vocabulary import frequent_tokens, head_rows
+from specalign.target.model import FINAL
+from specalign.target.source import ModelSource
+
+NUM_RANKS = 10  # a tree takes at most this many guesses from a head
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, width: int, num_layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(num_layers))
+
+    def forward(self, states: Tensor) -> Tensor:
+        for layer in self.layers:
+            states = states + F.silu(layer(states))
+        return states
+
+
+class Medusa(DrafterModule):
+    taps = (FINAL,)
+    token_map: Tensor | None
+    decay = 1.0
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.config = config
+        width, num_heads, size = config["hidden_size"], config["num_heads"], config["truncated_vocab_size"]
+        self.blocks = nn.ModuleList(ResidualBlock(width, config["num_hidden_layers"]) for _ in range(num_heads))
+        if config["original_lm_head"]:
+            self.lm_head = nn.Linear(width, size, bias=False).requires_grad_(False)
+        else:
+            self.lm_heads = nn.ModuleList(nn.Linear(width, size, bias=False) for _ in range(num_heads))
+        self.register_buffer("token_map", torch.zeros(size, dtype=torch.long) if size < config["vocab_size"] else None)
+
+    def projections(self) -> list[nn.Module]:
+        return [self.lm_head] * len(self.blocks) if self.config["original_lm_head"] else list(self.lm_heads)
+
+    def logits(self, final: Tensor, num_heads: int) -> Tensor:
+        """One final state [1, width] -> [heads, draft vocabulary]."""
+        states = [block(final) for block in list(self.blocks)[:num_heads]]
+        if self.config["original_lm_head"]:
+            return self.lm_head(torch.cat(states))
+        return torch.cat([head(state) for head, state in zip(self.lm_heads, states, strict=False)])
+
+    def calibrate(self, ranks: Tensor) -> None:
+        hits = ranks[..., None] == torch.arange(NUM_RANKS, device=ranks.device)
+        # A little smoothing keeps a rank that never hit on few rows from being worth exactly nothing.
+        prior = 1 / torch.arange(2, NUM_RANKS + 2, device=ranks.device) ** 2
+        self.config["head_accuracies"] = ((hits.sum(1) + prior) / (ranks.shape[1] + 1)).tolist()
+
+
+def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
+    return Medusa.taps
+
+
+@torch.no_grad()
+def build(settings: Settings, setup: Setup) -> Medusa:
+    target = setup.target
+    token_ids = frequent_tokens(setup.rows, target.vocab_size, settings.vocab_size)
+    head = head_rows(target, token_ids)
+    module = Medusa(
+        {
+            "architectures": ["MedusaModel"],
+            "model_type": "medusa",
+            "hidden_size": target.hidden_size,
+            "vocab_size": target.vocab_size,
+            "truncated_vocab_size": len(head),
+            "num_heads": settings.num_heads,
+            "num_hidden_layers": settings.num_layers,
+            "medusa_fc_bias": True,
+            "original_lm_head": not settings.own_projections,
+            "dtype": serving_dtype(target.source),
+        }
+    )
+    module.decay, module.token_map = settings.decay, token_ids
+    for parameter in module.blocks.parameters():
+        parameter.zero_()
+    for projection in module.projections():
+        projection.get_parameter("weight").copy_(head)
+    return module.to(target.device)

@@ -1,0 +1,71 @@
+"""One pass over the heads fills a fixed tree with their best guesses."""
+
+import heapq
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.sampling import Sampler
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.medusa.model import NUM_RANKS, Medusa
+from specalign.drafters.portable import load_for_drafting, read_portable, require_target_shape
+from specalign.target.model import FINAL, Features, LanguageModel
+
+
+def best_tree(accuracies: list[list[float]], num_nodes: int) -> list[tuple[int, ...]]:
+    """The nodes likeliest to be accepted, each as the ranks on its path; parents come before their children."""
+    nodes: list[tuple[int, ...]] = []
+    frontier: list[tuple[float, tuple[int, ...]]] = [(-1.0, ())]
+    while frontier and len(nodes) <= num_nodes:
+        negative_value, path = heapq.heappop(frontier)
+        nodes.append(path)
+        for rank, accuracy in enumerate(accuracies[len(path)] if len(path) < len(accuracies) else ()):
+            heapq.heappush(frontier, (negative_value * accuracy, (*path, rank)))
+    return nodes[1:]
+
+
+class MedusaProposer(Proposer):
+    taps = Medusa.taps
+    drafts_trees = True
+
+    def __init__(self, module: Medusa, target: LanguageModel) -> None:
+        self.module, self._tensor = module, target.tensor
+        self.max_depth = len(module.blocks)
+        self._num_ranks = min(NUM_RANKS, module.config["truncated_vocab_size"])
+        self._layouts: dict[DraftShape, tuple[Tensor, Draft]] = {}
+
+    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+        """The heads keep no state."""
+
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+        if shape not in self._layouts:
+            self._layouts[shape] = self._layout(shape)
+        slots, layout = self._layouts[shape]
+        guesses = self.module.logits(features[FINAL][-1:], shape.depth).topk(self._num_ranks).indices.flatten()[slots]
+        if self.module.token_map is not None:
+            guesses = self.module.token_map[guesses]
+        return replace(layout, tokens=torch.cat([self._tensor(sequence[-1:]), guesses]))
+
+    def _layout(self, shape: DraftShape) -> tuple[Tensor, Draft]:
+        """Each node's place among the heads' guesses, and the draft with its tokens still blank."""
+        num_ranks = self._num_ranks if shape.is_tree else 1
+        paths = best_tree(
+            [head[:num_ranks] for head in self.module.config["head_accuracies"][: shape.depth]], shape.num_nodes
+        )
+        slots = self._tensor([(len(path) - 1) * self._num_ranks + path[-1] for path in paths])
+        parents = self._tensor([-1] + [[(), *paths].index(path[:-1]) for path in paths])
+        blank = torch.zeros_like(parents)
+        return slots, Draft.tree(blank, parents, shape.depth) if shape.is_tree else Draft.chain(blank)
+
+
+def load(folder: Path, target: LanguageModel) -> MedusaProposer:
+    config, tensors = read_portable(folder)
+    actual = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
+    require_target_shape(folder, {key: config[key] for key in actual}, actual)
+    with torch.device("meta"):
+        module = Medusa(config)
+    load_for_drafting(module, tensors, folder, target)
+    return MedusaProposer(module, target)

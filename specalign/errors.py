@@ -1,0 +1,30 @@
+"""The error that stands for a user's mistake."""
+
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line shows it without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
+    allowed = list(choices)
+    require(value in allowed, f"{key}={value} is not available. Choose one of: {', '.join(allowed)}.")
+
+
+def require_positive(section: str, settings: object, *keys: str) -> None:
+    """Each named setting must be above zero, or unset."""
+    for key in keys:
+        value = getattr(settings, key)
+        require(value is None or value > 0, f"{section}.{key} must be above 0, not {value}.")
+
+
+def summary(error: BaseException) -> str:
+    """The first line of a library's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__

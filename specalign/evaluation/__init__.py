@@ -1,0 +1,1 @@
+"""Timing, metrics and the report."""

@@ -1,0 +1,103 @@
+"""Measures drafters in the real decoder, beside plain decoding."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specalign.decoding.draft import Proposer
+from specalign.decoding.loop import Decoded, Decoder
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.evaluation.figures import figures, gain
+from specalign.evaluation.timing import race
+from specalign.target.model import LanguageModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    name: str
+    method: str
+    step: int | None
+    load: Callable[[LanguageModel], Proposer | None]
+    shapes: Sequence[DraftShape]  # the first is the chain at which all are compared
+    untrained: "Entrant | None" = None  # what it started from
+
+
+PLAIN = Entrant("plain", "plain", None, lambda _: None, [NO_DRAFT])
+
+
+@dataclass(frozen=True)
+class Workload:
+    dataset: str
+    prompts: Sequence[list[int]]
+    max_new_tokens: int
+    sampling: Sampling
+    stop_ids: Collection[int]
+    seed: int
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    entrant: Entrant
+    shape: DraftShape
+    outputs: list[Decoded]
+    plain: list[Decoded]
+
+
+def compare(
+    target: LanguageModel, entrants: Sequence[Entrant], workload: Workload, max_loaded: int
+) -> list[dict[str, Any]]:
+    """One result for plain decoding, and one for each entrant and shape.
+
+    At most `max_loaded` drafters are in memory at once, and each such group is timed against its own plain run.
+    """
+    measurements: list[_Measurement] = []
+    for start in range(0, len(entrants), max_loaded):
+        group = _measure(target, [PLAIN, *entrants[start : start + max_loaded]], workload)
+        measurements += group[1:] if measurements else group
+    chains = {measurement.entrant: measurement.outputs for measurement in reversed(measurements)}
+
+    results: list[dict[str, Any]] = []
+    by_position: dict[Entrant, list[float | None]] = {}
+    for measurement in measurements:
+        entrant, outputs = measurement.entrant, measurement.outputs
+        result = {
+            "name": entrant.name,
+            "method": entrant.method,
+            "step": entrant.step,
+            "dataset": workload.dataset,
+            "temperature": workload.sampling.temperature,
+            "batch_size": 1,
+            "draft_shape": str(measurement.shape),
+            "backend": "specalign",
+        } | figures(outputs, measurement.plain, workload.sampling.is_greedy)
+        if not measurement.shape.is_tree:
+            by_position[entrant] = result["acceptance_by_position"]
+        result["chain_acceptance_by_position"] = by_position[entrant]
+        if entrant.untrained in chains and outputs is chains[entrant]:
+            result |= gain(outputs, chains[entrant.untrained])
+        results.append(result)
+    return results
+
+
+def _measure(target: LanguageModel, entrants: Sequence[Entrant], workload: Workload) -> list[_Measurement]:
+    decoders: dict[tuple[Entrant, DraftShape], Decoder] = {}
+    for entrant in entrants:
+        proposer = entrant.load(target)
+        for shape in entrant.shapes:
+            if not shape.is_tree or (proposer and proposer.drafts_trees):
+                decoder = Decoder(target, proposer, shape)
+                decoders[entrant, decoder.shape] = decoder
+    outputs = race(
+        list(decoders.values()),
+        workload.prompts,
+        workload.max_new_tokens,
+        workload.sampling,
+        workload.stop_ids,
+        workload.seed,
+        title=f"evaluate on {workload.dataset}",
+    )
+    return [_Measurement(*key, output, outputs[0]) for key, output in zip(decoders, outputs, strict=True)]

@@ -1,0 +1,87 @@
+"""From a decoder's outputs to the figures of a report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specalign.decoding.loop import Decoded
+from specalign.evaluation.metrics import Acceptance, bootstrap
+
+DEFINITIONS = {
+    "acceptance_rate": "accepted draft tokens / drafted tokens; for a tree, over the depth offered",
+    "accepted_length": "tokens emitted per target pass after the prefill, the target's own token included",
+    "acceptance_by_position": "of the rounds that offered position k, the share that accepted it (cumulative)",
+    "conditional_acceptance_by_position": "the same, among the rounds that also accepted every earlier position",
+    "chain_acceptance_by_position": "acceptance_by_position of this checkpoint drafting a chain",
+    "tokens_per_second": "measured, prefill and its one token excluded",
+    "speedup": "tokens_per_second over plain decoding's: same kernels, same prompts, taking turns in one run",
+    "end_to_end_speedup": "the same with the prefill included, the drafter's too",
+    "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
+    "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
+    "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",
+    "*_interval": "95% percentile bootstrap over prompts, paired for comparisons",
+}
+
+
+def _ratio_of_ratios(a: NDArray, b: NDArray, c: NDArray, d: NDArray) -> NDArray:
+    return (a / b) / (c / d)
+
+
+def _decoding(outputs: Sequence[Decoded]) -> tuple[list[int], list[float]]:
+    return [len(output.token_ids) - 1 for output in outputs], [output.decode_seconds for output in outputs]
+
+
+def _end_to_end(outputs: Sequence[Decoded]) -> tuple[list[int], list[float]]:
+    seconds = [output.prefill_seconds + output.decode_seconds for output in outputs]
+    return [len(output.token_ids) for output in outputs], seconds
+
+
+def _passes(outputs: Sequence[Decoded]) -> tuple[list[int], list[int]]:
+    return [len(output.token_ids) - 1 for output in outputs], [len(output.rounds) for output in outputs]
+
+
+def _with_interval(name: str, estimate: tuple[float | None, list[float] | None]) -> dict[str, Any]:
+    return {name: estimate[0], f"{name}_interval": estimate[1]}
+
+
+def figures(outputs: Sequence[Decoded], plain: Sequence[Decoded], is_greedy: bool) -> dict[str, Any]:
+    acceptance = Acceptance.of([round_ for output in outputs for round_ in output.rounds])
+    accepted = [sum(round_.accepted for round_ in output.rounds) for output in outputs]
+    offered = [sum(round_.offered for round_ in output.rounds) for output in outputs]
+    speedup, interval = bootstrap(_ratio_of_ratios, *_decoding(outputs), *_decoding(plain))
+    matches = [ours.token_ids == theirs.token_ids for ours, theirs in zip(outputs, plain, strict=True)]
+    return {
+        **_with_interval("acceptance_rate", bootstrap(np.divide, accepted, offered)),
+        **_with_interval("accepted_length", (acceptance.accepted_length, bootstrap(np.divide, *_passes(outputs))[1])),
+        "acceptance_by_position": acceptance.by_position,
+        "conditional_acceptance_by_position": acceptance.conditional_by_position,
+        **_with_interval("tokens_per_second", bootstrap(np.divide, *_decoding(outputs)) if speedup else (None, None)),
+        **_with_interval("speedup", (speedup, interval)),
+        **_with_interval("end_to_end_speedup", bootstrap(_ratio_of_ratios, *_end_to_end(outputs), *_end_to_end(plain))),
+        "verdict": None if outputs is plain else _verdict(interval),
+        "matches_plain": sum(matches) / len(matches) if is_greedy else None,
+        "num_prompts": len(outputs),
+        "num_tokens": sum(len(output.token_ids) for output in outputs),
+        "per_prompt": [
+            {
+                "tokens": len(output.token_ids),
+                "rounds": len(output.rounds),
+                "prefill_seconds": output.prefill_seconds,
+                "decode_seconds": output.decode_seconds,
+            }
+            for output in outputs
+        ],
+    }
+
+
+def gain(outputs: Sequence[Decoded], untrained: Sequence[Decoded]) -> dict[str, Any]:
+    estimate = bootstrap(lambda a, b, c, d: a / b - c / d, *_passes(outputs), *_passes(untrained))
+    return _with_interval("accepted_length_gain", estimate)
+
+
+def _verdict(interval: list[float] | None) -> str:
+    if interval is None or interval[0] <= 1 <= interval[1]:
+        return "unclear"
+    return "faster" if interval[0] > 1 else "slower"

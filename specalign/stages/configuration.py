@@ -1,0 +1,121 @@
+"""Builds a command's config: the defaults, then a preset, then what the run remembers, then the command line."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from specalign.drafters.registry import method_names
+from specalign.errors import UserError, summary
+from specalign.files import bundled, read_versioned, write_json
+from specalign.stages.schema import Config, full_schema
+from specalign.training.tracking import flatten
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+_CORPUS_SECTIONS = ("target", "data", "generate")
+_LOCATIONS = ("target.model", "draft.model", "data.path", "eval.path", "corpus.path")
+
+
+def register_schema() -> None:
+    store = ConfigStore.instance()
+    store.store(name="schema", node=full_schema())
+    store.store(name="methods", node={"defaults": [f"method/{name}@{name}" for name in method_names()]})
+
+
+def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
+    """The checked config, and the preset under it."""
+    given = {override.partition("=")[0].lstrip("+~"): override.partition("=")[2] for override in overrides}
+    composed = _compose(overrides)
+    remembered = _recall(composed)
+    preset = remembered.pop("preset", None)
+    if "preset" in given and given["preset"] != preset:
+        preset, remembered = given["preset"], {}
+    elif preset is None and not (composed.target.model or remembered.get("target.model")):
+        preset = "quickstart"
+    if preset and "preset" not in given:
+        composed = _compose([f"preset={preset}", *overrides])
+    # A revision or a subset belongs to the model or the data that it was given with.
+    replaced = [key for key in _LOCATIONS if key in given and _absolute(given[key]) != remembered.get(key)]
+    stale = {f"{key.partition('.')[0]}.{detail}" for key in replaced for detail in ("revision", "subset", "split")}
+    try:
+        # Merging into the schema again refuses the keys that a leading + has added.
+        typed = OmegaConf.merge(OmegaConf.structured(full_schema()), OmegaConf.to_container(composed, resolve=True))
+        for key in remembered.keys() - given.keys() - stale:
+            value = remembered[key]
+            OmegaConf.update(typed, key, value.replace("${", "\\${") if isinstance(value, str) else value)
+        config = cast(Config, OmegaConf.to_object(typed))
+    except OmegaConfBaseException as error:
+        raise config_error(error) from error
+    config.check()
+    return config, preset
+
+
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    register_schema()
+    is_running = GlobalHydra.instance().is_initialized()
+    try:
+        with nullcontext() if is_running else initialize_config_dir(str(bundled("conf")), version_base="1.3"):
+            return compose("config", list(overrides))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise config_error(error) from error
+
+
+def config_error(error: BaseException) -> UserError:
+    # Hydra's advice to add an unknown key with + would only lead to another refusal.
+    message = re.sub(
+        r"\s*(To append to your config|Config search path|full_key:|See https).*", "", str(error), flags=re.S
+    )
+    if isinstance(error.__cause__, OmegaConfBaseException):
+        message += f": {summary(error.__cause__)}"
+    return UserError(f"Bad setting: {message}\n`python -m specalign --help` lists every key.")
+
+
+def corpus_folder(run_dir: str, corpus_path: str | None) -> Path:
+    return Path(corpus_path).expanduser() if corpus_path else Path(run_dir).expanduser() / "corpus"
+
+
+def _recall(composed: DictConfig) -> dict[str, Any]:
+    """What earlier commands on this run said or, for a new run on a shared corpus, what made that corpus."""
+    run_file = Path(composed.run_dir).expanduser() / RUN_FILE
+    for path in (run_file, corpus_folder(composed.run_dir, composed.corpus.path) / "manifest.json"):
+        if path.exists():
+            return read_versioned(path, FORMAT_VERSION).get("settings", {})
+    return {}
+
+
+def corpus_settings(config: Config) -> dict[str, Any]:
+    """Consent to remote code and the choice of hardware do not travel with a corpus."""
+    local = ("target.trust_remote_code", "target.device", "target.dtype", "target.linear_kernel")
+    settings = _flat_settings(config, _CORPUS_SECTIONS)
+    return {key: value for key, value in settings.items() if key not in local} | {"seed": config.seed}
+
+
+def remember(config: Config, preset: str | None) -> None:
+    path = Path(config.run_dir).expanduser() / RUN_FILE
+    earlier = read_versioned(path, FORMAT_VERSION)["settings"] if path.exists() else {}
+    settings = _flat_settings(config, (*_CORPUS_SECTIONS, "draft", "corpus", "eval.path", "eval.subset", "eval.split"))
+    # The first seed stays the run's own when a later command tries another.
+    settings |= {"seed": earlier.get("seed", config.seed), "preset": preset}
+    write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
+
+
+def _flat_settings(config: Config, prefixes: tuple[str, ...]) -> dict[str, Any]:
+    flat = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(prefixes)}
+    if config.corpus.path and "corpus.path" in flat:
+        flat["corpus.path"] = str(Path(config.corpus.path).expanduser().resolve())
+    return {key: _absolute(value) if key in _LOCATIONS else value for key, value in flat.items()}
+
+
+def _absolute(location: str | None) -> str | None:
+    """A later command may start in another folder. Hub ids stay as they are."""
+    return str(Path(location).expanduser().resolve()) if location and Path(location).expanduser().exists() else location

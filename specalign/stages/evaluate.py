@@ -1,0 +1,129 @@
+"""stage=evaluate: chooses on the validation rows, and reports on the evaluation prompts."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from specalign.data.prompts import Prompt, spread_over_categories
+from specalign.data.splits import TEST, TRAIN, VALIDATION
+from specalign.decoding.loop import Decoder
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.lookup import LookupProposer
+from specalign.drafters.stored import StoredDrafter
+from specalign.errors import require
+from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.figures import DEFINITIONS
+from specalign.evaluation.machine import describe_hardware, describe_software
+from specalign.evaluation.report import FORMAT_VERSION, recommend, render
+from specalign.files import digest, read_versioned, write_json
+from specalign.stages.run import Run
+from specalign.training.checkpoints import best_checkpoint
+
+log = logging.getLogger(__name__)
+
+_TRACKED = ("name", "step", "draft_shape", "acceptance_rate", "accepted_length", "tokens_per_second", "speedup")
+
+
+def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) -> None:
+    config, settings = run.config, run.config.eval
+    prompts, validation = _evaluation_prompts(run), _corpus_prompts(run, VALIDATION, settings.selection_rows)
+    checkpoints = [checkpoint.manifest for steps in drafters.values() for checkpoint in steps]
+    conditions = {
+        "target": run.source.identity(),
+        "draft": run.draft and run.draft.identity(),
+        "corpus": run.corpus and run.corpus.id,
+        "settings": asdict(settings) | {"seed": config.seed},
+        "prompts": [{"row_id": prompt.row_id, "category": prompt.category} for prompt in prompts],
+        "hardware": describe_hardware(run.placement.device),
+        "dtype": run.dtype,
+        "software": describe_software(),
+    }
+    inputs = digest([conditions, checkpoints, [prompt.token_ids for prompt in prompts], run.placement.linear.name])
+    earlier = read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
+    if reuse and earlier and earlier["inputs"] == inputs:
+        log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)
+        print(render(earlier))
+        return
+
+    entrants, finalists = _entrants(run, drafters)
+    workload = Workload(
+        Path(settings.path).name if settings.path else "held-out",
+        [prompt.token_ids for prompt in prompts],
+        settings.max_new_tokens,
+        run.sampling(settings),
+        run.source.stop_ids,
+        config.seed,
+    )
+    selection = []
+    if validation:
+        rows = replace(workload, dataset=VALIDATION, prompts=[prompt.token_ids for prompt in validation])
+        selection = compare(run.target, finalists, rows, settings.max_loaded)
+    results = compare(run.target, entrants, workload, settings.max_loaded)
+    report: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "recommendation": recommend(selection, results),
+        "results": results,
+        "validation_results": selection,
+        **conditions,
+        "kernel_path": Decoder(run.target).kernel_path,
+        "definitions": DEFINITIONS,
+        "inputs": inputs,
+    }
+    if earlier:
+        archived = run.folder / "earlier-reports" / f"report-{digest(earlier)}.json"
+        write_json(archived, earlier)
+        log.info("The earlier report is kept as %s.", archived)
+    write_json(run.report_file, report)
+    print(render(report))
+    log.info("evaluate: wrote %s.", run.report_file)
+    # Opened only now, so that its background process takes no time from the decoders.
+    with run.tracker("evaluate") as tracker:
+        tracker.log_table("results", _TRACKED, results)
+
+
+def _entrants(run: Run, drafters: dict[str, list[StoredDrafter]]) -> tuple[list[Entrant], list[Entrant]]:
+    """All that is measured, and the part of it that may be recommended: those try every shape."""
+    chain = DraftShape.chain(run.config.eval.chain_length)
+    shapes = [chain, *map(DraftShape.parse, run.config.eval.shapes)]
+    if drafters and any(shape.is_tree for shape in shapes) and run.target.tree_obstacle:
+        log.warning("Only chains are measured for this target: %s.", run.target.tree_obstacle)
+        shapes = [shape for shape in shapes if not shape.is_tree]
+    entrants, untrained = [Entrant("lookup", "lookup", None, LookupProposer, shapes)], {}
+    if run.draft:
+        draft = StoredDrafter.open(run.draft.adapter or run.draft.folder)
+        untrained[run.draft.fingerprint] = Entrant(draft.method, draft.method, 0, draft.load, shapes)
+    entrants += untrained.values()
+    finalists = list(entrants)
+    for checkpoints in drafters.values():
+        for stored in checkpoints:
+            is_best = stored is best_checkpoint(checkpoints)
+            origin = untrained.get((stored.manifest["draft"] or {}).get("fingerprint"))
+            entrants.append(
+                Entrant(stored.name, stored.method, stored.step, stored.load, shapes if is_best else [chain], origin)
+            )
+            finalists += entrants[-1:] if is_best else []
+    return entrants, finalists
+
+
+def _corpus_prompts(run: Run, split: str, count: int | None) -> list[Prompt]:
+    rows = run.corpus.rows(split) if run.corpus else []
+    return spread_over_categories(_distinct([Prompt(row.row_id, row.category, row.prompt_ids) for row in rows]), count)
+
+
+def _distinct(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """A repeated prompt would narrow the intervals without adding evidence."""
+    return list({tuple(prompt.token_ids): prompt for prompt in prompts}.values())
+
+
+def _evaluation_prompts(run: Run) -> list[Prompt]:
+    settings = run.config.eval
+    if not settings.path:
+        return _corpus_prompts(run, TEST, settings.max_rows)
+    used = {tuple(prompt.token_ids) for split in (TRAIN, VALIDATION) for prompt in _corpus_prompts(run, split, None)}
+    unseen = [prompt for prompt in run.eval_prompts if tuple(prompt.token_ids) not in used]
+    require(unseen, f"Every prompt of {settings.path} is a training or validation row. Give eval.path other prompts.")
+    if num_seen := len(run.eval_prompts) - len(unseen):
+        log.warning("%d prompt(s) of %s are training or validation rows, and are left out.", num_seen, settings.path)
+    return spread_over_categories(_distinct(unseen), settings.max_rows)

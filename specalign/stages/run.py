@@ -1,0 +1,91 @@
+"""A run folder, and the models that its stages share."""
+
+import logging
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from specalign.data.corpus import Corpus
+from specalign.data.prompts import Prompt, encode_prompts, read_conversations
+from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
+from specalign.decoding.sampling import Sampling
+from specalign.errors import UserError, require
+from specalign.stages.configuration import corpus_folder
+from specalign.stages.schema import Config, SamplingSettings
+from specalign.target.architecture import context_length, require_attention_only
+from specalign.target.loading import Placement
+from specalign.target.model import LanguageModel
+from specalign.target.source import ModelSource
+from specalign.training.tracking import Tracker
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Making one checks the models but loads no weights; the target is loaded when a stage first needs it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.folder = config, Path(config.run_dir).expanduser()
+        self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
+        self.checkpoints_folder = self.folder / "checkpoints"
+        self.report_file = self.folder / "report.json"
+        target, draft = config.target, config.draft
+        require(not self.folder.is_file(), f"run_dir={self.folder} is a file. Give a folder.")
+        if not target.model:
+            raise UserError("target.model is empty. Give a Hub id or a folder.")
+        self.source = ModelSource.find(target.model, target.revision, target.trust_remote_code)
+        require_attention_only(self.source.name, self.source.config)
+        warn_about_defaults(self.source)
+        self.context_length = context_length(self.source.text_config)
+        self.placement = Placement.choose(self.source, target.device, target.dtype, target.linear_kernel)
+        self.draft = ModelSource.find(draft.model, draft.revision, target.trust_remote_code) if draft.model else None
+
+    @cached_property
+    def target(self) -> LanguageModel:
+        placement = self.placement
+        log.info(
+            "Loading %s on %s in %s; linear layers: %s.",
+            self.source.name,
+            placement.device,
+            self.dtype,
+            placement.linear,
+        )
+        return LanguageModel.load(self.source, placement)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.placement.dtype).removeprefix("torch.")
+
+    @property
+    def corpus(self) -> Corpus | None:
+        return Corpus(self.corpus_folder) if Corpus.exists(self.corpus_folder) else None
+
+    @cached_property
+    def eval_prompts(self) -> list[Prompt]:
+        """Every prompt of eval.path; none if it is not set."""
+        settings = self.config.eval
+        if not settings.path:
+            return []
+        conversations = read_conversations(settings.path, None, settings.subset, settings.split)
+        return encode_prompts(settings.path, conversations, self.source.tokenizer, self.context_length)
+
+    def sampling(self, settings: SamplingSettings) -> Sampling:
+        return Sampling(settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source))
+
+    def tracker(self, name: str) -> Tracker:
+        return Tracker(self.config.tracker == "wandb", self.folder, name, asdict(self.config))
+
+    def can_reuse(self, what: str, stored: dict[str, Any], wanted: dict[str, Any], other_place: str) -> bool:
+        """Whether finished work was made the same way. If not, only overwrite=true lets the command go on."""
+        changes = [
+            f"\n  {key}: changed" if key.startswith("the ") else f"\n  {key}: was {stored[key]}, now {wanted[key]}"
+            for key in wanted
+            # A setting that a later release added must not make older work look stale.
+            if key in stored and stored[key] != wanted[key]
+        ]
+        if changes:
+            difference = f"{what} was made with other inputs:{''.join(changes)}"
+            require(self.config.overwrite, f"{difference}\nUse another {other_place}, or overwrite=true to replace it.")
+            log.info("%s\nIt will be replaced.", difference)
+        return not changes

@@ -1,0 +1,54 @@
+"""What a model's config says about how it can be decoded."""
+
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from specalign.errors import require
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_RECURRENT_KEYS = ("state_size", "mamba_d_state", "conv_kernel", "lru_width", "rescale_every", "chunkwise_kernel")
+
+
+def require_attention_only(name: str, config: Any) -> None:
+    text = config.get_text_config(decoder=True)
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    require(
+        is_causal and not getattr(config, "is_encoder_decoder", False),
+        f"{name} ({config.model_type}) is not a decoder-only causal language model, which specalign needs.",
+    )
+    other_layers = sorted(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS)
+    recurrent_keys = [key for key in _RECURRENT_KEYS if getattr(text, key, None) is not None]
+    require(
+        not other_layers and not recurrent_keys,
+        f"{name} ({config.model_type}) keeps recurrent or compressed state ({', '.join(other_layers or recurrent_keys)})"
+        ", which cannot be rolled back after a rejected draft. Use an attention-only model.",
+    )
+
+
+def attention_kinds(config: Any) -> set[str]:
+    if layer_types := getattr(config, "layer_types", None):
+        return set(layer_types)
+    if getattr(config, "sliding_window", None):
+        return {"sliding_attention"}
+    return {"chunked_attention" if getattr(config, "attention_chunk_size", None) else "full_attention"}
+
+
+def rope_parameters(config: Any) -> dict[str, Any]:
+    """The rotary settings of the full-attention layers; empty for a model with other positions."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    per_layer = [value for value in rope.values() if isinstance(value, dict)]
+    return dict(rope.get("full_attention", per_layer[0]) if per_layer else rope)
+
+
+def context_length(config: Any) -> int:
+    rope = rope_parameters(config)
+    # LongRoPE changes every frequency once a pass crosses this length, which would invalidate the cache.
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 1 << 30
+
+
+def places_by_cache_slot(config: Any) -> bool:
+    """True where attention measures distance in cache slots, so the siblings in a tree cannot share a position."""
+    return bool(getattr(config, "alibi", False)) or "local" in getattr(config, "attention_layers", ())

@@ -1,0 +1,161 @@
+"""Reads a model's weights, with any adapter merged in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from specalign.errors import UserError, require, require_choice, summary
+from specalign.kernels.linear import LinearPath, choose_linear_path
+from specalign.target.architecture import require_attention_only
+from specalign.target.source import ModelSource
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model computes. A drafter shares its target's."""
+
+    device: torch.device
+    dtype: torch.dtype
+    linear: LinearPath
+
+    @classmethod
+    def choose(
+        cls, source: ModelSource, device: str = "auto", dtype: str = "auto", linear: str = "auto"
+    ) -> "Placement":
+        require_choice("target.dtype", dtype, ["auto", *_DTYPES])
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        require_choice("target.device", device, ["cpu", *_cuda_devices()])
+        if dtype == "auto":
+            chosen = torch.float32 if device == "cpu" else stored_dtype(source)
+        else:
+            chosen = getattr(torch, dtype)
+        return cls(torch.device(device), chosen, choose_linear_path(linear, torch.device(device), chosen))
+
+
+def _cuda_devices() -> list[str]:
+    numbered = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["cuda", *numbered] if numbered else []
+
+
+def stored_dtype(source: ModelSource) -> torch.dtype:
+    dtype = source.config.dtype
+    return dtype if isinstance(dtype, torch.dtype) else torch.float32
+
+
+def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
+    """The frozen transformers model."""
+    require_attention_only(source.name, source.config)
+    # SDPA has no soft-capping of attention scores; some transformers releases drop it there without a word.
+    soft_capped = getattr(source.text_config, "attn_logit_softcapping", None)
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            dtype=dtype,
+            device_map=None if device.type == "cpu" else {"": device},
+            use_safetensors=True,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+            **({"attn_implementation": "eager"} if soft_capped else {}),
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"Cannot load {source.name}: {summary(error)}") from error
+    missing = sorted(info["missing_keys"])
+    require(
+        not missing, f"{source.name} lacks {len(missing)} tensor(s), such as {missing[:3]}. Save or fetch it again."
+    )
+    if source.adapter:
+        model = _merge_adapter(model, source, source.adapter)
+    return model.eval().requires_grad_(False)
+
+
+def attach_adapter(model: Any, folder: Path) -> Any:
+    """PEFT only warns about a tensor that is missing or left over; here it is an error."""
+    from peft import PeftModel, get_peft_model_state_dict
+
+    try:
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+            stored = set(file.keys())
+        adapted = PeftModel.from_pretrained(model, str(folder)).eval()
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"The adapter {folder} does not load onto its base model: {summary(error)}") from error
+    expected = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
+    odd = sorted(key for key in stored ^ expected if "lora_" in key)
+    require(not odd, f"The adapter {folder} has {len(odd)} tensor(s) missing or left over, such as {odd[:2]}.")
+    return adapted
+
+
+def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
+    from peft import PeftConfig
+
+    require(
+        not PeftConfig.from_pretrained(str(adapter)).is_prompt_learning,
+        f"{source.name} is a prompt-learning adapter, which cannot be merged. Use a LoRA-style adapter.",
+    )
+    _fit_embeddings(model, source)
+    probe = torch.arange(min(8, len(source.tokenizer)), device=model.device)[None]
+    adapted = attach_adapter(model, adapter)
+    with torch.no_grad():
+        before = adapted(probe).logits.float()
+        _untie_head(model)
+        merged = adapted.merge_and_unload()
+        error = (merged(probe).logits.float() - before).norm() / before.norm()
+    require(
+        error < rounding_tolerance(model.dtype),
+        f"Merging the adapter {source.name} changes its output. Merge it yourself, and give the merged model.",
+    )
+    return merged
+
+
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """The relative difference between two sets of logits that rounding alone stays well below."""
+    return 0.1 if dtype.itemsize == 2 else 1e-3
+
+
+def _untie_head(model: Any) -> None:
+    """Merging into a matrix that the embedding and the head share would change both."""
+    shared = {parameter.data_ptr() for parameter in model.get_input_embeddings().parameters()}
+    for module in model.get_output_embeddings().modules():
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.data_ptr() in shared:
+            module.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = False
+
+
+def _fit_embeddings(model: Any, source: ModelSource) -> None:
+    """Gives the base model as many token rows as the adapter was trained with."""
+    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+    names = [name for name, module in model.named_modules() if module in ends]
+    suffixes = tuple(
+        f"{name}.{wrapper}weight" for name in names for wrapper in ("", "base_layer.", "token_adapter.base_layer.")
+    )
+    with safe_open(f"{source.adapter}/adapter_model.safetensors", "pt") as file:
+        keys = list(file.keys())
+        saved_rows = [file.get_slice(key).get_shape()[0] for key in keys if key.endswith(suffixes)]
+    base_rows = model.get_input_embeddings().num_embeddings
+    rows = saved_rows[0] if saved_rows else max(base_rows, len(source.tokenizer))
+    require(
+        rows == base_rows or saved_rows or any("trainable_tokens" in key for key in keys),
+        f"The tokenizer of {source.name} adds {rows - base_rows} token(s), but the adapter stores no embeddings for "
+        "them. Save it again with save_embedding_layers=True.",
+    )
+    if rows != base_rows:
+        resize_vocabulary(model, rows, base_rows)
+
+
+@torch.no_grad()
+def resize_vocabulary(model: Any, rows: int, num_known: int) -> None:
+    """Rows that did not exist become the mean of the first `num_known`, so the result is the same on every load."""
+    old_rows = model.get_input_embeddings().num_embeddings
+    with torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for parameter in module.parameters():
+            parameter[old_rows:] = parameter[: min(num_known, old_rows)].mean(0)

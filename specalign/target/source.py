@@ -1,0 +1,156 @@
+"""A model's files: finding them, and telling by their content whether two models are the same."""
+
+import functools
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from specalign.errors import UserError, require, summary
+from specalign.files import digest, read_json
+
+_DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "base_model_name_or_path", "peft_version"}
+_SAMPLE_BYTES = 1 << 16
+
+
+def locate(name: str, revision: str | None = None) -> Path:
+    """The folder itself, or the downloaded copy of a Hub id."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not folder.exists()
+    require(could_be_hub_id, f"{name} is not a folder. Give a model's folder, or a Hub id such as ORG/NAME.")
+    try:
+        ignored = ["*/*", "consolidated*"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADED, ignore_patterns=ignored))
+    except Exception as error:  # the Hub client raises whatever its HTTP library does
+        raise UserError(
+            f"{name} is not a folder, and the Hub did not supply it: {summary(error)}\n"
+            "Check the spelling and the network; for a gated model, run `hf auth login`."
+        ) from error
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """All that is known about a model without loading its weights."""
+
+    name: str
+    folder: Path  # the full model; for an adapter, its base
+    adapter: Path | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "ModelSource":
+        folder, adapter = locate(name, revision), None
+        name = str(folder) if Path(name).expanduser().is_dir() else name
+        if (folder / "adapter_config.json").exists():
+            adapter, settings = folder, read_json(folder / "adapter_config.json")
+            require(
+                (adapter / "adapter_model.safetensors").exists(),
+                f"{name} has no adapter_model.safetensors. Pickled weights are not read; save it as safetensors.",
+            )
+            base = settings.get("base_model_name_or_path")
+            require(base, f"{name} does not name its base model. Set base_model_name_or_path in adapter_config.json.")
+            folder = locate(str(base), settings.get("revision"))
+        require((folder / "config.json").exists(), f"{name} has no config.json, so it is not a transformers model.")
+        require(
+            any(folder.glob("*.safetensors")),
+            f"{name} has no *.safetensors weights. Pickled weights are not read; convert them to safetensors.",
+        )
+        return cls(name, folder, adapter, trust_remote_code)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # config classes validate with their own error types
+            raise UserError(
+                f"transformers cannot read the config of {self.name}: {summary(error)}\n"
+                "Upgrade transformers, or set target.trust_remote_code=true if the model brings code that you trust."
+            ) from error
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config(decoder=True)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        folder = self._folder_with(*_TOKENIZER_FILES)
+        require(folder, f"{self.name} has no tokenizer files. Save its tokenizer into the same folder.")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise UserError(f"Cannot load the tokenizer of {self.name}: {summary(error)}") from error
+        if self.adapter and (template := self.adapter / "chat_template.jinja").exists():
+            tokenizer.chat_template = template.read_text(encoding="utf-8")
+        return tokenizer
+
+    @functools.cached_property
+    def generation_config(self) -> Any:
+        folder = self._folder_with("generation_config.json")
+        return GenerationConfig.from_pretrained(folder) if folder else GenerationConfig.from_model_config(self.config)
+
+    @functools.cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens at which transformers' `generate` stops, and an adapter's own end token."""
+        eos = self.generation_config.eos_token_id
+        ids = list(eos) if isinstance(eos, list | tuple) else [eos]
+        # Saving an adapter writes no generation config, so a new end token shows only in its tokenizer.
+        if self.adapter and self._folder_with(*_TOKENIZER_FILES) == self.adapter:
+            ids.append(self.tokenizer.eos_token_id)
+        return frozenset(token for token in ids if token is not None)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the config and of samples from every tensor. Moving or resharding a model keeps it."""
+        configs = [read_json(self.folder / "config.json")]
+        files = sorted(self.folder.glob("*.safetensors"))
+        if self.adapter:
+            configs.append(read_json(self.adapter / "adapter_config.json"))
+            files.append(self.adapter / "adapter_model.safetensors")
+        for config in configs:
+            # PEFT writes its module lists in the order of a set.
+            if isinstance(config.get("target_modules"), list):
+                config["target_modules"].sort()
+        tensors = {name: sample for file in files for name, sample in _tensor_samples(file).items()}
+        return digest([[{k: v for k, v in config.items() if k not in _INCIDENTAL_KEYS} for config in configs], tensors])
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model that came from the Hub."""
+        folder = self.adapter or self.folder
+        return folder.name if folder.parent.name == "snapshots" and self.name != str(folder) else None
+
+    def identity(self) -> dict[str, str | None]:
+        return {"model": self.name, "revision": self.revision, "fingerprint": self.fingerprint}
+
+    def _folder_with(self, *names: str) -> Path | None:
+        folders = [self.adapter, self.folder] if self.adapter else [self.folder]
+        return next((folder for folder in folders if any((folder / name).exists() for name in names)), None)
+
+
+def _tensor_samples(path: Path) -> dict[str, str]:
+    samples = {}
+    try:
+        with path.open("rb") as file:
+            header_size = min(int.from_bytes(file.read(8), "little"), 1 << 27)
+            header = json.loads(file.read(header_size))
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                start, end = entry["data_offsets"]
+                size = min(_SAMPLE_BYTES, end - start)
+                sample = hashlib.sha256(repr(entry["shape"]).encode())
+                for third in range(4):
+                    file.seek(8 + header_size + start + (end - start - size) * third // 3)
+                    sample.update(file.read(size))
+                samples[name] = sample.hexdigest()
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{path} is damaged ({summary(error)}). Download or save it again.") from error
+    return samples

@@ -1,0 +1,33 @@
+"""The training loop's settings. The defaults are in conf/train/."""
+
+from dataclasses import dataclass
+
+from specalign.errors import require, require_choice, require_positive
+
+
+@dataclass
+class TrainSettings:
+    strategy: str
+    max_steps: int | None
+    epochs: int | None
+    learning_rate: float | None
+    batch_size: int
+    accumulation_steps: int
+    max_length: int
+    warmup_fraction: float
+    weight_decay: float
+    max_grad_norm: float
+    precision: str
+    loss_chunk_size: int
+    save_every: int | None
+    num_checkpoints: int
+    max_skipped_steps: int
+
+    def check(self, section: str) -> None:
+        require_choice(f"{section}.strategy", self.strategy, ["single"])
+        require_choice(f"{section}.precision", self.precision, ["auto", "fp32", "bf16"])
+        require_positive(section, self, "max_steps", "epochs", "learning_rate", "batch_size", "accumulation_steps")
+        require_positive(section, self, "max_length", "max_grad_norm", "loss_chunk_size", "save_every")
+        require_positive(section, self, "num_checkpoints", "max_skipped_steps")
+        require(0 <= self.warmup_fraction < 1, f"{section}.warmup_fraction must be from 0 to below 1.")
+        require(self.weight_decay >= 0, f"{section}.weight_decay must be 0 or more.")
