@@ -21,6 +21,7 @@ class Batch:
 
     input_ids: Tensor  # [batch, positions]: each row without its last token
     features: Features  # each [batch, positions, width]; FINAL is always there
+    labels: Tensor  # [labels]: those next tokens
     label_rows: Tensor  # [labels]
     label_positions: Tensor  # [labels]
 
@@ -37,7 +38,8 @@ class Batch:
 def make_batch(rows: Sequence[Row], taps: Sequence[int], target: LanguageModel, cache: FeatureCache) -> Batch:
     taps = sorted({FINAL, *taps})
     input_ids = pad_sequence([target.tensor(row.input_ids[:-1]) for row in rows], batch_first=True)
-    labels = pad_sequence([target.tensor(row.loss_mask[1:]) for row in rows], batch_first=True)
+    next_ids = pad_sequence([target.tensor(row.input_ids[1:]) for row in rows], batch_first=True)
+    has_label = pad_sequence([target.tensor(row.loss_mask[1:]) for row in rows], batch_first=True).bool()
     if all(cache.has(row.row_id, taps) for row in rows):
         stored = [cache.read(row.row_id, taps) for row in rows]
         length = input_ids.shape[1]
@@ -49,4 +51,4 @@ def make_batch(rows: Sequence[Row], taps: Sequence[int], target: LanguageModel, 
         }
     else:
         features = target(input_ids, taps=taps, logits_at=NONE).features
-    return Batch(input_ids, features, *labels.nonzero(as_tuple=True))
+    return Batch(input_ids, features, next_ids[has_label], *has_label.nonzero(as_tuple=True))

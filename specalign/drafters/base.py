@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from specalign.data.batches import Batch
@@ -38,11 +39,17 @@ class LossContext:
 
     def kl_to_target(self, batch: Batch, states: Tensor, weights: Tensor, head: Projection) -> tuple[Tensor, Tensor]:
         final = batch.at_labels(batch.features[FINAL])
-        return chunked_kl(states, weights, head, lambda rows: self.target.logits(final[rows]), self.chunk_size)
+
+        def teacher(rows: slice) -> Tensor:
+            # Autocast is for the student; the teacher keeps the target's own precision.
+            with torch.autocast(final.device.type, enabled=False):
+                return self.target.logits(final[rows], head.token_ids)
+
+        return chunked_kl(states, weights, batch.labels, head, teacher, self.chunk_size)
 
 
 @dataclass(frozen=True)
 class Outcome:
     loss: Tensor  # summed over the labels; the loop divides, so accumulation equals a larger batch
-    ranks: Tensor  # [depths, labels]: where the draft at each depth ranks the target's best token, from 0
+    ranks: Tensor  # [depths, labels]: where the draft at each depth ranks the token that the target wrote, from 0
     terms: dict[str, Tensor] = field(default_factory=dict)  # further sums to log

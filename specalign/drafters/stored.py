@@ -45,7 +45,7 @@ class StoredDrafter:
         trained_for = self.manifest.get("target")
         if trained_for and trained_for["fingerprint"] != target.source.fingerprint:
             log.warning(
-                "%s was trained for %s, and %s has other weights. Output stays exact, but fewer drafts may be accepted.",
+                "%s was trained for %s, and %s has other weights. Output stays exact, but it may be slower.",
                 self.folder,
                 trained_for["model"],
                 target.source.name,

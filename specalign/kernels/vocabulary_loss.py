@@ -35,14 +35,23 @@ class _KnownGradients(torch.autograd.Function):
 
 
 def chunked_kl(
-    states: Tensor, weights: Tensor, projection: Projection, teacher: Callable[[slice], Tensor], chunk_size: int
+    states: Tensor,
+    weights: Tensor,
+    labels: Tensor,
+    projection: Projection,
+    teacher: Callable[[slice], Tensor],
+    chunk_size: int,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum of KL(teacher || student) in fp32, and where each student ranks the teacher's best token.
+    """The weighted sum of KL(teacher || student) in fp32, and where each student ranks each label.
 
     states [depths, tokens, width] holds several students for each token, which share one computation of the
-    teacher's logits; weights and the ranks are [depths, tokens]. Under a reduced vocabulary the teacher is
-    renormalised, and a token whose best id is missing has no loss and the lowest rank.
+    teacher's logits; weights and the ranks are [depths, tokens]. Under a reduced vocabulary the teacher gives
+    logits for that vocabulary alone, and a token whose label is outside it has no loss and the lowest rank.
     """
+    columns, covered = labels, torch.ones_like(labels, dtype=torch.bool)
+    if projection.token_ids is not None:
+        columns = torch.searchsorted(projection.token_ids, labels).clamp(max=len(projection.token_ids) - 1)
+        covered = projection.token_ids[columns] == labels
     needs_gradient = torch.is_grad_enabled()
     parameters = [parameter for parameter in projection.parameters if parameter.requires_grad]
     gradients = [torch.zeros_like(tensor) for tensor in (states, *parameters)] if needs_gradient else []
@@ -51,12 +60,14 @@ def chunked_kl(
     for start in range(0, states.shape[1], chunk_size):
         rows = slice(start, start + chunk_size)
         with torch.no_grad():
-            p, entropy, best, covered = _teacher_distribution(teacher(rows), projection.token_ids)
+            log_p = teacher(rows).float().log_softmax(-1).clamp(min=-1e4)
+            p = log_p.exp()
+            entropy = -(p * log_p).sum(-1)
         for depth in range(len(states)):
             chunk = states[depth, rows].detach().requires_grad_(needs_gradient)
             logits = projection.apply(chunk, depth).float()
             cross_entropy = -(p * logits.log_softmax(-1)).sum(-1)
-            loss = ((cross_entropy - entropy) * weights[depth, rows] * covered).sum()
+            loss = ((cross_entropy - entropy) * weights[depth, rows] * covered[rows]).sum()
             if needs_gradient:
                 of_chunk, *of_parameters = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
                 gradients[0][depth, rows] = of_chunk
@@ -64,19 +75,7 @@ def chunked_kl(
                     if part is not None:
                         gradient += part
             total += loss.detach()
-            ahead = (logits > logits.gather(1, best[:, None])).sum(-1)
-            ranks[depth, rows] = ahead.masked_fill(~covered, torch.iinfo(torch.int32).max)
+            # Written so that NaN logits rank last.
+            ranks[depth, rows] = (~(logits <= logits.gather(1, columns[rows, None]))).sum(-1)
+    ranks.masked_fill_(~covered, torch.iinfo(torch.int32).max)
     return (_KnownGradients.apply(total, gradients, states, *parameters) if needs_gradient else total), ranks
-
-
-def _teacher_distribution(logits: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Probabilities, entropy, the best token's column, and whether the vocabulary has that token."""
-    best = logits.argmax(-1)
-    covered = torch.ones_like(best, dtype=torch.bool)
-    if token_ids is not None:
-        logits = logits.index_select(1, token_ids)
-        column = torch.searchsorted(token_ids, best).clamp(max=len(token_ids) - 1)
-        best, covered = column, token_ids[column] == best
-    log_p = logits.float().log_softmax(-1).clamp(min=-1e4)
-    p = log_p.exp()
-    return p, -(p * log_p).sum(-1), best, covered

@@ -54,7 +54,7 @@ class Generate:
             self.splits = {prompt.row_id: split for prompt, split in zip(self.prompts, splits, strict=True)}
 
     def _recipe(self, conversations: Sequence[Conversation]) -> dict[str, Any]:
-        """Whatever would change the corpus. Templates may write today's date, so their text counts, not their output."""
+        """Whatever would change the corpus. A template may write the date, so its text counts, not its output."""
         config, source = self.run.config, self.run.source
         recipe: dict[str, Any] = {
             "the target (target.model's weights or config)": source.fingerprint,

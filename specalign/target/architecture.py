@@ -21,8 +21,9 @@ def require_attention_only(name: str, config: Any) -> None:
     recurrent_keys = [key for key in _RECURRENT_KEYS if getattr(text, key, None) is not None]
     require(
         not other_layers and not recurrent_keys,
-        f"{name} ({config.model_type}) keeps recurrent or compressed state ({', '.join(other_layers or recurrent_keys)})"
-        ", which cannot be rolled back after a rejected draft. Use an attention-only model.",
+        f"{name} ({config.model_type}) keeps recurrent or compressed state "
+        f"({', '.join(other_layers or recurrent_keys)}), which cannot be rolled back after a rejected draft. "
+        "Use an attention-only model.",
     )
 
 

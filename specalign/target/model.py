@@ -100,9 +100,12 @@ class LanguageModel:
         mask = tree_mask(self.config, ancestry, positions, cache.length, self.placement.dtype)
         return self(tokens[None], cache, taps=taps, positions=positions[None], mask=mask)
 
-    def logits(self, final: Tensor) -> Tensor:
-        """The model's own logits, rebuilt from final states."""
+    def logits(self, final: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        """The model's own logits, rebuilt from final states; with `token_ids`, for those tokens alone."""
         head, final = self.model.get_output_embeddings(), final.to(self.placement.dtype)
+        if token_ids is not None:
+            bias = None if head.bias is None else head.bias[token_ids]
+            return self.logit_transform(F.linear(final, head.weight[token_ids], bias))
         # A packed head has no backward pass.
         return self.logit_transform(F.linear(final, head.weight, head.bias) if final.requires_grad else head(final))
 
@@ -120,7 +123,7 @@ class LanguageModel:
     @functools.cached_property
     def logit_transform(self) -> LogitTransform:
         """Checked against the model itself, because a wrong teacher would train a useless drafter in silence."""
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             own = self(self._probe()[None], taps=[FINAL])
             raw = self.model.get_output_embeddings()(own.features[FINAL])
         best = min(LogitTransform.candidates(self.config), key=lambda apply: float((apply(raw) - own.logits).norm()))

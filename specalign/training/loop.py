@@ -17,6 +17,7 @@ from specalign.drafters.base import DrafterModule, LossContext, Outcome
 from specalign.drafters.registry import Method
 from specalign.errors import UserError, require
 from specalign.evaluation.metrics import Acceptance, replay_chain
+from specalign.target.loading import stored_dtype
 from specalign.target.model import LanguageModel
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
@@ -46,7 +47,10 @@ class Trainer:
     def uses_bf16(self) -> bool:
         if self.settings.precision != "auto":
             return self.settings.precision == "bf16"
-        return self.target.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        if self.target.device.type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        # A CPU without bf16 instructions emulates them, about a hundred times slower than fp32.
+        return torch.cpu._is_avx512_bf16_supported() and stored_dtype(self.target.source).itemsize == 2
 
     def steps(self, rows: Sequence[Row], schedule: Schedule) -> Iterator[tuple[int, dict[str, float]]]:
         """Trains, yielding each step's number and metrics once the weights have moved."""

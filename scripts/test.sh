@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Runs the fast tests, and the GPU tests if there is a GPU. Arguments are passed on to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+exec .venv/bin/python -m pytest "$@"

@@ -1,0 +1,31 @@
+"""Compiles every variant of the verify kernels for one NVIDIA architecture, with no GPU."""
+
+import itertools
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from specalign.kernels.verify_triton import block_stats_kernel, residual_kernel, walk_kernel
+
+TYPES = {"inverse_temperature": "fp32"}
+TYPES |= dict.fromkeys(["logits", "draft_logits", "floors"], "*bf16")
+TYPES |= dict.fromkeys(["peaks", "masses", "residuals", "uniforms"], "*fp32")
+TYPES |= dict.fromkeys(["tokens", "parents", "verdict"], "*i64")
+TYPES |= dict.fromkeys(["num_nodes", "vocab", "num_blocks"], "i32")
+
+# Triton turns an integer argument of 1 into a constant, as with plain decoding or a small vocabulary.
+SIZES = [{"BLOCKS": 64, "NODES": 8}, {"BLOCKS": 1, "NODES": 1, "num_nodes": 1, "num_blocks": 1}]
+MODES = [(True, False, False), *((False, *flags) for flags in itertools.product([False, True], repeat=2))]
+
+for kernel in (block_stats_kernel, residual_kernel, walk_kernel):
+    for sizes, (greedy, truncated, ratio_test) in itertools.product(SIZES, MODES):
+        if ratio_test and sizes["NODES"] == 1:
+            sizes = {"BLOCKS": 1, "NODES": 2, "num_blocks": 1}
+        values = sizes | {"BLOCK": 2048, "GREEDY": greedy, "TRUNCATED": truncated, "RATIO_TEST": ratio_test}
+        constants = {name: values[name] for name in kernel.arg_names if name in values}
+        signature = {name: "constexpr" if name in constants else TYPES[name] for name in kernel.arg_names}
+        compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", int(sys.argv[1]), 32))
+        assert compiled.asm["cubin"] and f".target sm_{sys.argv[1]}" in compiled.asm["ptx"]
+    print(kernel.__name__)

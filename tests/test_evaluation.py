@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import tiny
+
+from specalign.decoding.loop import Decoded, Decoder, Round
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.lookup import LookupProposer
+from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.figures import figures, gain
+from specalign.evaluation.metrics import Acceptance, bootstrap
+from specalign.evaluation.report import recommend, render
+from specalign.evaluation.timing import race
+
+
+def test_the_definitions_on_a_worked_example():
+    acceptance = Acceptance.of([Round(3, accepted, accepted + 1) for accepted in (3, 0, 1, 2)])
+    assert (acceptance.accepted_length, acceptance.acceptance_rate) == (2.5, 0.5)
+    assert acceptance.by_position == [0.75, 0.5, 0.25]
+    assert acceptance.conditional_by_position == pytest.approx([0.75, 2 / 3, 0.5])
+
+
+def test_intervals_cover_the_truth_about_as_often_as_they_claim():
+    rng = np.random.default_rng(0)
+    intervals = [bootstrap(np.divide, rng.poisson(20, 24), rng.poisson(10, 24))[1] for _ in range(200)]
+    assert 0.88 <= np.mean([low <= 2 <= high for low, high in intervals]) <= 0.99
+    assert bootstrap(np.divide, [3], [2]) == (1.5, None) and bootstrap(np.divide, [0, 0], [0, 0]) == (None, None)
+
+
+def answer(num_rounds, seconds=1.0, prefill=1.0, token=0):
+    return Decoded([token] * 61, "length", [Round(3, 0, 60 // num_rounds)] * num_rounds, prefill, seconds)
+
+
+def test_a_gain_is_paired():
+    """The prompts differ from each other far more than the two drafters do."""
+    better, worse = [answer(n) for n in (15, 20, 30, 55)], [answer(n + 2) for n in (15, 20, 30, 55)]
+    assert gain(better, worse)["accepted_length_gain_interval"][0] > 0
+
+
+def test_prefill_counts_only_end_to_end_and_differences_are_counted():
+    result = figures([answer(30, 1, 5), answer(30, 1, 5, token=1)], [answer(60, 2, 1)] * 2, is_greedy=True)
+    assert (result["tokens_per_second"], result["speedup"], result["end_to_end_speedup"]) == (60, 2, 0.5)
+    assert (result["matches_plain"], result["verdict"]) == (0.5, "faster")
+
+
+def test_a_drafter_as_costly_as_the_target_is_reported_as_slower(zoo):
+    target, passes = tiny.load(zoo.folder("llama")), []
+    proposer = StoredDrafter.open(zoo.draft("llama")).load(target)
+    for model in (target.model, proposer.draft.model):
+        model.register_forward_pre_hook(lambda *_: passes.append(1))
+    decoders = [Decoder(target, p, DraftShape.chain(3), clock=lambda: len(passes)) for p in (None, proposer)]
+    plain, drafted = race(decoders, tiny.random_prompts(4), 16, Sampling(), (), 0, "")
+    labels = {"step": 0, "dataset": "d", "temperature": 0, "chain_acceptance_by_position": [], "draft_shape": "chain:3"}
+    results = [
+        labels | {"name": name, "method": name} | figures(outputs, plain, True)
+        for name, outputs in (("plain", plain), ("distill", drafted))
+    ]
+    assert results[0]["tokens_per_second"] == 1 and results[1]["speedup"] < 0.5 and results[1]["verdict"] == "slower"
+    report = {"results": results, "recommendation": recommend(results, results), "dtype": "float32"}
+    text = render(report | {"hardware": {"device": "x", "threads": 2}, "kernel_path": decoders[0].kernel_path})
+    assert not report["recommendation"]["deploy"] and "Keep plain decoding" in text and "slower than plain" in text
+
+
+def test_the_choice_ignores_the_evaluation_prompts():
+    def result(name, speedup):
+        figures = {"speedup": speedup, "speedup_interval": None, "verdict": "faster"}
+        return {"name": name, "method": name, "step": 1, "draft_shape": "chain:3"} | figures
+
+    choice = recommend([result("a", 1.5), result("b", 1.2)], [result("a", 1.1), result("b", 3.0)])
+    assert (choice["name"], choice["speedup"]) == ("a", 1.1)
+
+
+def test_decoders_take_turns_in_rotating_order(zoo, monkeypatch):
+    decoders, order = [Decoder(zoo.target("llama")) for _ in range(2)], []
+    monkeypatch.setattr(Decoder, "decode", lambda self, prompt, *a, **k: order.append((decoders.index(self), *prompt)))
+    race(decoders, [[7], [8]], 4, Sampling(), (), 0, "")
+    assert order[2:] == [(0, 7), (1, 7), (1, 8), (0, 8)]
+
+
+def test_grouping_for_memory_changes_no_acceptance(zoo):
+    chain, tree = DraftShape.chain(3), DraftShape(3, 6)
+    eagle = StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
+    entrants = [Entrant("lookup", "lookup", None, LookupProposer, [chain, tree])]
+    entrants.append(Entrant("eagle", "eagle", 1, eagle.load, [chain, tree], untrained=entrants[0]))
+    workload = Workload("d", [row.prompt_ids for row in zoo.rows("llama")], 12, Sampling(), (), 0)
+    together, apart = (compare(zoo.target("llama"), entrants, workload, size) for size in (8, 1))
+    assert [r["draft_shape"] for r in apart] == ["none", "chain:3", "chain:3", "tree:6x3"]
+    assert [r["accepted_length"] for r in together] == [r["accepted_length"] for r in apart]
+    assert apart[2]["accepted_length_gain"] == pytest.approx(apart[2]["accepted_length"] - apart[1]["accepted_length"])
+    assert apart[3]["chain_acceptance_by_position"] == apart[2]["acceptance_by_position"]

@@ -1,0 +1,37 @@
+"""Every trained drafter, on every family, against transformers' own `generate`."""
+
+import pytest
+import tiny
+
+from specalign import SpeculativeDecoder
+
+
+@pytest.mark.parametrize("drafter", [*tiny.DRAFTERS, "lookup", None])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "adapter"])
+def test_output_equals_transformers(zoo, family, drafter):
+    is_trained = drafter in tiny.DRAFTERS
+    folder = zoo.trained(family, drafter)[1] if is_trained else drafter
+    # A training prompt makes drafts succeed, and a new one makes them fail.
+    prompts = [zoo.rows(family)[0].prompt_ids, tiny.random_prompts(1, seed=9)[0]]
+    expected = [tiny.reference_answer(zoo.reference(family), prompt, 30) for prompt in prompts]
+    for shape in (3, "tree:10x3") if is_trained and drafter != "distill" else (3,):
+        decoder = SpeculativeDecoder.from_pretrained(zoo.folder(family), folder, shape, device="cpu")
+        seen, unseen = (decoder.generate(prompt, 30) for prompt in prompts)
+        assert [seen.token_ids, unseen.token_ids] == expected
+        if is_trained:
+            assert seen.accepted_length > 1.2 and min(seen.acceptance_rate, unseen.acceptance_rate) < 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+def test_training_and_fused_decoding_on_a_gpu(zoo, tmp_path, drafter):
+    target, rows = tiny.load(zoo.folder("llama"), "cuda"), zoo.rows("llama")
+    trainer, folder = tiny.train(tmp_path, drafter, target, rows, zoo.draft("llama"))
+    assert trainer.uses_bf16
+    for shape in (3,) if drafter == "distill" else (3, "tree:10x3"):
+        decoder = SpeculativeDecoder.from_pretrained(zoo.folder("llama"), folder, shape)
+        result = decoder.generate(rows[0].prompt_ids, 24)
+        assert decoder.kernel_path["verify"] == "triton" and result.accepted_length > 1.2
+        assert result.token_ids == tiny.reference_answer(zoo.reference("llama"), rows[0].prompt_ids, 24)
+        sampled = [decoder.generate(rows[0].prompt_ids, 24, 1.0, top_p=0.9, seed=1).token_ids for _ in range(2)]
+        assert sampled[0] == sampled[1] != result.token_ids

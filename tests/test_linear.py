@@ -1,0 +1,71 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from specalign import UserError
+from specalign.kernels.linear import LinearPath, OneDnnLinear, PanelLinear, choose_linear_path
+from specalign.kernels.native import load_native
+
+CPU = torch.device("cpu")
+RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
+
+
+@pytest.mark.parametrize("kernel", [*RUNNABLE, "onednn"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("width", "depth"), [(1, 1), (17, 3), (33, 65), (96, 40), (50, 9001)])
+def test_packed_layers_equal_the_reference(kernel, stored, width, depth):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(width, depth).to(stored).float(), torch.randn(width)
+    layer = OneDnnLinear(weight, bias) if kernel == "onednn" else PanelLinear(weight, bias, load_native(kernel))
+    assert torch.equal(layer.weight, weight)
+    for num_rows in [*range(15), 25, 131]:
+        x = torch.randn(depth, num_rows, 1).permute(2, 1, 0)
+        expected = F.linear(x.double(), weight.double(), bias.double()).float()
+        torch.testing.assert_close(layer(x), expected, atol=2e-5 * depth**0.5, rtol=1e-5)
+
+
+@needs_x86
+def test_a_row_does_not_depend_on_its_batch():
+    layer, x = PanelLinear(torch.randn(70, 300), None, load_native()), torch.randn(29, 300)
+    assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
+
+
+@needs_x86
+def test_weights_are_narrowed_only_without_loss():
+    weight = torch.randn(8, 8).bfloat16().float()
+    assert PanelLinear(weight, None, load_native()).is_bf16
+    weight[5, 5] = 1 + 2**-20
+    assert not PanelLinear(weight, None, load_native()).is_bf16
+
+
+@needs_x86
+@pytest.mark.parametrize("x", [torch.ones(2, 7), torch.ones(2, 8).half(), torch.ones(2, 8, requires_grad=True)])
+def test_the_native_kernel_refuses_what_it_cannot_read(x):
+    with pytest.raises(TypeError):
+        PanelLinear(torch.ones(4, 8), None, load_native())(x)
+
+
+def test_packing_swaps_both_kinds_of_layer():
+    model, x = nn.Sequential(nn.Linear(5, 7), nn.Sequential(Conv1D(3, 7))), torch.randn(2, 5)
+    expected = model(x)
+    LinearPath("onednn").pack(model)
+    assert sum(isinstance(module, OneDnnLinear) for module in model.modules()) == 2
+    torch.testing.assert_close(model(x), expected)
+
+
+@needs_x86
+def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("specalign.kernels.linear.load_native", load_native.__wrapped__)
+    path = choose_linear_path("auto", CPU, torch.float32)
+    assert path.name == "onednn" and "C compiler" in str(path)
+    with pytest.raises(UserError, match="C compiler"):
+        choose_linear_path("native", CPU, torch.float32)
+
+
+def test_other_dtypes_say_why_they_are_not_packed():
+    assert str(choose_linear_path("auto", CPU, torch.bfloat16)).startswith("stock (packed weights need float32")

@@ -1,0 +1,310 @@
+"""The stages, as the command line runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+import tiny
+from safetensors.torch import load_file
+
+from specalign import SpeculativeDecoder, UserError
+from specalign.data.corpus import Corpus
+from specalign.stages.configuration import build_config
+from specalign.target.model import LanguageModel
+from specalign.training.loop import Trainer
+from specalign.training.tracking import Tracker
+
+SMALL = ["generate.max_new_tokens=12", "train.max_steps=4", "eval.max_new_tokens=8", "eval.max_rows=3"]
+
+
+def specalign(*arguments, cwd):
+    return subprocess.run([sys.executable, "-m", "specalign", *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.suffix in (".safetensors", ".parquet")}
+
+
+def report(run):
+    return json.loads((run / "report.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def finished(zoo, tmp_path_factory):
+    """A whole run on an adapter target, from a real process with relative paths and the default tracker."""
+    home = tmp_path_factory.mktemp("home")
+    tiny.write_prompts(home / "data.jsonl")
+    models = [f"target.model={zoo.folder('adapter')}", f"draft.model={zoo.draft('adapter')}", "target.device=cpu"]
+    result = specalign("run_dir=run", "data.path=data.jsonl", *models, *SMALL, cwd=home)
+    assert result.returncode == 0, result.stderr
+    return home / "run", result
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+
+
+@pytest.fixture
+def fresh(zoo, tmp_path):
+    data = tiny.write_prompts(tmp_path / "data.jsonl")
+    return [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", f"data.path={data}", *SMALL]
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+
+
+def test_the_run_folder(finished):
+    run, result = finished
+    assert sorted(path.name for path in run.parent.iterdir()) == ["data.jsonl", "run"]
+    (part,) = (run / "corpus").glob("*.parquet")
+    table = pq.read_table(part)
+    assert table.column_names == ["row_id", "split", "category", "input_ids", "loss_mask", "finish_reason"]
+    assert table["row_id"].to_pylist() == list(range(24))
+    for name in ("distill", "medusa", "eagle"):
+        assert sorted(path.name for path in (run / "checkpoints" / name).iterdir()) == ["step-2", "step-4"]
+        assert any((run / "checkpoints" / name / "step-4").glob("*.safetensors"))
+        assert (run / "export" / name / "model.safetensors").exists()
+    assert "accepted length" in result.stdout and "linear layers:" in result.stdout and "step/s" in result.stderr
+
+
+def test_the_report(finished):
+    data = report(finished[0])
+    chains = {(r["method"], r["step"]): r for r in data["results"] if not r["draft_shape"].startswith("tree")}
+    trained = {(method, step) for method in ("distill", "medusa", "eagle") for step in (2, 4)}
+    assert set(chains) == {("plain", None), ("lookup", None), ("distill", 0)} | trained
+    trees = [result for result in data["results"] if result["draft_shape"].startswith("tree")]
+    assert sorted(tree["method"] for tree in trees) == ["eagle", "medusa"]
+    for result in data["results"]:
+        assert result["matches_plain"] == 1 and (result["batch_size"], result["backend"]) == (1, "specalign")
+        assert result["speedup"] == pytest.approx(
+            result["tokens_per_second"] / chains["plain", None]["tokens_per_second"]
+        )
+        assert (
+            result["chain_acceptance_by_position"] == chains[result["method"], result["step"]]["acceptance_by_position"]
+        )
+        for key in ("accepted_length", "tokens_per_second", "speedup", "end_to_end_speedup"):
+            low, high = result[f"{key}_interval"]
+            assert low - 1e-9 <= result[key] <= high + 1e-9 and key in data["definitions"]
+    assert data["format_version"] == 1 and data["hardware"]["device"] and data["kernel_path"]["linear"]
+    assert "accepted_length_gain_interval" in chains["distill", 4]
+    test_rows = {row.row_id for row in Corpus(finished[0] / "corpus").rows("test")}
+    assert {prompt["row_id"] for prompt in data["prompts"]} == test_rows
+
+
+@pytest.mark.parametrize("name", ["distill", "medusa", "eagle"])
+def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
+    run, folder = finished[0], finished[0] / "export" / name
+    manifest = json.loads((folder / "specalign.json").read_text())
+    timed = [r for r in report(run)["validation_results"] if (r["name"], r["step"]) == (name, manifest["step"])]
+    decoder = SpeculativeDecoder.from_pretrained(zoo.folder("adapter"), folder, device="cpu")
+    assert decoder.draft_shape == max(timed, key=lambda result: result["speedup"])["draft_shape"]
+    key = (name, manifest["step"], decoder.draft_shape)
+    (measured,) = [r for r in report(run)["results"] if (r["name"], r["step"], r["draft_shape"]) == key]
+    rows = {row.row_id: row for row in Corpus(run / "corpus").rows("test")}
+    for prompt, counts in zip(report(run)["prompts"], measured["per_prompt"], strict=True):
+        result = decoder.generate(rows[prompt["row_id"]].prompt_ids, 8)
+        assert result.token_ids == tiny.reference_answer(zoo.reference("adapter"), rows[prompt["row_id"]].prompt_ids, 8)
+        assert result.accepted_length == (counts["tokens"] - 1) / counts["rounds"]
+
+
+def test_wandb_logs_each_stage_offline(finished):
+    logs = [path.read_bytes() for path in (finished[0] / "wandb").glob("offline-run-*/*.wandb")]
+    assert len(logs) == 5
+    assert sum(b"train/loss" in log and b"validation/acceptance_by_position/1" in log for log in logs) == 3
+
+
+def test_a_tracker_failure_is_only_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
+    with Tracker(True, tmp_path, "x", {}) as tracker:
+        tracker.log({"loss": 1.0})
+    assert "wandb failed" in caplog.text
+
+
+def test_a_second_command_needs_no_models_and_redoes_nothing(run, no_weights):
+    before, measured = snapshot(run), report(run)
+    tiny.command(f"run_dir={run}", *SMALL)
+    assert snapshot(run) == before and report(run) == measured
+
+
+def test_a_variant_shares_the_run_and_the_old_report_is_kept(run):
+    before, old = snapshot(run), report(run)
+    tiny.command(f"run_dir={run}", "stage=eagle", "name=one", "eagle.variant=eagle1", "train.max_steps=1", "seed=4")
+    tiny.command(f"run_dir={run}", "stage=evaluate", "name=one", "eval.temperature=1", *SMALL)
+    tiny.command(f"run_dir={run}", "stage=export")
+    assert before.items() <= snapshot(run).items() and (run / "export" / "one" / "config.json").exists()
+    assert {(r["name"], r["method"], r["temperature"]) for r in report(run)["results"] if r["step"]} == {
+        ("one", "eagle", 1)
+    }
+    assert [json.loads(path.read_text()) for path in (run / "earlier-reports").iterdir()] == [old]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("generate.max_new_tokens=13", "generate.max_new_tokens: was 12, now 13"),
+        ("data.max_rows=10", "the prompts"),
+        ("train.max_length=60", "train.max_length: was 2048, now 60"),
+        ("eagle.vocab_size=100", "eagle.vocab_size: was 32000, now 100"),
+        ("distill.rank=4", "distill.rank: was 16, now 4"),
+        ("seed=3", "seed: was 0, now 3"),
+    ],
+)
+def test_changed_settings_are_named_and_nothing_is_touched(run, no_weights, change, message):
+    before, remembered = snapshot(run), (run / "run.json").read_text()
+    with pytest.raises(UserError, match=message):
+        tiny.command(f"run_dir={run}", *SMALL, change)
+    assert snapshot(run) == before and (run / "run.json").read_text() == remembered
+
+
+@pytest.mark.parametrize("what", ["the prompts", "chat template", "weights"])
+def test_changed_content_under_the_same_path_is_noticed(fresh, tmp_path, what):
+    arguments = [*fresh, "stage=generate", f"target.model={tiny.make_model(tmp_path / 'model')}"]
+    tiny.command(*arguments)
+    if what == "the prompts":
+        tiny.write_prompts(tmp_path / "data.jsonl", prefix="Qvestion")
+    elif what == "weights":
+        tiny.make_model(tmp_path / "model", seed=1)
+    else:
+        tiny.make_tokenizer(tiny.CHATML + " ").save_pretrained(tmp_path / "model")
+    with pytest.raises(UserError, match=f"{what}.*changed"):
+        tiny.command(*arguments)
+
+
+def test_overwrite_never_mixes_old_with_new(run, caplog):
+    changed = [f"run_dir={run}", *SMALL, "generate.max_new_tokens=6", "train.max_steps=3", "train.save_every=3"]
+    tiny.command(*changed, "stage=medusa", "overwrite=true")
+    assert [path.name for path in (run / "checkpoints" / "medusa").iterdir()] == ["step-3"]
+    tiny.command(*changed, "stage=evaluate")
+    assert {r["name"] for r in report(run)["results"] if r["step"]} == {"medusa"} and "eagle is left out" in caplog.text
+    with pytest.raises(UserError, match="another checkpoint"):
+        tiny.command(*changed, "stage=export")
+    tiny.command(*changed, "stage=export", "overwrite=true")
+    assert json.loads((run / "export" / "medusa" / "specalign.json").read_text())["step"] == 3
+
+
+def test_an_interrupted_training_is_done_again_with_the_same_result(run):
+    last = run / "checkpoints" / "eagle" / "step-4"
+    expected = {name: tensor.clone() for name, tensor in load_file(last / "model.safetensors").items()}
+    shutil.rmtree(last)
+    tiny.command(f"run_dir={run}", "stage=eagle", *SMALL)
+    assert all(tensor.equal(expected[name]) for name, tensor in load_file(last / "model.safetensors").items())
+
+
+def test_a_corpus_is_shared_between_runs(finished, tmp_path):
+    tiny.command(f"run_dir={tmp_path}", f"corpus.path={finished[0]}/corpus", "stage=medusa", "train.max_steps=1")
+    assert (tmp_path / "checkpoints" / "medusa" / "step-1").exists() and not (tmp_path / "corpus").exists()
+
+
+def test_a_corpus_outlives_its_data_file(fresh, tmp_path, caplog):
+    tiny.command(*fresh, "stage=generate")
+    (tmp_path / "data.jsonl").unlink()
+    tiny.command(fresh[0], "stage=medusa", "train.max_steps=1")
+    assert "is gone" in caplog.text and (tmp_path / "run" / "checkpoints" / "medusa" / "step-1").exists()
+
+
+def test_without_a_draft_distill_is_skipped_and_held_out_rows_never_train(fresh, tmp_path, caplog, monkeypatch):
+    trained, accumulate = set(), Trainer._accumulate
+    monkeypatch.setattr(
+        Trainer, "_accumulate", lambda s, rows: trained.update(r.row_id for r in rows) or accumulate(s, rows)
+    )
+    overlapping = tiny.write_prompts(tmp_path / "eval.jsonl", 5)
+    tiny.command(*fresh, f"eval.path={overlapping}", "train.max_steps=10", "corpus.feature_cache_gb=0")
+    assert "Skipping distill" in caplog.text and not (tmp_path / "run" / "corpus" / "features").exists()
+    assert trained == {row.row_id for row in Corpus(tmp_path / "run" / "corpus").rows("train")}
+    assert not trained & set(range(5)) and report(tmp_path / "run")["results"][0]["dataset"] == "eval.jsonl"
+
+
+def test_training_prompts_are_left_out_of_a_later_evaluation(run, finished, caplog):
+    tiny.command(
+        f"run_dir={run}", "stage=evaluate", "name=medusa", f"eval.path={finished[0].parent}/data.jsonl", *SMALL
+    )
+    assert "22 prompt(s)" in caplog.text and len(report(run)["prompts"]) == 2
+
+
+def test_an_untrained_pair_is_measured_without_a_corpus(zoo, fresh, tmp_path):
+    tiny.command(*fresh, "stage=evaluate", f"draft.model={zoo.draft('llama')}", f"eval.path={tmp_path}/data.jsonl")
+    data = report(tmp_path / "run")
+    assert [r["method"] for r in data["results"]] == ["plain", "lookup", "distill"] and data["recommendation"] is None
+
+
+def test_answers_of_one_token_are_reported_as_untimed(run):
+    tiny.command(f"run_dir={run}", "stage=evaluate", "eval.max_new_tokens=1")
+    assert {(r["tokens_per_second"], r["speedup"], r["accepted_length"]) for r in report(run)["results"]} == {
+        (None, None, 1)
+    }
+
+
+def test_export_builds_what_it_lacks(fresh, tmp_path):
+    tiny.command(*fresh, "stage=export", "name=medusa")
+    assert [path.name for path in (tmp_path / "run" / "export").iterdir()] == ["medusa"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("stage=distill", "Set draft.model"),
+        ("stage=dance", "Choose one of"),
+        ("train.max_stepz=3", "max_stepz"),
+        ("+train.extra=3", "extra"),
+        ("train.max_steps=many", "many"),
+        ("train.max_steps=0", "above 0"),
+        ("train.max_length=5", "no room for an answer"),
+        ("train.strategy=zero9", "Choose one of: single"),
+        ("eagle.layers=[0,9]", "from 1 to 3"),
+        ("eval.shapes=[bush]", "not a draft shape"),
+        ("eval.path=/no/such.jsonl", "does not exist"),
+        ("draft.model=/no/such", "not a folder"),
+        ("data.max_rows=2", "2 distinct"),
+        ("name=../up", "cannot name"),
+        ("name=both", "stage=all trains several"),
+        ("preset=nope", "quickstart"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(fresh, tmp_path, no_weights, mistake, message):
+    with pytest.raises(UserError, match=message):
+        tiny.command(*fresh, mistake)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_wrong_draft_is_refused_before_any_work(zoo, fresh, tmp_path, no_weights):
+    with pytest.raises(UserError, match=r"names wq.*q_proj"):
+        tiny.command(*fresh, f"draft.model={zoo.draft('llama')}", "distill.modules=[wq]")
+    with pytest.raises(UserError, match="tokenizers differ"):
+        tiny.command(*fresh, f"draft.model={tiny.make_model(tmp_path / 'd', tokenizer=tiny.make_tokenizer(swap=True))}")
+
+
+def test_a_folder_of_the_users_own_is_never_replaced(fresh, tmp_path):
+    with pytest.raises(UserError, match="no corpus manifest"):
+        tiny.command(*fresh, f"corpus.path={tmp_path}", "overwrite=true")
+    assert (tmp_path / "data.jsonl").exists()
+
+
+@pytest.mark.parametrize("mistake", ["train.max_stepz=3", "seed=abc", "stage=nope", "a b", "target.model=/no/such"])
+def test_the_process_exits_with_a_few_lines(tmp_path, mistake):
+    result = specalign(mistake, cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.startswith("error: ") and not list(tmp_path.iterdir())
+    assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) <= 5
+
+
+def test_a_sweep_runs_each_job(run, tmp_path):
+    sweep = ["-m", "stage=medusa", "medusa.num_heads=1,2", "name=m${medusa.num_heads}", "tracker=none"]
+    result = specalign(*sweep, f"run_dir={run}", "train.max_steps=1", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    configs = [json.loads((run / "checkpoints" / name / "step-1" / "config.json").read_text()) for name in ("m1", "m2")]
+    assert [config["num_heads"] for config in configs] == [1, 2]
+
+
+def test_presets(tmp_path):
+    def config(*overrides):
+        return build_config([f"run_dir={tmp_path}", *overrides])[0]
+
+    assert config().draft.model == "HuggingFaceTB/SmolLM2-135M" and config("target.model=a/b").draft.model is None
+    for preset, draft in (("llama3.1-8b", "meta-llama/Llama-3.2-1B-Instruct"), ("qwen3-8b", "Qwen/Qwen3-0.6B")):
+        built = config(f"preset={preset}", "train.batch_size=1")
+        assert (built.draft.model, built.train.accumulation_steps, built.train.batch_size) == (draft, 8, 1)

@@ -1,0 +1,54 @@
+"""Rules about the package as a whole."""
+
+import re
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import specalign
+from specalign.stages.configuration import build_config
+from specalign.training.tracking import flatten
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["stages", "training", "evaluation", "drafters", "decoding", "data", "target", "kernels"]
+
+
+def run_without(modules, code):
+    blocker = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    return subprocess.run([sys.executable, "-c", f"{blocker}\n{code}"], cwd=ROOT, capture_output=True, text=True)
+
+
+def test_imports_point_down():
+    for index, layer in enumerate(LAYERS):
+        for path in (ROOT / "specalign" / layer).rglob("*.py"):
+            assert not set(re.findall(r"from specalign\.(\w+)", path.read_text())) & set(LAYERS[:index]), path
+
+
+def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
+    code = (
+        "import specalign.api, specalign.training.loop\n"
+        "from specalign.drafters.registry import get_method, method_names\n"
+        "print(len([get_method(name) for name in method_names()]))"
+    )
+    result = run_without(["hydra", "omegaconf", "datasets", "wandb"], code)
+    assert result.stdout == "3\n", result.stderr
+
+
+def test_help_needs_no_torch():
+    result = run_without(["torch"], "sys.argv[1:] = ['--help']\nfrom specalign.stages.cli import main; main()")
+    assert "Stages:" in result.stdout and "unroll_steps" in result.stdout, result.stderr
+
+
+def test_every_setting_is_documented(tmp_path):
+    keys = flatten(asdict(build_config([f"run_dir={tmp_path}"])[0]))
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_the_public_names():
+    assert [getattr(specalign, name).__name__ for name in specalign.__all__] == [
+        "GenerationResult",
+        "SpeculativeDecoder",
+        "UserError",
+    ]

@@ -1,0 +1,82 @@
+"""Real weights, real installs, and the oldest supported transformers."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specalign import SpeculativeDecoder
+from specalign.data.corpus import Corpus
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+
+
+def python(*arguments, cwd=None, path=None):
+    environment = os.environ | ({"PYTHONPATH": str(path)} if path else {})
+    result = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    """Briefly trained exports, and transformers' fp32 answers to a training prompt and a new one."""
+    run = tmp_path_factory.mktemp("smollm")
+    small = [f"run_dir={run}", "data.max_rows=6", "generate.max_new_tokens=24", "train.num_checkpoints=1"]
+    tiny.command(*small, "stage=distill", "train.max_steps=2")
+    tiny.command(*small, "stage=medusa", "train.max_steps=12")
+    tiny.command(*small, "stage=eagle", "train.max_steps=20")
+    tiny.command(*small, "stage=eagle", "train.max_steps=20", "name=eagle1", "eagle.variant=eagle1")
+    tiny.command(*small, "stage=export")
+    chat = [{"role": "user", "content": "Repeat this twice: the quick brown fox jumps over the lazy dog."}]
+    new = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+    prompts = [Corpus(run / "corpus").rows("train")[0].prompt_ids, new]
+    return run, [(prompt, tiny.reference_answer(model, prompt, 40)) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "shape"),
+    [(None, None), ("lookup", 3), ("distill", 3)]
+    + [(name, shape) for name in ("medusa", "eagle", "eagle1") for shape in (3, "tree:10x3")],
+)
+def test_smollm2_output_equals_transformers(smollm, drafter, shape):
+    run, cases = smollm
+    folder = drafter if drafter in (None, "lookup") else run / "export" / drafter
+    decoder = SpeculativeDecoder.from_pretrained(TARGET, folder, shape, device="cpu")
+    results = [decoder.generate(prompt, 40) for prompt, _ in cases]
+    assert [result.token_ids for result in results] == [expected for _, expected in cases]
+    assert (max(result.accepted_length for result in results) > 1) == (drafter is not None)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source):
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        python("-m", "build", "--outdir", tmp_path / "dist", ROOT)
+        (requirement,) = (tmp_path / "dist").glob("*.whl")
+    site = tmp_path / "site"
+    python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    found = python("-c", "from specalign.files import bundled; print(bundled('conf'))", cwd=tmp_path, path=site)
+    assert Path(found.strip()).is_relative_to(site)
+    models = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
+    small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]
+    python("-m", "specalign", "run_dir=run", *models, *small, cwd=tmp_path, path=site)
+    results = json.loads((tmp_path / "run" / "report.json").read_text())["results"]
+    assert {result["method"] for result in results} == {"plain", "lookup", "distill", "medusa", "eagle"}
+    assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 3
+
+
+def test_the_oldest_supported_transformers(tmp_path):
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path, "transformers==5.17.*", "huggingface-hub<2")
+    assert python("-c", "import transformers; print(transformers.__version__)", path=tmp_path).startswith("5.17.")
+    files = [f"tests/test_{name}.py" for name in ("decoder", "greedy_equality", "alignment", "exports", "api")]
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=ROOT, path=tmp_path)

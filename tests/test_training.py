@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+
+from specalign import UserError
+from specalign.data.features import FeatureCache, FeatureWriter
+from specalign.decoding.batch import answer_batch
+from specalign.decoding.sampling import Sampling
+from specalign.target.model import FINAL
+from specalign.training.loop import usable_rows
+
+
+@pytest.fixture
+def rows(zoo):
+    return [row.truncated(len(row.input_ids) - 5 * index) for index, row in enumerate(zoo.rows("llama"))]
+
+
+def make(zoo, drafter, rows, **settings):
+    options = {"feature_noise": 0.0} if drafter == "eagle1" else {}
+    settings = {"max_steps": 4, "learning_rate": 1e-3} | settings
+    return tiny.make_trainer(drafter, zoo.target("llama"), rows, zoo.draft("llama"), options, **settings)
+
+
+def curve(trainer, schedule, rows):
+    return [metrics[key] for _, metrics in trainer.steps(rows, schedule) for key in ("loss", "grad_norm")]
+
+
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+def test_accumulation_and_chunking_equal_one_large_batch(zoo, rows, drafter):
+    whole = curve(*make(zoo, drafter, rows, batch_size=3), rows)
+    split = curve(*make(zoo, drafter, rows, batch_size=1, accumulation_steps=3, loss_chunk_size=5), rows)
+    assert split == pytest.approx(whole, rel=1e-4)
+
+
+@pytest.mark.parametrize("drafter", ["distill", "medusa", "eagle3"])
+def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_path, drafter):
+    target, passes = zoo.target("llama"), []
+    answers = answer_batch(target, [row.prompt_ids for row in rows], range(4), 24, Sampling(), (), [1, 2, 3, FINAL])
+    FeatureWriter(tmp_path, 1e9).write({index: answer.features for index, answer in enumerate(answers)})
+    online = curve(*make(zoo, drafter, rows), rows)
+    trainer, schedule = make(zoo, drafter, rows)
+    trainer.features = FeatureCache(tmp_path)
+    with target.model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        assert curve(trainer, schedule, rows) == pytest.approx(online, rel=1e-4)
+    assert not passes
+
+
+def test_the_feature_cache_keeps_to_its_budget_and_survives_damage(tmp_path, caplog):
+    writer = FeatureWriter(tmp_path, 10_000)
+    for row_id in range(5):
+        writer.write({row_id: {FINAL: torch.ones(10, 100)}})
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 10_000
+    assert [FeatureCache(tmp_path).has(row_id, [FINAL]) for row_id in range(3)] == [True, True, False]
+    min(tmp_path.iterdir()).write_bytes(b"torn")
+    assert [FeatureCache(tmp_path).has(row_id, [FINAL]) for row_id in range(2)] == [False, True]
+    assert "recomputed" in caplog.text
+
+
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+def test_one_token_rows_give_a_finite_loss(zoo, drafter):
+    rows = tiny.answered(zoo.target("llama"), [[5], [9, 4]], length=1)
+    trainer, schedule = make(zoo, drafter, rows, batch_size=1)
+    assert torch.tensor(curve(trainer, schedule, rows)).isfinite().all()
+    assert trainer.validate(rows, 3)["accepted_length"] == 1
+
+
+def poisoned(trainer, steps):
+    objective, calls = trainer.method.objective, iter(range(1, 100))
+
+    def with_nan(module, batch, context):
+        if next(calls) in steps:
+            batch.features[FINAL][0] = torch.nan
+        return objective(module, batch, context)
+
+    trainer.method = replace(trainer.method, objective=with_nan)
+
+
+def test_a_nan_step_is_skipped_and_counted(zoo, rows):
+    trainer, schedule = make(zoo, "eagle3", rows)
+    poisoned(trainer, {2})
+    history = [(trainer.module.fc.weight.clone(), metrics) for _, metrics in trainer.steps(rows, schedule)]
+    weights, metrics = zip(*history, strict=True)
+    assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])
+    assert weights[3].isfinite().all() and [m["skipped_steps"] for m in metrics] == [0, 1, 1, 1]
+
+
+def test_repeated_nans_end_the_run(zoo, rows):
+    trainer, schedule = make(zoo, "medusa", rows, max_steps=20)
+    poisoned(trainer, range(3, 100))
+    with pytest.raises(UserError, match="5 steps in a row"):
+        list(trainer.steps(rows, schedule))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+def test_bf16_keeps_fp32_master_weights_that_all_move(zoo, rows, drafter, dtype):
+    target = tiny.load(zoo.folder("llama"), dtype=dtype)
+    settings = {"precision": "bf16", "learning_rate": 1e-4, "max_steps": 2}
+    trainer, schedule = tiny.make_trainer(drafter, target, rows, zoo.draft("llama"), **settings)
+    before = {name: p.clone() for name, p in trainer.module.named_parameters() if p.requires_grad}
+    list(trainer.steps(rows, schedule))
+    for name, old in before.items():
+        new = trainer.module.get_parameter(name)
+        assert new.dtype == torch.float32 and (new != old).float().mean() > 0.9, name
+
+
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+def test_the_target_is_never_trained(zoo, drafter):
+    trainer, _ = zoo.trained("llama", drafter)
+    assert not any(p.requires_grad or p.grad is not None for p in trainer.target.model.parameters())
+    torch.testing.assert_close(trainer.target.head_weight, zoo.reference("llama").lm_head.weight, rtol=0, atol=0)
+
+
+def test_epochs_repeat_to_reach_max_steps(zoo, rows):
+    _, schedule = make(zoo, "medusa", rows, batch_size=3, max_steps=7, save_every=3)
+    for first in (1, 3, 5):
+        assert sorted(schedule.rows(first) + schedule.rows(first + 1)) == [0, 1, 2, 3]
+    assert [step for step in range(1, 8) if schedule.saves_at(step)] == [3, 6, 7]
+    rates = [schedule.learning_rate(step) for step in range(1, 8)]
+    assert max(rates) == 1e-3 and 0 < rates[-1] < 2e-4
+
+
+def test_rows_whose_answer_is_cut_off_are_counted(rows, caplog):
+    limit = max(len(row.prompt_ids) for row in rows)
+    kept = usable_rows(rows, limit, "train")
+    assert 0 < len(kept) < len(rows) and f"{len(rows) - len(kept)} train row(s) are dropped" in caplog.text
+    with pytest.raises(UserError, match=r"train\.max_length"):
+        usable_rows(rows, 2, "train")

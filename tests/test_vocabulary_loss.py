@@ -1,0 +1,46 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from specalign.kernels.vocabulary_loss import Projection, chunked_kl
+
+
+@pytest.mark.parametrize("chunk_size", [1, 4, 100])
+@pytest.mark.parametrize("token_ids", [None, torch.tensor([1, 4, 5, 9, 12])])
+def test_chunks_equal_the_whole(chunk_size, token_ids):
+    torch.manual_seed(0)
+    size = 20 if token_ids is None else len(token_ids)
+    states, heads = torch.randn(2, 11, 6, requires_grad=True), torch.randn(2, size, 6, requires_grad=True)
+    teacher, weights, labels = torch.randn(11, size), torch.rand(2, 11), torch.arange(11) + 3
+    projection = Projection(lambda rows, depth: rows @ heads[depth].T, [heads], token_ids)
+    loss, ranks = chunked_kl(states, weights, labels, projection, lambda rows: teacher[rows], chunk_size)
+
+    ids = list(range(20)) if token_ids is None else token_ids.tolist()
+    logits = states @ heads.mT
+    kl = F.kl_div(logits.log_softmax(-1), teacher.softmax(-1).expand(2, -1, -1), reduction="none").sum(-1)
+    expected = (kl * weights * torch.tensor([label in ids for label in labels.tolist()])).sum()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * value, [states, heads]) for value in (loss, expected)))
+    for index, label in enumerate(labels.tolist()):
+        order = [ids[column] for column in logits[1, index].argsort(descending=True)]
+        assert ranks[1, index] == order.index(label) if label in ids else ranks[1, index] > size
+
+
+def test_no_logit_tensor_outgrows_a_chunk():
+    vocab, sizes = 150_000, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                sizes.append(result.numel())
+            return result
+
+    head, states = torch.randn(vocab, 4, requires_grad=True), torch.randn(2, 50, 4, requires_grad=True)
+    final, projection = torch.randn(50, 4), Projection(lambda rows, _: rows @ head.T, [head])
+    with Watch():
+        loss, _ = chunked_kl(states, torch.ones(2, 50), torch.arange(50), projection, lambda r: final[r] @ head.T, 8)
+        loss.backward()
+    assert max(sizes) == 8 * vocab
+    assert head.grad.abs().sum() > 0

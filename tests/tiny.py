@@ -1,0 +1,205 @@
+"""Tiny random models, and drafters trained on them. Needs no Hydra or datasets, except for `command`."""
+
+import json
+import random
+from functools import cache
+
+import torch
+import yaml
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from specalign.data.batches import make_batch
+from specalign.data.features import FeatureCache
+from specalign.data.rows import Row
+from specalign.decoding.batch import answer_batch
+from specalign.decoding.sampling import Sampling
+from specalign.drafters.base import Setup
+from specalign.drafters.registry import get_method, settings_class
+from specalign.files import bundled
+from specalign.target.loading import Placement
+from specalign.target.model import LanguageModel
+from specalign.target.source import ModelSource
+from specalign.training.checkpoints import save_checkpoint
+from specalign.training.loop import Trainer
+from specalign.training.schedule import Schedule
+from specalign.training.settings import TrainSettings
+
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+BOS, EOS, NUM_TOKENS = 0, 2, 260
+WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True, "head_dim": 32},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 8},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 4.0, "attn_logit_softcapping": 2.0, **WINDOWED},
+    "gemma3_text": {"head_dim": 16, **WINDOWED},
+    "gpt2": {"n_inner": 96},
+}
+DRAFTERS = {
+    "distill": ("distill", {"learning_rate": 2e-2}),
+    "medusa": ("medusa", {"learning_rate": 2e-2}),
+    "medusa-own": ("medusa", {"learning_rate": 1e-2, "own_projections": True, "num_layers": 2, "vocab_size": 150}),
+    "eagle3": ("eagle", {"learning_rate": 1e-2, "vocab_size": 150}),
+    "eagle1": ("eagle", {"learning_rate": 1e-2, "variant": "eagle1"}),
+}
+
+
+def make_tokenizer(template=CHATML, swap=False):
+    """Bytes, three special tokens and one merge. Both it and its template add BOS."""
+    symbols = ["<s>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    if swap:
+        symbols[40], symbols[41] = symbols[41], symbols[40]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "unk_token": "<s>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special, extra_special_tokens=["<|im_start|>"])
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(folder, family="llama", seed=0, tokenizer=None, **overrides):
+    sizes = {"vocab_size": NUM_TOKENS, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
+    if family not in ("gpt2", "bloom", "mpt", "opt", "gpt_neo", "gptj", "falcon", "gpt_neox", "gpt_bigcode"):
+        sizes |= {"intermediate_size": 96, "num_key_value_heads": 2}
+    common = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "initializer_range": 0.12}
+    options = sizes | common | {"max_position_embeddings": 256} | FAMILIES.get(family, {}) | overrides
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            # Fresh norms and biases are all ones or zeros, which hides a mistake in applying them.
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+            # Gemma multiplies its embedding, and would then only ever repeat its input.
+            elif family.startswith("gemma") and "embed_tokens" in name:
+                parameter *= 0.4
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def make_adapter(folder, base, **lora):
+    """A fine-tune with two added tokens and its own template. Returns the unmerged model, as a reference."""
+    from peft import LoraConfig, get_peft_model
+
+    tokenizer = make_tokenizer("{% for m in messages %}<|ask|>{{ m.content }}{% endfor %}<|reply|>")
+    tokenizer.add_tokens(["<|ask|>", "<|reply|>"], special_tokens=True)
+    torch.manual_seed(3)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    options = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    model = get_peft_model(model, LoraConfig(**options | lora)).eval()
+    model.save_pretrained(folder, save_embedding_layers=True)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+def load(folder, device="cpu", **placement):
+    source = ModelSource.find(str(folder))
+    return LanguageModel.load(source, Placement.choose(source, device, **placement))
+
+
+def reference_answer(model, prompt, length, **options):
+    ids = torch.tensor([prompt], device=model.device)
+    options |= {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": EOS}
+    return model.generate(input_ids=ids, max_new_tokens=length, **options)[0, len(prompt) :].tolist()
+
+
+def random_prompts(count, seed=0, vocab=NUM_TOKENS):
+    """Each ends with the last id of the vocabulary, where added tokens are."""
+    rng = random.Random(seed)
+    return [[*rng.choices(range(vocab), k=rng.randint(3, 12)), vocab - 1] for _ in range(count)]
+
+
+def answered(target, prompts, length=24, sampling=None):
+    answers = answer_batch(target, prompts, range(len(prompts)), length, sampling or Sampling(), ())
+    return [
+        Row(index, "train", "", prompt + answer.token_ids, [0] * len(prompt) + [1] * length, "length")
+        for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
+    ]
+
+
+def defaults(path):
+    return yaml.safe_load((bundled("conf") / path).read_text())
+
+
+def make_trainer(drafter, target, rows, draft=None, method_options=(), **train):
+    name, options = DRAFTERS[drafter]
+    method = get_method(name)
+    settings = settings_class(name)(**defaults(f"method/{name}.yaml") | options | dict(method_options))
+    train_settings, features = TrainSettings(**defaults("train/default.yaml") | train), FeatureCache()
+    source = ModelSource.find(str(draft)) if draft else None
+    method.prepare(settings, target.source, source)
+    torch.manual_seed(0)
+    module = method.build(settings, Setup(target, source, rows, lambda taps: make_batch(rows, taps, target, features)))
+    return Trainer(method, module, target, features, train_settings), Schedule(train_settings, settings, len(rows), 0)
+
+
+def train(folder, drafter, target, rows, draft=None, steps=30, **options):
+    """The trainer, and its checkpoint."""
+    trainer, schedule = make_trainer(drafter, target, rows, draft, max_steps=steps, **options)
+    list(trainer.steps(rows, schedule))
+    manifest = {"name": drafter, "step": steps, "target": target.source.identity()}
+    manifest["validation"] = trainer.validate(rows, 3)
+    return trainer, save_checkpoint(folder, trainer.method, trainer.module, manifest)
+
+
+def write_prompts(path, count=24, prefix="Question"):
+    rows = [
+        {"category": "ab"[index % 2], "messages": [{"role": "user", "content": f"{prefix} {index}{'?' * (index % 5)}"}]}
+        for index in range(count)
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def command(*overrides):
+    """The command line, in this process."""
+    from specalign.stages.configuration import build_config
+    from specalign.stages.pipeline import run_pipeline
+
+    run_pipeline(*build_config(["tracker=none", "target.device=cpu", *overrides]))
+
+
+class Zoo:
+    """Builds each model and drafter once for the whole test run."""
+
+    def __init__(self, root):
+        self.root = root
+        for name in ("folder", "draft", "reference", "target", "rows", "trained"):
+            setattr(self, name, cache(getattr(self, name)))
+
+    def folder(self, family):
+        if family == "adapter":
+            self._adapter = make_adapter(self.root / family, self.folder("llama"))
+            return self.root / family
+        return make_model(self.root / family, family)
+
+    def draft(self, family):
+        family = "llama" if family == "adapter" else family
+        layers = {"layer_types": WINDOWED["layer_types"][:2]} if "layer_types" in FAMILIES[family] else {}
+        return make_model(self.root / f"{family}-draft", family, seed=1, num_hidden_layers=2, **layers)
+
+    def reference(self, family):
+        folder = self.folder(family)
+        if family == "adapter":
+            return self._adapter
+        return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+    def target(self, family):
+        return load(self.folder(family))
+
+    def rows(self, family):
+        return answered(self.target(family), random_prompts(4, vocab=self.target(family).vocab_size))
+
+    def trained(self, family, drafter):
+        folder = self.root / f"{family}-checkpoints"
+        return train(folder, drafter, self.target(family), self.rows(family), self.draft(family))
