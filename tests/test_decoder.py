@@ -112,6 +112,20 @@ def test_other_architectures_need_no_code_of_their_own(tmp_path, family):
     assert output.features[1].shape == (1, len(PROMPT), 64)
 
 
+def test_the_language_model_inside_a_multimodal_one(zoo, tmp_path):
+    text = AutoConfig.from_pretrained(zoo.folder("gemma3_text")).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+    vision |= {"image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    target, reference = tiny.load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_exact(target, reference, CHAIN)
+    assert_exact(target, reference, TREE)
+    assert target(torch.tensor([PROMPT]), taps=[2]).features[2].shape == (1, len(PROMPT), 64)
+
+
 @pytest.mark.parametrize("family", CHAIN_ONLY_FAMILIES)
 def test_slot_based_positions_take_chains_and_refuse_trees(tmp_path, family):
     target = tiny.load(tiny.make_model(tmp_path, family, **CHAIN_ONLY_FAMILIES[family]))

@@ -37,7 +37,7 @@ class World:
     def __init__(self, root):
         words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "0"))
         options = {"vocab_size": VOCAB, "hidden_size": 16, "head_dim": 4, "eos_token_id": None}
-        options |= {"tie_word_embeddings": False, "initializer_range": 0.25}
+        options |= {"tie_word_embeddings": False, "initializer_range": 0.25, "sharpness": 1}
         options["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
         self.root, self.target = root, tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options))
         self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)

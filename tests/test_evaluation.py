@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -8,6 +10,7 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import figures, gain
 from specalign.evaluation.metrics import Acceptance, bootstrap
 from specalign.evaluation.report import recommend, render
@@ -89,3 +92,12 @@ def test_grouping_for_memory_changes_no_acceptance(zoo):
     assert [r["accepted_length"] for r in together] == [r["accepted_length"] for r in apart]
     assert apart[2]["accepted_length_gain"] == pytest.approx(apart[2]["accepted_length"] - apart[1]["accepted_length"])
     assert apart[3]["chain_acceptance_by_position"] == apart[2]["acceptance_by_position"]
+
+
+def test_a_difference_comes_with_its_position_and_logit_gap(zoo):
+    target, prompt = tiny.load(zoo.folder("llama"), dtype="bfloat16"), [5, 80, 33]
+    plain = Decoder(target).decode(prompt, 6, Sampling())
+    best = target(target.tensor(prompt + plain.token_ids[:4])[None]).logits[0, -1].float().topk(2)
+    other = replace(plain, token_ids=[*plain.token_ids[:4], int(best.indices[1]), 0])
+    (difference,) = first_differences(target, [prompt] * 2, [plain, other], [plain] * 2)
+    assert difference == {"prompt": 1, "position": 4, "logit_gap": pytest.approx(float(-best.values.diff()), abs=0.05)}

@@ -240,6 +240,22 @@ def test_answers_of_one_token_are_reported_as_untimed(run):
     }
 
 
+def test_export_needs_no_corpus_and_spares_the_users_files(run, no_weights):
+    shutil.rmtree(run / "corpus")
+    folder = run / "export" / "eagle"
+    (folder / "model.safetensors").rename(folder / "notes.txt")
+    with pytest.raises(UserError, match=r"notes\.txt"):
+        tiny.command(f"run_dir={run}", "stage=export", "overwrite=true")
+    (folder / "notes.txt").unlink()
+    tiny.command(f"run_dir={run}", "stage=export")
+    assert (folder / "model.safetensors").exists() and not (run / "corpus").exists()
+
+
+def test_a_run_folder_cannot_consent_to_remote_code(fresh):
+    tiny.command(*fresh, "stage=generate", "target.trust_remote_code=true")
+    assert not build_config(fresh[:1])[0].target.trust_remote_code
+
+
 def test_export_builds_what_it_lacks(fresh, tmp_path):
     tiny.command(*fresh, "stage=export", "name=medusa")
     assert [path.name for path in (tmp_path / "run" / "export").iterdir()] == ["medusa"]

@@ -31,18 +31,20 @@ CHATML = (
 )
 BOS, EOS, NUM_TOKENS = 0, 2, 260
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+# With its scaled embedding tied to its head, a random Gemma only repeats its input.
+GEMMA = {"head_dim": 16, "tie_word_embeddings": False}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "head_dim": 32},
     "qwen2": {},
     "qwen3": {"head_dim": 16},
     "mistral": {"sliding_window": 8},
-    "gemma": {"head_dim": 16},
-    "gemma2": {"head_dim": 16, "final_logit_softcapping": 4.0, "attn_logit_softcapping": 2.0, **WINDOWED},
-    "gemma3_text": {"head_dim": 16, **WINDOWED},
-    "gpt2": {"n_inner": 96},
+    "gemma": GEMMA,
+    "gemma2": {**GEMMA, "final_logit_softcapping": 20.0, "attn_logit_softcapping": 2.0, **WINDOWED},
+    "gemma3_text": GEMMA | WINDOWED,
+    "gpt2": {"n_inner": 96, "initializer_range": 0.3},
 }
 DRAFTERS = {
-    "distill": ("distill", {"learning_rate": 2e-2}),
+    "distill": ("distill", {"learning_rate": 1e-2}),
     "medusa": ("medusa", {"learning_rate": 2e-2}),
     "medusa-own": ("medusa", {"learning_rate": 1e-2, "own_projections": True, "num_layers": 2, "vocab_size": 150}),
     "eagle3": ("eagle", {"learning_rate": 1e-2, "vocab_size": 150}),
@@ -65,11 +67,11 @@ def make_tokenizer(template=CHATML, swap=False):
     return tokenizer
 
 
-def make_model(folder, family="llama", seed=0, tokenizer=None, **overrides):
+def make_model(folder, family="llama", seed=0, tokenizer=None, sharpness=3, **overrides):
     sizes = {"vocab_size": NUM_TOKENS, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
     if family not in ("gpt2", "bloom", "mpt", "opt", "gpt_neo", "gptj", "falcon", "gpt_neox", "gpt_bigcode"):
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 2}
-    common = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "initializer_range": 0.12}
+    common = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "initializer_range": 0.2}
     options = sizes | common | {"max_position_embeddings": 256} | FAMILIES.get(family, {}) | overrides
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
@@ -78,9 +80,9 @@ def make_model(folder, family="llama", seed=0, tokenizer=None, **overrides):
             # Fresh norms and biases are all ones or zeros, which hides a mistake in applying them.
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
-            # Gemma multiplies its embedding, and would then only ever repeat its input.
-            elif family.startswith("gemma") and "embed_tokens" in name:
-                parameter *= 0.4
+            # A drafter cannot learn the best token of a flat distribution.
+            if name in ("model.norm.weight", "transformer.ln_f.weight"):
+                parameter += sharpness - 1
     model.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return folder

@@ -1,4 +1,4 @@
-learning_rate: 1.0e-3
+learning_rate: 3.0e-3
 epochs: 3
 num_heads: 4
 num_layers: 1

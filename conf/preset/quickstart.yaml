@@ -6,10 +6,13 @@ draft:
   model: HuggingFaceTB/SmolLM2-135M
 generate:
   max_new_tokens: 80
+train:
+  num_checkpoints: 1
 medusa:
   num_heads: 3
   vocab_size: 8192
 eagle:
+  epochs: 3
   vocab_size: 8192
   unroll_steps: 3
 eval:

@@ -51,7 +51,8 @@ class Corpus:
 
 
 def write_corpus(folder: Path, rows: Sequence[Row], description: dict[str, Any]) -> None:
-    parts, digests, splits = [], [], {}
+    parts: list[str] = []
+    digests, splits = [], {}
     for start in range(0, len(rows), _ROWS_PER_PART):
         records = [asdict(row) for row in rows[start : start + _ROWS_PER_PART]]
         parts.append(f"part-{len(parts):05d}.parquet")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from specalign.target.model import Features
 
@@ -24,7 +25,8 @@ class FeatureWriter:
         self.num_rows = 0
 
     def write(self, rows: dict[int, Features]) -> None:
-        tensors, num_rows = {}, 0
+        tensors: dict[str, Tensor] = {}
+        num_rows = 0
         for row_id, features in rows.items():
             # The constant covers a tensor's entry in the file's header.
             size = sum(states.nbytes + 256 for states in features.values())

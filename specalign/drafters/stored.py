@@ -7,6 +7,7 @@ from typing import Any
 
 from specalign.decoding.draft import Proposer
 from specalign.drafters.registry import get_method
+from specalign.errors import UserError
 from specalign.files import read_versioned, write_json
 from specalign.target.model import LanguageModel
 
@@ -41,7 +42,10 @@ class StoredDrafter:
         return self.manifest["step"]
 
     def load(self, target: LanguageModel) -> Proposer:
-        proposer = get_method(self.method).load(self.folder, target)
+        try:
+            proposer = get_method(self.method).load(self.folder, target)
+        except KeyError as error:
+            raise UserError(f"A JSON file in {self.folder} lacks the key {error}. Export the drafter again.") from error
         trained_for = self.manifest.get("target")
         if trained_for and trained_for["fingerprint"] != target.source.fingerprint:
             log.warning(

@@ -1,6 +1,5 @@
 """Measures drafters in the real decoder, beside plain decoding."""
 
-import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +8,10 @@ from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoded, Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import figures, gain
 from specalign.evaluation.timing import race
 from specalign.target.model import LanguageModel
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +62,7 @@ def compare(
     by_position: dict[Entrant, list[float | None]] = {}
     for measurement in measurements:
         entrant, outputs = measurement.entrant, measurement.outputs
-        result = {
+        result: dict[str, Any] = {
             "name": entrant.name,
             "method": entrant.method,
             "step": entrant.step,
@@ -74,6 +72,8 @@ def compare(
             "draft_shape": str(measurement.shape),
             "backend": "specalign",
         } | figures(outputs, measurement.plain, workload.sampling.is_greedy)
+        if workload.sampling.is_greedy:
+            result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
         if not measurement.shape.is_tree:
             by_position[entrant] = result["acceptance_by_position"]
         result["chain_acceptance_by_position"] = by_position[entrant]

@@ -20,6 +20,7 @@ DEFINITIONS = {
     "end_to_end_speedup": "the same with the prefill included, the drafter's too",
     "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
     "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
+    "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
     "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",
     "*_interval": "95% percentile bootstrap over prompts, paired for comparisons",
 }

@@ -71,8 +71,9 @@ def _notes(results: Sequence[Result]) -> list[str]:
     ]
     differing = [result for result in results if result["matches_plain"] not in (None, 1)]
     notes += [
-        f"{_label(result)} differs from plain decoding on {1 - result['matches_plain']:.0%} of the answers. In 16 "
-        "bits, rounding flips near-ties; check with target.dtype=float32."
+        f"{_label(result)} differs from plain decoding on {1 - result['matches_plain']:.0%} of the answers, at "
+        f"logit gaps of up to {max(difference['logit_gap'] for difference in result['differences']):.2g}. Rounding "
+        "flips near-ties, above all in 16 bits; a large gap is a fault."
         for result in differing
     ]
     if results[0]["matches_plain"] and not differing:

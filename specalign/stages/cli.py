@@ -22,8 +22,18 @@ class _AboveProgressBars(logging.Handler):
 
 
 def _job(_: DictConfig) -> None:
-    """One job of a run or a sweep. Hydra's own config lacks what the run folder remembers, so it is built again."""
-    config, preset = build_config(list(HydraConfig.get().overrides.task))
+    """One job of a run or a sweep."""
+    try:
+        _run(list(HydraConfig.get().overrides.task))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}\nCheck the path, its permissions and the free space. Finished work is kept.")
+
+
+def _run(overrides: list[str]) -> None:
+    # Hydra's own config lacks what the run folder remembers, so it is built again.
+    config, preset = build_config(overrides)
     logger = logging.getLogger("specalign")
     logger.handlers, logger.propagate = [_AboveProgressBars()], False
     logger.setLevel(logging.INFO)
@@ -44,10 +54,6 @@ def main() -> None:
         hydra.main(str(bundled("conf")), "config", version_base="1.3")(_job)()
     except HydraException as error:
         sys.exit(f"error: {config_error(error)}")
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {error}\nCheck the path, its permissions and the free space. Finished work is kept.")
     except KeyboardInterrupt:
         print("\nInterrupted. Finished stages are kept, and the same command reuses them.", file=sys.stderr)
         sys.exit(130)

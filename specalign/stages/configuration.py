@@ -89,13 +89,15 @@ def _recall(composed: DictConfig) -> dict[str, Any]:
     run_file = Path(composed.run_dir).expanduser() / RUN_FILE
     for path in (run_file, corpus_folder(composed.run_dir, composed.corpus.path) / "manifest.json"):
         if path.exists():
-            return read_versioned(path, FORMAT_VERSION).get("settings", {})
+            settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
+            # The folder may be someone else's, and only the command line can consent to running a model's code.
+            return {key: value for key, value in settings.items() if key != "target.trust_remote_code"}
     return {}
 
 
 def corpus_settings(config: Config) -> dict[str, Any]:
-    """Consent to remote code and the choice of hardware do not travel with a corpus."""
-    local = ("target.trust_remote_code", "target.device", "target.dtype", "target.linear_kernel")
+    """The choice of hardware does not travel with a corpus."""
+    local = ("target.device", "target.dtype", "target.linear_kernel")
     settings = _flat_settings(config, _CORPUS_SECTIONS)
     return {key: value for key, value in settings.items() if key not in local} | {"seed": config.seed}
 

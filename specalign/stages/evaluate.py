@@ -29,24 +29,26 @@ _TRACKED = ("name", "step", "draft_shape", "acceptance_rate", "accepted_length",
 def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) -> None:
     config, settings = run.config, run.config.eval
     prompts, validation = _evaluation_prompts(run), _corpus_prompts(run, VALIDATION, settings.selection_rows)
-    checkpoints = [checkpoint.manifest for steps in drafters.values() for checkpoint in steps]
     conditions = {
         "target": run.source.identity(),
         "draft": run.draft and run.draft.identity(),
         "corpus": run.corpus and run.corpus.id,
+        "checkpoints": [checkpoint.manifest for steps in drafters.values() for checkpoint in steps],
         "settings": asdict(settings) | {"seed": config.seed},
         "prompts": [{"row_id": prompt.row_id, "category": prompt.category} for prompt in prompts],
         "hardware": describe_hardware(run.placement.device),
         "dtype": run.dtype,
         "software": describe_software(),
     }
-    inputs = digest([conditions, checkpoints, [prompt.token_ids for prompt in prompts], run.placement.linear.name])
+    inputs = digest([conditions, [prompt.token_ids for prompt in prompts], run.placement.linear.name])
     earlier = read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
     if reuse and earlier and earlier["inputs"] == inputs:
         log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)
         print(render(earlier))
         return
 
+    if not drafters:
+        log.info("The run has no trained drafter, so only what needs no training is measured.")
     entrants, finalists = _entrants(run, drafters)
     workload = Workload(
         Path(settings.path).name if settings.path else "held-out",
@@ -99,7 +101,7 @@ def _entrants(run: Run, drafters: dict[str, list[StoredDrafter]]) -> tuple[list[
     for checkpoints in drafters.values():
         for stored in checkpoints:
             is_best = stored is best_checkpoint(checkpoints)
-            origin = untrained.get((stored.manifest["draft"] or {}).get("fingerprint"))
+            origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
             entrants.append(
                 Entrant(stored.name, stored.method, stored.step, stored.load, shapes if is_best else [chain], origin)
             )

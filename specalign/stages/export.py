@@ -16,37 +16,34 @@ log = logging.getLogger(__name__)
 def export(run: Run, drafters: dict[str, list[StoredDrafter]]) -> None:
     for name, checkpoints in drafters.items():
         best, folder = best_checkpoint(checkpoints), run.folder / "export" / name
-        manifest = best.manifest | {"draft_shape": _chosen_shape(run, best)}
+        shape, earlier = _chosen_shape(run, best), StoredDrafter.open(folder).manifest
+        files = earlier.get("files", [])
+        is_current = earlier.items() >= best.manifest.items()
+        if is_current and all((folder / file).exists() for file in files):
+            write_manifest(folder, earlier | {"draft_shape": shape or earlier["draft_shape"]})
+            log.info("export: %s already holds %s step %d.", folder, name, best.step)
+            continue
+        ours = {MANIFEST, *(file.partition("/")[0] for file in files)}
+        foreign = sorted(path.name for path in folder.glob("*") if path.name not in ours)
+        require(not foreign, f"{folder} holds files that specalign did not write, such as {foreign[:3]}. Move them.")
+        # The older export may be all that is left of its checkpoint.
         require(
-            (folder / MANIFEST).exists() or not folder.exists() or not any(folder.iterdir()),
-            f"{folder} holds files that are not an export of specalign. Move them away.",
+            is_current or not files or run.config.overwrite,
+            f"{folder} holds another checkpoint than the best one, {best.folder}. Move it away, or give "
+            "overwrite=true to replace it.",
         )
-        stored = dict(StoredDrafter.open(folder).manifest)
-        files = stored.pop("files", None)
-        if files and all((folder / file).exists() for file in files):
-            if stored | {"draft_shape": None} == manifest | {"draft_shape": None}:
-                write_manifest(folder, manifest | {"files": files})
-                log.info("export: %s already holds %s step %d.", folder, name, best.step)
-                continue
-            # The older export may be all that is left of its checkpoint.
-            require(
-                run.config.overwrite,
-                f"{folder} holds another checkpoint than the best one, {best.folder}. Move it away, or give "
-                "overwrite=true to replace it.",
-            )
         with staged_folder(folder) as staging:
             get_method(best.method).export(best.folder, staging, run.source)
             files = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
-            write_manifest(staging, manifest | {"files": files})
+            write_manifest(staging, best.manifest | {"draft_shape": shape, "files": files})
         log.info("export: wrote %s step %d to %s.", name, best.step, folder)
 
 
 def _chosen_shape(run: Run, checkpoint: StoredDrafter) -> str | None:
     """The shape in which this checkpoint was fastest on the validation rows, if it has been timed."""
-    if not run.report_file.exists():
+    report = read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
+    if not report or checkpoint.manifest not in report["checkpoints"]:
         return None
-    timed = read_versioned(run.report_file, FORMAT_VERSION)["validation_results"]
-    choice = fastest(
-        [result for result in timed if (result["name"], result["step"]) == (checkpoint.name, checkpoint.step)]
-    )
+    timed = [r for r in report["validation_results"] if (r["name"], r["step"]) == (checkpoint.name, checkpoint.step)]
+    choice = fastest(timed)
     return choice["draft_shape"] if choice else None

@@ -24,9 +24,8 @@ def run_pipeline(config: Config, preset: str | None) -> None:
     names = _names_to_train(run)
     if stage in ("all", "evaluate"):
         _check_evaluation(run)
-    # Untrained drafters can be measured on eval.path with no corpus at all.
-    needs_corpus = stage != "evaluate" or names or run.corpus or not config.eval.path
-    generate = Generate(run) if needs_corpus else None
+    does_without_corpus = stage == "export" or (stage == "evaluate" and config.eval.path and not _checkpoints(run))
+    generate = Generate(run) if names or run.corpus or not does_without_corpus else None
     trainings = [Train(run, generate, method, name) for name, method in names.items()] if generate else []
     remember(config, preset)
 
@@ -91,13 +90,16 @@ def _likely_taps(run: Run) -> list[int]:
     return taps
 
 
+def _checkpoints(run: Run) -> dict[str, list[StoredDrafter]]:
+    found = find_checkpoints(run.checkpoints_folder)
+    return {name: checkpoints for name, checkpoints in found.items() if run.config.name in (None, name)}
+
+
 def _current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
     """The checkpoints that belong to this corpus. Another one may have trained on what is now held out."""
-    current = {}
-    for name, checkpoints in find_checkpoints(run.checkpoints_folder).items():
-        if run.config.name not in (None, name):
-            continue
-        if run.corpus and all(stored.manifest["corpus"] == run.corpus.id for stored in checkpoints):
+    current, corpus = {}, run.corpus
+    for name, checkpoints in _checkpoints(run).items():
+        if corpus is None or all(stored.manifest["corpus"] == corpus.id for stored in checkpoints):
             current[name] = checkpoints
         else:
             log.warning("%s is left out: it was trained on another corpus. Train it again with overwrite=true.", name)

@@ -84,8 +84,9 @@ class ModelSource:
     def tokenizer(self) -> Any:
         folder = self._folder_with(*_TOKENIZER_FILES)
         require(folder, f"{self.name} has no tokenizer files. Save its tokenizer into the same folder.")
+        options = {"config": self.config, "trust_remote_code": self.trust_remote_code}
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise UserError(f"Cannot load the tokenizer of {self.name}: {summary(error)}") from error
         if self.adapter and (template := self.adapter / "chat_template.jinja").exists():

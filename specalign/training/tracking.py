@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def flatten(values: dict[str, Any], separator: str = ".") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}
@@ -31,7 +31,7 @@ class Tracker:
         self._run: Any = None
         if not enabled:
             return
-        mode = os.environ.get("WANDB_MODE", "online")
+        mode: Any = os.environ.get("WANDB_MODE", "online")
         if mode == "online" and not _has_key():
             mode = "offline"
             log.info("wandb has no key, so it logs offline to %s.", run_dir / "wandb")
@@ -60,7 +60,7 @@ class Tracker:
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         if self._run:
-            scalars = {}
+            scalars: dict[str, Any] = {}
             for key, value in flatten(metrics, "/").items():
                 scalars |= (
                     {f"{key}/{k}": v for k, v in enumerate(value, 1)} if isinstance(value, list) else {key: value}

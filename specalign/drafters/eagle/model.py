@@ -46,6 +46,13 @@ class Attention(nn.Module):
         attended = attend(_rotate(queries, cos, sin), _rotate(keys, cos, sin), values)
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
+    @torch.no_grad()
+    def attend_to_self(self) -> None:
+        """Starts with queries equal to keys. In EAGLE-3 a row's own token reaches the output only through attention."""
+        keys = self.k_proj.weight.mul_(1.5).unflatten(0, (-1, self.head_dim))
+        group = self.q_proj.out_features // self.k_proj.out_features
+        self.q_proj.weight.copy_(keys.repeat_interleave(group, dim=0).flatten(0, 1))
+
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = heads.chunk(2, dim=-1)
@@ -194,6 +201,9 @@ def build(settings: Settings, setup: Setup) -> Eagle:
     if isinstance(module, Eagle3):
         module.input_scale = torch.cat([sizes[tap] for tap in module.taps])
         module.lm_head.weight.copy_(head_rows(target, token_ids))
+        # At the size of the target's own states, the first logits would be confident noise.
+        module.norm.weight.fill_(0.2 * float(sizes[FINAL].square().mean().sqrt()))
+        module.midlayer.self_attn.attend_to_self()
         if token_ids is not None:
             module.set_vocabulary(token_ids)
     else:

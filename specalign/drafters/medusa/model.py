@@ -14,6 +14,7 @@ from specalign.target.model import FINAL
 from specalign.target.source import ModelSource
 
 NUM_RANKS = 10  # a tree takes at most this many guesses from a head
+_SOFTENING = 0.4  # the target's head starts out sure of the wrong token, which takes long to unlearn
 
 
 class ResidualBlock(nn.Module):
@@ -68,7 +69,7 @@ def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) 
 def build(settings: Settings, setup: Setup) -> Medusa:
     target = setup.target
     token_ids = frequent_tokens(setup.rows, target.vocab_size, settings.vocab_size)
-    head = head_rows(target, token_ids)
+    head = _SOFTENING * head_rows(target, token_ids)
     module = Medusa(
         {
             "architectures": ["MedusaModel"],
