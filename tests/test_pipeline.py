@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.corpus import Corpus
-from specalign.stages.configuration import build_config
+from specalign.stages.configuration import build_config, remember
 from specalign.target.model import LanguageModel
 from specalign.training.loop import Trainer
 from specalign.training.tracking import Tracker
@@ -314,6 +314,12 @@ def test_a_sweep_runs_each_job(run, tmp_path):
     assert result.returncode == 0, result.stderr
     configs = [json.loads((run / "checkpoints" / name / "step-1" / "config.json").read_text()) for name in ("m1", "m2")]
     assert [config["num_heads"] for config in configs] == [1, 2]
+
+
+def test_the_quickstarts_draft_does_not_follow_a_new_target(tmp_path):
+    remember(*build_config([f"run_dir={tmp_path}"]))
+    assert build_config([f"run_dir={tmp_path}"])[0].draft.model
+    assert build_config([f"run_dir={tmp_path}", "target.model=a/b"])[0].draft.model is None
 
 
 def test_presets(tmp_path):

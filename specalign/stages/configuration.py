@@ -38,14 +38,17 @@ def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
     composed = _compose(overrides)
     remembered = _recall(composed)
     preset = remembered.pop("preset", None)
+    replaced = [k for k in _LOCATIONS if k in given and _absolute(OmegaConf.select(composed, k)) != remembered.get(k)]
     if "preset" in given and given["preset"] != preset:
         preset, remembered = given["preset"], {}
+    elif preset and "preset" not in given and "target.model" in replaced:
+        # A preset's draft and sizes were meant for its own target.
+        preset, remembered = None, {}
     elif preset is None and not (composed.target.model or remembered.get("target.model")):
         preset = "quickstart"
     if preset and "preset" not in given:
         composed = _compose([f"preset={preset}", *overrides])
     # A revision or a subset belongs to the model or the data that it was given with.
-    replaced = [key for key in _LOCATIONS if key in given and _absolute(given[key]) != remembered.get(key)]
     stale = {f"{key.partition('.')[0]}.{detail}" for key in replaced for detail in ("revision", "subset", "split")}
     try:
         # Merging into the schema again refuses the keys that a leading + has added.

@@ -1,6 +1,7 @@
 """stage=generate: the target answers the prompts."""
 
 import logging
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -78,7 +79,9 @@ class Generate:
             log.info("generate: reusing the corpus in %s.", run.corpus_folder)
             return
         with run.tracker("generate") as tracker, staged_folder(run.corpus_folder) as folder:
-            writer = FeatureWriter(folder / "features", run.config.corpus.feature_cache_gb * 1e9)
+            # The cache is only a convenience, and must leave room for the corpus and the checkpoints.
+            budget = min(run.config.corpus.feature_cache_gb * 1e9, shutil.disk_usage(folder).free / 2)
+            writer = FeatureWriter(folder / "features", budget)
             rows, seconds = self._answer(writer, sorted({FINAL, *taps}))
             description = {
                 "target": run.source.identity(),

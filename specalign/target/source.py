@@ -58,7 +58,11 @@ class ModelSource:
             )
             base = settings.get("base_model_name_or_path")
             require(base, f"{name} does not name its base model. Set base_model_name_or_path in adapter_config.json.")
-            folder = locate(str(base), settings.get("revision"))
+            try:
+                folder = locate(str(base), settings.get("revision"))
+            except UserError as error:
+                where = "base_model_name_or_path in its adapter_config.json"
+                raise UserError(f"The base model of the adapter {name} ({where}) is missing: {error}") from error
         require((folder / "config.json").exists(), f"{name} has no config.json, so it is not a transformers model.")
         require(
             any(folder.glob("*.safetensors")),
