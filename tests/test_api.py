@@ -8,6 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from specalign import SpeculativeDecoder, UserError
+from specalign.target.source import ModelSource
+
+FOUR_BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +116,10 @@ def drop_tensors(path, word):
 @pytest.mark.parametrize(
     ("family", "damage", "message"),
     [
+        ("llama", lambda f: tiny.edit_json(f / "config.json", quantization_config=FOUR_BIT), "bitsandbytes"),
+        ("adapter", lambda f: (f / "adapter_model.safetensors").write_bytes(b"torn"), "Cannot read the adapter"),
+        ("adapter", lambda f: tiny.edit_json(f / "adapter_config.json", peft_type="NEW"), "PEFT cannot read"),
+        ("adapter", lambda f: tiny.edit_json(f / "adapter_config.json", base_model_name_or_path="/no"), "is missing"),
         ("llama", lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Pickled weights are not read"),
         ("llama", lambda f: (f / "model.safetensors").write_bytes(b"torn"), "Cannot load"),
         ("llama", lambda f: drop_tensors(f / "model.safetensors", "1.mlp"), "lacks 3 tensor"),
@@ -126,6 +133,16 @@ def test_damaged_models_name_their_cause(zoo, tmp_path, family, damage, message)
     damage(shutil.copytree(zoo.folder(family), tmp_path / "model"))
     with pytest.raises(UserError, match=message):
         SpeculativeDecoder.from_pretrained(tmp_path / "model")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_models_own_code_is_downloaded_only_when_trusted(zoo, monkeypatch, trusted):
+    asked = {}
+    monkeypatch.setattr(
+        "specalign.target.source.snapshot_download", lambda _, **k: asked.update(k) or zoo.folder("llama")
+    )
+    ModelSource.find("org/model", trust_remote_code=trusted)
+    assert ("*.py" in asked["allow_patterns"]) == trusted
 
 
 def test_a_models_own_code_is_not_run_unasked(zoo, tmp_path):

@@ -10,7 +10,7 @@ from specalign.data.corpus import Corpus, write_corpus
 from specalign.data.prompts import Prompt, encode_prompts, read_conversations, spread_over_categories
 from specalign.data.rows import Row
 from specalign.data.splits import assign_splits
-from specalign.files import bundled, staged_folder
+from specalign.files import bundled, digest, staged_folder
 from specalign.target.chat import encode_chat
 
 TEMPLATES = {
@@ -102,19 +102,19 @@ def test_unusable_files_name_their_cause(tmp_path, name, content, message):
 
 
 def test_splits_are_disjoint_complete_and_keep_duplicates_together():
-    prompts = [Prompt(index, "", [index % 12_000]) for index in range(12_501)]
+    prompts = [Prompt(index, "", [], digest(index % 12_000)) for index in range(12_501)]
     splits = assign_splits(prompts, 0.2, 10**6)
     assert splits[:501] == splits[12_000:]
     assert [splits[:12_000].count(split) for split in ("train", "validation", "test")] == [7200, 2400, 2400]
     assert assign_splits(prompts[::-1], 0.2, 10**6) == splits[::-1]
     assert sorted(assign_splits(prompts[:3], 0.49, 9)) == ["test", "train", "validation"]
-    assert assign_splits(prompts[:50], 0.1, 9, {(index,) for index in range(10)})[:10] == ["test"] * 10
+    assert assign_splits(prompts[:50], 0.1, 9, {digest(index) for index in range(10)})[:10] == ["test"] * 10
     with pytest.raises(UserError, match="2 distinct"):
         assign_splits(prompts[:2] * 5, 0.1, 9)
 
 
 def test_a_sample_is_spread_over_categories():
-    prompts = [Prompt(index, "abc"[index // 10], []) for index in range(21)]
+    prompts = [Prompt(index, "abc"[index // 10], [], "") for index in range(21)]
     assert [prompt.row_id for prompt in spread_over_categories(prompts, 5)] == [0, 10, 20, 1, 11]
 
 

@@ -134,6 +134,11 @@ def test_slot_based_positions_take_chains_and_refuse_trees(tmp_path, family):
         Decoder(target, Scripted([], 1), TREE)
 
 
+def test_a_window_that_the_model_ignores_never_reaches_a_tree(tmp_path):
+    with pytest.raises(UserError, match="does not apply"):
+        Decoder(tiny.load(tiny.make_model(tmp_path, "llama", sliding_window=8)), Scripted([], 1), TREE)
+
+
 @pytest.mark.parametrize(
     "family", ["mamba", "mamba2", "falcon_mamba", "jamba", "rwkv", "recurrent_gemma", "qwen3_next", "lfm2", "xlstm"]
 )

@@ -84,8 +84,7 @@ def test_the_vocabulary_map_holds_offsets(zoo):
 
 
 def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != "drop"}))
+    tiny.edit_json(folder / "config.json", **changes)
     return folder
 
 
@@ -156,6 +155,17 @@ def test_added_tokens_are_learnt_and_exported(zoo, tmp_path, tied):
         assert torch.equal(new[:260], old) and not torch.allclose(new[261], old.mean(0), atol=1e-3)
     ids = torch.tensor([zoo.rows("adapter")[0].input_ids])
     torch.testing.assert_close(merged(ids).logits, trainer.module.adapted(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_an_export_takes_the_targets_stop_tokens_from_untidy_configs(zoo, tmp_path):
+    folder, draft = tiny.make_model(tmp_path / "target"), tiny.make_model(tmp_path / "draft", seed=1)
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[9, 2], pad_token_id=-1)
+    tiny.edit_json(draft / "generation_config.json", do_sample=False, temperature=0.6)
+    target = tiny.load(folder)
+    trainer, checkpoint = tiny.train(tmp_path, "distill", target, zoo.rows("llama"), draft, steps=1)
+    trainer.method.export(checkpoint, tmp_path / "export", target.source)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert merged.generation_config.eos_token_id == merged.config.eos_token_id == [2, 9]
 
 
 def test_the_exported_adapter_and_merged_model_agree_in_their_own_libraries(zoo, tmp_path):

@@ -35,3 +35,14 @@ def test_training_and_fused_decoding_on_a_gpu(zoo, tmp_path, drafter):
         assert result.token_ids == tiny.reference_answer(zoo.reference("llama"), rows[0].prompt_ids, 24)
         sampled = [decoder.generate(rows[0].prompt_ids, 24, 1.0, top_p=0.9, seed=1).token_ids for _ in range(2)]
         assert sampled[0] == sampled[1] != result.token_ids
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+def test_a_bf16_target_trains_a_drafter_that_is_accepted(zoo, tmp_path, drafter, device):
+    target = tiny.load(zoo.folder("llama"), device, dtype="bfloat16")
+    rows = tiny.answered(target, tiny.random_prompts(2), 12)
+    _, folder = tiny.train(tmp_path, drafter, target, rows, zoo.draft("llama"), steps=20)
+    shape = 3 if drafter == "distill" else "tree:10x3"
+    decoder = SpeculativeDecoder.from_pretrained(zoo.folder("llama"), folder, shape, device=device, dtype="bfloat16")
+    assert max(decoder.generate(row.prompt_ids, 12, stop_token_ids=()).accepted_length for row in rows) > 1.2

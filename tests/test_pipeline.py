@@ -15,6 +15,7 @@ from specalign.data.corpus import Corpus
 from specalign.stages.configuration import build_config, remember
 from specalign.target.model import LanguageModel
 from specalign.training.loop import Trainer
+from specalign.training.schedule import Schedule
 from specalign.training.tracking import Tracker
 
 SMALL = ["generate.max_new_tokens=12", "train.max_steps=4", "eval.max_new_tokens=8", "eval.max_rows=3"]
@@ -64,7 +65,7 @@ def test_the_run_folder(finished):
     assert sorted(path.name for path in run.parent.iterdir()) == ["data.jsonl", "run"]
     (part,) = (run / "corpus").glob("*.parquet")
     table = pq.read_table(part)
-    assert table.column_names == ["row_id", "split", "category", "input_ids", "loss_mask", "finish_reason"]
+    assert table.column_names[:6] == ["row_id", "split", "category", "input_ids", "loss_mask", "finish_reason"]
     assert table["row_id"].to_pylist() == list(range(24))
     for name in ("distill", "medusa", "eagle"):
         assert sorted(path.name for path in (run / "checkpoints" / name).iterdir()) == ["step-2", "step-4"]
@@ -196,6 +197,51 @@ def test_an_interrupted_training_is_done_again_with_the_same_result(run):
     assert all(tensor.equal(expected[name]) for name, tensor in load_file(last / "model.safetensors").items())
 
 
+def test_a_second_interruption_loses_no_checkpoint(fresh, tmp_path, monkeypatch):
+    arguments, folder = [*fresh, "stage=medusa", "train.save_every=1"], tmp_path / "run" / "checkpoints" / "medusa"
+    tiny.command(*arguments)
+    shutil.rmtree(folder / "step-4")
+    monkeypatch.setattr(Schedule, "rows", lambda _, step: [0] if step == 1 else sys.exit())
+    with pytest.raises(SystemExit):
+        tiny.command(*arguments)
+    assert sorted(path.name for path in folder.iterdir()) == ["step-1", "step-2", "step-3"]
+
+
+@pytest.mark.parametrize("stage", ["stage=evaluate", "stage=export"])
+def test_measuring_or_exporting_never_replaces_the_corpus(run, caplog, stage):
+    before = snapshot(run)
+    with pytest.raises(UserError, match=r"(?s)was 12, now 13.*never replaces"):
+        tiny.command(f"run_dir={run}", stage, "overwrite=true", "generate.max_new_tokens=13")
+    tiny.command(f"run_dir={run}", *SMALL, stage, "name=medusa", "overwrite=true", "data.max_rows=10")
+    assert snapshot(run) == before and "have changed since" in caplog.text
+
+
+def test_a_sampled_corpus_serves_drafters_of_any_seed(fresh, tmp_path):
+    tiny.command(*fresh, "stage=generate", "generate.temperature=1")
+    first = Corpus(tmp_path / "run" / "corpus").id
+    tiny.command(*fresh, "stage=medusa", "seed=4")
+    with pytest.raises(UserError, match="seed: was 0, now 5"):
+        tiny.command(*fresh, "stage=generate", "seed=5")
+    tiny.command(*fresh, "stage=generate", "seed=5", "overwrite=true")
+    assert Corpus(tmp_path / "run" / "corpus").id != first and build_config(fresh)[0].seed == 5
+
+
+def test_a_template_that_writes_the_time_cannot_hide_a_training_prompt(fresh, tmp_path):
+    tokenizer = tiny.make_tokenizer("{{ strftime_now('%S%f') }}" + tiny.CHATML)
+    arguments = [*fresh, f"target.model={tiny.make_model(tmp_path / 'model', tokenizer=tokenizer)}"]
+    tiny.command(*arguments, "stage=generate")
+    tiny.command(*arguments, "stage=evaluate", f"eval.path={tmp_path}/data.jsonl")
+    test_rows = {row.row_id for row in Corpus(tmp_path / "run" / "corpus").rows("test")}
+    assert {prompt["row_id"] for prompt in report(tmp_path / "run")["prompts"]} == test_rows
+
+
+def test_evaluating_on_training_prompts_alone_is_refused_before_training(run, finished, tmp_path, no_weights):
+    lines = (finished[0].parent / "data.jsonl").read_text().splitlines()
+    (tmp_path / "seen.jsonl").write_text(lines[Corpus(run / "corpus").rows("train")[0].row_id])
+    with pytest.raises(UserError, match="Every prompt"):
+        tiny.command(f"run_dir={run}", "methods=[medusa]", "name=new", f"eval.path={tmp_path}/seen.jsonl")
+
+
 def test_a_corpus_is_shared_between_runs(finished, tmp_path):
     tiny.command(f"run_dir={tmp_path}", f"corpus.path={finished[0]}/corpus", "stage=medusa", "train.max_steps=1")
     assert (tmp_path / "checkpoints" / "medusa" / "step-1").exists() and not (tmp_path / "corpus").exists()
@@ -296,9 +342,17 @@ def test_a_wrong_draft_is_refused_before_any_work(zoo, fresh, tmp_path, no_weigh
 
 
 def test_a_folder_of_the_users_own_is_never_replaced(fresh, tmp_path):
+    shared = [*fresh, "stage=generate", f"corpus.path={tmp_path}/shared", "overwrite=true"]
+    tiny.command(*shared)
+    (tmp_path / "shared" / "notes.txt").touch()
+    with pytest.raises(UserError, match=r"notes\.txt"):
+        tiny.command(*shared, "generate.max_new_tokens=3")
+    (tmp_path / "shared" / "manifest.json").unlink()
     with pytest.raises(UserError, match="no corpus manifest"):
-        tiny.command(*fresh, f"corpus.path={tmp_path}", "overwrite=true")
-    assert (tmp_path / "data.jsonl").exists()
+        tiny.command(*shared)
+    with pytest.raises(UserError, match="contains run_dir"):
+        tiny.command(*shared, f"corpus.path={tmp_path}/run")
+    assert (tmp_path / "shared" / "notes.txt").exists()
 
 
 @pytest.mark.parametrize("mistake", ["train.max_stepz=3", "seed=abc", "stage=nope", "a b", "target.model=/no/such"])
@@ -316,10 +370,15 @@ def test_a_sweep_runs_each_job(run, tmp_path):
     assert [config["num_heads"] for config in configs] == [1, 2]
 
 
-def test_the_quickstarts_draft_does_not_follow_a_new_target(tmp_path):
-    remember(*build_config([f"run_dir={tmp_path}"]))
-    assert build_config([f"run_dir={tmp_path}"])[0].draft.model
-    assert build_config([f"run_dir={tmp_path}", "target.model=a/b"])[0].draft.model is None
+def test_a_new_target_or_preset_drops_the_old_presets_settings_and_keeps_the_users(tmp_path):
+    def remembered(*overrides):
+        config = build_config([f"run_dir={tmp_path}", *overrides])[0]
+        return config.draft.model, config.generate.max_new_tokens, config.data.path, config.eval.path
+
+    remember(*build_config([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"]))
+    assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 72, "my/data", "my/eval")
+    assert remembered("target.model=a/b") == (None, 256, "my/data", "my/eval")
+    assert remembered("preset=qwen3-8b") == ("Qwen/Qwen3-0.6B", 1536, "HuggingFaceH4/ultrachat_200k", "my/eval")
 
 
 def test_presets(tmp_path):

@@ -12,7 +12,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specalign.decoding.sampling import Sampler, Sampling
-from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, probabilities, verify_reference
+from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, probabilities, trial_fault, verify_reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAMPLINGS = [Sampling(), Sampling(1.0), Sampling(0.6, top_k=5), Sampling(1.4, top_p=0.8)]
@@ -90,8 +90,17 @@ def test_kernels_compile_for(fused, architecture, tmp_path):
     assert result.stdout.split() == ["block_stats_kernel", "residual_kernel", "walk_kernel"]
 
 
-def test_cuda_gets_the_fused_kernel(fused):
-    assert choose_verifier(torch.device("cuda")) == (fused, "triton")
+def test_the_fused_kernel_must_pass_a_trial(fused):
+    assert trial_fault(fused, DEVICE) is None
+    assert "did not launch: division" in trial_fault(lambda _: 1 / 0, DEVICE)
+    assert "disagrees" in trial_fault(lambda inputs: fused(replace(inputs, uniforms=None)), DEVICE)
+
+
+@pytest.mark.parametrize("fault", [None, "did not launch: no compiler"])
+def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, fault):
+    monkeypatch.setattr("specalign.kernels.verify.trial_fault", lambda *_: fault)
+    expected = (verify_reference, f"pytorch (the fused kernel {fault})") if fault else (fused, "triton")
+    assert choose_verifier.__wrapped__(torch.device("cuda")) == expected
     assert "needs CUDA" in choose_verifier(torch.device("cpu"))[1]
 
 

@@ -104,6 +104,11 @@ def make_adapter(folder, base, **lora):
     return model
 
 
+def edit_json(path, **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value != "drop"}))
+
+
 def load(folder, device="cpu", **placement):
     source = ModelSource.find(str(folder))
     return LanguageModel.load(source, Placement.choose(source, device, **placement))

@@ -5,10 +5,11 @@ target:
 draft:
   model: HuggingFaceTB/SmolLM2-135M
 generate:
-  max_new_tokens: 80
+  max_new_tokens: 72
 train:
   num_checkpoints: 1
 medusa:
+  epochs: 2
   num_heads: 3
   vocab_size: 8192
 eagle:
@@ -16,6 +17,6 @@ eagle:
   vocab_size: 8192
   unroll_steps: 3
 eval:
-  max_rows: 24
-  max_new_tokens: 48
-  selection_rows: 4
+  max_rows: 16
+  max_new_tokens: 40
+  selection_rows: 3

@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specalign.data.rows import Row
+from specalign.data.splits import TRAIN, VALIDATION
 from specalign.errors import UserError, require, summary
 from specalign.files import digest, read_versioned, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+FEATURES = "features"
 _ROWS_PER_PART = 4096
 _SCHEMA = pa.schema(
     [
@@ -23,6 +25,7 @@ _SCHEMA = pa.schema(
         ("input_ids", pa.list_(pa.int32())),
         ("loss_mask", pa.list_(pa.int8())),
         ("finish_reason", pa.string()),
+        ("prompt_key", pa.string()),
     ]
 )
 
@@ -37,6 +40,11 @@ class Corpus:
     def exists(folder: Path) -> bool:
         return (folder / MANIFEST).exists()
 
+    def foreign_files(self) -> list[str]:
+        """What someone else has put into the folder."""
+        ours = {MANIFEST, FEATURES, *self.manifest["parts"]}
+        return sorted(path.name for path in self.folder.iterdir() if path.name not in ours)
+
     def rows(self, split: str) -> list[Row]:
         remedy = f"Restore it, or delete {self.folder} to generate it again."
         try:
@@ -48,6 +56,10 @@ class Corpus:
         rows = [Row(**record) for table in tables for record in table.to_pylist()]
         require(len(rows) == self.manifest["splits"][split]["rows"], f"The corpus has lost {split} rows. {remedy}")
         return rows
+
+    def seen_keys(self) -> set[str]:
+        """The prompts that train or choose a drafter, and so cannot be reported on."""
+        return {row.prompt_key for split in (TRAIN, VALIDATION) for row in self.rows(split)}
 
 
 def write_corpus(folder: Path, rows: Sequence[Row], description: dict[str, Any]) -> None:

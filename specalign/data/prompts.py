@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from specalign.errors import UserError, require, summary
+from specalign.files import digest
 from specalign.target.chat import encode_chat
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Prompt:
     row_id: int
     category: str
     token_ids: list[int]
+    key: str  # the same for prompts that the target reads alike, whatever date its template writes
 
 
 def read_conversations(
@@ -48,12 +50,14 @@ def read_conversations(
 
 def encode_prompts(path: str, conversations: Sequence[Conversation], tokenizer: Any, context: int) -> list[Prompt]:
     prompts, skipped = [], defaultdict(list)
+    writes_date = "strftime_now" in str(tokenizer.chat_template)
     for conversation in conversations:
         try:
             token_ids = encode_chat(tokenizer, conversation.messages)
             require(token_ids, "the prompt has no tokens")
             require(len(token_ids) < context, f"the prompt fills the target's context of {context} tokens")
-            prompts.append(Prompt(conversation.row_id, conversation.category, token_ids))
+            key = digest(encode_chat(tokenizer, conversation.messages, stop_clock=True) if writes_date else token_ids)
+            prompts.append(Prompt(conversation.row_id, conversation.category, token_ids, key))
         except UserError as reason:
             skipped[str(reason)].append(conversation.row_id)
     _account(path, len(prompts), skipped)

@@ -11,6 +11,7 @@ class Row:
     input_ids: list[int]  # exactly what the target read and wrote
     loss_mask: list[int]  # 1 on the tokens that it wrote
     finish_reason: str
+    prompt_key: str = ""  # `Prompt.key`
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -4,27 +4,26 @@ from collections.abc import Collection, Sequence
 
 from specalign.data.prompts import Prompt
 from specalign.errors import require
-from specalign.files import digest
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 
 
 def assign_splits(
-    prompts: Sequence[Prompt], fraction: float, max_held_out: int, reserved: Collection[tuple[int, ...]] = ()
+    prompts: Sequence[Prompt], fraction: float, max_held_out: int, reserved: Collection[str] = ()
 ) -> list[str]:
-    """A split for each prompt, decided by its tokens, so duplicates stay together and no seed moves a row.
+    """A split for each prompt, decided by its key, so duplicates stay together and no seed moves a row.
 
     Validation and test each take `fraction` of the distinct prompts. The `reserved` ones go to test as well, unless
     they are most of the data.
     """
-    distinct = {tuple(prompt.token_ids) for prompt in prompts}
+    distinct = {prompt.key for prompt in prompts}
     require(
         len(distinct) >= 3,
         f"There are {len(distinct)} distinct prompt(s), and training, validation and test need one each. Give more "
         "data, or raise data.max_rows.",
     )
     free = distinct - set(reserved)
-    ordered = sorted(free if len(free) >= max(3, len(distinct) / 2) else distinct, key=digest)
+    ordered = sorted(free if len(free) >= max(3, len(distinct) / 2) else distinct)
     count = max(1, min(round(fraction * len(ordered)), max_held_out, (len(ordered) - 1) // 2))
     splits = dict.fromkeys(ordered[count : 2 * count], VALIDATION) | dict.fromkeys(ordered[2 * count :], TRAIN)
-    return [splits.get(tuple(prompt.token_ids), TEST) for prompt in prompts]
+    return [splits.get(prompt.key, TEST) for prompt in prompts]

@@ -7,12 +7,15 @@ root for as long as the picked token is a child.
 - For a sampled chain it is the drafted token with probability min(1, p/q), and otherwise a draw from (p - q)+.
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from specalign.errors import summary
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def _picks(inputs: VerifyInputs) -> Tensor:
     return picks
 
 
+@functools.cache
 def choose_verifier(device: torch.device) -> tuple[Verifier, str]:
     """The fastest verifier for the device, and its description."""
     if device.type != "cuda":
@@ -80,4 +84,20 @@ def choose_verifier(device: torch.device) -> tuple[Verifier, str]:
         return verify_reference, "pytorch (the fused kernel needs Triton, which is not installed)"
     from specalign.kernels.verify_triton import verify_fused
 
+    if fault := trial_fault(verify_fused, device):
+        return verify_reference, f"pytorch (the fused kernel {fault})"
     return verify_fused, "triton"
+
+
+def trial_fault(verifier: Verifier, device: torch.device) -> str | None:
+    """Triton builds a launcher on first use, which fails on a node without a compiler or with an old driver."""
+    generator = torch.Generator().manual_seed(0)
+    logits, uniforms = torch.randn(5, 40, generator=generator), torch.rand(3, 2, generator=generator)
+    tokens = torch.cat([torch.zeros(1, dtype=torch.long), logits[:2].argmax(-1)])
+    try:
+        greedy = VerifyInputs(logits[:3].to(device), tokens.to(device), torch.arange(-1, 2, device=device))
+        sampled = replace(greedy, temperature=1.0, uniforms=uniforms.to(device), draft_logits=logits[3:].to(device))
+        agrees = all(verifier(case).tolist() == verify_reference(case).tolist() for case in (greedy, sampled))
+    except Exception as error:  # Triton raises its own errors, a compiler's and the driver's
+        return f"did not launch: {summary(error)}"
+    return None if agrees else "disagrees with the reference on this device"

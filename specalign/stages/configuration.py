@@ -39,11 +39,12 @@ def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
     remembered = _recall(composed)
     preset = remembered.pop("preset", None)
     replaced = [k for k in _LOCATIONS if k in given and _absolute(OmegaConf.select(composed, k)) != remembered.get(k)]
-    if "preset" in given and given["preset"] != preset:
-        preset, remembered = given["preset"], {}
-    elif preset and "preset" not in given and "target.model" in replaced:
-        # A preset's draft and sizes were meant for its own target.
-        preset, remembered = None, {}
+    # A preset's draft and sizes were meant for its own target.
+    wanted = given.get("preset", None if "target.model" in replaced else preset)
+    if wanted != preset:
+        old, new = _set_by(preset), _set_by(wanted)
+        remembered = {k: value for k, value in remembered.items() if k not in new and (k, value) not in old.items()}
+        preset, replaced = wanted, replaced + [key for key in _LOCATIONS if key in new]
     elif preset is None and not (composed.target.model or remembered.get("target.model")):
         preset = "quickstart"
     if preset and "preset" not in given:
@@ -61,6 +62,13 @@ def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
         raise config_error(error) from error
     config.check()
     return config, preset
+
+
+def _set_by(preset: str | None) -> dict[str, Any]:
+    if preset is None:
+        return {}
+    defaults, chosen = (flatten(cast(dict, OmegaConf.to_container(_compose(o)))) for o in ([], [f"preset={preset}"]))
+    return {key: value for key, value in chosen.items() if value != defaults[key]}
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:
@@ -109,8 +117,9 @@ def remember(config: Config, preset: str | None) -> None:
     path = Path(config.run_dir).expanduser() / RUN_FILE
     earlier = read_versioned(path, FORMAT_VERSION)["settings"] if path.exists() else {}
     settings = _flat_settings(config, (*_CORPUS_SECTIONS, "draft", "corpus", "eval.path", "eval.subset", "eval.split"))
-    # The first seed stays the run's own when a later command tries another.
-    settings |= {"seed": earlier.get("seed", config.seed), "preset": preset}
+    # The run keeps its seed when one drafter or evaluation tries another.
+    seed = config.seed if config.stage in ("generate", "all") else earlier.get("seed", config.seed)
+    settings |= {"seed": seed, "preset": preset}
     write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
 
 

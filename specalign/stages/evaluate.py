@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specalign.data.prompts import Prompt, spread_over_categories
-from specalign.data.splits import TEST, TRAIN, VALIDATION
+from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.lookup import LookupProposer
@@ -111,21 +111,26 @@ def _entrants(run: Run, drafters: dict[str, list[StoredDrafter]]) -> tuple[list[
 
 def _corpus_prompts(run: Run, split: str, count: int | None) -> list[Prompt]:
     rows = run.corpus.rows(split) if run.corpus else []
-    return spread_over_categories(_distinct([Prompt(row.row_id, row.category, row.prompt_ids) for row in rows]), count)
+    prompts = [Prompt(row.row_id, row.category, row.prompt_ids, row.prompt_key) for row in rows]
+    return spread_over_categories(_distinct(prompts), count)
 
 
 def _distinct(prompts: Sequence[Prompt]) -> list[Prompt]:
     """A repeated prompt would narrow the intervals without adding evidence."""
-    return list({tuple(prompt.token_ids): prompt for prompt in prompts}.values())
+    return list({prompt.key: prompt for prompt in prompts}.values())
+
+
+def unseen_prompts(run: Run, seen_keys: set[str]) -> list[Prompt]:
+    unseen = [prompt for prompt in run.eval_prompts if prompt.key not in seen_keys]
+    require(unseen, f"Every prompt of {run.config.eval.path} is a training or validation row. Give eval.path others.")
+    return unseen
 
 
 def _evaluation_prompts(run: Run) -> list[Prompt]:
     settings = run.config.eval
     if not settings.path:
         return _corpus_prompts(run, TEST, settings.max_rows)
-    used = {tuple(prompt.token_ids) for split in (TRAIN, VALIDATION) for prompt in _corpus_prompts(run, split, None)}
-    unseen = [prompt for prompt in run.eval_prompts if tuple(prompt.token_ids) not in used]
-    require(unseen, f"Every prompt of {settings.path} is a training or validation row. Give eval.path other prompts.")
+    unseen = unseen_prompts(run, run.corpus.seen_keys() if run.corpus else set())
     if num_seen := len(run.eval_prompts) - len(unseen):
         log.warning("%d prompt(s) of %s are training or validation rows, and are left out.", num_seen, settings.path)
     return spread_over_categories(_distinct(unseen), settings.max_rows)

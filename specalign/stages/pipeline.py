@@ -7,7 +7,7 @@ from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import UserError, require
 from specalign.stages.configuration import remember
-from specalign.stages.evaluate import evaluate
+from specalign.stages.evaluate import evaluate, unseen_prompts
 from specalign.stages.export import export
 from specalign.stages.generate import Generate
 from specalign.stages.run import Run
@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 def run_pipeline(config: Config, preset: str | None) -> None:
     run, stage = Run(config), config.stage
     names = _names_to_train(run)
-    if stage in ("all", "evaluate"):
-        _check_evaluation(run)
     does_without_corpus = stage == "export" or (stage == "evaluate" and config.eval.path and not _checkpoints(run))
-    generate = Generate(run) if names or run.corpus or not does_without_corpus else None
+    generate = Generate(run, bool(names)) if names or run.corpus or not does_without_corpus else None
+    if stage in ("all", "evaluate"):
+        _check_evaluation(run, generate)
     trainings = [Train(run, generate, method, name) for name, method in names.items()] if generate else []
     remember(config, preset)
 
@@ -69,9 +69,10 @@ def _names_to_train(run: Run) -> dict[str, str]:
     return {config.name or method: method for method in methods}
 
 
-def _check_evaluation(run: Run) -> None:
+def _check_evaluation(run: Run, generate: Generate | None) -> None:
     if run.eval_prompts:
-        log.info("%s has %d prompts to evaluate on.", run.config.eval.path, len(run.eval_prompts))
+        unseen = unseen_prompts(run, generate.seen_keys() if generate else set())
+        log.info("%s has %d prompts to evaluate on.", run.config.eval.path, len(unseen))
     if run.draft:
         require_attention_only(run.draft.name, run.draft.config)
         Alignment.between(run.source, run.draft, run.source.text_config.vocab_size)

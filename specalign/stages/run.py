@@ -32,6 +32,10 @@ class Run:
         self.report_file = self.folder / "report.json"
         target, draft = config.target, config.draft
         require(not self.folder.is_file(), f"run_dir={self.folder} is a file. Give a folder.")
+        require(
+            not self.folder.resolve().is_relative_to(self.corpus_folder.resolve()),
+            f"corpus.path={self.corpus_folder} is or contains run_dir. Give the corpus a folder of its own.",
+        )
         if not target.model:
             raise UserError("target.model is empty. Give a Hub id or a folder.")
         self.source = ModelSource.find(target.model, target.revision, target.trust_remote_code)
@@ -78,14 +82,19 @@ class Run:
 
     def can_reuse(self, what: str, stored: dict[str, Any], wanted: dict[str, Any], other_place: str) -> bool:
         """Whether finished work was made the same way. If not, only overwrite=true lets the command go on."""
-        changes = [
-            f"\n  {key}: changed" if key.startswith("the ") else f"\n  {key}: was {stored[key]}, now {wanted[key]}"
-            for key in wanted
-            # A setting that a later release added must not make older work look stale.
-            if key in stored and stored[key] != wanted[key]
-        ]
+        changes = describe_changes(stored, wanted)
         if changes:
-            difference = f"{what} was made with other inputs:{''.join(changes)}"
+            difference = f"{what} was made with other inputs:{changes}"
             require(self.config.overwrite, f"{difference}\nUse another {other_place}, or overwrite=true to replace it.")
             log.info("%s\nIt will be replaced.", difference)
         return not changes
+
+
+def describe_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
+    """A line for each input that differs between two recipes."""
+    return "".join(
+        f"\n  {key}: changed" if key.startswith("the ") else f"\n  {key}: was {stored[key]}, now {wanted[key]}"
+        for key in wanted
+        # A setting that a later release added must not make older work look stale.
+        if key in stored and stored[key] != wanted[key]
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from specalign.data.batches import make_batch
-from specalign.data.corpus import Corpus
+from specalign.data.corpus import FEATURES, Corpus
 from specalign.data.features import FeatureCache
 from specalign.data.splits import TRAIN, VALIDATION
 from specalign.drafters.base import Setup
@@ -44,13 +44,13 @@ class Train:
                     f"The shortest {split} prompt has {shortest} tokens, which leaves no room for an answer in "
                     f"train.max_length={run.config.train.max_length}. Raise it.",
                 )
-        self.earlier = find_checkpoints(run.checkpoints_folder).get(name, [])
-        self.is_needed = True
-        if self.earlier:
-            last = self.earlier[-1]
+        self.is_needed, self.outdated = True, []
+        if earlier := find_checkpoints(run.checkpoints_folder).get(name):
+            last = earlier[-1]
             recipe = self._recipe(None if generate.is_needed else run.corpus)
             same = run.can_reuse(f"The drafter in {last.folder.parent}", last.manifest["recipe"], recipe, "name")
             self.is_needed = not same or last.step < last.manifest["num_steps"]
+            self.outdated = [] if same else earlier
             if same and self.is_needed:
                 log.info("%s stopped at step %d, and will be trained again from the start.", name, last.step)
 
@@ -76,7 +76,7 @@ class Train:
         rows, held_out = (
             usable_rows(corpus.rows(split), config.train.max_length, split) for split in (TRAIN, VALIDATION)
         )
-        target, features = run.target, FeatureCache(corpus.folder / "features")
+        target, features = run.target, FeatureCache(corpus.folder / FEATURES)
         torch.manual_seed(config.seed)
         sample = rows[:: max(1, len(rows) // _NUM_SAMPLE_ROWS)][:_NUM_SAMPLE_ROWS]
         setup = Setup(target, self.draft, rows, lambda taps: make_batch(sample, taps, target, features))
@@ -114,8 +114,8 @@ class Train:
             progress = {"step": step, "validation": validation, "skipped_steps": trainer.num_skipped}
             saved = save_checkpoint(folder, self.method, module, manifest | progress)
             # The old checkpoints go only once there is a new one.
-            while self.earlier:
-                if (old := self.earlier.pop().folder) != saved:
+            while self.outdated:
+                if (old := self.outdated.pop().folder) != saved:
                     shutil.rmtree(old)
 
         with run.tracker(self.name) as tracker:

@@ -65,7 +65,7 @@ def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype) 
             output_loading_info=True,
             **({"attn_implementation": "eager"} if soft_capped else {}),
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load {source.name}: {summary(error)}") from error
     missing = sorted(info["missing_keys"])
     require(
@@ -80,11 +80,10 @@ def attach_adapter(model: Any, folder: Path) -> Any:
     """PEFT only warns about a tensor that is missing or left over; here it is an error."""
     from peft import PeftModel, get_peft_model_state_dict
 
+    stored = set(_adapter_shapes(folder))
     try:
-        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-            stored = set(file.keys())
         adapted = PeftModel.from_pretrained(model, str(folder)).eval()
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError, ImportError) as error:
         raise UserError(f"The adapter {folder} does not load onto its base model: {summary(error)}") from error
     expected = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
     odd = sorted(key for key in stored ^ expected if "lora_" in key)
@@ -92,14 +91,26 @@ def attach_adapter(model: Any, folder: Path) -> Any:
     return adapted
 
 
+def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+            return {key: file.get_slice(key).get_shape() for key in list(file.keys())}
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read the adapter in {folder}: {summary(error)}. Save or fetch it again.") from error
+
+
 def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
     from peft import PeftConfig
 
+    try:
+        config = PeftConfig.from_pretrained(str(adapter))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"PEFT cannot read the config of {source.name}: {summary(error)}. Upgrade peft.") from error
     require(
-        not PeftConfig.from_pretrained(str(adapter)).is_prompt_learning,
+        not config.is_prompt_learning,
         f"{source.name} is a prompt-learning adapter, which cannot be merged. Use a LoRA-style adapter.",
     )
-    _fit_embeddings(model, source)
+    _fit_embeddings(model, source, _adapter_shapes(adapter))
     probe = torch.arange(min(8, len(source.tokenizer)), device=model.device)[None]
     adapted = attach_adapter(model, adapter)
     with torch.no_grad():
@@ -129,20 +140,18 @@ def _untie_head(model: Any) -> None:
     model.config.tie_word_embeddings = False
 
 
-def _fit_embeddings(model: Any, source: ModelSource) -> None:
+def _fit_embeddings(model: Any, source: ModelSource, shapes: dict[str, list[int]]) -> None:
     """Gives the base model as many token rows as the adapter was trained with."""
     ends = {model.get_input_embeddings(), model.get_output_embeddings()}
     names = [name for name, module in model.named_modules() if module in ends]
     suffixes = tuple(
         f"{name}.{wrapper}weight" for name in names for wrapper in ("", "base_layer.", "token_adapter.base_layer.")
     )
-    with safe_open(f"{source.adapter}/adapter_model.safetensors", "pt") as file:
-        keys = list(file.keys())
-        saved_rows = [file.get_slice(key).get_shape()[0] for key in keys if key.endswith(suffixes)]
+    saved_rows = [shape[0] for key, shape in shapes.items() if key.endswith(suffixes)]
     base_rows = model.get_input_embeddings().num_embeddings
     rows = saved_rows[0] if saved_rows else max(base_rows, len(source.tokenizer))
     require(
-        rows == base_rows or saved_rows or any("trainable_tokens" in key for key in keys),
+        rows == base_rows or saved_rows or any("trainable_tokens" in key for key in shapes),
         f"The tokenizer of {source.name} adds {rows - base_rows} token(s), but the adapter stores no embeddings for "
         "them. Save it again with save_embedding_layers=True.",
     )

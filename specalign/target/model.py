@@ -139,6 +139,8 @@ class LanguageModel:
         """Why this model can verify only chains, or None."""
         if not self._takes_positions or places_by_cache_slot(self.config):
             return "its attention takes positions from the order of the cache (ALiBi or local attention)"
+        if self._ignores_window():
+            return "its config sets sliding_window, which this architecture does not apply (remove the key)"
         tokens, cache = self._probe()[:5], KVCache()
         # Two branches under the root: 0-1 and 0-2-3.
         ancestry = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], device=self.device).bool()
@@ -150,6 +152,19 @@ class LanguageModel:
         except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
             return f"it does not take a tree's attention mask ({summary(error)})"
         return None if self._close(branch, chain) else "it does not follow a tree's attention mask"
+
+    @torch.inference_mode()
+    def _ignores_window(self) -> bool:
+        """A converted model may carry a window that its code never reads, and that a tree's mask would apply."""
+        window, tokens = getattr(self.config, "sliding_window", None), self._probe()[None]
+        if not window or window >= self.context_length or getattr(self.config, "layer_types", None):
+            return False
+        usual = self(tokens).logits
+        try:
+            self.config.sliding_window = 1 + (window == 1)
+            return torch.equal(self(tokens).logits, usual)
+        finally:
+            self.config.sliding_window = window
 
     @functools.cached_property
     def _layers(self) -> nn.ModuleList:

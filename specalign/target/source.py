@@ -20,7 +20,7 @@ _INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "base_model_name_or
 _SAMPLE_BYTES = 1 << 16
 
 
-def locate(name: str, revision: str | None = None) -> Path:
+def locate(name: str, revision: str | None = None, with_code: bool = False) -> Path:
     """The folder itself, or the downloaded copy of a Hub id."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -28,8 +28,8 @@ def locate(name: str, revision: str | None = None) -> Path:
     could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not folder.exists()
     require(could_be_hub_id, f"{name} is not a folder. Give a model's folder, or a Hub id such as ORG/NAME.")
     try:
-        ignored = ["*/*", "consolidated*"]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADED, ignore_patterns=ignored))
+        wanted, ignored = _DOWNLOADED + ["*.py"] * with_code, ["*/*", "consolidated*"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises whatever its HTTP library does
         raise UserError(
             f"{name} is not a folder, and the Hub did not supply it: {summary(error)}\n"
@@ -48,7 +48,7 @@ class ModelSource:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "ModelSource":
-        folder, adapter = locate(name, revision), None
+        folder, adapter = locate(name, revision, trust_remote_code), None
         name = str(folder) if Path(name).expanduser().is_dir() else name
         if (folder / "adapter_config.json").exists():
             adapter, settings = folder, read_json(folder / "adapter_config.json")
@@ -59,7 +59,7 @@ class ModelSource:
             base = settings.get("base_model_name_or_path")
             require(base, f"{name} does not name its base model. Set base_model_name_or_path in adapter_config.json.")
             try:
-                folder = locate(str(base), settings.get("revision"))
+                folder = locate(str(base), settings.get("revision"), trust_remote_code)
             except UserError as error:
                 where = "base_model_name_or_path in its adapter_config.json"
                 raise UserError(f"The base model of the adapter {name} ({where}) is missing: {error}") from error

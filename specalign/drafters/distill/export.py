@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
+from transformers import GenerationConfig
 
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.model import LoraDraft
@@ -50,9 +51,19 @@ def merged_model(checkpoint: Path, trust_remote_code: bool) -> tuple[Any, ModelS
 def export(checkpoint: Path, folder: Path, target: ModelSource) -> None:
     model, source = merged_model(checkpoint, target.trust_remote_code)
     # Engines compare these between draft and target, and a base model's differ from its chat fine-tune's.
-    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        for config in (model.config, model.generation_config):
-            setattr(config, key, getattr(target.generation_config, key))
+    special_ids = _special_ids(target)
+    model.config.update(special_ids)
+    # The base's sampling defaults may be ones that transformers loads but refuses to save.
+    model.generation_config = GenerationConfig(**special_ids)
     model.to(stored_dtype(source)).save_pretrained(folder)
     target.tokenizer.save_pretrained(folder)
     shutil.copytree(checkpoint, folder / "adapter")
+
+
+def _special_ids(target: ModelSource) -> dict[str, Any]:
+    stops, config = sorted(target.stop_ids), target.generation_config
+    return {
+        "bos_token_id": config.bos_token_id,
+        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+        "pad_token_id": config.pad_token_id if (config.pad_token_id or 0) >= 0 else None,
+    }
