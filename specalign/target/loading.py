@@ -117,9 +117,9 @@ def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
         before = adapted(probe).logits.float()
         _untie_head(model)
         merged = adapted.merge_and_unload()
-        error = (merged(probe).logits.float() - before).norm() / before.norm()
+        drift = (merged(probe).logits.float() - before).norm() / before.norm()
     require(
-        error < rounding_tolerance(model.dtype),
+        drift < rounding_tolerance(model.dtype),
         f"Merging the adapter {source.name} changes its output. Merge it yourself, and give the merged model.",
     )
     return merged
