@@ -75,8 +75,10 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
     assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 3
 
 
-def test_the_oldest_supported_transformers(tmp_path):
+def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
+    # The newer huggingface-hub underneath names a pytest plugin that the older one lacks.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path, "transformers==5.17.*", "huggingface-hub<2")
     assert python("-c", "import transformers; print(transformers.__version__)", path=tmp_path).startswith("5.17.")
     files = [f"tests/test_{name}.py" for name in ("decoder", "greedy_equality", "alignment", "exports", "api")]
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=ROOT, path=tmp_path)
+    python("-m", "pytest", "-q", "-o", "addopts=", "-p", "no:cacheprovider", *files, cwd=ROOT, path=tmp_path)
