@@ -18,6 +18,8 @@ methods: null
 overwrite: false
 serve: specalign
 tracker: wandb
+track_exports: false
+max_requeues: 20
 
 target:
   model: null
@@ -25,11 +27,16 @@ target:
   device: auto
   dtype: auto
   linear_kernel: auto
+  shard: null
   trust_remote_code: false
 
 draft:
   model: null
   revision: null
+
+plan:
+  gpus: null
+  gpu_memory_gb: 80
 
 corpus:
   path: null
@@ -55,9 +62,11 @@ hydra:
             every stage, on your models and prompts
         python -m specalign run_dir=runs/a stage=eagle name=eagle-long eagle.epochs=10
             one more drafter in the same run
+        torchrun --nproc-per-node 8 -m specalign preset=llama3.3-70b run_dir=runs/b
+            every stage, on eight GPUs (docs/clusters.md has SLURM)
 
-      Stages:  generate, distill, medusa, eagle, evaluate, export, all
-      Presets: preset=quickstart, llama3.1-8b, qwen3-8b
+      Stages:  generate, distill, medusa, eagle, evaluate, export, all; plan and download prepare a run
+      Presets: preset=quickstart, llama3.1-8b, qwen3-8b, llama3.3-70b
 
       Settings, as key=value (docs/configuration.md explains each):
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -30,16 +31,56 @@ def hidden_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
 
 
-def write_json(path: Path, value: Any) -> None:
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path.resolve(), *path.resolve().parents) if place.exists())
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Deletes the hidden siblings that killed processes left in `folder`. The caller must be its only writer."""
+    for path in folder.glob(".*"):
+        if re.fullmatch(r"\..+\.[0-9a-f]{8}|\.tmp\w{6}", path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def remove_folder(path: Path) -> None:
+    """A kill leaves it whole or gone."""
+    shutil.rmtree(path.rename(hidden_sibling(path)))
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yields a name to write to. That file takes the place of `path` only if the block finishes."""
     staging = hidden_sibling(path)
     try:
-        with staging.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(value, indent=2, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        yield staging
+        _flush(staging)
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with staged_file(path) as staging:
+        staging.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {summary(error)}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,14 +106,21 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `path` only if the block finishes."""
-    path = path.resolve()
-    staging, previous = hidden_sibling(path), hidden_sibling(path)
+    staging = hidden_sibling(path.resolve())
     staging.mkdir()
     try:
         yield staging
-        if path.exists():
-            path.rename(previous)
-        staging.rename(path)
-        shutil.rmtree(previous, ignore_errors=True)
+        replace_folder(path, staging)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def replace_folder(path: Path, finished: Path) -> None:
+    path = path.resolve()
+    for file in filter(Path.is_file, finished.rglob("*")):
+        _flush(file)
+    previous = hidden_sibling(path)
+    if path.exists():
+        path.rename(previous)
+    finished.rename(path)
+    shutil.rmtree(previous, ignore_errors=True)

@@ -116,7 +116,7 @@ def drop_tensors(path, word):
 @pytest.mark.parametrize(
     ("family", "damage", "message"),
     [
-        ("llama", lambda f: tiny.edit_json(f / "config.json", quantization_config=FOUR_BIT), "bitsandbytes"),
+        ("llama", lambda f: tiny.edit_json(f / "config.json", quantization_config=FOUR_BIT), "bitsandbytes|quantiz"),
         ("adapter", lambda f: (f / "adapter_model.safetensors").write_bytes(b"torn"), "Cannot read the adapter"),
         ("adapter", lambda f: tiny.edit_json(f / "adapter_config.json", peft_type="NEW"), "PEFT cannot read"),
         ("adapter", lambda f: tiny.edit_json(f / "adapter_config.json", base_model_name_or_path="/no"), "is missing"),

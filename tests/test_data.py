@@ -1,4 +1,5 @@
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -46,7 +47,7 @@ def test_only_the_answer_is_supervised_and_its_ids_are_kept(tmp_path, monkeypatc
     answer = [*tokenizer.convert_tokens_to_ids(list("OKab")), tiny.EOS]
     assert len(tokenizer.encode("OKab", add_special_tokens=False)) == 3
     monkeypatch.setattr(
-        "specalign.stages.generate.answer_batch", lambda _, p, *a: [Answer(answer, "stop", {})] * len(p)
+        "specalign.stages.answering.answer_batch", lambda _, p, *a: [Answer(answer, "stop", {})] * len(p)
     )
     chats = [[user(f"Say OK {index}"), {"role": "assistant", "content": "old"}] for index in range(3)]
     data = write(tmp_path / "data.jsonl", [{"messages": chat} for chat in chats])
@@ -127,10 +128,30 @@ def test_the_bundled_prompts_are_distinct_and_varied():
 def test_a_corpus_of_several_parts_reads_back_or_says_that_it_is_damaged(tmp_path):
     rows = [Row(index, "train", "c", [index, 1], [0, 1], "stop") for index in range(5000)]
     write_corpus(tmp_path, rows, {})
-    assert Corpus(tmp_path).rows("train") == rows
+    assert list(Corpus(tmp_path).rows("train")) == rows
     (tmp_path / "part-00001.parquet").write_bytes(b"torn")
     with pytest.raises(UserError, match="damaged"):
         Corpus(tmp_path).rows("train")
+
+
+def test_rows_on_disk_are_cut_and_counted_like_rows_in_memory(tmp_path, caplog):
+    rng, rows = random.Random(0), []
+    for index in range(700):
+        mask = [0] * rng.randint(1, 12) + [1] * rng.randint(1, 9)
+        rows.append(Row(index, rng.choice(["train", "test"]), "", rng.choices(range(99), k=len(mask)), mask, "stop"))
+    write_corpus(tmp_path, rows, {})
+    whole = Corpus(tmp_path).rows("train")
+    table, cut = (
+        whole.usable(10),
+        [row.truncated(10) for row in rows if row.split == "train" and row.loss_mask[:10][-1]],
+    )
+    assert list(table) == cut and f"{len(whole) - len(cut)} train row(s) are dropped" in caplog.text
+    assert table.num_labels().tolist() == [sum(row.loss_mask) for row in cut] and table.longest() == 10
+    written = [token for row in cut for token in row.input_ids[len(row.prompt_ids) :]]
+    assert [token for tokens in table.answer_tokens() for token in tokens] == written
+    assert table.row_ids().tolist() == [row.row_id for row in cut] and list(table[3::50]) == cut[3::50]
+    with pytest.raises(UserError, match=r"train\.max_length"):
+        whole.usable(1)
 
 
 def test_a_failed_write_leaves_the_old_folder(tmp_path):

@@ -78,7 +78,7 @@ def test_taps_are_valid_at_any_depth(depth, taps):
 
 def test_the_vocabulary_map_holds_offsets(zoo):
     row = Row(0, "train", "", [7, 7, 7, 9, 2, 5, 9, 5, 2, 4], [0, 0, 0] + [1] * 7, "length")
-    assert frequent_tokens([row], 260, 3).tolist() == [2, 5, 9]
+    assert frequent_tokens([row.input_ids[3:]], 260, 3).tolist() == [2, 5, 9]
     module = tiny.make_trainer("eagle3", zoo.target("llama"), [row], method_options={"vocab_size": 3})[0].module
     assert module.d2t.tolist() == [2, 4, 7] and module.t2d.nonzero().flatten().tolist() == [2, 5, 9]
 

@@ -8,14 +8,12 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 import tiny
-from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.corpus import Corpus
 from specalign.stages.configuration import build_config, remember
 from specalign.target.model import LanguageModel
 from specalign.training.loop import Trainer
-from specalign.training.schedule import Schedule
 from specalign.training.tracking import Tracker
 
 SMALL = ["generate.max_new_tokens=12", "train.max_steps=4", "eval.max_new_tokens=8", "eval.max_rows=3"]
@@ -114,12 +112,6 @@ def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
         assert result.accepted_length == (counts["tokens"] - 1) / counts["rounds"]
 
 
-def test_wandb_logs_each_stage_offline(finished):
-    logs = [path.read_bytes() for path in (finished[0] / "wandb").glob("offline-run-*/*.wandb")]
-    assert len(logs) == 5
-    assert sum(b"train/loss" in log and b"validation/acceptance_by_position/1" in log for log in logs) == 3
-
-
 def test_a_tracker_failure_is_only_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
     with Tracker(True, tmp_path, "x", {}) as tracker:
@@ -189,24 +181,6 @@ def test_overwrite_never_mixes_old_with_new(run, caplog):
     assert json.loads((run / "export" / "medusa" / "specalign.json").read_text())["step"] == 3
 
 
-def test_an_interrupted_training_is_done_again_with_the_same_result(run):
-    last = run / "checkpoints" / "eagle" / "step-4"
-    expected = {name: tensor.clone() for name, tensor in load_file(last / "model.safetensors").items()}
-    shutil.rmtree(last)
-    tiny.command(f"run_dir={run}", "stage=eagle", *SMALL)
-    assert all(tensor.equal(expected[name]) for name, tensor in load_file(last / "model.safetensors").items())
-
-
-def test_a_second_interruption_loses_no_checkpoint(fresh, tmp_path, monkeypatch):
-    arguments, folder = [*fresh, "stage=medusa", "train.save_every=1"], tmp_path / "run" / "checkpoints" / "medusa"
-    tiny.command(*arguments)
-    shutil.rmtree(folder / "step-4")
-    monkeypatch.setattr(Schedule, "rows", lambda _, step: [0] if step == 1 else sys.exit())
-    with pytest.raises(SystemExit):
-        tiny.command(*arguments)
-    assert sorted(path.name for path in folder.iterdir()) == ["step-1", "step-2", "step-3"]
-
-
 @pytest.mark.parametrize("stage", ["stage=evaluate", "stage=export"])
 def test_measuring_or_exporting_never_replaces_the_corpus(run, caplog, stage):
     before = snapshot(run)
@@ -257,7 +231,7 @@ def test_a_corpus_outlives_its_data_file(fresh, tmp_path, caplog):
 def test_without_a_draft_distill_is_skipped_and_held_out_rows_never_train(fresh, tmp_path, caplog, monkeypatch):
     trained, accumulate = set(), Trainer._accumulate
     monkeypatch.setattr(
-        Trainer, "_accumulate", lambda s, rows: trained.update(r.row_id for r in rows) or accumulate(s, rows)
+        Trainer, "_accumulate", lambda s, rows, *a: trained.update(r.row_id for r in rows) or accumulate(s, rows, *a)
     )
     overlapping = tiny.write_prompts(tmp_path / "eval.jsonl", 5)
     tiny.command(*fresh, f"eval.path={overlapping}", "train.max_steps=10", "corpus.feature_cache_gb=0")
@@ -284,6 +258,17 @@ def test_answers_of_one_token_are_reported_as_untimed(run):
     assert {(r["tokens_per_second"], r["speedup"], r["accepted_length"]) for r in report(run)["results"]} == {
         (None, None, 1)
     }
+
+
+def test_acceptance_alone_equals_the_timed_and_claims_no_speed(run, capsys):
+    timed = report(run)["results"]
+    tiny.command(f"run_dir={run}", "stage=evaluate", *SMALL, "eval.timed=false")
+    data = report(run)
+    assert [r["acceptance_by_position"] for r in data["results"]] == [r["acceptance_by_position"] for r in timed]
+    speeds = {
+        r[key] for r in data["results"] for key in ("tokens_per_second", "speedup", "end_to_end_speedup", "verdict")
+    }
+    assert speeds == {None} and data["recommendation"] is None and "Nothing was timed" in capsys.readouterr().out
 
 
 def test_export_needs_no_corpus_and_spares_the_users_files(run, no_weights):

@@ -81,4 +81,38 @@ def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path, "transformers==5.17.*", "huggingface-hub<2")
     assert python("-c", "import transformers; print(transformers.__version__)", path=tmp_path).startswith("5.17.")
     files = [f"tests/test_{name}.py" for name in ("decoder", "greedy_equality", "alignment", "exports", "api")]
-    python("-m", "pytest", "-q", "-o", "addopts=", "-p", "no:cacheprovider", *files, cwd=ROOT, path=tmp_path)
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=ROOT, path=tmp_path)
+
+
+def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    small = ["data.max_rows=4", "generate.max_new_tokens=4", "train.max_steps=1", "eval.max_new_tokens=2"]
+    command = ["-m", "specalign", f"run_dir={tmp_path}/run", f"target.model={DRAFT}", "methods=[medusa]", *small]
+    assert "It should fit" in python(*command, "stage=plan") and not list(tmp_path.rglob("*.safetensors"))
+    python(*command, "stage=download")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    python(*command)
+    assert (tmp_path / "run" / "export" / "medusa" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("with_adapter", [False, True], ids=["quantised", "qlora"])
+def test_a_quantised_target_is_used_as_it_is(zoo, tmp_path, with_adapter):
+    from transformers import BitsAndBytesConfig
+
+    folder, options = tmp_path / "nf4", {"device_map": "cpu", "dtype": torch.float32}
+    quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    AutoModelForCausalLM.from_pretrained(
+        zoo.folder("qwen2"), quantization_config=quantisation, **options
+    ).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    if with_adapter:
+        model, folder = tiny.make_adapter(tmp_path / "adapter", folder), tmp_path / "adapter"
+    small = ["data.max_rows=8", "generate.max_new_tokens=16", "train.max_steps=30", "train.learning_rate=1e-2"]
+    tiny.command(f"run_dir={tmp_path}/run", f"target.model={folder}", "stage=export", "name=eagle", *small)
+    row = Corpus(tmp_path / "run" / "corpus").rows("train")[0]
+    decoder = SpeculativeDecoder.from_pretrained(folder, tmp_path / "run" / "export" / "eagle", device="cpu")
+    result = decoder.generate(row.prompt_ids, 16)
+    assert row.prompt_ids + result.token_ids == row.input_ids and result.accepted_length > 1.2
+    assert result.token_ids == tiny.reference_answer(model, row.prompt_ids, 16)
+    assert any(p.dtype == torch.uint8 for p in tiny.load(folder).model.parameters())

@@ -3,13 +3,14 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from specalign import UserError
-from specalign.data.features import FeatureCache, FeatureWriter
+from specalign.data.features import FeatureCache, write_features
+from specalign.data.rows import Row
 from specalign.decoding.batch import answer_batch
 from specalign.decoding.sampling import Sampling
 from specalign.target.model import FINAL
-from specalign.training.loop import usable_rows
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_accumulation_and_chunking_equal_one_large_batch(zoo, rows, drafter):
 def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_path, drafter):
     target, passes = zoo.target("llama"), []
     answers = answer_batch(target, [row.prompt_ids for row in rows], range(4), 24, Sampling(), (), [1, 2, 3, FINAL])
-    FeatureWriter(tmp_path, 1e9).write({index: answer.features for index, answer in enumerate(answers)})
+    write_features(tmp_path, {index: answer.features for index, answer in enumerate(answers)})
     online = curve(*make(zoo, drafter, rows), rows)
     trainer, schedule = make(zoo, drafter, rows)
     trainer.features = FeatureCache(tmp_path)
@@ -47,12 +48,9 @@ def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_p
     assert not passes
 
 
-def test_the_feature_cache_keeps_to_its_budget_and_survives_damage(tmp_path, caplog):
-    writer = FeatureWriter(tmp_path, 10_000)
-    for row_id in range(5):
-        writer.write({row_id: {FINAL: torch.ones(10, 100)}})
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 10_000
-    assert [FeatureCache(tmp_path).has(row_id, [FINAL]) for row_id in range(3)] == [True, True, False]
+def test_the_feature_cache_survives_damage(tmp_path, caplog):
+    for row_id in range(2):
+        write_features(tmp_path, {row_id: {FINAL: torch.ones(10, 100)}})
     min(tmp_path.iterdir()).write_bytes(b"torn")
     assert [FeatureCache(tmp_path).has(row_id, [FINAL]) for row_id in range(2)] == [False, True]
     assert "recomputed" in caplog.text
@@ -122,9 +120,65 @@ def test_epochs_repeat_to_reach_max_steps(zoo, rows):
     assert max(rates) == 1e-3 and 0 < rates[-1] < 2e-4
 
 
-def test_rows_whose_answer_is_cut_off_are_counted(rows, caplog):
-    limit = max(len(row.prompt_ids) for row in rows)
-    kept = usable_rows(rows, limit, "train")
-    assert 0 < len(kept) < len(rows) and f"{len(rows) - len(kept)} train row(s) are dropped" in caplog.text
-    with pytest.raises(UserError, match=r"train\.max_length"):
-        usable_rows(rows, 2, "train")
+@pytest.mark.parametrize("drafter", tiny.DRAFTERS)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, drafter, monkeypatch):
+    rows = [row.truncated(len(row.input_ids) - 5 * index) for index, row in enumerate(zoo.rows(family))]
+    common = drafter, zoo.target(family), rows, zoo.draft(family)
+    trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3)
+    expected, validation = curve(trainer, schedule, rows), trainer.validate(rows, 3)
+    monkeypatch.setattr("specalign.drafters.eagle.unrolled_attention.BLOCK_ROWS", 7)
+    saving = {"packing": True, "max_length": 60, "gradient_checkpointing": True}
+    trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3, **saving)
+    assert 1 < len(trainer._batch(rows).lines) < len(rows)
+    assert curve(trainer, schedule, rows) == pytest.approx(expected, rel=1e-4)
+    assert trainer.validate(rows, 3) == validation | {"loss": pytest.approx(validation["loss"], rel=1e-4)}
+
+
+def test_a_model_that_would_attend_across_rows_refuses_packing(rows, tmp_path):
+    with pytest.raises(UserError, match=r"train\.packing=false"):
+        tiny.make_trainer("medusa", tiny.load(tiny.make_model(tmp_path, "bloom")), rows, packing=True)
+
+
+class Sizes(TorchDispatchMode):
+    """The largest tensor that any op makes, and the bytes kept for the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest, self.saved = 0, {}
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        result = op(*arguments, **options or {})
+        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+    def keep(self, tensor):
+        self.saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def of(self, trainer, schedule, rows):
+        with self, torch.autograd.graph.saved_tensors_hooks(self.keep, lambda tensor: tensor):
+            assert torch.tensor(curve(trainer, schedule, rows)).isfinite().all()
+        return self.largest, sum(self.saved.values())
+
+
+def test_a_row_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
+    sizes = {"hidden_size": 16, "head_dim": 8, "num_attention_heads": 2, "intermediate_size": 16}
+    target = tiny.load(tiny.make_model(tmp_path, max_position_embeddings=8192, num_hidden_layers=2, **sizes))
+    rows = [Row(0, "train", "", torch.randint(3, 99, (8000,)).tolist(), [0] * 10 + [1] * 7990, "length")]
+    options = {"method_options": {"unroll_steps": 3, "vocab_size": 20}, "max_steps": 1, "max_length": 8000}
+    largest, saved = Sizes().of(*tiny.make_trainer("eagle3", target, rows, **options), rows)
+    assert largest < 8000**2 / 10 and saved < 8000**2
+
+
+@pytest.mark.parametrize("drafter", ["distill", "eagle3"])
+def test_gradient_checkpointing_keeps_less(zoo, rows, drafter):
+    usual, recomputing = (make(zoo, drafter, rows, max_steps=1, gradient_checkpointing=on) for on in (False, True))
+    assert Sizes().of(*recomputing, rows)[1] < 0.9 * Sizes().of(*usual, rows)[1]
+
+
+def test_nans_that_keep_coming_end_the_run_too(zoo, rows):
+    trainer, schedule = make(zoo, "medusa", rows, max_steps=30)
+    poisoned(trainer, range(2, 100, 2))
+    with pytest.raises(UserError, match="6 of 12 steps"):
+        list(trainer.steps(rows, schedule))

@@ -146,7 +146,9 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), **train):
     source = ModelSource.find(str(draft)) if draft else None
     method.prepare(settings, target.source, source)
     torch.manual_seed(0)
-    module = method.build(settings, Setup(target, source, rows, lambda taps: make_batch(rows, taps, target, features)))
+    answers = [row.input_ids[len(row.prompt_ids) :] for row in rows]
+    setup = Setup(target, source, lambda: answers, lambda taps: make_batch(rows, taps, target, features))
+    module = method.build(settings, setup)
     return Trainer(method, module, target, features, train_settings), Schedule(train_settings, settings, len(rows), 0)
 
 

@@ -10,3 +10,4 @@ chain_length: 3
 shapes: ["tree:7x3"]
 selection_rows: 8
 max_loaded: 8
+timed: true

@@ -12,4 +12,9 @@ precision: auto
 loss_chunk_size: 256
 save_every: null
 num_checkpoints: 2
+save_minutes: 15
+keep_checkpoints: null
 max_skipped_steps: 5
+offload_optimizer: false
+gradient_checkpointing: false
+packing: false

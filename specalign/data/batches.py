@@ -1,6 +1,6 @@
 """Rows and the target's features, as a drafter trains on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,46 +9,89 @@ from torch.nn.utils.rnn import pad_sequence
 
 from specalign.data.features import FeatureCache
 from specalign.data.rows import Row
+from specalign.files import digest
 from specalign.target.model import FINAL, NONE, Features, LanguageModel
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows are padded on the right, where causal attention never looks.
+    """A line holds one row, or several when packed. Lines are padded on the right, where causal attention never looks.
 
-    A label is a position u whose next token the target wrote; its teacher is the target's distribution at u.
+    A label is a column u whose next token the target wrote; its teacher is the target's distribution at u.
     """
 
-    input_ids: Tensor  # [batch, positions]: each row without its last token
-    features: Features  # each [batch, positions, width]; FINAL is always there
-    labels: Tensor  # [labels]: those next tokens
-    label_rows: Tensor  # [labels]
-    label_positions: Tensor  # [labels]
+    lines: Sequence[Sequence[Row]]
+    input_ids: Tensor  # [lines, columns]: each row without its last token
+    positions: Tensor | None  # [lines, columns]: from 0 in each row; None unless a line holds several
+    features: Features  # each [lines, columns, width]; FINAL is always there
+    labels: Tensor  # [labels]: those next tokens, row after row
+    label_lines: Tensor  # [labels]
+    label_columns: Tensor  # [labels]
+
+    @property
+    def label_positions(self) -> Tensor:
+        return self.label_columns if self.positions is None else self.positions[self.label_lines, self.label_columns]
+
+    @property
+    def labels_per_row(self) -> list[int]:
+        return [sum(row.loss_mask) for line in self.lines for row in line]
 
     def at_labels(self, states: Tensor, back: int = 0) -> Tensor:
-        """states [batch, positions, width] -> [labels, width], read `back` positions before each label."""
-        return states[self.label_rows, (self.label_positions - back).clamp(min=0)]
+        """states [lines, columns, width] -> [labels, width], read `back` positions before each label."""
+        return states[self.label_lines, self.label_columns - self.label_positions.clamp(max=back)]
 
     def depth_weights(self, weights: Sequence[float]) -> Tensor:
         """[depths, labels], for a drafter whose guess at depth k (from 0) starts k + 1 positions before the label."""
         return torch.stack([(self.label_positions > depth) * weight for depth, weight in enumerate(weights)])
 
+    def uniforms(self, width: int, seed: int) -> Tensor:
+        """Random [lines, columns, width]. A row's numbers do not depend on its batch, or on the rank that has it."""
+        generator = torch.Generator(self.input_ids.device)
+
+        def draw(row: Row) -> Tensor:
+            generator.manual_seed(int(digest([seed, row.row_id]), 16))
+            return torch.rand((len(row.input_ids) - 1, width), generator=generator, device=generator.device)
+
+        return _laid_out(self.lines, draw)
+
+
+def _laid_out(lines: Sequence[Sequence[Row]], values: Callable[[Row], Tensor]) -> Tensor:
+    return pad_sequence([torch.cat([values(row) for row in line]) for line in lines], batch_first=True)
+
+
+def _pack(rows: Sequence[Row], num_columns: int) -> list[list[Row]]:
+    """Longest first, each into the emptiest of as few lines as will do."""
+    lines: list[list[Row]] = []
+    widths: list[int] = []
+    for row in sorted(rows, key=lambda row: -len(row.input_ids)):
+        if not lines or min(widths) + len(row.input_ids) - 1 > num_columns:
+            lines.append([])
+            widths.append(0)
+        emptiest = widths.index(min(widths))
+        lines[emptiest].append(row)
+        widths[emptiest] += len(row.input_ids) - 1
+    return lines
+
 
 @torch.no_grad()
-def make_batch(rows: Sequence[Row], taps: Sequence[int], target: LanguageModel, cache: FeatureCache) -> Batch:
+def make_batch(
+    rows: Sequence[Row], taps: Sequence[int], target: LanguageModel, cache: FeatureCache, pack_to: int | None = None
+) -> Batch:
     taps = sorted({FINAL, *taps})
-    input_ids = pad_sequence([target.tensor(row.input_ids[:-1]) for row in rows], batch_first=True)
-    next_ids = pad_sequence([target.tensor(row.input_ids[1:]) for row in rows], batch_first=True)
-    has_label = pad_sequence([target.tensor(row.loss_mask[1:]) for row in rows], batch_first=True).bool()
+    lines = _pack(rows, pack_to) if pack_to else [[row] for row in rows]
+    input_ids = _laid_out(lines, lambda row: target.tensor(row.input_ids[:-1]))
+    next_ids = _laid_out(lines, lambda row: target.tensor(row.input_ids[1:]))
+    has_label = _laid_out(lines, lambda row: target.tensor(row.loss_mask[1:])).bool()
+    positions = None
+    if len(lines) < len(rows):
+        positions = _laid_out(lines, lambda row: torch.arange(len(row.input_ids) - 1, device=target.device))
+
+    def stored(tap: int) -> Tensor:
+        states = _laid_out(lines, lambda row: cache.read(row.row_id, tap)[: len(row.input_ids) - 1])
+        return states.to(target.device, target.placement.dtype)
+
     if all(cache.has(row.row_id, taps) for row in rows):
-        stored = [cache.read(row.row_id, taps) for row in rows]
-        length = input_ids.shape[1]
-        features = {
-            tap: pad_sequence([row[tap][:length] for row in stored], batch_first=True).to(
-                target.device, target.placement.dtype
-            )
-            for tap in taps
-        }
+        features = {tap: stored(tap) for tap in taps}
     else:
-        features = target(input_ids, taps=taps, logits_at=NONE).features
-    return Batch(input_ids, features, next_ids[has_label], *has_label.nonzero(as_tuple=True))
+        features = target(input_ids, taps=taps, logits_at=NONE, positions=positions).features
+    return Batch(lines, input_ids, positions, features, next_ids[has_label], *has_label.nonzero(as_tuple=True))

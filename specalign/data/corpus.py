@@ -1,7 +1,11 @@
 """The target's answers on disk: Parquet parts and a manifest."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import itertools
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specalign.data.rows import Row
-from specalign.data.splits import TRAIN, VALIDATION
+from specalign.data.splits import TEST
+from specalign.data.table import RowTable
 from specalign.errors import UserError, require, summary
-from specalign.files import digest, read_versioned, write_json
+from specalign.files import digest, read_versioned, staged_file, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 FEATURES = "features"
-_ROWS_PER_PART = 4096
+_MAPPED = "rows.arrow"  # the parts again, uncompressed, so that any row can be read alone
+_ROWS_PER_PART, _ROWS_PER_BATCH = 4096, 256
 _SCHEMA = pa.schema(
     [
         ("row_id", pa.int64()),
@@ -35,6 +41,7 @@ class Corpus:
         self.folder = folder
         self.manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
         self.id: str = self.manifest["id"]
+        self._remedy = f"Restore it, or delete {folder} to generate it again."
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -43,39 +50,71 @@ class Corpus:
     def foreign_files(self) -> list[str]:
         """What someone else has put into the folder."""
         ours = {MANIFEST, FEATURES, *self.manifest["parts"]}
-        return sorted(path.name for path in self.folder.iterdir() if path.name not in ours)
+        return sorted(path.name for path in self.folder.iterdir() if path.name not in ours and _MAPPED not in path.name)
 
-    def rows(self, split: str) -> list[Row]:
-        remedy = f"Restore it, or delete {self.folder} to generate it again."
-        try:
-            tables = [
-                pq.read_table(self.folder / part, filters=[("split", "=", split)]) for part in self.manifest["parts"]
-            ]
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"The corpus is damaged: {summary(error)}\n{remedy}") from error
-        rows = [Row(**record) for table in tables for record in table.to_pylist()]
-        require(len(rows) == self.manifest["splits"][split]["rows"], f"The corpus has lost {split} rows. {remedy}")
+    def rows(self, split: str) -> RowTable:
+        rows = RowTable.of_split(self._batches, split)
+        require(
+            len(rows) == self.manifest["splits"][split]["rows"], f"The corpus has lost {split} rows. {self._remedy}"
+        )
         return rows
 
     def seen_keys(self) -> set[str]:
         """The prompts that train or choose a drafter, and so cannot be reported on."""
-        return {row.prompt_key for split in (TRAIN, VALIDATION) for row in self.rows(split)}
+        records = (record for batch in self._batches for record in batch.select(["split", "prompt_key"]).to_pylist())
+        return {record["prompt_key"] for record in records if record["split"] != TEST}
+
+    @cached_property
+    def _batches(self) -> list[pa.RecordBatch]:
+        try:
+            stats = [(self.folder / part).stat() for part in self.manifest["parts"]]
+        except OSError as error:
+            raise UserError(f"The corpus is damaged: {summary(error)}\n{self._remedy}") from error
+        stamp = digest([self.id, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
+        schema = _SCHEMA.with_metadata({"parts": stamp})
+        with suppress(OSError, pa.ArrowException):
+            return _read_mapped(self.folder / _MAPPED, schema)
+        with suppress(OSError):
+            return self._map(self.folder / _MAPPED, schema)
+        # The corpus is read-only. A mapping outlives its file's name.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return self._map(Path(folder) / _MAPPED, schema)
+
+    def _map(self, path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
+        with staged_file(path) as staging, pa.ipc.new_file(str(staging), schema) as writer:
+            for batch in self._read_parts():
+                writer.write_batch(batch.cast(schema))
+        return _read_mapped(path, schema)
+
+    def _read_parts(self) -> Iterator[pa.RecordBatch]:
+        try:
+            for part in self.manifest["parts"]:
+                with pq.ParquetFile(self.folder / part, page_checksum_verification=True) as file:
+                    yield from file.iter_batches(_ROWS_PER_BATCH, columns=_SCHEMA.names, use_threads=False)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"The corpus is damaged: {summary(error)}\n{self._remedy}") from error
 
 
-def write_corpus(folder: Path, rows: Sequence[Row], description: dict[str, Any]) -> None:
+def _read_mapped(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
+    reader = pa.ipc.open_file(pa.memory_map(str(path)))
+    if not reader.schema.equals(schema, check_metadata=True):
+        raise pa.ArrowInvalid(f"{path} was made from other parts")
+    return [reader.get_batch(index) for index in range(reader.num_record_batches)]
+
+
+def write_corpus(folder: Path, rows: Iterable[Row], description: dict[str, Any]) -> None:
+    """Holds one part in memory at a time."""
     parts: list[str] = []
-    digests, splits = [], {}
-    for start in range(0, len(rows), _ROWS_PER_PART):
-        records = [asdict(row) for row in rows[start : start + _ROWS_PER_PART]]
+    splits: dict[str, Counter[str]] = defaultdict(Counter)
+    digests, unread = [], iter(rows)
+    while members := list(itertools.islice(unread, _ROWS_PER_PART)):
+        records = [vars(row) for row in members]
         parts.append(f"part-{len(parts):05d}.parquet")
         digests.append(digest(records))
-        pq.write_table(pa.Table.from_pylist(records, _SCHEMA), folder / parts[-1])
-    for split in sorted({row.split for row in rows}):
-        members = [row for row in rows if row.split == split]
-        splits[split] = {
-            "rows": len(members),
-            "answer_tokens": sum(sum(row.loss_mask) for row in members),
-            "cut_off": sum(row.finish_reason == "length" for row in members),
-        }
-    manifest = {"format_version": FORMAT_VERSION, "id": digest(digests), "parts": parts, "splits": splits}
-    write_json(folder / MANIFEST, manifest | description)
+        pq.write_table(pa.Table.from_pylist(records, _SCHEMA), folder / parts[-1], write_page_checksum=True)
+        for row in members:
+            splits[row.split].update(
+                rows=1, answer_tokens=sum(row.loss_mask), cut_off=int(row.finish_reason == "length")
+            )
+    manifest = {"format_version": FORMAT_VERSION, "id": digest(digests), "parts": parts}
+    write_json(folder / MANIFEST, manifest | {"splits": dict(sorted(splits.items()))} | description)

@@ -1,22 +1,21 @@
-"""Reads prompts from a file, a folder or a Hub data set."""
+"""From raw rows to the prompts that the target reads."""
 
+import hashlib
 import itertools
+import json
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from glob import escape
-from pathlib import Path
 from typing import Any
 
-from specalign.errors import UserError, require, summary
+from specalign.data.sources import read_rows
+from specalign.errors import UserError, require
 from specalign.files import digest
 from specalign.target.chat import encode_chat
 
 log = logging.getLogger(__name__)
 
-_BUILDERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
@@ -38,14 +37,27 @@ class Prompt:
 def read_conversations(
     path: str, max_rows: int | None = None, subset: str | None = None, split: str = "train"
 ) -> list[Conversation]:
-    conversations, skipped = [], defaultdict(list)
-    for row_id, row in enumerate(itertools.islice(_rows(path, subset, split), max_rows)):
+    return list(stream_conversations(path, max_rows, subset, split))
+
+
+def stream_conversations(path: str, max_rows: int | None, subset: str | None, split: str) -> Iterator[Conversation]:
+    num_kept, skipped = 0, defaultdict(list)
+    for row_id, row in enumerate(read_rows(path, max_rows, subset, split)):
         try:
-            conversations.append(Conversation(row_id, str(row.get("category") or "general"), _messages(row)))
+            messages = _messages(row)
         except UserError as reason:
             skipped[str(reason)].append(row_id)
-    _account(path, len(conversations), skipped)
-    return conversations
+        else:
+            num_kept += 1
+            yield Conversation(row_id, str(row.get("category") or "general"), messages)
+    _account(path, num_kept, skipped)
+
+
+def digest_conversations(conversations: Iterable[Conversation]) -> str:
+    total = hashlib.sha256()
+    for conversation in conversations:
+        total.update(json.dumps(vars(conversation), sort_keys=True, default=str).encode())
+    return total.hexdigest()[:16]
 
 
 def encode_prompts(path: str, conversations: Sequence[Conversation], tokenizer: Any, context: int) -> list[Prompt]:
@@ -70,30 +82,6 @@ def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list
     for prompt in prompts:
         categories[prompt.category].append(prompt)
     return [prompt for turn in itertools.zip_longest(*categories.values()) for prompt in turn if prompt][:count]
-
-
-def _rows(path: str, subset: str | None, split: str) -> Iterator[dict[str, Any]]:
-    import datasets
-
-    local = Path(path).expanduser()
-    arguments: dict[str, Any] = {"path": path, "name": subset, "split": split}
-    if local.exists():
-        files = [file for file in (sorted(local.iterdir()) if local.is_dir() else [local]) if file.suffix in _BUILDERS]
-        builders = {_BUILDERS[file.suffix] for file in files}
-        require(len(builders) == 1, f"{path} must be .jsonl, .json or .parquet: one file, or a folder of one kind.")
-        require(any(file.stat().st_size for file in files), f"{path} is empty.")
-        arguments = {"path": builders.pop(), "data_files": [escape(str(file)) for file in files], "split": "train"}
-    else:
-        could_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and local.suffix not in _BUILDERS
-        require(could_be_hub_id, f"{path} does not exist. Give a file, a folder, or a Hub data set as ORG/NAME.")
-    try:
-        # Streaming also bypasses the library's cache, which is not keyed on a file's content.
-        yield from datasets.load_dataset(**arguments, streaming=True)
-    except Exception as error:  # the readers raise the errors of Arrow, pandas, JSON and HTTP libraries
-        raise UserError(
-            f"Cannot read prompts from {path}: {summary(error.__cause__ or error)}\n"
-            "A file must be valid UTF-8 JSON Lines, JSON or Parquet; a Hub data set needs the right subset and split."
-        ) from error
 
 
 def _messages(row: dict[str, Any]) -> list[dict[str, Any]]:

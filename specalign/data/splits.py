@@ -8,6 +8,11 @@ from specalign.errors import require
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 
 
+def num_held_out(num_prompts: int, fraction: float, most: int) -> int:
+    """For validation, and as many again for test."""
+    return max(1, min(round(fraction * num_prompts), most, (num_prompts - 1) // 2))
+
+
 def assign_splits(
     prompts: Sequence[Prompt], fraction: float, max_held_out: int, reserved: Collection[str] = ()
 ) -> list[str]:
@@ -24,6 +29,6 @@ def assign_splits(
     )
     free = distinct - set(reserved)
     ordered = sorted(free if len(free) >= max(3, len(distinct) / 2) else distinct)
-    count = max(1, min(round(fraction * len(ordered)), max_held_out, (len(ordered) - 1) // 2))
+    count = num_held_out(len(ordered), fraction, max_held_out)
     splits = dict.fromkeys(ordered[count : 2 * count], VALIDATION) | dict.fromkeys(ordered[2 * count :], TRAIN)
     return [splits.get(prompt.key, TEST) for prompt in prompts]

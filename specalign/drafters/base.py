@@ -1,13 +1,13 @@
 """What the training loop and a method pass to each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from specalign.data.batches import Batch
-from specalign.data.rows import Row
 from specalign.kernels.vocabulary_loss import Projection, chunked_kl
 from specalign.target.model import FINAL, LanguageModel
 from specalign.target.source import ModelSource
@@ -19,16 +19,36 @@ class DrafterModule(nn.Module):
     taps: tuple[int, ...] = ()
     max_length: int = 1 << 30
 
+    def recomputable(self) -> Iterable[nn.Module]:
+        """The parts that gradient checkpointing runs again, rather than keep their activations."""
+        return ()
+
+    def require_packing(self) -> None:
+        """Raises `UserError` if rows that share a line would see each other."""
+
     def calibrate(self, ranks: Tensor) -> None:
         """Hears, before each checkpoint, the validation ranks [depths, labels] of `Outcome`."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A drafter's size in numbers, from configs alone."""
+
+    trained: int
+    held: int  # in memory while it trains, the trained ones included
+    saved: int  # in a checkpoint
+    exported: int
+    vocab_size: int
+    activations: int  # kept for the backward pass, for each token
+    recomputable: int  # those of them that gradient checkpointing drops
 
 
 @dataclass(frozen=True)
 class Setup:
     target: LanguageModel
     draft: ModelSource | None
-    rows: Sequence[Row]  # the training rows
-    sample: Callable[[Sequence[int]], Batch]  # a few of them, with the features at these taps
+    answer_tokens: Callable[[], Iterable[ArrayLike]]  # what the target wrote in the training rows, in pieces
+    sample: Callable[[Sequence[int]], Batch]  # a few training rows, with the features at these taps
 
 
 @dataclass(frozen=True)
@@ -36,6 +56,7 @@ class LossContext:
     target: LanguageModel
     chunk_size: int
     min_depth: int = 1  # ranks are wanted this deep, if the drafter reaches that far
+    seed: int = 0  # differs from step to step; for `Batch.uniforms`
 
     def kl_to_target(self, batch: Batch, states: Tensor, weights: Tensor, head: Projection) -> tuple[Tensor, Tensor]:
         final = batch.at_labels(batch.features[FINAL])

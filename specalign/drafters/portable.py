@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from specalign.errors import UserError, require, summary
-from specalign.files import read_json, write_json
+from specalign.files import read_json, write_json, write_tensors
 from specalign.target.loading import stored_dtype
 from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource
@@ -22,7 +22,7 @@ def serving_dtype(target: ModelSource) -> str:
 def write_portable(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     write_json(folder / "config.json", config)
     contiguous = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(contiguous, folder / "model.safetensors", metadata={"format": "pt"})
+    write_tensors(folder / "model.safetensors", contiguous, {"format": "pt"})
 
 
 def read_portable(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "specalign.json"
+CHECKSUMS, RESUME = "checksums.json", "resume"  # in checkpoints only
 LANGUAGE_MODEL_METHOD = "distill"  # reads a folder with no manifest: any causal model can draft
 
 

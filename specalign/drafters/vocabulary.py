@@ -1,15 +1,16 @@
 """A reduced draft vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from specalign.data.rows import Row
 from specalign.target.model import LanguageModel
 
 
-def frequent_tokens(rows: Sequence[Row], vocab_size: int, size: int | None) -> Tensor | None:
+def frequent_tokens(answers: Iterable[ArrayLike], vocab_size: int, size: int | None) -> Tensor | None:
     """The `size` ids that the target wrote most often, ascending; None if that is all of them.
 
     Ties go to the lower id. A small corpus leaves most ids unseen, and BPE numbers common tokens first.
@@ -17,8 +18,8 @@ def frequent_tokens(rows: Sequence[Row], vocab_size: int, size: int | None) -> T
     if size is None or size >= vocab_size:
         return None
     counts = torch.zeros(vocab_size, dtype=torch.long)
-    for row in rows:
-        counts.index_add_(0, torch.tensor(row.input_ids), torch.tensor(row.loss_mask))
+    for tokens in answers:
+        counts += torch.from_numpy(np.bincount(tokens, minlength=vocab_size))
     return counts.argsort(descending=True, stable=True)[:size].sort().values
 
 

@@ -9,8 +9,10 @@ from specalign.decoding.loop import Decoded, Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.evaluation.exactness import first_differences
-from specalign.evaluation.figures import figures, gain
+from specalign.evaluation.figures import figures, gain, without_times
 from specalign.evaluation.timing import race
+from specalign.memory import release_memory
+from specalign.ranks import ALONE, World
 from specalign.target.model import LanguageModel
 
 
@@ -35,6 +37,8 @@ class Workload:
     sampling: Sampling
     stop_ids: Collection[int]
     seed: int
+    is_timed: bool = True
+    world: World = ALONE
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ def compare(
             "draft_shape": str(measurement.shape),
             "backend": "specalign",
         } | figures(outputs, measurement.plain, workload.sampling.is_greedy)
+        if not workload.is_timed:
+            result = without_times(result)
         if workload.sampling.is_greedy:
             result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
         if not measurement.shape.is_tree:
@@ -87,6 +93,7 @@ def _measure(target: LanguageModel, entrants: Sequence[Entrant], workload: Workl
     decoders: dict[tuple[Entrant, DraftShape], Decoder] = {}
     for entrant in entrants:
         proposer = entrant.load(target)
+        release_memory()
         for shape in entrant.shapes:
             if not shape.is_tree or (proposer and proposer.drafts_trees):
                 decoder = Decoder(target, proposer, shape)
@@ -98,6 +105,8 @@ def _measure(target: LanguageModel, entrants: Sequence[Entrant], workload: Workl
         workload.sampling,
         workload.stop_ids,
         workload.seed,
-        title=f"evaluate on {workload.dataset}",
+        f"evaluate on {workload.dataset}",
+        workload.world,
+        warm_up=workload.is_timed,
     )
     return [_Measurement(*key, output, outputs[0]) for key, output in zip(decoders, outputs, strict=True)]

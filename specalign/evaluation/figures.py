@@ -77,6 +77,16 @@ def figures(outputs: Sequence[Decoded], plain: Sequence[Decoded], is_greedy: boo
     }
 
 
+def without_times(result: dict[str, Any]) -> dict[str, Any]:
+    speeds = [
+        f"{name}{suffix}"
+        for name in ("tokens_per_second", "speedup", "end_to_end_speedup")
+        for suffix in ("", "_interval")
+    ]
+    per_prompt = [counts | dict.fromkeys(["prefill_seconds", "decode_seconds"]) for counts in result["per_prompt"]]
+    return result | dict.fromkeys([*speeds, "verdict"]) | {"per_prompt": per_prompt}
+
+
 def gain(outputs: Sequence[Decoded], untrained: Sequence[Decoded]) -> dict[str, Any]:
     estimate = bootstrap(lambda a, b, c, d: a / b - c / d, *_passes(outputs), *_passes(untrained))
     return _with_interval("accepted_length_gain", estimate)

@@ -59,7 +59,10 @@ def render(report: dict[str, Any]) -> str:
         f"{hardware['device']}, {hardware['threads']} threads, {report['dtype']}; linear layers: {kernels['linear']}; "
         f"verify: {kernels['verify']}",
     ]
-    return "\n".join([*conditions, "", *table, "", *_notes(report["results"]), _advice(report["recommendation"])])
+    advice = _advice(report["recommendation"])
+    if reason := report.get("untimed_because"):
+        advice = f"Nothing was timed, because {reason}. Acceptance alone does not show that a drafter is faster."
+    return "\n".join([*conditions, "", *table, "", *_notes(report["results"]), advice])
 
 
 def _notes(results: Sequence[Result]) -> list[str]:

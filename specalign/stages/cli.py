@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+import time
+import traceback
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -12,7 +14,10 @@ from tqdm import tqdm
 
 from specalign.errors import UserError
 from specalign.files import bundled
+from specalign.signals import TIME_LIMIT, Stopped, stop_at_once, stop_when_ready
 from specalign.stages.configuration import build_config, config_error, register_schema
+from specalign.stages.schema import Config
+from specalign.stages.slurm import requeue
 
 
 class _AboveProgressBars(logging.Handler):
@@ -21,39 +26,67 @@ class _AboveProgressBars(logging.Handler):
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
+class JobFailed(Exception):
+    """Carries a job's message, and its process id, back through Hydra's launcher."""
+
+
 def _job(_: DictConfig) -> None:
     """One job of a run or a sweep."""
     try:
-        _run(list(HydraConfig.get().overrides.task))
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {error}\nCheck the path, its permissions and the free space. Finished work is kept.")
+        # Hydra's own config lacks what the run folder remembers, so it is built again.
+        _run(*build_config(list(HydraConfig.get().overrides.task)))
+    except (UserError, OSError) as error:
+        hint = "\nCheck the path, its permissions and the free space. Finished work is kept."
+        _fail(f"error: {error}{hint if isinstance(error, OSError) else ''}")
+    except Exception:
+        _fail(traceback.format_exc().rstrip())
 
 
-def _run(overrides: list[str]) -> None:
-    # Hydra's own config lacks what the run folder remembers, so it is built again.
-    config, preset = build_config(overrides)
+def _fail(message: str) -> None:
+    """Hydra's submitit launcher would log nothing, exit with 0, and report only rank 0's result."""
+    print(message, file=sys.stderr)
+    if os.environ.get("RANK", "0") == "0":
+        raise JobFailed(message, os.getpid()) from None
+    if "SUBMITIT_EXECUTOR" in os.environ:
+        time.sleep(10)  # this exit ends every task, and rank 0 may have the same message to hand in
+    sys.exit(1)
+
+
+def _run(config: Config, preset: str | None) -> None:
     logger = logging.getLogger("specalign")
     logger.handlers, logger.propagate = [_AboveProgressBars()], False
-    logger.setLevel(logging.INFO)
+    # An import that a signal cuts short can leave a library's threads waiting, so that signal is acted on afterwards.
+    try:
+        with stop_when_ready():
+            import transformers
 
-    import transformers
+            from specalign.ranks import World
+            from specalign.stages.pipeline import run_pipeline
 
-    from specalign.stages.pipeline import run_pipeline
-
-    transformers.logging.disable_progress_bar()
-    run_pipeline(config, preset)
+        with stop_at_once():
+            transformers.logging.disable_progress_bar()
+            world = World.join()
+            logger.setLevel(logging.INFO if world.is_main else logging.ERROR)
+            run_pipeline(config, preset, world)
+    except Stopped as stop:
+        print(f"\nStopped by {stop.signal.name}. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        if stop.signal in TIME_LIMIT:
+            print(requeue(config.max_requeues), file=sys.stderr)
+        sys.exit(128 + stop.signal)
 
 
 def main() -> None:
     # Hydra then leaves exceptions to the handlers below.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    # DeepSpeed's launcher adds this argument, and sets LOCAL_RANK too.
+    sys.argv[:] = [argument for argument in sys.argv if not argument.startswith("--local_rank=")]
     register_schema()
     try:
         hydra.main(str(bundled("conf")), "config", version_base="1.3")(_job)()
     except HydraException as error:
         sys.exit(f"error: {config_error(error)}")
+    except JobFailed as error:
+        message, process = error.args
+        sys.exit(1 if process == os.getpid() else message)
     except KeyboardInterrupt:
-        print("\nInterrupted. Finished stages are kept, and the same command reuses them.", file=sys.stderr)
         sys.exit(130)

@@ -23,6 +23,8 @@ from specalign.training.tracking import flatten
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 _CORPUS_SECTIONS = ("target", "data", "generate")
+# A folder may be someone else's. Only the command line can consent to running a model's code, or to sending a key.
+_NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
 _LOCATIONS = ("target.model", "draft.model", "data.path", "eval.path", "corpus.path")
 
 
@@ -101,14 +103,13 @@ def _recall(composed: DictConfig) -> dict[str, Any]:
     for path in (run_file, corpus_folder(composed.run_dir, composed.corpus.path) / "manifest.json"):
         if path.exists():
             settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
-            # The folder may be someone else's, and only the command line can consent to running a model's code.
-            return {key: value for key, value in settings.items() if key != "target.trust_remote_code"}
+            return {key: value for key, value in settings.items() if not key.startswith(_NEVER_REMEMBERED)}
     return {}
 
 
 def corpus_settings(config: Config) -> dict[str, Any]:
     """The choice of hardware does not travel with a corpus."""
-    local = ("target.device", "target.dtype", "target.linear_kernel")
+    local = ("target.device", "target.dtype", "target.linear_kernel", "target.shard")
     settings = _flat_settings(config, _CORPUS_SECTIONS)
     return {key: value for key, value in settings.items() if key not in local} | {"seed": config.seed}
 
@@ -125,6 +126,7 @@ def remember(config: Config, preset: str | None) -> None:
 
 def _flat_settings(config: Config, prefixes: tuple[str, ...]) -> dict[str, Any]:
     flat = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(prefixes)}
+    flat = {key: value for key, value in flat.items() if not key.startswith(_NEVER_REMEMBERED)}
     if config.corpus.path and "corpus.path" in flat:
         flat["corpus.path"] = str(Path(config.corpus.path).expanduser().resolve())
     return {key: _absolute(value) if key in _LOCATIONS else value for key, value in flat.items()}

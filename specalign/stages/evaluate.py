@@ -29,6 +29,10 @@ _TRACKED = ("name", "step", "draft_shape", "acceptance_rate", "accepted_length",
 def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) -> None:
     config, settings = run.config, run.config.eval
     prompts, validation = _evaluation_prompts(run), _corpus_prompts(run, VALIDATION, settings.selection_rows)
+    untimed_because = None if settings.timed else "eval.timed is false"
+    if settings.timed and run.placement.sharded_over:
+        untimed_because = "the target is sharded, and gathering its weights would flatter every drafter"
+        log.info("evaluate: only acceptance is measured, because %s.", untimed_because)
     conditions = {
         "target": run.source.identity(),
         "draft": run.draft and run.draft.identity(),
@@ -36,15 +40,17 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         "checkpoints": [checkpoint.manifest for steps in drafters.values() for checkpoint in steps],
         "settings": asdict(settings) | {"seed": config.seed},
         "prompts": [{"row_id": prompt.row_id, "category": prompt.category} for prompt in prompts],
-        "hardware": describe_hardware(run.placement.device),
+        "hardware": describe_hardware(run.placement.device) | {"ranks": run.world.size},
+        "untimed_because": untimed_because,
         "dtype": run.dtype,
         "software": describe_software(),
     }
-    inputs = digest([conditions, [prompt.token_ids for prompt in prompts], run.placement.linear.name])
-    earlier = read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
+    # Rank 0's hardware stands for all, so that they agree on whether to measure.
+    inputs = run.world.on_main(lambda: digest([conditions, [p.token_ids for p in prompts], run.placement.linear.name]))
+    earlier = run.world.on_main(lambda: _read_report(run))
     if reuse and earlier and earlier["inputs"] == inputs:
         log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)
-        print(render(earlier))
+        run.show(render(earlier))
         return
 
     if not drafters:
@@ -57,9 +63,11 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         run.sampling(settings),
         run.source.stop_ids,
         config.seed,
+        untimed_because is None,
+        run.world,
     )
     selection = []
-    if validation:
+    if validation and workload.is_timed:
         rows = replace(workload, dataset=VALIDATION, prompts=[prompt.token_ids for prompt in validation])
         selection = compare(run.target, finalists, rows, settings.max_loaded)
     results = compare(run.target, entrants, workload, settings.max_loaded)
@@ -73,16 +81,27 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         "definitions": DEFINITIONS,
         "inputs": inputs,
     }
-    if earlier:
-        archived = run.folder / "earlier-reports" / f"report-{digest(earlier)}.json"
-        write_json(archived, earlier)
-        log.info("The earlier report is kept as %s.", archived)
-    write_json(run.report_file, report)
-    print(render(report))
+    run.world.on_main(lambda: _write_report(run, report))
+    run.show(render(report))
     log.info("evaluate: wrote %s.", run.report_file)
     # Opened only now, so that its background process takes no time from the decoders.
     with run.tracker("evaluate") as tracker:
         tracker.log_table("results", _TRACKED, results)
+
+
+def _read_report(run: Run) -> dict[str, Any] | None:
+    return read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
+
+
+def _write_report(run: Run, report: dict[str, Any]) -> None:
+    """The jobs of a sweep take turns, and each keeps the report before its own."""
+    with run.lock("report") as lock:
+        lock.acquire(write=True, wait=True)
+        if earlier := _read_report(run):
+            archived = run.folder / "earlier-reports" / f"report-{digest(earlier)}.json"
+            write_json(archived, earlier)
+            log.info("The earlier report is kept as %s.", archived)
+        write_json(run.report_file, report)
 
 
 def _entrants(run: Run, drafters: dict[str, list[StoredDrafter]]) -> tuple[list[Entrant], list[Entrant]]:
@@ -110,7 +129,7 @@ def _entrants(run: Run, drafters: dict[str, list[StoredDrafter]]) -> tuple[list[
 
 
 def _corpus_prompts(run: Run, split: str, count: int | None) -> list[Prompt]:
-    rows = run.corpus.rows(split) if run.corpus else []
+    rows = corpus.rows(split) if (corpus := run.corpus) else ()
     prompts = [Prompt(row.row_id, row.category, row.prompt_ids, row.prompt_key) for row in rows]
     return spread_over_categories(_distinct(prompts), count)
 
@@ -130,7 +149,7 @@ def _evaluation_prompts(run: Run) -> list[Prompt]:
     settings = run.config.eval
     if not settings.path:
         return _corpus_prompts(run, TEST, settings.max_rows)
-    unseen = unseen_prompts(run, run.corpus.seen_keys() if run.corpus else set())
+    unseen = unseen_prompts(run, corpus.seen_keys() if (corpus := run.corpus) else set())
     if num_seen := len(run.eval_prompts) - len(unseen):
         log.warning("%d prompt(s) of %s are training or validation rows, and are left out.", num_seen, settings.path)
     return spread_over_categories(_distinct(unseen), settings.max_rows)

@@ -3,21 +3,25 @@
 import logging
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from specalign.data.corpus import FEATURES, Corpus, write_corpus
-from specalign.data.features import FeatureWriter
-from specalign.data.prompts import Conversation, Prompt, encode_prompts, read_conversations
+from specalign.data.corpus import FEATURES, FORMAT_VERSION, Corpus, write_corpus
+from specalign.data.journal import Entry, Journal
+from specalign.data.prompts import (
+    Prompt,
+    digest_conversations,
+    encode_prompts,
+    read_conversations,
+    stream_conversations,
+)
 from specalign.data.rows import Row
 from specalign.data.splits import TEST, TRAIN, assign_splits
-from specalign.decoding.batch import answer_batch
 from specalign.errors import require
-from specalign.files import bundled, digest, staged_folder
+from specalign.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
+from specalign.stages.answering import Caching, answer_locally, answer_remotely
 from specalign.stages.configuration import corpus_settings
 from specalign.stages.run import Run, describe_changes
 from specalign.target.model import FINAL
@@ -25,6 +29,7 @@ from specalign.target.model import FINAL
 log = logging.getLogger(__name__)
 
 _PROMPTS = "the prompts (data.path, data.max_rows)"
+_PLAN = "plan.json"
 
 
 class Generate:
@@ -32,22 +37,26 @@ class Generate:
 
     def __init__(self, run: Run, will_train: bool) -> None:
         self.run, data, corpus = run, run.config.data, run.corpus
-        self.path = data.path or str(bundled("data") / "prompts.jsonl")
+        self.path, folder = data.location, run.corpus_folder.resolve()
+        self.work = folder.with_name(f".{folder.name}.partial")
+        self.reserved_bytes = 0.0  # disk that the feature cache must leave alone
         require(
             corpus or not run.corpus_folder.exists() or not any(run.corpus_folder.iterdir()),
             f"{run.corpus_folder} holds files but no corpus manifest. Set corpus.path to a new or empty folder.",
         )
-        conversations: list[Conversation] = []
+        self.recipe, source = self._recipe(), (self.path, data.max_rows, data.subset, data.split)
         source_is_gone = Path(self.path).is_absolute() and not Path(self.path).exists()
         if corpus and source_is_gone and corpus.manifest["settings"]["data.path"] == data.path:
             log.warning("%s is gone, so the corpus is taken to be up to date with it.", self.path)
-        else:
-            conversations = read_conversations(self.path, data.max_rows, data.subset, data.split)
-        self.recipe = self._recipe(conversations)
+        elif corpus:
+            self.recipe[_PROMPTS] = digest_conversations(stream_conversations(*source))
         self.is_needed = not (corpus and self._can_reuse(corpus, will_train))
         if self.is_needed:
             if not data.path:
                 log.info("data.path is not set, so the bundled, model-written prompts are used.")
+            conversations = read_conversations(*source)
+            self.recipe[_PROMPTS] = digest_conversations(conversations)
+            self._can_resume()
             self.prompts = encode_prompts(self.path, conversations, run.source.tokenizer, run.context_length)
             reserved = {prompt.key for prompt in run.eval_prompts}
             splits = assign_splits(self.prompts, data.held_out_fraction, data.max_held_out, reserved)
@@ -81,7 +90,7 @@ class Generate:
             return Corpus(self.run.corpus_folder).seen_keys()
         return {prompt.key for prompt in self.prompts if self.splits[prompt.row_id] != TEST}
 
-    def _recipe(self, conversations: Sequence[Conversation]) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, Any]:
         """Whatever would change the corpus. A template may write the date, so its text counts, not its output."""
         config, source = self.run.config, self.run.source
         recipe: dict[str, Any] = {
@@ -94,66 +103,98 @@ class Generate:
             "generate.max_new_tokens": config.generate.max_new_tokens,
         }
         recipe |= {f"generate.{key}": value for key, value in asdict(self.run.sampling(config.generate)).items()}
-        if conversations:
-            recipe[_PROMPTS] = digest([asdict(conversation) for conversation in conversations])
         return recipe | ({"seed": config.seed} if config.generate.temperature else {})
 
     def execute(self, taps: Sequence[int]) -> None:
-        run = self.run
-        if not self.is_needed:
-            log.info("generate: reusing the corpus in %s.", run.corpus_folder)
-            return
-        with run.tracker("generate") as tracker, staged_folder(run.corpus_folder) as folder:
-            # The cache is only a convenience, and must leave room for the corpus and the checkpoints.
-            budget = min(run.config.corpus.feature_cache_gb * 1e9, shutil.disk_usage(folder).free / 2)
-            writer = FeatureWriter(folder / FEATURES, budget)
-            rows, seconds = self._answer(writer, sorted({FINAL, *taps}))
-            description = {
-                "target": run.source.identity(),
-                "recipe": self.recipe,
-                "settings": corpus_settings(run.config),
-            }
-            write_corpus(folder, sorted(rows, key=lambda row: row.row_id), description)
-            num_tokens = sum(sum(row.loss_mask) for row in rows)
-            tracker.log(
-                {"generate": {"rows": len(rows), "tokens": num_tokens, "tokens_per_second": num_tokens / seconds}}
-            )
+        """The caller holds the corpus's lock for writing."""
+        run, world = self.run, self.run.world
+        journal = Journal(self.work / "answers")
+        plan = world.on_main(lambda: self._start(sorted({FINAL, *taps})))
+        done = world.on_main(journal.row_ids)
+        if done:
+            log.info("generate: resuming, with %d of %d answers done.", len(done), len(self.prompts))
+        with run.tracker("generate", self.recipe) as tracker:
+            num_tokens, started = 0, time.perf_counter()
+            for entries in self._answers(done, plan):
+                journal.append(entries)
+                num_tokens += sum(len(entry.answer_ids) for entry in entries)
+            speed = sum(world.gather(num_tokens)) / (time.perf_counter() - started)
+            world.on_main(lambda: self._finish(journal, plan["allows_text"]))
+            splits = Corpus(run.corpus_folder).manifest["splits"]
+            totals = {key: sum(split[key] for split in splits.values()) for key in splits[TRAIN]}
+            tracker.log({"generate": totals | {"tokens_per_second": speed}})
         log.info(
-            "generate: %d answers, %d tokens (%d to train on) at %.0f tokens/s; %d answers hit the length limit. "
-            "Hidden states are cached for %d rows.",
-            len(rows),
-            num_tokens,
-            sum(sum(row.loss_mask) for row in rows if row.split == TRAIN),
-            num_tokens / seconds,
-            sum(row.finish_reason == "length" for row in rows),
-            writer.num_rows,
+            "generate: %d answers, %d tokens (%d to train on) at %.0f tokens/s; %d answers hit the length limit.",
+            totals["rows"],
+            totals["answer_tokens"],
+            splits[TRAIN]["answer_tokens"],
+            speed,
+            totals["cut_off"],
         )
 
-    def _answer(self, writer: FeatureWriter, taps: Sequence[int]) -> tuple[list[Row], float]:
-        run, settings, target = self.run, self.run.config.generate, self.run.target
-        # Longest first, so that a batch too large for memory fails at the start.
-        ordered = sorted(self.prompts, key=lambda prompt: -len(prompt.token_ids))
-        rows, started = [], time.perf_counter()
-        budget = len(ordered) * settings.max_new_tokens
-        with tqdm(total=budget, desc="generate", unit="token", smoothing=0, mininterval=1) as progress:
-            for start in range(0, len(ordered), settings.batch_size):
-                batch: list[Prompt] = ordered[start : start + settings.batch_size]
-                answers = answer_batch(
-                    target,
-                    [prompt.token_ids for prompt in batch],
-                    [int(digest([run.config.seed, prompt.row_id]), 16) for prompt in batch],
-                    settings.max_new_tokens,
-                    run.sampling(settings),
-                    run.source.stop_ids,
-                    () if writer.is_full else taps,
-                    progress.update,
-                )
-                features = {}
-                for prompt, answer in zip(batch, answers, strict=True):
-                    split, ids = self.splits[prompt.row_id], prompt.token_ids + answer.token_ids
-                    mask = [0] * len(prompt.token_ids) + [1] * len(answer.token_ids)
-                    rows.append(Row(prompt.row_id, split, prompt.category, ids, mask, answer.finish_reason, prompt.key))
-                    if split != TEST:
-                        features[prompt.row_id] = answer.features
-                writer.write(features)
-        return rows, time.perf_counter() - started
+    def reuse(self) -> None:
+        log.info("generate: reusing the corpus in %s.", self.run.corpus_folder)
+        # A kill just after the corpus moved out of the work folder leaves the rest of it behind.
+        if self.run.world.is_main and (self.work / _PLAN).exists() and not (self.work / "corpus").exists():
+            shutil.rmtree(self.work, ignore_errors=True)
+
+    def _answers(self, done: set[int], plan: dict[str, Any]) -> Iterator[list[Entry]]:
+        run = self.run
+        if len(done) == len(self.prompts):
+            return
+        if not run.config.generate.server.url:
+            trained = {row_id for row_id, split in self.splits.items() if split != TEST}
+            caching = Caching(self.work / "corpus" / FEATURES, plan["taps"], plan["cache_bytes"], trained)
+            yield from answer_locally(run, self.prompts, done, caching)
+        elif run.world.is_main:
+            yield from answer_remotely(run, self.prompts, done)
+
+    def _unfinished_recipe(self) -> dict[str, Any]:
+        server = self.run.config.generate.server
+        origin = "a server" if server.url else "specalign"
+        return self.recipe | {"answered by": origin, "generate.server.model": server.model}
+
+    def _can_resume(self) -> bool:
+        if not (self.work / _PLAN).exists() or not (self.work / "corpus").exists():
+            return False
+        stored, wanted = read_versioned(self.work / _PLAN, FORMAT_VERSION)["recipe"], self._unfinished_recipe()
+        if not Journal(self.work / "answers").has_entries():
+            return False
+        return self.run.can_reuse(f"The unfinished corpus in {self.work}", stored, wanted, "run_dir or corpus.path")
+
+    def _start(self, taps: list[int]) -> dict[str, Any]:
+        if not self._can_resume():
+            shutil.rmtree(self.work, ignore_errors=True)
+            (self.work / "corpus").mkdir(parents=True)
+            # The cache is only a convenience, and must leave room for the corpus and the checkpoints.
+            budget = min(
+                self.run.config.corpus.feature_cache_gb * 1e9, (free_bytes(self.work) - self.reserved_bytes) / 2
+            )
+            plan: dict[str, Any] = {"recipe": self._unfinished_recipe(), "taps": taps, "cache_bytes": budget}
+        else:
+            plan = read_versioned(self.work / _PLAN, FORMAT_VERSION)
+        plan["allows_text"] = plan.get("allows_text") or self.run.config.generate.server.allow_text
+        write_json(self.work / _PLAN, plan | {"format_version": FORMAT_VERSION})
+        return plan
+
+    def _finish(self, journal: Journal, allows_text: bool) -> None:
+        run, folder, server = self.run, self.work / "corpus", self.run.config.generate.server
+        prompts, answered = {prompt.row_id: prompt for prompt in self.prompts}, journal.row_ids()
+        require(
+            len(prompts) - len(answered) <= (server.max_failed_rows if server.url else 0)
+            and {self.splits[row_id] for row_id in answered} == set(self.splits.values()),
+            f"Only {len(answered)} of {len(prompts)} answers are in {self.work}. Every rank must write to the same "
+            "file system, and every split needs an answer. The same command resumes.",
+        )
+        rows = (self._row(prompts[entry.row_id], entry) for entry in journal.entries())
+        description = {"target": run.source.identity(), "recipe": self.recipe, "settings": corpus_settings(run.config)}
+        origin = ("a server, text allowed" if allows_text else "a server") if server.url else "specalign"
+        for place in (folder, folder / FEATURES):
+            remove_leftovers(place)
+        write_corpus(folder, rows, description | {"answered_by": origin, "left_out": sorted(prompts.keys() - answered)})
+        replace_folder(run.corpus_folder, folder)
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def _row(self, prompt: Prompt, entry: Entry) -> Row:
+        ids, mask = entry.prompt_ids + entry.answer_ids, [0] * len(entry.prompt_ids) + [1] * len(entry.answer_ids)
+        return Row(entry.row_id, self.splits[entry.row_id], prompt.category, ids, mask, entry.finish_reason, prompt.key)

@@ -1,15 +1,22 @@
 """Works out what a command needs, checks all of it, and only then does the work."""
 
 import logging
+from contextlib import ExitStack
+from functools import partial
 
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import UserError, require
+from specalign.memory import release_memory
+from specalign.ranks import ALONE, World
 from specalign.stages.configuration import remember
+from specalign.stages.download import download
 from specalign.stages.evaluate import evaluate, unseen_prompts
 from specalign.stages.export import export
 from specalign.stages.generate import Generate
+from specalign.stages.locks import Lock
+from specalign.stages.plan import print_plan, require_disk
 from specalign.stages.run import Run
 from specalign.stages.schema import Config
 from specalign.stages.train import Train
@@ -19,26 +26,99 @@ from specalign.training.checkpoints import find_checkpoints
 log = logging.getLogger(__name__)
 
 
-def run_pipeline(config: Config, preset: str | None) -> None:
-    run, stage = Run(config), config.stage
+def run_pipeline(config: Config, preset: str | None, world: World = ALONE) -> None:
+    run, stage = Run(config, world), config.stage
+    if stage == "download":
+        return world.on_main(lambda: download(run))
     names = _names_to_train(run)
-    does_without_corpus = stage == "export" or (stage == "evaluate" and config.eval.path and not _checkpoints(run))
-    generate = Generate(run, bool(names)) if names or run.corpus or not does_without_corpus else None
-    if stage in ("all", "evaluate"):
-        _check_evaluation(run, generate)
-    trainings = [Train(run, generate, method, name) for name, method in names.items()] if generate else []
-    remember(config, preset)
+    if stage == "plan":
+        return world.on_main(lambda: print_plan(run, names))
+    with ExitStack() as locks:
+        work = _claim(run, names, locks)
+        world.on_main(lambda: remember(config, preset))
+        work.generate_corpus()
+        for training in work.trainings:
+            release_memory()
+            training.execute()
+        release_memory()
+        if stage in ("all", "evaluate"):
+            evaluate(run, _current_drafters(run), reuse=stage == "all")
+        if stage in ("all", "export"):
+            release_memory()
+            drafters = _current_drafters(run)
+            require(drafters or stage == "all", "No checkpoint was trained on this corpus. Train one, then export.")
+            world.on_main(lambda: export(run, drafters))
 
-    if generate:
-        generate.execute([tap for training in trainings for tap in training.taps] + _likely_taps(run))
-    for training in trainings:
-        training.execute()
-    if stage in ("all", "evaluate"):
-        evaluate(run, _current_drafters(run), reuse=stage == "all")
-    if stage in ("all", "export"):
-        drafters = _current_drafters(run)
-        require(drafters or stage == "all", "No checkpoint was trained on this corpus. Train one, then export.")
-        export(run, drafters)
+
+class _Work:
+    """What is left to do, as the run folder stands now. Making one writes nothing that a user would miss."""
+
+    def __init__(self, run: Run, names: dict[str, str], corpus_lock: Lock) -> None:
+        self.run, self.corpus_lock, stage = run, corpus_lock, run.config.stage
+        self.basis = _basis(run, names)
+        _ = run.placement
+        needs_no_corpus = stage == "export" or (stage == "evaluate" and run.config.eval.path and not _checkpoints(run))
+        generate = Generate(run, bool(names)) if names or run.corpus or not needs_no_corpus else None
+        if stage in ("all", "evaluate"):
+            _check_evaluation(run, generate)
+        self.generate, self.writes_corpus = generate, bool(generate and generate.is_needed)
+        self.trainings = [Train(run, generate, method, name) for name, method in names.items()] if generate else []
+
+    def generate_corpus(self) -> None:
+        if self.generate and self.writes_corpus:
+            taps = [tap for training in self.trainings for tap in training.taps]
+            self.generate.execute(taps + _likely_taps(self.run))
+            self.run.world.on_main(lambda: self.corpus_lock.acquire(write=False, wait=True))
+        elif self.generate:
+            self.generate.reuse()
+
+
+def _claim(run: Run, names: dict[str, str], locks: ExitStack) -> _Work:
+    """Checks, locks, and checks again if another command has changed the run in between. Rank 0 holds the locks."""
+    world, folder = run.world, run.corpus_folder.resolve()
+    corpus_lock = locks.enter_context(Lock(folder.with_name(f".{folder.name}.lock")))
+    work = _Work(run, names, corpus_lock)
+    reserved_bytes = world.on_main(lambda: require_disk(run, work.generate, work.trainings))
+    world.on_main(lambda: _lock_drafters(run, names, locks))
+    while not world.on_main(partial(_lock_corpus, work)) or work.basis != _basis(run, names):
+        corpus_lock.release()
+        work = _Work(run, names, corpus_lock)
+    if work.generate:
+        work.generate.reserved_bytes = reserved_bytes
+    return work
+
+
+def _basis(run: Run, names: dict[str, str]) -> tuple:
+    def look() -> tuple:
+        steps = [sorted((run.checkpoints_folder / name).glob("step-*")) for name in names]
+        return run.corpus and run.corpus.id, steps
+
+    return run.world.on_main(look)
+
+
+def _lock_drafters(run: Run, names: dict[str, str], locks: ExitStack) -> None:
+    for name in names:
+        require(
+            locks.enter_context(run.lock(f"checkpoints-{name}")).acquire(write=True),
+            f"Another command is writing {run.checkpoints_folder / name}. Wait for it, stop it, or give another name.",
+        )
+
+
+def _lock_corpus(work: _Work) -> bool:
+    """False after waiting for another command to write the corpus, as the jobs of a sweep do."""
+    run, lock = work.run, work.corpus_lock
+    if lock.acquire(write=work.writes_corpus):
+        return True
+    if lock.acquire(write=False):
+        require(
+            not run.corpus or run.corpus.id != work.basis[0],
+            f"Another command is reading {run.corpus_folder}, so it cannot be replaced. Wait for it, or stop it.",
+        )
+        return False
+    require(run.config.stage != "generate", f"Another command is writing {run.corpus_folder}. Wait for it, or stop it.")
+    log.info("Waiting for the command that is writing %s.", run.corpus_folder)
+    lock.acquire(write=False, wait=True)
+    return False
 
 
 def _names_to_train(run: Run) -> dict[str, str]:
@@ -46,17 +126,17 @@ def _names_to_train(run: Run) -> dict[str, str]:
     config = run.config
     if config.stage in method_names():
         return {config.name or config.stage: config.stage}
-    existing = find_checkpoints(run.checkpoints_folder)
-    if config.stage == "generate" or (config.stage != "all" and config.name in existing):
+    if config.stage == "generate":
         return {}
-    if config.stage != "all" and config.name:
-        require(
-            config.name in method_names(),
-            f"{run.folder} has no drafter named {config.name}. It has: {', '.join(existing) or 'none'}.",
-        )
-        return {config.name: config.name}
-    if config.stage == "evaluate" or (config.stage == "export" and existing):
-        return {}
+    if config.stage in ("evaluate", "export"):
+        if _checkpoints(run) or (config.stage == "evaluate" and not config.name):
+            return {}
+        if config.name:
+            existing = ", ".join(sorted(path.name for path in run.checkpoints_folder.glob("[!.]*"))) or "none"
+            require(
+                config.name in method_names(), f"{run.folder} has no drafter named {config.name}. It has: {existing}."
+            )
+            return {config.name: config.name}
     methods = method_names() if config.methods is None else config.methods
     if config.methods is None and not run.draft:
         skipped = [method for method in methods if config.method(method).needs_draft_model]
@@ -92,8 +172,7 @@ def _likely_taps(run: Run) -> list[int]:
 
 
 def _checkpoints(run: Run) -> dict[str, list[StoredDrafter]]:
-    found = find_checkpoints(run.checkpoints_folder)
-    return {name: checkpoints for name, checkpoints in found.items() if run.config.name in (None, name)}
+    return run.world.on_main(lambda: find_checkpoints(run.checkpoints_folder, run.config.name))
 
 
 def _current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
@@ -102,6 +181,8 @@ def _current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
     for name, checkpoints in _checkpoints(run).items():
         if corpus is None or all(stored.manifest["corpus"] == corpus.id for stored in checkpoints):
             current[name] = checkpoints
+            if (last := checkpoints[-1]).step < last.manifest["num_steps"]:
+                log.warning("%s is unfinished, at step %d of %d.", name, last.step, last.manifest["num_steps"])
         else:
             log.warning("%s is left out: it was trained on another corpus. Train it again with overwrite=true.", name)
     return current

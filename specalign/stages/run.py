@@ -11,11 +11,15 @@ from specalign.data.prompts import Prompt, encode_prompts, read_conversations
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import Sampling
 from specalign.errors import UserError, require
+from specalign.memory import release_memory
+from specalign.ranks import ALONE, World
 from specalign.stages.configuration import corpus_folder
+from specalign.stages.locks import Lock
 from specalign.stages.schema import Config, SamplingSettings
 from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.loading import Placement
 from specalign.target.model import LanguageModel
+from specalign.target.sizes import device_bytes, should_shard
 from specalign.target.source import ModelSource
 from specalign.training.tracking import Tracker
 
@@ -25,8 +29,8 @@ log = logging.getLogger(__name__)
 class Run:
     """Making one checks the models but loads no weights; the target is loaded when a stage first needs it."""
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.folder = config, Path(config.run_dir).expanduser()
+    def __init__(self, config: Config, world: World = ALONE) -> None:
+        self.config, self.world, self.folder = config, world, Path(config.run_dir).expanduser()
         self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
         self.checkpoints_folder = self.folder / "checkpoints"
         self.report_file = self.folder / "report.json"
@@ -38,24 +42,51 @@ class Run:
         )
         if not target.model:
             raise UserError("target.model is empty. Give a Hub id or a folder.")
-        self.source = ModelSource.find(target.model, target.revision, target.trust_remote_code)
+        options = target.trust_remote_code, config.stage != "plan"
+        self.source = ModelSource.find(target.model, target.revision, *options)
         require_attention_only(self.source.name, self.source.config)
         warn_about_defaults(self.source)
         self.context_length = context_length(self.source.text_config)
-        self.placement = Placement.choose(self.source, target.device, target.dtype, target.linear_kernel)
-        self.draft = ModelSource.find(draft.model, draft.revision, target.trust_remote_code) if draft.model else None
+        self.draft = ModelSource.find(draft.model, draft.revision, *options) if draft.model else None
+
+    @cached_property
+    def placement(self) -> Placement:
+        target, world = self.config.target, self.world
+        require(
+            world.size == 1 or ":" not in target.device,
+            f"target.device={target.device} would put {world.size} ranks on one card. Use auto.",
+        )
+        placement = Placement.choose(self.source, target.device, target.dtype, target.linear_kernel)
+        if world.size == 1:
+            return placement
+        if placement.device.type == "cuda":
+            world.check_cards(placement.device)
+        is_sharded = target.shard
+        if is_sharded is None:
+            memory = min(world.gather(device_bytes(placement.device, world.local_size)))
+            is_sharded = should_shard(self.source, placement.dtype, memory)
+        require(
+            not (is_sharded and self.source.is_quantised),
+            f"{self.source.name} is quantised and cannot be sharded. Set target.shard=false, or give its 16-bit form.",
+        )
+        return placement.sharded(world) if is_sharded else placement
 
     @cached_property
     def target(self) -> LanguageModel:
         placement = self.placement
+        spread = f", {'sharded over' if placement.sharded_over else 'whole on each of'} {self.world.size} ranks"
         log.info(
-            "Loading %s on %s in %s; linear layers: %s.",
+            "Loading %s on %s in %s%s%s; linear layers: %s.",
             self.source.name,
             placement.device,
             self.dtype,
+            " around its own quantised layers" if self.source.is_quantised else "",
+            spread if self.world.size > 1 else "",
             placement.linear,
         )
-        return LanguageModel.load(self.source, placement)
+        target = LanguageModel.load(self.source, placement)
+        release_memory()
+        return target
 
     @property
     def dtype(self) -> str:
@@ -77,8 +108,16 @@ class Run:
     def sampling(self, settings: SamplingSettings) -> Sampling:
         return Sampling(settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source))
 
-    def tracker(self, name: str) -> Tracker:
-        return Tracker(self.config.tracker == "wandb", self.folder, name, asdict(self.config))
+    def tracker(self, name: str, work: object = None) -> Tracker:
+        enabled = self.config.tracker == "wandb" and self.world.is_main
+        return Tracker(enabled, self.folder, name, asdict(self.config), work)
+
+    def lock(self, output: str) -> Lock:
+        return Lock(self.folder / ".locks" / output)
+
+    def show(self, text: str) -> None:
+        if self.world.is_main:
+            print(text)
 
     def can_reuse(self, what: str, stored: dict[str, Any], wanted: dict[str, Any], other_place: str) -> bool:
         """Whether finished work was made the same way. If not, only overwrite=true lets the command go on."""

@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass, make_dataclass
 
+from specalign.decoding.settings import ServerSettings
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import method_names, settings_class
 from specalign.drafters.settings import MethodSettings
 from specalign.errors import require, require_choice, require_positive
+from specalign.files import bundled
 from specalign.training.settings import TrainSettings
 
 
@@ -17,7 +19,17 @@ class TargetSettings:
     device: str
     dtype: str
     linear_kernel: str
+    shard: bool | None
     trust_remote_code: bool
+
+
+@dataclass
+class PlanSettings:
+    gpus: int | None
+    gpu_memory_gb: float
+
+    def check(self, section: str) -> None:
+        require_positive(section, self, "gpus", "gpu_memory_gb")
 
 
 @dataclass
@@ -41,6 +53,10 @@ class DataSettings:
     held_out_fraction: float
     max_held_out: int
 
+    @property
+    def location(self) -> str:
+        return self.path or str(bundled("data") / "prompts.jsonl")
+
     def check(self, section: str) -> None:
         require_positive(section, self, "max_rows", "max_held_out")
         require(0 < self.held_out_fraction < 0.5, f"{section}.held_out_fraction must be above 0 and below 0.5.")
@@ -62,10 +78,12 @@ class SamplingSettings:
 @dataclass
 class GenerateSettings(SamplingSettings):
     batch_size: int
+    server: ServerSettings
 
     def check(self, section: str) -> None:
         super().check(section)
         require_positive(section, self, "batch_size")
+        self.server.check(f"{section}.server")
 
 
 @dataclass
@@ -78,6 +96,7 @@ class EvalSettings(SamplingSettings):
     shapes: list[str]
     selection_rows: int
     max_loaded: int
+    timed: bool
 
     def check(self, section: str) -> None:
         super().check(section)
@@ -96,8 +115,11 @@ class Config:
     overwrite: bool
     serve: str
     tracker: str
+    track_exports: bool
+    max_requeues: int
     target: TargetSettings
     draft: DraftSettings
+    plan: PlanSettings
     corpus: CorpusSettings
     data: DataSettings
     generate: GenerateSettings
@@ -108,9 +130,12 @@ class Config:
         return getattr(self, name)
 
     def check(self) -> None:
-        require_choice("stage", self.stage, ["all", "generate", *method_names(), "evaluate", "export"])
+        require_choice(
+            "stage", self.stage, ["all", "generate", *method_names(), "evaluate", "export", "plan", "download"]
+        )
         require_choice("serve", self.serve, ["specalign"])
         require_choice("tracker", self.tracker, ["wandb", "none"])
+        require(self.tracker == "wandb" or not self.track_exports, "track_exports needs tracker=wandb.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         require(self.corpus.feature_cache_gb >= 0, "corpus.feature_cache_gb must be 0 or more.")
         for method in self.methods or ():
@@ -119,7 +144,7 @@ class Config:
             self.name is None or (re.fullmatch(r"\w[\w.+=-]*", self.name) and self.name not in ("plain", "lookup")),
             f"name={self.name} cannot name a drafter. Use letters, digits, '.', '-' and '_', but not plain or lookup.",
         )
-        for section in ("data", "generate", "train", "eval", *method_names()):
+        for section in ("plan", "data", "generate", "train", "eval", *method_names()):
             getattr(self, section).check(section)
 
 

@@ -1,31 +1,49 @@
-"""stage=<method>: trains one drafter."""
+"""stage=<method>: trains one drafter, from where an earlier command stopped."""
 
 import logging
-import shutil
-from dataclasses import asdict
+from contextlib import closing
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from specalign.data.batches import make_batch
 from specalign.data.corpus import FEATURES, Corpus
 from specalign.data.features import FeatureCache
 from specalign.data.splits import TRAIN, VALIDATION
+from specalign.data.table import RowTable
 from specalign.drafters.base import Setup
 from specalign.drafters.registry import get_method
+from specalign.drafters.stored import RESUME
 from specalign.errors import require
 from specalign.evaluation.machine import describe_software
 from specalign.stages.generate import Generate
-from specalign.stages.run import Run
+from specalign.stages.run import Run, describe_changes
 from specalign.target.model import FINAL
-from specalign.training.checkpoints import find_checkpoints, save_checkpoint
-from specalign.training.loop import Trainer, fit, usable_rows
+from specalign.training.checkpoints import STATE, CheckpointWriter, read_checkpoints, resume_point
+from specalign.training.fitting import fit
+from specalign.training.loop import Progress, Trainer
 from specalign.training.schedule import Schedule
 from specalign.training.tracking import flatten
+from specalign.training.zero import import_deepspeed
 
 log = logging.getLogger(__name__)
 
-_NUM_SAMPLE_ROWS = 16
+_NUM_SAMPLE_ROWS, _NUM_SAMPLE_LABELS = 16, 128
+# These change the speed, the memory or what is kept, but not the weights, so a run may resume with others.
+_INCIDENTAL = (
+    "strategy",
+    "batch_size",
+    "accumulation_steps",
+    "loss_chunk_size",
+    "save_minutes",
+    "keep_checkpoints",
+    "max_skipped_steps",
+    "offload_optimizer",
+    "gradient_checkpointing",
+    "packing",
+)
 
 
 class Train:
@@ -44,22 +62,27 @@ class Train:
                     f"The shortest {split} prompt has {shortest} tokens, which leaves no room for an answer in "
                     f"train.max_length={run.config.train.max_length}. Raise it.",
                 )
-        self.is_needed, self.outdated = True, []
-        if earlier := find_checkpoints(run.checkpoints_folder).get(name):
-            last = earlier[-1]
-            recipe = self._recipe(None if generate.is_needed else run.corpus)
-            same = run.can_reuse(f"The drafter in {last.folder.parent}", last.manifest["recipe"], recipe, "name")
-            self.is_needed = not same or last.step < last.manifest["num_steps"]
-            self.outdated = [] if same else earlier
-            if same and self.is_needed:
-                log.info("%s stopped at step %d, and will be trained again from the start.", name, last.step)
+        folder, recipe = run.checkpoints_folder / name, self._recipe(None if generate.is_needed else run.corpus)
+        earlier = run.world.on_main(lambda: read_checkpoints(folder))
+        self.outdated = [stored for stored in earlier if describe_changes(stored.manifest["recipe"], recipe)]
+        if self.outdated:
+            run.can_reuse(f"The drafter in {folder}", self.outdated[-1].manifest["recipe"], recipe, "name")
+        self.current = [stored for stored in earlier if stored not in self.outdated]
+        self.is_needed = not self.current or self.current[-1].step < self.current[-1].manifest["num_steps"]
+        require(
+            not self.is_needed or run.world.size == 1 or run.config.train.strategy != "single",
+            f"This command runs on {run.world.size} ranks, and train.strategy=single trains on one. Set "
+            "train.strategy=zero2 or zero3.",
+        )
+        if self.is_needed and run.config.train.strategy != "single":
+            import_deepspeed(run.placement.device)
 
     def _recipe(self, corpus: Corpus | None) -> dict[str, Any]:
         """Whatever would change the checkpoints."""
         config = self.run.config
-        recipe = flatten({"train": asdict(config.train), self.method.name: asdict(self.settings)})
-        del recipe["train.loss_chunk_size"], recipe["train.max_skipped_steps"]
-        return recipe | {
+        train = {key: value for key, value in asdict(config.train).items() if key not in _INCIDENTAL}
+        return flatten({"train": train, self.method.name: asdict(self.settings)}) | {
+            "train.batch_size x train.accumulation_steps": config.train.rows_per_step,
             "stage": self.method.name,
             "seed": config.seed,
             "the corpus": corpus and corpus.id,
@@ -71,52 +94,69 @@ class Train:
         run, config, folder = self.run, self.run.config, self.run.checkpoints_folder
         if not self.is_needed:
             log.info("%s: reusing the checkpoints in %s.", self.name, folder / self.name)
+            kept = config.train.keep_checkpoints
+            run.world.on_main(CheckpointWriter(folder, {"name": self.name}, kept, self.current, self.outdated).prune)
             return
         corpus = Corpus(run.corpus_folder)
-        rows, held_out = (
-            usable_rows(corpus.rows(split), config.train.max_length, split) for split in (TRAIN, VALIDATION)
-        )
-        target, features = run.target, FeatureCache(corpus.folder / FEATURES)
-        torch.manual_seed(config.seed)
-        sample = rows[:: max(1, len(rows) // _NUM_SAMPLE_ROWS)][:_NUM_SAMPLE_ROWS]
-        setup = Setup(target, self.draft, rows, lambda taps: make_batch(sample, taps, target, features))
-        module = self.method.build(self.settings, setup)
-        rows, held_out = (
-            usable_rows(rows, module.max_length, TRAIN),
-            usable_rows(held_out, module.max_length, VALIDATION),
-        )
-        trainer = Trainer(self.method, module, target, features, config.train)
+        # Rank 0 goes first, in case the rows have yet to be mapped.
+        run.world.on_main(lambda: len(corpus.rows(TRAIN)))
+        rows, held_out = (corpus.rows(split).usable(config.train.max_length) for split in (TRAIN, VALIDATION))
+        trainer = self._trainer(rows, FeatureCache(corpus.folder / FEATURES))
+        if trainer.module.max_length < config.train.max_length:
+            rows, held_out = rows.usable(trainer.module.max_length), held_out.usable(trainer.module.max_length)
         schedule = Schedule(config.train, self.settings, len(rows), config.seed)
-        log.info(
-            "%s: %d steps over %d rows (%d answer tokens), %s trained weights; strategy %s, %s. The target's hidden "
-            "states are cached for %d rows, and recomputed for the rest.",
-            self.name,
-            schedule.num_steps,
-            len(rows),
-            sum(sum(row.loss_mask) for row in rows),
-            f"{sum(p.numel() for p in module.parameters() if p.requires_grad):,}",
-            config.train.strategy,
-            "bf16 with fp32 master weights" if trainer.uses_bf16 else "fp32",
-            sum(features.has(row.row_id, [FINAL, *self.taps]) for row in rows),
-        )
+        num_weights = sum(parameter.numel() for parameter in trainer.parameters.values())
+        self._resume(trainer)
         manifest = {
             "name": self.name,
             "num_steps": schedule.num_steps,
             "target": run.source.identity(),
             "draft": self.draft and self.draft.identity(),
             "corpus": corpus.id,
-            "longest_row": max(len(row.input_ids) for row in rows),
+            "longest_row": rows.longest(),
             "recipe": self._recipe(corpus),
+            "strategy": trainer.optimiser.description,
             "software": describe_software(),
         }
+        # Later checkpoints that cannot be resumed from stay until training has passed them again.
+        before = [stored for stored in self.current if stored.step <= trainer.progress.step]
+        ahead = self.current[len(before) :]
+        writer = CheckpointWriter(folder, manifest, config.train.keep_checkpoints, before, self.outdated, ahead)
+        self._announce(trainer, schedule, rows, num_weights)
+        with closing(trainer.optimiser), run.tracker(self.name, manifest["recipe"]) as tracker:
+            fit(trainer, rows, held_out, schedule, config.eval.chain_length, tracker, writer)
 
-        def save(step: int, validation: dict[str, Any]) -> None:
-            progress = {"step": step, "validation": validation, "skipped_steps": trainer.num_skipped}
-            saved = save_checkpoint(folder, self.method, module, manifest | progress)
-            # The old checkpoints go only once there is a new one.
-            while self.outdated:
-                if (old := self.outdated.pop().folder) != saved:
-                    shutil.rmtree(old)
+    def _trainer(self, rows: RowTable, features: FeatureCache) -> Trainer:
+        run, target = self.run, self.run.target
+        # Found now, while the ranks of a sharded target still run the same passes.
+        _ = target.logit_transform
+        torch.manual_seed(run.config.seed)
+        sample = list(rows[:: max(1, len(rows) // _NUM_SAMPLE_ROWS)][:_NUM_SAMPLE_ROWS])
+        sample = [row.truncated(len(row.prompt_ids) + _NUM_SAMPLE_LABELS) for row in sample]
+        setup = Setup(target, self.draft, rows.answer_tokens, lambda taps: make_batch(sample, taps, target, features))
+        module = self.method.build(self.settings, setup)
+        return Trainer(self.method, module, target, features, run.config.train, run.world)
 
-        with run.tracker(self.name) as tracker:
-            fit(trainer, rows, held_out, schedule, config.eval.chain_length, tracker.log, save)
+    def _resume(self, trainer: Trainer) -> None:
+        if start := self.run.world.on_main(lambda: resume_point(self.current)):
+            log.info("%s: resuming from step %d.", self.name, start.step)
+            progress = Progress(**{field.name: start.manifest[field.name] for field in fields(Progress)})
+            trainer.restore(load_file(start.folder / RESUME / STATE), progress)
+        elif self.current:
+            log.warning("No checkpoint of %s can be resumed from, so it is trained again from the start.", self.name)
+
+    def _announce(self, trainer: Trainer, schedule: Schedule, rows: RowTable, num_weights: int) -> None:
+        log.info(
+            "%s: %d steps over %d rows (%d answer tokens), %s trained weights; strategy %s, %s. The target's hidden "
+            "states are cached for %d rows, and recomputed for the rest.",
+            self.name,
+            schedule.num_steps,
+            len(rows),
+            rows.num_labels().sum(),
+            f"{num_weights:,}",
+            trainer.optimiser.description,
+            "bf16 with fp32 master weights" if trainer.uses_bf16 else "fp32",
+            sum(trainer.features.has(row_id, [FINAL, *self.taps]) for row_id in rows.row_ids()),
+        )
+        if (idle := self.run.world.size - trainer.settings.rows_per_step) > 0:
+            log.warning("%d rank(s) have no row in a step. Raise train.accumulation_steps, which ranks divide.", idle)

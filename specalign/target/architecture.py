@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from specalign.errors import require
+from specalign.errors import UserError, require
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_KEYS = ("state_size", "mamba_d_state", "conv_kernel", "lru_width", "rescale_every", "chunkwise_kernel")
@@ -25,6 +26,27 @@ def require_attention_only(name: str, config: Any) -> None:
         f"({', '.join(other_layers or recurrent_keys)}), which cannot be rolled back after a rejected draft. "
         "Use an attention-only model.",
     )
+
+
+def decoder_layers(model: Any, name: str) -> nn.ModuleList:
+    depth = model.config.get_text_config(decoder=True).num_hidden_layers
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return module
+    raise UserError(f"Cannot find the decoder layers of {name}, so its hidden states cannot be read.")
+
+
+def layer_sizes(config: Any, width: int) -> dict[str, int]:
+    """Those of a Llama layer that resembles this model's."""
+    num_heads, inner = config.num_attention_heads, getattr(config, "intermediate_size", None)
+    head_dim = getattr(config, "head_dim", None) or width // num_heads
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner if isinstance(inner, int) else 4 * width,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": getattr(config, "num_key_value_heads", None) or num_heads,
+        "head_dim": head_dim + head_dim % 2,
+    }
 
 
 def attention_kinds(config: Any) -> set[str]:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from specalign.errors import UserError, require, require_choice, summary
 from specalign.kernels.linear import LinearPath, choose_linear_path
+from specalign.ranks import World
 from specalign.target.architecture import require_attention_only
 from specalign.target.source import ModelSource
 
@@ -24,6 +25,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     linear: LinearPath
+    sharded_over: World | None = None  # for the target alone
 
     @classmethod
     def choose(
@@ -33,11 +35,16 @@ class Placement:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         require_choice("target.device", device, ["cpu", *_cuda_devices()])
+        if device == "cuda":
+            device = f"cuda:{torch.cuda.current_device()}"
         if dtype == "auto":
             chosen = torch.float32 if device == "cpu" else stored_dtype(source)
         else:
             chosen = getattr(torch, dtype)
         return cls(torch.device(device), chosen, choose_linear_path(linear, torch.device(device), chosen))
+
+    def sharded(self, world: World) -> "Placement":
+        return Placement(self.device, self.dtype, LinearPath("stock", "the target is sharded"), world)
 
 
 def _cuda_devices() -> list[str]:
@@ -113,6 +120,9 @@ def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
     _fit_embeddings(model, source, _adapter_shapes(adapter))
     probe = torch.arange(min(8, len(source.tokenizer)), device=model.device)[None]
     adapted = attach_adapter(model, adapter)
+    if source.is_quantised:
+        # Merging would round the adapter away.
+        return adapted.get_base_model()
     with torch.no_grad():
         before = adapted(probe).logits.float()
         _untie_head(model)

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.errors import UserError, require, summary
-from specalign.target.architecture import context_length, places_by_cache_slot
+from specalign.target.architecture import context_length, decoder_layers, places_by_cache_slot
 from specalign.target.cache import KVCache
 from specalign.target.head import LogitTransform
 from specalign.target.loading import Placement, load_weights, rounding_tolerance
 from specalign.target.masks import tree_mask
+from specalign.target.sharding import Shards, load_sharded
 from specalign.target.source import ModelSource
 
 FINAL = -1
@@ -39,6 +40,7 @@ class LanguageModel:
     def __init__(self, model: Any, source: ModelSource, placement: Placement) -> None:
         self.model, self.source, self.placement = model, source, placement
         self.device = placement.device
+        self.shards: Shards | None = None
         self.config = model.config.get_text_config(decoder=True)
         self.context_length = context_length(self.config)
         self.vocab_size: int = model.get_output_embeddings().out_features
@@ -53,7 +55,19 @@ class LanguageModel:
 
     @classmethod
     def load(cls, source: ModelSource, placement: Placement) -> "LanguageModel":
-        return cls.for_inference(load_weights(source, placement.device, placement.dtype), source, placement)
+        if not placement.sharded_over:
+            return cls.for_inference(load_weights(source, placement.device, placement.dtype), source, placement)
+        model, shards = load_sharded(source, placement, placement.sharded_over)
+        loaded = cls.for_inference(model, source, placement)
+        loaded.shards = shards
+        return loaded
+
+    @contextmanager
+    def uneven_passes(self) -> Iterator[None]:
+        """Inside, each rank runs as many passes as it likes. Elsewhere, the ranks of a sharded target run the same."""
+        yield
+        if self.shards:
+            self.shards.serve()
 
     @classmethod
     def for_inference(cls, model: Any, source: ModelSource, placement: Placement) -> "LanguageModel":
@@ -90,7 +104,7 @@ class LanguageModel:
             hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(read_final))
             for tap in set(taps) - {FINAL}:
                 hook = functools.partial(read_tap, tap)
-                hooks.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
+                hooks.enter_context(self.layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
             logits = self.model(input_ids=input_ids, **arguments).logits
         return Pass(logits, {tap: features[tap] for tap in taps})
 
@@ -123,6 +137,12 @@ class LanguageModel:
     @functools.cached_property
     def logit_transform(self) -> LogitTransform:
         """Checked against the model itself, because a wrong teacher would train a useless drafter in silence."""
+        if self.source.is_quantised:
+            head = getattr(self.model.get_output_embeddings(), "weight", None)
+            require(
+                isinstance(head, Tensor) and head.dtype == self.placement.dtype,
+                f"The head of {self.source.name} is quantised, and drafters start from it. Quantise only its layers.",
+            )
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             own = self(self._probe()[None], taps=[FINAL])
             raw = self.model.get_output_embeddings()(own.features[FINAL])
@@ -167,12 +187,18 @@ class LanguageModel:
             self.config.sliding_window = window
 
     @functools.cached_property
-    def _layers(self) -> nn.ModuleList:
-        stacks = (module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList))
-        for stack in stacks:
-            if len(stack) == self.config.num_hidden_layers:
-                return stack
-        raise UserError(f"Cannot find the decoder layers of {self.source.name}, so its hidden states cannot be read.")
+    def layers(self) -> nn.ModuleList:
+        return decoder_layers(self.model, self.source.name)
+
+    @torch.no_grad()
+    def require_packing(self) -> None:
+        """transformers tells packed rows apart by their positions, but not in every architecture."""
+        tokens = self._probe()[None]
+        packed = self(tokens, positions=self.tensor([0, 1, 2, 3, 0, 1])[None]).logits[:, 4:]
+        require(
+            self._close(packed, self(tokens[:, 4:]).logits),
+            f"{self.source.name} lets packed rows attend to each other. Set train.packing=false.",
+        )
 
     @torch.inference_mode()
     def _check_rollback(self) -> None:
@@ -183,7 +209,9 @@ class LanguageModel:
             self(torch.cat([tokens[:, :3], tokens[:, :2]], dim=1), cache, logits_at=LAST)
             cache.keep(3)
             resumed, whole = self(tokens[:, 3:], cache).logits, self(tokens).logits[:, 3:]
-        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
+        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError) as error:
+            # Such as a config that calls weights quantised which are not.
+            require(not self.source.is_quantised, f"{self.source.name} does not run as its quantization_config says.")
             raise UserError(f"{refusal} that specalign can run: {summary(error)}") from error
         require(whole.isfinite().any(), f"{self.source.name} gives NaN logits. Check its weights, or use float32.")
         require(self._close(resumed, whole), f"{refusal}.")

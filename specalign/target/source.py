@@ -20,7 +20,7 @@ _INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "base_model_name_or
 _SAMPLE_BYTES = 1 << 16
 
 
-def locate(name: str, revision: str | None = None, with_code: bool = False) -> Path:
+def locate(name: str, revision: str | None = None, with_code: bool = False, with_weights: bool = True) -> Path:
     """The folder itself, or the downloaded copy of a Hub id."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -29,11 +29,13 @@ def locate(name: str, revision: str | None = None, with_code: bool = False) -> P
     require(could_be_hub_id, f"{name} is not a folder. Give a model's folder, or a Hub id such as ORG/NAME.")
     try:
         wanted, ignored = _DOWNLOADED + ["*.py"] * with_code, ["*/*", "consolidated*"]
+        ignored += [] if with_weights else ["*.safetensors"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises whatever its HTTP library does
         raise UserError(
             f"{name} is not a folder, and the Hub did not supply it: {summary(error)}\n"
-            "Check the spelling and the network; for a gated model, run `hf auth login`."
+            "Check the spelling and the network; for a gated model, run `hf auth login`. For an offline job, run "
+            "stage=download first."
         ) from error
 
 
@@ -47,25 +49,27 @@ class ModelSource:
     trust_remote_code: bool = False
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "ModelSource":
-        folder, adapter = locate(name, revision, trust_remote_code), None
+    def find(
+        cls, name: str, revision: str | None = None, trust_remote_code: bool = False, with_weights: bool = True
+    ) -> "ModelSource":
+        folder, adapter = locate(name, revision, trust_remote_code, with_weights), None
         name = str(folder) if Path(name).expanduser().is_dir() else name
         if (folder / "adapter_config.json").exists():
             adapter, settings = folder, read_json(folder / "adapter_config.json")
             require(
-                (adapter / "adapter_model.safetensors").exists(),
+                not with_weights or (adapter / "adapter_model.safetensors").exists(),
                 f"{name} has no adapter_model.safetensors. Pickled weights are not read; save it as safetensors.",
             )
             base = settings.get("base_model_name_or_path")
             require(base, f"{name} does not name its base model. Set base_model_name_or_path in adapter_config.json.")
             try:
-                folder = locate(str(base), settings.get("revision"), trust_remote_code)
+                folder = locate(str(base), settings.get("revision"), trust_remote_code, with_weights)
             except UserError as error:
                 where = "base_model_name_or_path in its adapter_config.json"
                 raise UserError(f"The base model of the adapter {name} ({where}) is missing: {error}") from error
         require((folder / "config.json").exists(), f"{name} has no config.json, so it is not a transformers model.")
         require(
-            any(folder.glob("*.safetensors")),
+            not with_weights or any(folder.glob("*.safetensors")),
             f"{name} has no *.safetensors weights. Pickled weights are not read; convert them to safetensors.",
         )
         return cls(name, folder, adapter, trust_remote_code)
@@ -83,6 +87,10 @@ class ModelSource:
     @property
     def text_config(self) -> Any:
         return self.config.get_text_config(decoder=True)
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -1,37 +1,52 @@
-"""The training loop, the same for every method."""
+"""The training loop, the same for every method and strategy."""
 
+import functools
 import logging
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tqdm import tqdm
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch, make_batch
 from specalign.data.features import FeatureCache
 from specalign.data.rows import Row
 from specalign.drafters.base import DrafterModule, LossContext, Outcome
 from specalign.drafters.registry import Method
-from specalign.errors import UserError, require
+from specalign.errors import UserError
 from specalign.evaluation.metrics import Acceptance, replay_chain
+from specalign.files import digest
+from specalign.ranks import ALONE, World
 from specalign.target.loading import stored_dtype
 from specalign.target.model import LanguageModel
+from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
 
-def usable_rows(rows: Sequence[Row], max_length: int, split: str) -> list[Row]:
-    """The rows cut to `max_length`, less those left with no answer."""
-    kept = [cut for row in rows if any((cut := row.truncated(max_length)).loss_mask)]
-    require(kept, f"No {split} row has an answer token within {max_length} tokens. Raise train.max_length.")
-    if len(kept) < len(rows):
-        log.warning("%d %s row(s) are dropped: the prompt fills %d tokens.", len(rows) - len(kept), split, max_length)
-    return kept
+@dataclass
+class Progress:
+    """With the seed, this fixes the learning rate, the next rows and every random number."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+
+
+def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype) -> bool:
+    if settings.precision != "auto":
+        return settings.precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # A CPU without bf16 instructions emulates them, about a hundred times slower than fp32.
+    return torch.cpu._is_avx512_bf16_supported() and stored.itemsize == 2
 
 
 @dataclass
@@ -41,112 +56,127 @@ class Trainer:
     target: LanguageModel
     features: FeatureCache
     settings: TrainSettings
-    num_skipped: int = 0
+    world: World = ALONE
+    progress: Progress = field(default_factory=Progress)
 
-    @property
-    def uses_bf16(self) -> bool:
-        if self.settings.precision != "auto":
-            return self.settings.precision == "bf16"
-        if self.target.device.type == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-        # A CPU without bf16 instructions emulates them, about a hundred times slower than fp32.
-        return torch.cpu._is_avx512_bf16_supported() and stored_dtype(self.target.source).itemsize == 2
+    def __post_init__(self) -> None:
+        self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
+        self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        if self.settings.packing:
+            self.target.require_packing()
+            self.module.require_packing()
+        for part in self.module.recomputable() if self.settings.gradient_checkpointing else ():
+            part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
+
+    @functools.cached_property
+    def optimiser(self) -> Optimiser:
+        if self.settings.strategy == "single":
+            return Optimiser(self.parameters, self.settings)
+        from specalign.training.zero import ZeroOptimiser
+
+        return ZeroOptimiser(self.parameters, self.settings, self.world, self._num_passes)
 
     def steps(self, rows: Sequence[Row], schedule: Schedule) -> Iterator[tuple[int, dict[str, float]]]:
         """Trains, yielding each step's number and metrics once the weights have moved."""
-        parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.settings.weight_decay},
-            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-        streak = 0
-        for step in range(1, schedule.num_steps + 1):
-            started = time.perf_counter()
-            for group in optimiser.param_groups:
-                group["lr"] = schedule.learning_rate(step)
-            metrics = self._accumulate([rows[index] for index in schedule.rows(step)])
-            norm = torch.nn.utils.clip_grad_norm_(parameters, self.settings.max_grad_norm)
-            if torch.isfinite(norm + metrics["loss"]):
-                optimiser.step()
-                streak = 0
-            else:
-                self.num_skipped, streak = self.num_skipped + 1, streak + 1
-                log.warning("Step %d is skipped: its loss or gradient is not finite.", step)
-                if streak >= min(self.settings.max_skipped_steps, schedule.num_steps):
-                    raise UserError(
-                        f"{streak} steps in a row had a loss or gradient that was not finite. Lower "
-                        "train.learning_rate, or use target.dtype=float32 if the target's own states overflow."
-                    )
-            optimiser.zero_grad()
+        progress = self.progress
+        for step in range(progress.step + 1, schedule.num_steps + 1):
+            started, rate = time.perf_counter(), schedule.learning_rate(step)
+            seed = int(digest([schedule.seed, step]), 16)
+            torch.manual_seed(seed ^ self.world.rank)
+            metrics = self._accumulate([rows[index] for index in schedule.rows(step)], seed)
+            norm = self.optimiser.step(rate, math.isfinite(metrics["loss"]))
+            progress.step = step
+            self._count(math.isnan(norm), min(self.settings.max_skipped_steps, schedule.num_steps))
             metrics["tokens_per_second"] = metrics.pop("tokens") / (time.perf_counter() - started)
-            progress = {"learning_rate": schedule.learning_rate(step), "skipped_steps": self.num_skipped}
-            yield step, metrics | progress | {"grad_norm": float(norm)}
+            yield step, metrics | {"learning_rate": rate, "skipped_steps": progress.skipped_steps, "grad_norm": norm}
 
-    def _accumulate(self, rows: Sequence[Row]) -> dict[str, float]:
+    def _count(self, is_skipped: bool, limit: int) -> None:
+        progress = self.progress
+        progress.skipped_steps += is_skipped
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if is_skipped else 0
+        if is_skipped:
+            log.warning("Step %d is skipped: its loss or gradient is not finite.", progress.step)
+        if progress.skipped_in_a_row >= limit or progress.skipped_steps > max(limit, progress.step // 10):
+            raise UserError(
+                f"{progress.skipped_steps} of {progress.step} steps, the last {progress.skipped_in_a_row} steps in a "
+                "row, had a loss or gradient that was not finite. Lower train.learning_rate, or use "
+                "target.dtype=float32 if the target's own states overflow."
+            )
+
+    @property
+    def _num_passes(self) -> int:
+        return math.ceil(self.settings.accumulation_steps / self.world.size)
+
+    def _accumulate(self, rows: Sequence[Row], seed: int) -> dict[str, float]:
+        """Every rank gets all the rows of the step, and takes its share."""
         self.module.train()
-        num_labels = sum(sum(row.loss_mask) for row in rows)
+        ordered, world = _by_length(rows), self.world
+        num_labels, per_pass = sum(sum(row.loss_mask) for row in rows), self.settings.batch_size * world.size
         sums: dict[str, Any] = Counter()
-        for batch in self._batches(rows):
-            outcome = self._outcome(batch, min_depth=1)
-            (outcome.loss / num_labels).backward()
-            for name, value in ({"loss": outcome.loss} | outcome.terms).items():
-                sums[name] += value.detach()
-            sums["accuracy"] += (outcome.ranks[0] == 0).sum()
-        return {name: float(value) / num_labels for name, value in sums.items()} | {"tokens": num_labels}
+        for start in range(0, self._num_passes * per_pass, per_pass):
+            own = ordered[start : start + per_pass][world.rank :: world.size]
+            # ZeRO's ranks must all run every pass, so one with no rows repeats a row and gives it no weight.
+            with self.target.uneven_passes():
+                batch = self._batch(own or ordered[:1])
+            outcome = self.optimiser.accumulate(
+                functools.partial(self._outcome, batch, 1, seed), bool(own) / num_labels
+            )
+            measured = {"loss": outcome.loss, "accuracy": (outcome.ranks[0] == 0).sum()} | outcome.terms
+            for name, value in measured.items():
+                sums[name] += value.detach() * bool(own)
+        totals = world.gather({name: float(value) for name, value in sums.items()})
+        return {name: sum(total[name] for total in totals) / num_labels for name in sums} | {"tokens": num_labels}
 
     @torch.no_grad()
     def validate(self, rows: Sequence[Row], chain_length: int) -> dict[str, Any]:
         """The loss, and the acceptance of a greedy chain replayed over the stored answers."""
         self.module.eval()
-        loss, answers = 0.0, []
-        for batch in self._batches(rows):
-            outcome = self._outcome(batch, chain_length)
-            loss += float(outcome.loss)
-            answers += outcome.ranks.cpu().split(batch.label_rows.bincount().tolist(), dim=1)
+        ordered, size, world = _by_length(rows), self.settings.batch_size, self.world
+        own = []
+        with self.target.uneven_passes():
+            for start in range(0, len(ordered), size)[world.rank :: world.size]:
+                batch = self._batch(ordered[start : start + size])
+                outcome = self._outcome(batch, chain_length, 0)
+                own.append((float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_row))
+        results = [result for results in world.gather(own) for result in results]
+        answers = [row for _, ranks, counts in results for row in torch.from_numpy(ranks).split(counts, dim=1)]
         # An answer's first token is never drafted.
         self.module.calibrate(torch.cat([ranks[:, 1:] for ranks in answers], dim=1))
         rounds = [round_ for ranks in answers for round_ in replay_chain((ranks[:chain_length] == 0).tolist())]
-        acceptance, loss = Acceptance.of(rounds), loss / sum(ranks.shape[1] for ranks in answers)
+        acceptance, loss = Acceptance.of(rounds), sum(r[0] for r in results) / sum(ranks.shape[1] for ranks in answers)
         return {
             "loss": loss if loss < torch.inf else None,
             "accepted_length": acceptance.accepted_length,
             "acceptance_by_position": acceptance.by_position,
         }
 
-    def _batches(self, rows: Sequence[Row]) -> Iterator[Batch]:
-        ordered, size = sorted(rows, key=lambda row: len(row.input_ids)), self.settings.batch_size
-        for start in range(0, len(ordered), size):
-            yield make_batch(ordered[start : start + size], self.module.taps, self.target, self.features)
+    def state(self) -> dict[str, Tensor]:
+        """All that `restore` needs beside `progress`. Call it on every rank, with whole weights; rank 0 gets it."""
+        moments = self.optimiser.moments()
+        own = self._own_tensors().items() if self.world.is_main else ()
+        return moments | {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in own}
 
-    def _outcome(self, batch: Batch, min_depth: int) -> Outcome:
-        context = LossContext(self.target, self.settings.loss_chunk_size, min_depth)
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor], progress: Progress) -> None:
+        """Before the first step, since ZeRO then splits the weights."""
+        self.progress = progress
+        for name, tensor in self._own_tensors().items():
+            tensor.copy_(state[name])
+        with torch.enable_grad():
+            self.optimiser.restore(state, progress.step - progress.skipped_steps)
+
+    def _own_tensors(self) -> dict[str, Tensor | nn.Parameter]:
+        return {f"weight/{name}": t for name, t in (*self.parameters.items(), *self.module.named_buffers())}
+
+    def _batch(self, rows: Sequence[Row]) -> Batch:
+        pack_to = self.settings.max_length if self.settings.packing else None
+        return make_batch(rows, self.module.taps, self.target, self.features, pack_to)
+
+    def _outcome(self, batch: Batch, min_depth: int, seed: int) -> Outcome:
+        context = LossContext(self.target, self.settings.loss_chunk_size, min_depth, seed)
         with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.uses_bf16):
             return self.method.objective(self.module, batch, context)
 
 
-def fit(
-    trainer: Trainer,
-    rows: Sequence[Row],
-    validation_rows: Sequence[Row],
-    schedule: Schedule,
-    chain_length: int,
-    track: Callable[[dict[str, Any], int], None],
-    save: Callable[[int, dict[str, Any]], None],
-) -> None:
-    """Trains to the end of the schedule, validating before each checkpoint."""
-    with tqdm(total=schedule.num_steps, desc=trainer.method.name, unit="step", smoothing=0, mininterval=1) as progress:
-        for step, metrics in trainer.steps(rows, schedule):
-            progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-            progress.update()
-            track({"train": metrics}, step)
-            if schedule.saves_at(step):
-                validation = trainer.validate(validation_rows, chain_length)
-                track({"validation": validation}, step)
-                save(step, validation)
-                log.info(
-                    "Step %d: validation loss %.3f, accepted length %.2f (replayed chain).",
-                    step,
-                    torch.nan if validation["loss"] is None else validation["loss"],
-                    validation["accepted_length"],
-                )
+def _by_length(rows: Sequence[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: len(row.input_ids))

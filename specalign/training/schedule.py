@@ -1,9 +1,11 @@
 """What happens at each optimiser step, as a function of its number alone."""
 
 import math
-import random
 from dataclasses import dataclass
 from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specalign.drafters.settings import MethodSettings
 from specalign.training.settings import TrainSettings
@@ -19,20 +21,21 @@ class Schedule:
     seed: int
 
     @property
-    def rows_per_step(self) -> int:
-        return self.settings.batch_size * self.settings.accumulation_steps
-
-    @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.num_rows / self.rows_per_step)
+        return math.ceil(self.num_rows / self.settings.rows_per_step)
 
     @property
     def num_steps(self) -> int:
         return self.settings.max_steps or self.steps_per_epoch * (self.settings.epochs or self.method.epochs)
 
+    @property
+    def save_every(self) -> int:
+        return self.settings.save_every or math.ceil(self.num_steps / self.settings.num_checkpoints)
+
     def rows(self, step: int) -> list[int]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        return _shuffled(self.num_rows, self.seed, epoch)[index * self.rows_per_step :][: self.rows_per_step]
+        size = self.settings.rows_per_step
+        return _shuffled(self.num_rows, self.seed, epoch)[index * size :][:size].tolist()
 
     def learning_rate(self, step: int) -> float:
         """A linear warm-up, then a cosine down to a twentieth."""
@@ -44,10 +47,10 @@ class Schedule:
         return peak * (0.05 + 0.95 * (1 + math.cos(math.pi * progress)) / 2)
 
     def saves_at(self, step: int) -> bool:
-        every = self.settings.save_every or math.ceil(self.num_steps / self.settings.num_checkpoints)
-        return step % every == 0 or step == self.num_steps
+        return step % self.save_every == 0 or step == self.num_steps
 
 
 @lru_cache(maxsize=1)
-def _shuffled(num_rows: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"{seed}/{epoch}").sample(range(num_rows), num_rows)
+def _shuffled(num_rows: int, seed: int, epoch: int) -> NDArray:
+    # NumPy keeps this generator's stream fixed between releases, so a run can resume after an upgrade.
+    return np.random.RandomState([seed, epoch]).permutation(num_rows)

@@ -21,13 +21,27 @@ class TrainSettings:
     loss_chunk_size: int
     save_every: int | None
     num_checkpoints: int
+    save_minutes: float
+    keep_checkpoints: int | None
     max_skipped_steps: int
+    offload_optimizer: bool
+    gradient_checkpointing: bool
+    packing: bool
+
+    @property
+    def rows_per_step(self) -> int:
+        """Over all ranks together, so that their number does not change the result."""
+        return self.batch_size * self.accumulation_steps
 
     def check(self, section: str) -> None:
-        require_choice(f"{section}.strategy", self.strategy, ["single"])
+        require_choice(f"{section}.strategy", self.strategy, ["single", "zero2", "zero3"])
+        require(
+            self.strategy != "single" or not self.offload_optimizer,
+            f"{section}.offload_optimizer needs {section}.strategy=zero2 or zero3.",
+        )
         require_choice(f"{section}.precision", self.precision, ["auto", "fp32", "bf16"])
         require_positive(section, self, "max_steps", "epochs", "learning_rate", "batch_size", "accumulation_steps")
         require_positive(section, self, "max_length", "max_grad_norm", "loss_chunk_size", "save_every")
-        require_positive(section, self, "num_checkpoints", "max_skipped_steps")
+        require_positive(section, self, "num_checkpoints", "save_minutes", "keep_checkpoints", "max_skipped_steps")
         require(0 <= self.warmup_fraction < 1, f"{section}.warmup_fraction must be from 0 to below 1.")
         require(self.weight_decay >= 0, f"{section}.weight_decay must be 0 or more.")

@@ -3,13 +3,18 @@
 import logging
 import netrc
 import os
+import re
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from specalign.errors import summary
+from specalign.files import digest
+from specalign.signals import Stopped
+from specalign.training.backlog import Backlog
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +30,15 @@ def flatten(values: dict[str, Any], separator: str = ".") -> dict[str, Any]:
 
 
 class Tracker:
-    """One wandb run for one stage; with `enabled` off it does nothing."""
+    """One wandb run for one stage; with `enabled` off it does nothing.
 
-    def __init__(self, enabled: bool, run_dir: Path, name: str, config: dict[str, Any]) -> None:
+    Until the stage finishes, a later command that does the same `work` continues that run.
+    """
+
+    def __init__(self, enabled: bool, run_dir: Path, name: str, config: dict[str, Any], work: object = None) -> None:
         self._run: Any = None
+        self._backlog: Backlog | None = None
+        self._next_step = 0
         if not enabled:
             return
         mode: Any = os.environ.get("WANDB_MODE", "online")
@@ -40,15 +50,22 @@ class Tracker:
         with self._guarded():
             import wandb
 
+            self._backlog = None if work is None else Backlog(run_dir / "wandb" / "unfinished", name, digest(work))
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "specalign"),
-                group=run_dir.resolve().name,
+                id=self._backlog.run_id if self._backlog else None,
+                resume="allow" if work is not None and mode == "online" else None,
+                group=f"{run_dir.resolve().name}-{digest(str(run_dir.resolve()))[:6]}",
                 name=name,
                 dir=run_dir,
                 mode=mode,
                 config=config,
                 settings=wandb.Settings(silent=mode != "online", console="off"),
             )
+            if self._backlog:
+                self._next_step = max(self._run.step, self._backlog.first_unconfirmed)
+                for step, scalars in self._backlog.unconfirmed():
+                    self._send(scalars, step)
 
     def __enter__(self) -> "Tracker":
         return self
@@ -56,17 +73,26 @@ class Tracker:
     def __exit__(self, error_type: object, *_: object) -> None:
         if self._run:
             with self._guarded():
+                if error_type is Stopped:
+                    self._run.mark_preempting()
                 self._run.finish(exit_code=int(error_type is not None))
+                if self._backlog:
+                    self._backlog.confirm(self._next_step) if error_type else self._backlog.remove()
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        if self._run:
-            scalars: dict[str, Any] = {}
-            for key, value in flatten(metrics, "/").items():
-                scalars |= (
-                    {f"{key}/{k}": v for k, v in enumerate(value, 1)} if isinstance(value, list) else {key: value}
-                )
+        scalars: dict[str, Any] = {}
+        for key, value in flatten(metrics, "/").items():
+            scalars |= {f"{key}/{k}": v for k, v in enumerate(value, 1)} if isinstance(value, list) else {key: value}
+        if self._backlog and step is not None:
+            self._backlog.add(step, scalars)
+        self._send(scalars, step)
+
+    def _send(self, scalars: dict[str, Any], step: int | None) -> None:
+        # Steps that a kill made the stage repeat are on the chart already.
+        if self._run and (step is None or step >= self._next_step):
             with self._guarded():
-                self._run.log(scalars, step=step)
+                self._run.log(scalars, step=step, commit=True)
+                self._next_step = self._next_step if step is None else step + 1
 
     def log_table(self, name: str, columns: Sequence[str], records: Sequence[dict[str, Any]]) -> None:
         if self._run:
@@ -76,6 +102,11 @@ class Tracker:
                 data = [[record[column] for column in columns] for record in records]
                 self._run.log({name: wandb.Table(columns=list(columns), data=data)})
 
+    def log_folder(self, name: str, folder: Path) -> None:
+        if self._run:
+            with self._guarded():
+                self._run.log_artifact(str(folder), name=re.sub(r"[^A-Za-z0-9_.-]", "-", name), type="model")
+
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
@@ -83,6 +114,9 @@ class Tracker:
         except Exception as error:
             log.warning("wandb failed, and this stage goes on without it: %s", summary(error))
             self._run = None
+            # The next stage then starts a new helper process, and a dead one is not waited for at exit.
+            with suppress(Exception):
+                sys.modules["wandb"].teardown()
 
 
 def _has_key() -> bool:

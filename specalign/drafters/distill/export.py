@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict
-from safetensors.torch import save_file
 from transformers import GenerationConfig
 
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.model import LoraDraft
+from specalign.drafters.stored import CHECKSUMS, RESUME
 from specalign.errors import require
-from specalign.files import read_json, write_json
+from specalign.files import read_json, write_json, write_tensors
 from specalign.target.loading import attach_adapter, stored_dtype
 from specalign.target.source import ModelSource
 
@@ -29,7 +29,7 @@ def save(module: LoraDraft, folder: Path) -> None:
     tensors = get_peft_model_state_dict(module.adapted, save_embedding_layers=False)
     # Tied token rows appear under two names, and safetensors refuses shared memory.
     tensors = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    write_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
     write_json(folder / BASE_FILE, module.source.identity() | {"alignment": asdict(module.alignment)})
 
 
@@ -57,7 +57,7 @@ def export(checkpoint: Path, folder: Path, target: ModelSource) -> None:
     model.generation_config = GenerationConfig(**special_ids)
     model.to(stored_dtype(source)).save_pretrained(folder)
     target.tokenizer.save_pretrained(folder)
-    shutil.copytree(checkpoint, folder / "adapter")
+    shutil.copytree(checkpoint, folder / "adapter", ignore=shutil.ignore_patterns(RESUME, CHECKSUMS))
 
 
 def _special_ids(target: ModelSource) -> dict[str, Any]:

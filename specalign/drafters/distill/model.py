@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from specalign.drafters.base import DrafterModule, Setup
+from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.settings import Settings
 from specalign.errors import UserError, require
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.architecture import require_attention_only
 from specalign.target.model import FINAL, NONE, LanguageModel
+from specalign.target.sizes import count_weights, skeleton
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,14 @@ class LoraDraft(DrafterModule):
         # The draft's own dropout stays off, so it trains on the logits that it will draft with.
         return super().train(False)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        return self.draft(input_ids, taps=[FINAL], logits_at=NONE).features[FINAL]
+    def forward(self, input_ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        return self.draft(input_ids, taps=[FINAL], logits_at=NONE, positions=positions).features[FINAL]
+
+    def recomputable(self) -> nn.ModuleList:
+        return self.draft.layers
+
+    def require_packing(self) -> None:
+        self.draft.require_packing()
 
     def projection(self) -> Projection:
         head = self.draft.model.get_output_embeddings()
@@ -72,20 +78,40 @@ def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) 
         draft.adapter is None,
         f"The draft {draft.name} is an adapter, and a new one cannot be stacked on it. Merge it into its base first.",
     )
+    require(not draft.is_quantised, f"The draft {draft.name} is quantised, so an adapter cannot be merged into it.")
     require_attention_only(draft.name, draft.config)
     Alignment.between(target, draft, target.text_config.vocab_size)
     if settings.modules != ["all-linear"]:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(draft.config, trust_remote_code=draft.trust_remote_code)
-        head = model.get_output_embeddings()
-        names = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+        names = _linear_layers(draft)
         for wanted in settings.modules:
             require(
-                any(name.endswith(f".{wanted}") or name == wanted for name in names),
+                any(_is_named(name, wanted) for name in names),
                 f"distill.modules names {wanted}, which is no linear layer inside {draft.name}. It has: "
                 f"{', '.join(sorted({name.rpartition('.')[2] for name in names}))}.",
             )
     return ()
+
+
+def _linear_layers(draft: ModelSource) -> dict[str, torch.Size]:
+    model = skeleton(draft)
+    linear = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+    return {name: layer.weight.shape for name, layer in linear.items() if layer is not model.get_output_embeddings()}
+
+
+def _is_named(path: str, wanted: str) -> bool:
+    return wanted in (path, "all-linear") or path.endswith(f".{wanted}")
+
+
+def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None) -> Footprint:
+    assert draft is not None  # `prepare` has checked
+    layers, total, config = _linear_layers(draft), count_weights(draft).total, draft.text_config
+    adapted = [shape for name, shape in layers.items() if any(_is_named(name, w) for w in settings.modules)]
+    trained = settings.rank * sum(map(sum, adapted))
+    # Each linear layer's input and output are kept, and little else.
+    activations = sum(map(sum, layers.values()))
+    recomputable = activations - activations // config.num_hidden_layers - config.num_hidden_layers * config.hidden_size
+    vocab_size = target.text_config.vocab_size
+    return Footprint(trained, total + trained, trained, total + 2 * trained, vocab_size, activations, recomputable)
 
 
 def build(settings: Settings, setup: Setup) -> LoraDraft:

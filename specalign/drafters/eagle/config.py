@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from specalign.drafters.eagle.settings import Settings
 from specalign.drafters.portable import serving_dtype
 from specalign.errors import require
-from specalign.target.architecture import rope_parameters
+from specalign.target.architecture import layer_sizes, rope_parameters
 from specalign.target.model import FINAL, LanguageModel
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -46,18 +46,12 @@ def choose_rope(settings: Settings, target_config: Any) -> dict[str, Any]:
 
 def make_config(settings: Settings, target: LanguageModel, draft_vocab_size: int) -> dict[str, Any]:
     source, rope, taps = target.config, choose_rope(settings, target.config), choose_taps(settings, target.config)
-    num_heads = source.num_attention_heads
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    head_dim = getattr(source, "head_dim", None) or target.hidden_size // num_heads
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "hidden_size": target.hidden_size,
-        "intermediate_size": _mlp_width(source, target.hidden_size),
+        **layer_sizes(source, target.hidden_size),
         "num_hidden_layers": 1,
-        "num_attention_heads": num_heads,
-        "num_key_value_heads": getattr(source, "num_key_value_heads", None) or num_heads,
-        "head_dim": head_dim + head_dim % 2,
         "hidden_act": "silu",
         "rms_norm_eps": getattr(source, "rms_norm_eps", None) or 1e-6,
         "vocab_size": target.vocab_size,
@@ -82,11 +76,6 @@ def make_config(settings: Settings, target: LanguageModel, draft_vocab_size: int
         "eagle_config": {TAPS_KEY: [tap - 1 for tap in taps], "use_aux_hidden_state": True},
         "norm_before_residual": False,
     }
-
-
-def _mlp_width(target_config: Any, hidden_size: int) -> int:
-    width = getattr(target_config, "intermediate_size", None)
-    return width if isinstance(width, int) else 4 * hidden_size
 
 
 def rotary_frequencies(config: dict[str, Any]) -> tuple[Tensor, float]:

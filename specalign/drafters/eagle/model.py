@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specalign.drafters.base import DrafterModule, Setup
+from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.eagle.config import TAPS_KEY, choose_rope, choose_taps, make_config, rotary_frequencies
 from specalign.drafters.eagle.settings import Settings
 from specalign.drafters.vocabulary import frequent_tokens, head_rows
+from specalign.target.architecture import layer_sizes
 from specalign.target.model import FINAL, Features, LanguageModel
 from specalign.target.source import ModelSource
 
@@ -41,7 +42,8 @@ class Attention(nn.Module):
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         self.frequencies = self.frequencies.to(states.device)
-        angles = positions[:, None].float() * self.frequencies
+        # positions is [rows], or [batch, rows] when packed.
+        angles = positions[..., None, :, None].float() * self.frequencies
         cos, sin = ((wave * self.amplitude).to(queries.dtype) for wave in (angles.cos(), angles.sin()))
         attended = attend(_rotate(queries, cos, sin), _rotate(keys, cos, sin), values)
         return self.o_proj(attended.transpose(1, 2).flatten(2))
@@ -91,12 +93,16 @@ class Eagle(DrafterModule):
 
     settings: Settings  # only while training
     fc: nn.Linear
+    input_scale: Tensor | None
 
     def __init__(self, config: dict[str, Any], target: LanguageModel) -> None:
         super().__init__()
         self.config, self.target = config, target
         # Training divides fc's inputs by their typical size; `save` folds that into the weights.
-        self.input_scale: Tensor | None = None
+        self.register_buffer("input_scale", None, persistent=False)
+
+    def recomputable(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, FeedForward)]
 
     def first_state(self, features: Features) -> Tensor:
         raise NotImplementedError
@@ -187,10 +193,25 @@ def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) 
     return choose_taps(settings, target.text_config)
 
 
+def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None) -> Footprint:
+    config, is_eagle3 = target.text_config, settings.variant == "eagle3"
+    width, vocab_size, sizes = config.hidden_size, config.vocab_size, layer_sizes(config, config.hidden_size)
+    keys_and_values = (1 + is_eagle3) * width * sizes["head_dim"] * 2 * sizes["num_key_value_heads"]
+    queries, inner = sizes["num_attention_heads"] * sizes["head_dim"], sizes["intermediate_size"]
+    inputs = len(choose_taps(settings, config)) if is_eagle3 else 2
+    weights = keys_and_values + (2 + is_eagle3) * width * queries + 3 * width * inner + inputs * width**2
+    if is_eagle3:
+        vocab_size = min(settings.vocab_size or vocab_size, vocab_size)
+        weights += vocab_size * width
+    num_steps = settings.unroll_steps if is_eagle3 else 1
+    activations = 2 * inputs * width + num_steps * (12 * width + 6 * queries + 4 * inner)
+    return Footprint(weights, weights, weights, weights, vocab_size, activations, num_steps * 4 * inner)
+
+
 @torch.no_grad()
 def build(settings: Settings, setup: Setup) -> Eagle:
     target = setup.target
-    token_ids = frequent_tokens(setup.rows, target.vocab_size, settings.vocab_size)
+    token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
     module = from_config(
         make_config(settings, target, target.vocab_size if token_ids is None else len(token_ids)), target
     )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specalign.drafters.base import DrafterModule, Setup
+from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.medusa.settings import Settings
 from specalign.drafters.portable import serving_dtype
 from specalign.drafters.vocabulary import frequent_tokens, head_rows
@@ -54,6 +54,9 @@ class Medusa(DrafterModule):
             return self.lm_head(torch.cat(states))
         return torch.cat([head(state) for head, state in zip(self.lm_heads, states, strict=False)])
 
+    def recomputable(self) -> nn.ModuleList:
+        return self.blocks
+
     def calibrate(self, ranks: Tensor) -> None:
         hits = ranks[..., None] == torch.arange(NUM_RANKS, device=ranks.device)
         # A little smoothing keeps a rank that never hit on few rows from being worth exactly nothing.
@@ -65,10 +68,20 @@ def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) 
     return Medusa.taps
 
 
+def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None) -> Footprint:
+    config, num_heads = target.text_config, settings.num_heads
+    width, vocab_size = config.hidden_size, min(settings.vocab_size or config.vocab_size, config.vocab_size)
+    blocks = num_heads * settings.num_layers * width * (width + 1)
+    total = blocks + vocab_size * width * (num_heads if settings.own_projections else 1)
+    inside = 2 * num_heads * settings.num_layers * width
+    trained = total if settings.own_projections else blocks
+    return Footprint(trained, total, total, total, vocab_size, inside + 3 * num_heads * width, inside)
+
+
 @torch.no_grad()
 def build(settings: Settings, setup: Setup) -> Medusa:
     target = setup.target
-    token_ids = frequent_tokens(setup.rows, target.vocab_size, settings.vocab_size)
+    token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
     head = _SOFTENING * head_rows(target, token_ids)
     module = Medusa(
         {

@@ -1,0 +1,182 @@
+"""Answers from an OpenAI-compatible server. Prompts travel as token ids, so its chat template plays no part."""
+
+import html
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any
+from urllib.parse import quote
+
+import urllib3
+
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.settings import KEY_VARIABLE, ServerSettings
+from specalign.errors import UserError, require
+from specalign.target.source import ModelSource
+
+log = logging.getLogger(__name__)
+
+_TRANSIENT = (408, 409, 425, 429, 500, 502, 503, 504)
+_MAY_BE_THE_ROW = (400, 413, 422, 500)
+
+
+class RowRefused(UserError):
+    """The server is up, and will not answer this prompt: it may be too long, or its answer not valid text."""
+
+
+class _Retry(urllib3.Retry):
+    def sleep(self, response: Any = None) -> None:
+        if self.get_backoff_time() >= 4:
+            cause = f"replied {response.status}" if response else "did not answer"
+            log.warning("The server %s. Trying again in about %.0f s.", cause, self.get_backoff_time())
+        super().sleep(response)
+
+
+class Server:
+    def __init__(self, settings: ServerSettings, source: ModelSource, sampling: Sampling) -> None:
+        self._settings, self._sampling = settings, sampling
+        self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
+        self._vocab_size = max(source.text_config.vocab_size, len(source.tokenizer))
+        self.url = str(settings.url).rstrip("/").removesuffix("/v1")
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        require(self._key.isascii() and self._key.isprintable(), f"{KEY_VARIABLE} holds characters that no key has.")
+        retry = _Retry(
+            total=settings.retries,
+            allowed_methods=None,
+            status_forcelist=_TRANSIENT,
+            backoff_factor=settings.backoff_seconds,
+            backoff_jitter=settings.backoff_seconds,
+            raise_on_status=False,
+        )
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        self._pool = urllib3.PoolManager(
+            headers=headers, maxsize=settings.concurrency, retries=retry, timeout=settings.timeout_seconds
+        )
+        self.model = settings.model or self._only_model()
+        log.info("generate: %s answers as %s.", self.url, self._quote(self.model))
+        self.gave_text = self._is_llama_cpp = False
+
+    def answer_all(self, jobs: Sequence[Any], answer: Callable[[Any], Any]) -> Iterator[Any]:
+        """`answer` of each job, as they finish. The first goes alone, so that a wrong server costs one request."""
+        yield from map(answer, jobs[:1])
+        # Unlike an executor's, these threads do not keep a stopping process waiting for the server.
+        with ThreadPool(self._settings.concurrency) as threads:
+            yield from threads.imap_unordered(answer, jobs[1:])
+
+    def answer(self, prompt: list[int], max_new_tokens: int, seed: int) -> tuple[list[int], str]:
+        """The token ids, and the finish reason."""
+        reply = self._complete(self._body(prompt, max_new_tokens, seed))
+        try:
+            choice, usage = reply["choices"][0], reply.get("usage") or {}
+            ids, reason = choice.get("token_ids"), choice["finish_reason"]
+            read = choice.get("prompt_token_ids") or prompt
+            require(
+                read == prompt and usage.get("prompt_tokens", len(prompt)) == len(prompt),
+                f"{self.url} changed the prompt's tokens, perhaps by adding BOS or by cutting it to its context.",
+            )
+            require(reason in ("stop", "length"), f"{self.url} gave up on an answer: {self._quote(reason)}")
+            if ids is None:
+                ids = self._from_text(choice["text"], reason)
+            else:
+                require(
+                    usage.get("completion_tokens", len(ids)) == len(ids),
+                    f"{self.url} counted {self._quote(usage)}, and gave the ids of {len(ids)} token(s).",
+                )
+            require(
+                ids and all(type(token) is int and 0 <= token < self._vocab_size for token in ids),
+                f"{self.url} gave no tokens, or ids outside the target's vocabulary. Does it serve the target?",
+            )
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.url} did not reply with a completion: {self._quote(reply)}") from error
+        end = next((index + 1 for index, token in enumerate(ids) if token in self._stop_ids), None)
+        ids = ids[:end][:max_new_tokens]
+        return ids, "stop" if ids[-1] in self._stop_ids or (reason == "stop" and end is None) else "length"
+
+    def _complete(self, body: dict[str, Any]) -> Any:
+        if not self._is_llama_cpp:
+            reply = self._request("POST", "v1/completions", body)
+            # llama.cpp, known by its timings, gives ids only on a route of its own.
+            self._is_llama_cpp = isinstance(reply, dict) and "timings" in reply
+            if not self._is_llama_cpp:
+                return reply
+        return _as_completion(self._request("POST", "completion", body))
+
+    def _body(self, prompt: list[int], max_new_tokens: int, seed: int) -> dict[str, Any]:
+        sampling = self._sampling
+        # Every sampler is set, because servers have defaults of their own. Each ignores the other's spelling.
+        return {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": max_new_tokens,
+            "seed": seed % 2**31,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p or 1.0,
+            "min_p": 0.0,
+            # vLLM and SGLang
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": sorted(self._stop_ids),
+            "return_token_ids": True,
+            # llama.cpp
+            "repeat_penalty": sampling.repetition_penalty,
+            "repeat_last_n": len(prompt) + max_new_tokens,
+            "samplers": ["penalties", "temperature", "top_k", "top_p"],
+            "return_tokens": True,
+        }
+
+    def _from_text(self, text: str, reason: str) -> list[int]:
+        require(
+            self._settings.allow_text,
+            f"{self.url} gives text but no token ids, and tokenising text again does not always give the ids that the "
+            "model wrote. Upgrade the server, or accept that with generate.server.allow_text=true.",
+        )
+        self.gave_text, end = True, self._tokenizer.eos_token_id
+        ends = [end] if end in self._stop_ids else sorted(self._stop_ids)[:1]
+        return self._tokenizer(text, add_special_tokens=False)["input_ids"] + (ends if reason == "stop" else [])
+
+    def _only_model(self) -> str:
+        reply = self._request("GET", "v1/models")
+        listed = reply.get("data") if isinstance(reply, dict) else None
+        names = [entry["id"] for entry in listed or () if isinstance(entry, dict) and "id" in entry]
+        require(len(names) == 1, f"{self.url} serves {self._quote(names)}. Name one with generate.server.model.")
+        return names[0]
+
+    def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        url, tries = f"{self.url}/{path}", self._settings.retries + 1
+        try:
+            # A redirect could carry the key elsewhere.
+            response = self._pool.request(method, url, body=json.dumps(body) if body else None, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            cause = self._quote(getattr(error, "reason", error))
+            raise UserError(f"{url} did not answer in {tries} tries: {cause}\nThe same command resumes.") from None
+        text = response.data.decode(errors="replace")
+        require(response.status not in (401, 403), f"{url} refused access ({response.status}). Set {KEY_VARIABLE}.")
+        after = f" after {tries} tries" if response.status in _TRANSIENT else ""
+        if response.status != 200:
+            kind = RowRefused if response.status in _MAY_BE_THE_ROW else UserError
+            raise kind(f"{url} replied {response.status}{after}: {self._quote(text)}")
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise UserError(f"{url} did not reply with JSON: {self._quote(text)}") from None
+
+    def _quote(self, value: object) -> str:
+        """A server may repeat the request's headers in an error."""
+        text, key = str(value), self._key
+        in_json = json.dumps(key)[1:-1]
+        for spelling in (
+            (key, in_json, in_json.replace("/", "\\/"), quote(key, safe=""), html.escape(key)) if key else ()
+        ):
+            text = text.replace(spelling, "[key]")
+        return " ".join(text.split())[:300]
+
+
+def _as_completion(reply: Any) -> Any:
+    """From llama.cpp's own form. Any other reply is left for the caller to refuse."""
+    if not isinstance(reply, dict) or "tokens" not in reply:
+        return reply
+    reason = {"eos": "stop", "limit": "length"}.get(str(reply.get("stop_type")))
+    usage = {"prompt_tokens": reply.get("tokens_evaluated"), "completion_tokens": reply.get("tokens_predicted")}
+    return {"choices": [{"token_ids": reply["tokens"], "finish_reason": reason}], "usage": usage}

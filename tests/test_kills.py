@@ -1,0 +1,71 @@
+"""kill -9 at seeded random moments always ends in the corpus and the weights of an unbroken run.
+
+KILLS sets their number.
+"""
+
+import multiprocessing
+import os
+import random
+import shutil
+import time
+from collections import Counter
+
+import pytest
+import runs
+import tiny
+import torch
+
+from specalign.data.corpus import Corpus
+
+pytestmark = pytest.mark.slow
+
+
+def train_all(*settings):
+    for stage in ("distill", "eagle", "medusa"):
+        tiny.command(*settings, f"stage={stage}")
+
+
+def test_kills(zoo, tmp_path):
+    # Children of this server start with their imports done, so the kills land in the work.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["specalign.stages.pipeline", "specalign.drafters.distill.export", "datasets"])
+    settings = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
+    settings += [f"data.path={tiny.write_prompts(tmp_path / 'data.jsonl', 90)}", "eagle.variant=eagle1"]
+    settings += ["generate.max_new_tokens=24", "generate.batch_size=3", "generate.temperature=1"]
+    settings += [
+        "corpus.feature_cache_gb=0.002",
+        "train.max_steps=24",
+        "train.save_every=2",
+        "train.keep_checkpoints=2",
+    ]
+
+    def run(folder, kill_after=None):
+        process = context.Process(target=train_all, args=[f"run_dir={folder}", *settings])
+        process.start()
+        runs.wait_for(lambda: (folder / "run.json").exists())
+        started = time.monotonic()
+        process.join(kill_after)
+        process.kill()
+        process.join()
+        assert process.exitcode == 0 or (kill_after is not None and process.exitcode == -9)
+        return time.monotonic() - started
+
+    expected, landed, num_kills = tmp_path / "unbroken", Counter(), int(os.environ.get("KILLS", 5))
+    run(tmp_path / "warm-up")
+    seconds = run(expected)
+    for seed in range(num_kills):
+        # One moment in each equal part of the run.
+        folder, moment = tmp_path / str(seed), seconds * (seed + random.Random(seed).random()) / num_kills
+        while True:
+            run(folder, kill_after=moment)
+            if 24 not in runs.steps(folder, "medusa"):
+                break
+            # The machine was faster this time, and the kill came too late to count.
+            shutil.rmtree(folder)
+            moment *= 0.85
+        landed["training" if (folder / "corpus").exists() else "generate"] += 1
+        run(folder)
+        assert Corpus(folder / "corpus").id == Corpus(expected / "corpus").id
+        torch.testing.assert_close(runs.weights(folder), runs.weights(expected), rtol=0, atol=0)
+    print(dict(landed))
+    assert len(landed) == 2
