@@ -82,19 +82,19 @@ def test_submitit_requeues_a_two_task_job(base, tmp_path):
     run = tmp_path / "run"
     settings = [
         "stage=medusa",
-        "train.max_steps=300",
+        "train.max_steps=600",
         "train.save_minutes=0.01",
         "train.strategy=zero3",
         "tracker=none",
     ]
     launcher = subprocess.Popen([*SUBMITIT, "hydra.launcher.tasks_per_node=2", f"run_dir={run}", *base, *settings])
     try:
-        job = wait_for(lambda: execute("squeue", "--noheader", "--format=%i").strip(), 60)
+        job = wait_for(lambda: next(run.glob("slurm/*/*_log.out"), None)).parent.name
         interrupt_when_training(run, job, ["scancel", "--signal=USR2", job])
         assert launcher.wait(240) == 0
     finally:
         launcher.kill()
-    assert state(job, "Restarts") == "1" and "zero3 on 2 rank" in runs.manifest(run, "medusa", 300)["strategy"]
+    assert state(job, "Restarts") == "1" and "zero3 on 2 rank" in runs.manifest(run, "medusa", 600)["strategy"]
 
 
 def test_a_mistake_in_a_job_reaches_the_terminal(base, tmp_path):

@@ -1,6 +1,7 @@
 """A checkpoint is a PEFT adapter. The export is the merged model, with the adapter in a folder inside it."""
 
 import copy
+import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -55,6 +56,9 @@ def export(checkpoint: Path, folder: Path, target: ModelSource) -> None:
     model.config.update(special_ids)
     # The base's sampling defaults may be ones that transformers loads but refuses to save.
     model.generation_config = GenerationConfig(**special_ids)
+    # Saving imports DeepSpeed, which otherwise warns that it found no GPU.
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     model.to(stored_dtype(source)).save_pretrained(folder)
     target.tokenizer.save_pretrained(folder)
     shutil.copytree(checkpoint, folder / "adapter", ignore=shutil.ignore_patterns(RESUME, CHECKSUMS))
