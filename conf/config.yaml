@@ -27,6 +27,7 @@ target:
   device: auto
   dtype: auto
   linear_kernel: auto
+  layer_kernel: auto
   shard: null
   trust_remote_code: false
 

@@ -56,6 +56,7 @@ class SpeculativeDecoder:
         device: str = "auto",
         dtype: str = "auto",
         linear_kernel: str = "auto",
+        layer_kernel: str = "auto",
         trust_remote_code: bool = False,
     ) -> "SpeculativeDecoder":
         """Loads a target and a drafter.
@@ -69,10 +70,14 @@ class SpeculativeDecoder:
         stored = None if drafter is None or drafter == "lookup" else StoredDrafter.open(locate(os.fspath(drafter)))
         source = ModelSource.find(os.fspath(target), revision, trust_remote_code)
         warn_about_defaults(source)
-        placement = Placement.choose(source, str(device), str(dtype).removeprefix("torch."), linear_kernel)
+        placement = Placement.choose(
+            source, str(device), str(dtype).removeprefix("torch."), linear_kernel, layer_kernel
+        )
         if linear_kernel == "auto" and placement.linear.reason:
             log.warning("Linear layers: %s", placement.linear)
         model = LanguageModel.load(source, placement)
+        if layer_kernel == "auto" and model.layer_path.reason:
+            log.warning("Decoder layers: %s", model.layer_path)
         if drafter is None:
             return cls(Decoder(model))
         proposer: Proposer = stored.load(model) if stored else LookupProposer(model)
@@ -88,7 +93,7 @@ class SpeculativeDecoder:
 
     @property
     def kernel_path(self) -> dict[str, str]:
-        """The linear and verification kernels in use, each with the reason if a faster one is not."""
+        """The kernels in use for `linear`, `layers` and `verify`, each with the reason if it is not the fastest."""
         return dict(self._decoder.kernel_path)
 
     def generate(

@@ -25,6 +25,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def derive_seed(*parts: Any) -> int:
+    return int(digest(parts), 16)
+
+
 def hidden_sibling(path: Path) -> Path:
     """An unused name on the same file system, from which a rename is atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,7 @@
 import logging
 import os
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+import recorder
 import tiny
 
 
@@ -24,6 +27,16 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _show_info(caplog):
     caplog.set_level(logging.INFO, "specalign")
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Compiled layers are captured and replayed as on a GPU, but not compiled, which a recording would not see into."""
+    counts = Counter()
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr("specalign.target.compiled_layers.choose_capture", lambda _: partial(recorder.capture, counts))
+    monkeypatch.setattr("specalign.target.static_cache.MIN_WIDTH", 32)
+    return counts
 
 
 @pytest.fixture(scope="session")

@@ -152,7 +152,7 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
             frontier |= {(*path, t): score + value for t, value in enumerate(sampler.seen[-1].log_softmax(-1).tolist())}
     tree = propose(DraftShape(3, 9))
     assert {tuple(tree.tokens[seen][1:].tolist()) for seen in tree.ancestry} == expected
-    assert tree.depth > 1
+    assert tree.ancestry.sum(-1).max() > 2
 
 
 def test_medusas_tree_follows_the_measured_accuracies(zoo):

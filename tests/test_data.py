@@ -47,7 +47,7 @@ def test_only_the_answer_is_supervised_and_its_ids_are_kept(tmp_path, monkeypatc
     answer = [*tokenizer.convert_tokens_to_ids(list("OKab")), tiny.EOS]
     assert len(tokenizer.encode("OKab", add_special_tokens=False)) == 3
     monkeypatch.setattr(
-        "specalign.stages.answering.answer_batch", lambda _, p, *a: [Answer(answer, "stop", {})] * len(p)
+        "specalign.stages.answering.answer_all", lambda _, r, *a: enumerate([Answer(answer, "stop", {})] * len(r))
     )
     chats = [[user(f"Say OK {index}"), {"role": "assistant", "content": "old"}] for index in range(3)]
     data = write(tmp_path / "data.jsonl", [{"messages": chat} for chat in chats])

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specalign import UserError
-from specalign.decoding.batch import answer_batch
 from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
@@ -89,7 +88,7 @@ def assert_branch_logits(target, reference, sequence):
     cache, (a, b, c) = KVCache(), sequence[-3:]
     target(torch.tensor([sequence[:-3]]), cache)
     draft = Draft.tree(torch.tensor([a, 9, 8, b, 7, c]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
-    logits = target.tree_pass(draft.tokens, draft.ancestry, cache).logits[0, [0, 3, 5]]
+    logits = target.read(draft.tokens, cache, draft.ancestry).logits[0, [0, 3, 5]]
     expected = reference(input_ids=torch.tensor([sequence])).logits[0, -3:]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
@@ -213,24 +212,3 @@ def test_lookup_continues_the_longest_latest_match(zoo):
     assert lookup.propose([1, 2, 3, 4, 9], {}, CHAIN).tokens.tolist() == [9]
     assert lookup.propose([1, 2, 3, 4, 9, 2, 7, 1, 2], {}, DraftShape.chain(2)).tokens.tolist() == [2, 3, 4]
     assert lookup.propose([1, 2, 3, 4, 9, 2, 7, 1, 2, 7, 1], {}, CHAIN).tokens.tolist() == [1, 2, 7, 1, 2, 7]
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
-def test_batched_answers_equal_single_ones(zoo, family):
-    target, prompts = zoo.target(family), tiny.random_prompts(7)
-    stops, sampling = set(range(0, tiny.NUM_TOKENS, 9)), Sampling(repetition_penalty=1.2)
-    progress = []
-    answers = answer_batch(target, prompts, range(7), 20, sampling, stops, [2, FINAL], progress.append)
-    assert len({len(answer.token_ids) for answer in answers}) > 2 and sum(progress) == 7 * 20
-    for prompt, answer in zip(prompts, answers, strict=True):
-        alone = Decoder(target).decode(prompt, 20, sampling, stops)
-        assert (answer.token_ids, answer.finish_reason) == (alone.token_ids, alone.finish_reason)
-        features = target(torch.tensor([prompt + answer.token_ids[:-1]]), taps=[2, FINAL]).features
-        torch.testing.assert_close(answer.features, {k: v[0] for k, v in features.items()}, atol=2e-4, rtol=1e-4)
-
-
-def test_a_sampled_row_does_not_depend_on_its_batch(zoo):
-    target, prompts = zoo.target("llama"), tiny.random_prompts(3)
-    together = answer_batch(target, prompts, [7, 8, 9], 12, Sampling(1.0), ())[1].token_ids
-    assert together == answer_batch(target, prompts[1:2], [8], 12, Sampling(1.0), ())[0].token_ids
-    assert together != answer_batch(target, prompts[1:2], [9], 12, Sampling(1.0), ())[0].token_ids

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny import RUNNABLE, needs_x86
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -9,8 +10,6 @@ from specalign.kernels.linear import LinearPath, OneDnnLinear, PanelLinear, choo
 from specalign.kernels.native import load_native
 
 CPU = torch.device("cpu")
-RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
-needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
 
 
 @pytest.mark.parametrize("kernel", [*RUNNABLE, "onednn"])

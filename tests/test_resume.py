@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import rank_worker
@@ -189,43 +190,48 @@ def test_a_replacement_that_is_killed_before_it_tidies_up_goes_on(base, unbroken
 
 
 @pytest.fixture
-def batches(monkeypatch):
-    """The size of each batch answered. Generation stops when `limit` are done."""
-    sizes, answer = type("Sizes", (list,), {"limit": None})(), answering.answer_batch
+def answers(monkeypatch):
+    """Counts the answers. Generation stops once, when `limit` are done."""
+    tally, answer_all = SimpleNamespace(count=0, limit=None), answering.answer_all
 
-    def counted(target, prompts, *arguments):
-        if len(sizes) == sizes.limit:
-            sizes.limit = None
-            raise Stopped(signal.SIGTERM)
-        sizes.append(len(prompts))
-        return answer(target, prompts, *arguments)
+    def counted(*arguments):
+        for answer in answer_all(*arguments):
+            if tally.count == tally.limit:
+                tally.limit = None
+                raise Stopped(signal.SIGTERM)
+            tally.count += 1
+            yield answer
 
-    monkeypatch.setattr(answering, "answer_batch", counted)
-    return sizes
+    monkeypatch.setattr(answering, "answer_all", counted)
+    return tally
 
 
+# Native layers repeat only the torn answer. Stock layers repeat its whole group of 16, of which 2 were done.
+@pytest.mark.parametrize(("layers", "num_repeated"), [pytest.param("native", 1, marks=tiny.needs_x86), ("stock", 2)])
 @pytest.mark.parametrize("sampling", ["generate.temperature=0", "generate.temperature=1"])
-def test_generation_resumes_from_a_torn_line(base, tmp_path, batches, sampling):
-    settings, batches.limit = [*base, "stage=medusa", sampling, "corpus.feature_cache_gb=0.0005"], 3
+def test_generation_resumes_from_a_torn_line(base, tmp_path, answers, sampling, layers, num_repeated):
+    settings, answers.limit = [*base, "stage=medusa", sampling, "corpus.feature_cache_gb=0.0005"], 18
+    settings += [f"target.layer_kernel={layers}", "generate.batch_size=2"]
     with pytest.raises(Stopped):
         tiny.command(f"run_dir={tmp_path}/b", *settings)
     (journal,) = tmp_path.glob("b/.corpus.partial/answers/*")
     journal.write_bytes(journal.read_bytes()[:-20])
     tiny.command(f"run_dir={tmp_path}/b", *settings)
-    assert len(batches) == 3 + 4 and not (tmp_path / "b" / ".corpus.partial").exists()
+    assert answers.count == 24 + num_repeated and not (tmp_path / "b" / ".corpus.partial").exists()
     tiny.command(f"run_dir={tmp_path}/a", *settings)
     assert_same(tmp_path / "b", tmp_path / "a")
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("b/corpus/features/*")) <= 500_000
 
 
-def test_unfinished_answers_are_neither_mixed_nor_dropped_unasked(base, unbroken, tmp_path, batches):
-    settings, batches.limit = [f"run_dir={tmp_path}", *base, "stage=generate"], 2
+def test_unfinished_answers_are_neither_mixed_nor_dropped_unasked(base, unbroken, tmp_path, answers):
+    settings, answers.limit = [f"run_dir={tmp_path}", *base, "stage=generate"], 8
     with pytest.raises(Stopped):
         tiny.command(*settings)
     with pytest.raises(UserError, match=r"(?s)unfinished corpus.*was 10, now 5"):
         tiny.command(*settings, "generate.max_new_tokens=5")
     tiny.command(*settings, "generate.batch_size=8")
-    assert batches == [4, 4, 8, 8] and Corpus(tmp_path / "corpus").id == Corpus(unbroken / "corpus").id
+    assert answers.count == (24 if tiny.RUNNABLE else 32)
+    assert Corpus(tmp_path / "corpus").id == Corpus(unbroken / "corpus").id
 
 
 def test_a_second_writer_is_refused_and_another_name_is_not(base, unbroken, tmp_path):

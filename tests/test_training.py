@@ -8,8 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specalign import UserError
 from specalign.data.features import FeatureCache, write_features
 from specalign.data.rows import Row
-from specalign.decoding.batch import answer_batch
-from specalign.decoding.sampling import Sampling
 from specalign.target.model import FINAL
 
 
@@ -38,8 +36,9 @@ def test_accumulation_and_chunking_equal_one_large_batch(zoo, rows, drafter):
 @pytest.mark.parametrize("drafter", ["distill", "medusa", "eagle3"])
 def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_path, drafter):
     target, passes = zoo.target("llama"), []
-    answers = answer_batch(target, [row.prompt_ids for row in rows], range(4), 24, Sampling(), (), [1, 2, 3, FINAL])
-    write_features(tmp_path, {index: answer.features for index, answer in enumerate(answers)})
+    answers = tiny.answer_batch(target, [row.prompt_ids for row in rows], 24, taps=[1, 2, 3, FINAL])
+    for index, answer in enumerate(answers):
+        write_features(tmp_path, index, answer.features)
     online = curve(*make(zoo, drafter, rows), rows)
     trainer, schedule = make(zoo, drafter, rows)
     trainer.features = FeatureCache(tmp_path)
@@ -50,7 +49,7 @@ def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_p
 
 def test_the_feature_cache_survives_damage(tmp_path, caplog):
     for row_id in range(2):
-        write_features(tmp_path, {row_id: {FINAL: torch.ones(10, 100)}})
+        write_features(tmp_path, row_id, {FINAL: torch.ones(10, 100)})
     min(tmp_path.iterdir()).write_bytes(b"torn")
     assert [FeatureCache(tmp_path).has(row_id, [FINAL]) for row_id in range(2)] == [False, True]
     assert "recomputed" in caplog.text

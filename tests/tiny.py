@@ -4,6 +4,7 @@ import json
 import random
 from functools import cache
 
+import pytest
 import torch
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -12,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from specalign.data.batches import make_batch
 from specalign.data.features import FeatureCache
 from specalign.data.rows import Row
-from specalign.decoding.batch import answer_batch
+from specalign.decoding.batch import Request, answer_all
 from specalign.decoding.sampling import Sampling
 from specalign.drafters.base import Setup
 from specalign.drafters.registry import get_method, settings_class
@@ -29,6 +30,8 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
 BOS, EOS, NUM_TOKENS = 0, 2, 260
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
 # With its scaled embedding tied to its head, a random Gemma only repeats its input.
@@ -126,8 +129,14 @@ def random_prompts(count, seed=0, vocab=NUM_TOKENS):
     return [[*rng.choices(range(vocab), k=rng.randint(3, 12)), vocab - 1] for _ in range(count)]
 
 
+def answer_batch(target, prompts, length, sampling=None, stops=(), taps=(), batch_size=8, seeds=None, **options):
+    requests = [Request(prompt, seed, taps) for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True)]
+    answers = dict(answer_all(target, requests, batch_size, length, sampling or Sampling(), stops, **options))
+    return [answers[index] for index in range(len(prompts))]
+
+
 def answered(target, prompts, length=24, sampling=None):
-    answers = answer_batch(target, prompts, range(len(prompts)), length, sampling or Sampling(), ())
+    answers = answer_batch(target, prompts, length, sampling)
     return [
         Row(index, "train", "", prompt + answer.token_ids, [0] * len(prompt) + [1] * length, "length")
         for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from specalign.data.features import FeatureCache
 from specalign.data.rows import Row
-from specalign.files import digest
+from specalign.files import derive_seed
 from specalign.target.model import FINAL, NONE, Features, LanguageModel
 
 
@@ -49,7 +49,7 @@ class Batch:
         generator = torch.Generator(self.input_ids.device)
 
         def draw(row: Row) -> Tensor:
-            generator.manual_seed(int(digest([seed, row.row_id]), 16))
+            generator.manual_seed(derive_seed(seed, row.row_id))
             return torch.rand((len(row.input_ids) - 1, width), generator=generator, device=generator.device)
 
         return _laid_out(self.lines, draw)

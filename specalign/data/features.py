@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 _FORMAT = {"format_version": "1"}
 
 
-def write_features(folder: Path, rows: dict[int, Features]) -> None:
-    """The same rows always get the same file, so writing them twice takes no more room."""
-    if tensors := {f"{row_id}/{tap}": states for row_id, row in rows.items() for tap, states in row.items()}:
-        with staged_file(folder / f"from-{min(rows):08d}.safetensors") as staging:
+def write_features(folder: Path, row_id: int, features: Features) -> None:
+    """A row always gets the same file, so writing it twice takes no more room."""
+    if tensors := {f"{row_id}/{tap}": states for tap, states in features.items()}:
+        with staged_file(folder / f"from-{row_id:08d}.safetensors") as staging:
             write_tensors(staging, tensors, _FORMAT)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
+from specalign.target.masks import chain_ancestry
 from specalign.target.model import Features
 
 
@@ -38,17 +39,17 @@ class Draft:
             ancestry = itself | ancestry[parents.clamp(min=0)]
         return cls(tokens, parents, ancestry)
 
-    @property
-    def depth(self) -> int:
-        return len(self.tokens) - 1 if self.ancestry is None else int(self.ancestry.sum(-1).max()) - 1
-
     def paths(self) -> Tensor:
         """[nodes, nodes]: the tokens from the root to each node, with the root's in every other place."""
-        num_nodes = len(self.tokens)
-        ancestry = self.ancestry
-        if ancestry is None:
-            ancestry = self.tokens.new_ones(num_nodes, num_nodes, dtype=torch.bool).tril()
+        ancestry = chain_ancestry(self.tokens) if self.ancestry is None else self.ancestry
         return torch.where(ancestry, self.tokens, self.tokens[0])
+
+
+def tree_depth(parents: Sequence[int]) -> int:
+    depths = [0]
+    for parent in parents[1:]:
+        depths.append(depths[parent] + 1)
+    return max(depths)
 
 
 class Proposer(ABC):

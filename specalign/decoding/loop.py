@@ -3,17 +3,17 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.draft import Draft, Proposer, tree_depth
 from specalign.decoding.sampling import Sampler, Sampling
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.errors import require
-from specalign.kernels.verify import VerifyInputs, choose_verifier
-from specalign.target.cache import KVCache
+from specalign.kernels.graphs import Graphs, Tensors
+from specalign.kernels.verify import VerifyInputs, choose_verifier, verify_reference
 from specalign.target.model import LAST, LanguageModel
 
 
@@ -49,7 +49,13 @@ class Decoder:
         self.target, self.proposer, self.clock = target, proposer, clock
         self.shape = shape.at_most(proposer.max_depth) if proposer else NO_DRAFT
         self.verifier, verifier_name = choose_verifier(target.device)
-        self.kernel_path = {"linear": str(target.placement.linear), "verify": verifier_name}
+        self._cache = target.request_cache
+        self._graphs = Graphs(None if self.verifier is verify_reference else target.capture)
+        self.kernel_path = {
+            "linear": str(target.placement.linear),
+            "layers": str(target.layer_path),
+            "verify": verifier_name,
+        }
 
     @torch.inference_mode()
     def decode(
@@ -63,11 +69,12 @@ class Decoder:
         target, proposer = self.target, self.proposer
         end = min(len(prompt) + max_new_tokens, target.context_length)
         taps = proposer.taps if proposer else ()
-        sampler, cache, rounds = Sampler(sampling, target.device, seed), KVCache(), []
+        sampler, cache, rounds = Sampler(sampling, target.device, seed), self._cache, []
 
         started = self._now()
+        cache.clear()
         output = target(target.tensor(prompt)[None], cache, taps=taps, logits_at=LAST)
-        _, first = self._verify(output.logits[0], Draft.chain(target.tensor(prompt[-1:])), prompt, sampler)
+        _, first, _ = self._verify(output.logits[0], Draft.chain(target.tensor(prompt[-1:])), prompt, sampler)
         sequence = prompt + first
         if proposer:
             proposer.start(prompt, {tap: states[0, :-1] for tap, states in output.features.items()}, sampler)
@@ -81,35 +88,37 @@ class Decoder:
                 draft = proposer.propose(sequence, features, shape)
             else:
                 draft = Draft.chain(target.tensor(sequence[-1:]))
-            if draft.ancestry is None:
-                output = target(draft.tokens[None], cache, taps=taps)
-            else:
-                output = target.tree_pass(draft.tokens, draft.ancestry, cache, taps)
-            path, emitted = self._verify(output.logits[0], draft, sequence, sampler)
+            output = target.read(draft.tokens, cache, draft.ancestry, taps)
+            path, emitted, offered = self._verify(output.logits[0], draft, sequence, sampler)
             cache.keep(len(sequence) - 1, path)
-            features = {tap: states[0, path] for tap, states in output.features.items()}
-            emitted = _through_first_stop(emitted, stop_ids)
+            features = {tap: states[0, target.tensor(path)] for tap, states in output.features.items()}
+            emitted = through_first_stop(emitted, stop_ids)
             sequence += emitted
-            rounds.append(Round(draft.depth, min(len(path) - 1, len(emitted)), len(emitted)))
+            rounds.append(Round(offered, min(len(path) - 1, len(emitted)), len(emitted)))
 
         reason = "stop" if sequence[-1] in stop_ids else "length"
         return Decoded(sequence[len(prompt) :], reason, rounds, prefilled - started, self._now() - prefilled)
 
     def _verify(
         self, logits: Tensor, draft: Draft, sequence: list[int], sampler: Sampler
-    ) -> tuple[list[int], list[int]]:
-        """The accepted path through the draft, and the token emitted at each of its nodes."""
+    ) -> tuple[list[int], list[int], int]:
+        """The accepted path through the draft, the token emitted at each of its nodes, and the draft's depth."""
         sampling = sampler.sampling
         if sampling.repetition_penalty != 1.0:
             history = self.target.tensor(sequence).expand(len(logits), -1)
             logits = sampling.penalise(logits, torch.cat([history, draft.paths()], dim=1))
         uniforms = None if sampling.is_greedy else sampler.uniforms(len(logits), 2)
-        inputs = VerifyInputs(
-            logits, draft.tokens, draft.parents, sampling.temperature, uniforms, sampling.floors(logits), draft.logits
-        )
-        path, tokens = self.verifier(inputs).tolist()
+        inputs = logits, draft.tokens, draft.parents, sampling.temperature, uniforms, sampling.floors(logits)
+        (verdict,) = self._graphs.run(self._verdict, *inputs, draft.logits)
+        # The only place in a round where the host waits for the device.
+        path, tokens, parents = verdict.tolist()
         length = sum(node >= 0 for node in path)
-        return path[:length], tokens[:length]
+        return path[:length], tokens[:length], tree_depth(parents)
+
+    def _verdict(self, *fields: Any) -> Tensors:
+        inputs = VerifyInputs(*fields)
+        verdict = self.verifier(inputs)
+        return (torch.cat([verdict, inputs.parents[None].to(verdict.device)]),)
 
     def _now(self) -> float:
         if self.target.device.type == "cuda":
@@ -117,5 +126,5 @@ class Decoder:
         return self.clock()
 
 
-def _through_first_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+def through_first_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
     return next((tokens[: index + 1] for index, token in enumerate(tokens) if token in stop_ids), tokens)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import urllib3
 
+from specalign.decoding.loop import through_first_stop
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.settings import KEY_VARIABLE, ServerSettings
 from specalign.errors import UserError, require
@@ -90,9 +91,9 @@ class Server:
             )
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise UserError(f"{self.url} did not reply with a completion: {self._quote(reply)}") from error
-        end = next((index + 1 for index, token in enumerate(ids) if token in self._stop_ids), None)
-        ids = ids[:end][:max_new_tokens]
-        return ids, "stop" if ids[-1] in self._stop_ids or (reason == "stop" and end is None) else "length"
+        has_stop = not set(ids).isdisjoint(self._stop_ids)
+        ids = through_first_stop(ids, self._stop_ids)[:max_new_tokens]
+        return ids, "stop" if ids[-1] in self._stop_ids or (reason == "stop" and not has_stop) else "length"
 
     def _complete(self, body: dict[str, Any]) -> Any:
         if not self._is_llama_cpp:

@@ -57,7 +57,7 @@ def render(report: dict[str, Any]) -> str:
         f"{plain['num_prompts']} prompts of {plain['dataset']}, temperature {plain['temperature']:g}, batch size 1; "
         "[95% interval]",
         f"{hardware['device']}, {hardware['threads']} threads, {report['dtype']}; linear layers: {kernels['linear']}; "
-        f"verify: {kernels['verify']}",
+        f"decoder layers: {kernels.get('layers', 'stock')}; verify: {kernels['verify']}",
     ]
     advice = _advice(report["recommendation"])
     if reason := report.get("untimed_because"):

@@ -1,12 +1,26 @@
 """Runs decoders against each other."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from tqdm import tqdm
 
 from specalign.decoding.loop import Decoded, Decoder
 from specalign.decoding.sampling import Sampling
+from specalign.kernels.graphs import Graphs
 from specalign.ranks import ALONE, World
+
+
+def without_captures(decode: Callable[[], Decoded]) -> Decoded:
+    """An answer that met a new shape has timed a graph's capture, so it is decoded again.
+
+    If it also made the cache grow, the second time captures anew what the growth dropped.
+    """
+    for _ in range(3):
+        num_captures, decoded = Graphs.num_captures, decode()
+        if Graphs.num_captures == num_captures:
+            break
+    return decoded
 
 
 def race(
@@ -34,8 +48,10 @@ def race(
         for index in own:
             for turn in range(len(decoders)):
                 slot = (index + turn) % len(decoders)
-                decoded = decoders[slot].decode(prompts[index], max_new_tokens, sampling, stop_ids, seed + index)
-                outputs[slot, index] = decoded
+                decode = partial(
+                    decoders[slot].decode, prompts[index], max_new_tokens, sampling, stop_ids, seed + index
+                )
+                outputs[slot, index] = without_captures(decode) if warm_up else decode()
                 progress.update()
     outputs = {key: decoded for part in world.gather(outputs) for key, decoded in part.items()}
     return [[outputs[slot, index] for index in range(len(prompts))] for slot in range(len(decoders))]

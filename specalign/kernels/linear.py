@@ -3,30 +3,48 @@
 On a CPU the stock layer costs about three times as much for four tokens as for one, which cancels speculation.
 """
 
+import ctypes
 import functools
-from dataclasses import dataclass
+import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from specalign.errors import require, require_choice
+from specalign.kernels.arena import Arena
 from specalign.kernels.native import NativeKernel, load_native
+from specalign.kernels.path import KernelPath
+
+
+class Matrix(ctypes.Structure):
+    """As in c/linear.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("panels", "bias")),
+        *((name, ctypes.c_int64) for name in ("depth", "width", "is_bf16")),
+    )
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 class PanelLinear(nn.Module):
     """The native kernel. Weights are kept in bf16 when that loses nothing, and in fp32 otherwise."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, kernel: NativeKernel) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, kernel: NativeKernel, arena: Arena | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.bias, self._kernel = bias, kernel
-        narrow = weight.bfloat16()
-        self.is_bf16 = torch.equal(narrow.float(), weight)
-        padded = F.pad(narrow if self.is_bf16 else weight, (0, 0, 0, -self.out_features % (2 * kernel.lanes)))
-        halves = padded.reshape(-1, 2, kernel.lanes, self.in_features)
-        self._panels = halves.permute((0, 3, 2, 1) if self.is_bf16 else (0, 3, 1, 2)).contiguous()
+        self.bias, self.kernel = None if bias is None else bias.float().contiguous(), kernel
+        weight, num_threads = weight.float().contiguous(), torch.get_num_threads()
+        self.is_bf16 = bool(kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads))
+        line, dtype = ((kernel.lanes, 2), torch.bfloat16) if self.is_bf16 else ((2, kernel.lanes), torch.float32)
+        num_panels = math.ceil(self.out_features / (2 * kernel.lanes))
+        self._panels = (arena or Arena()).empty((num_panels, self.in_features, *line), dtype)
+        sizes = self.in_features, self.out_features
+        self.matrix = Matrix(address(self._panels), address(self.bias), *sizes, self.is_bf16)
+        kernel.library.pack(ctypes.byref(self.matrix), weight.data_ptr(), num_threads)
 
     @functools.cached_property
     def weight(self) -> Tensor:
@@ -39,11 +57,10 @@ class PanelLinear(nn.Module):
             raise TypeError(f"expected fp32 CPU rows of {self.in_features} with no gradient, got {x.dtype} {x.shape}")
         x = x.contiguous()
         y = x.new_empty((*x.shape[:-1], self.out_features))
-        sizes = x.numel() // self.in_features, self.in_features, self.out_features
-        pointers = x.data_ptr(), self._panels.data_ptr(), y.data_ptr()
-        if self._kernel.call(*pointers, *sizes, self.is_bf16, torch.get_num_threads()):
+        pointers = ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr()
+        if self.kernel.library.linear(*pointers, x.numel() // self.in_features, torch.get_num_threads()):
             raise MemoryError
-        return y if self.bias is None else y.add_(self.bias)
+        return y
 
 
 class OneDnnLinear(nn.Module):
@@ -65,33 +82,25 @@ class OneDnnLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self._packed, self.bias, "none", [], "")
 
 
-@dataclass(frozen=True)
-class LinearPath:
-    """Which linear layers a model runs on, and why a faster kind is not used."""
-
-    name: str
-    reason: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.reason})" if self.reason else self.name
-
-    def pack(self, module: nn.Module) -> None:
+class LinearPath(KernelPath):
+    def pack(self, module: nn.Module, arena: Arena | None = None) -> None:
         """Swaps every plain linear layer below `module`, in place."""
         if self.name == "stock":
             return
+        arena = arena or Arena()
         for name, child in module.named_children():
             # Subclasses are left alone: they have a forward of their own.
             if type(child) in (nn.Linear, Conv1D):
-                setattr(module, name, self._packed(child))
+                setattr(module, name, self._packed(child, arena))
             else:
-                self.pack(child)
+                self.pack(child, arena)
 
-    def _packed(self, layer: nn.Module) -> nn.Module:
+    def _packed(self, layer: nn.Module, arena: Arena) -> nn.Module:
         parameters = {name: value.detach() for name, value in layer.named_parameters()}
         weight = parameters["weight"].T if isinstance(layer, Conv1D) else parameters["weight"]
         kernel = load_native() if self.name == "native" else None
         if isinstance(kernel, NativeKernel):
-            return PanelLinear(weight, parameters.get("bias"), kernel)
+            return PanelLinear(weight, parameters.get("bias"), kernel, arena)
         return OneDnnLinear(weight, parameters.get("bias"))
 
 

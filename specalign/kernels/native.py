@@ -1,11 +1,10 @@
-"""Builds panel_linear.c for this CPU, and caches the library."""
+"""Builds the C kernels for this CPU, and caches the library."""
 
 import ctypes
 import functools
 import os
 import shlex
 import subprocess
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,15 +13,18 @@ import torch
 from specalign.errors import summary
 from specalign.files import digest, hidden_sibling
 
-_SOURCE = Path(__file__).with_name("panel_linear.c")
+_LIBRARY = Path(__file__).with_name("c") / "library.c"
 _INSTRUCTION_SETS = {"AVX512": (16, "-mavx512f"), "AVX2": (8, "-mavx2")}
+
+
+# Each function's numbers of pointer and then of integer arguments, the last of which is the number of threads.
+_SIGNATURES = {"fits_bf16": (1, 2), "pack": (2, 1), "linear": (3, 2), "decoder_layer": (4, 1)}
 
 
 @dataclass(frozen=True)
 class NativeKernel:
-    instruction_set: str
     lanes: int
-    call: Callable[..., int]
+    library: ctypes.CDLL
 
 
 @functools.cache
@@ -32,23 +34,25 @@ def load_native(instruction_set: str | None = None) -> NativeKernel | str:
     if instruction_set not in _INSTRUCTION_SETS:
         return f"the native kernel needs AVX2 or AVX-512, and this CPU reports {instruction_set}"
     lanes, flag = _INSTRUCTION_SETS[instruction_set]
-    command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-shared", "-fPIC", "-fopenmp"]
-    command += [flag, "-mfma", "-ffp-contract=fast"]
     try:
-        call = ctypes.CDLL(str(_build(command))).panel_linear
+        library = build(_LIBRARY, flag, "-mfma", "-ffp-contract=fast")
     except subprocess.CalledProcessError as error:
         return f"the native kernel did not compile: {error.stderr.strip()[:200]}"
     except OSError as error:
         return f"the native kernel needs a C compiler with OpenMP and a writable cache: {summary(error)}"
-    call.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 3 + [ctypes.c_int] * 2
-    return NativeKernel(instruction_set, lanes, call)
+    for name, (num_pointers, num_integers) in _SIGNATURES.items():
+        getattr(library, name).argtypes = [ctypes.c_void_p] * num_pointers + [ctypes.c_int64] * num_integers
+    return NativeKernel(lanes, library)
 
 
-def _build(command: list[str]) -> Path:
+def build(source: Path, *flags: str) -> ctypes.CDLL:
+    """Compiles again only when the command, the source or a header beside it has changed."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-shared", "-fPIC", "-fopenmp", *flags]
+    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specalign"
-    library = cache / f"panel_linear-{digest([command, _SOURCE.read_text()])}.so"
+    library = cache / f"{source.stem}-{digest([command, texts])}.so"
     if not library.exists():
         staging = hidden_sibling(library)
-        subprocess.run([*command, str(_SOURCE), "-o", str(staging)], check=True, capture_output=True, text=True)
+        subprocess.run([*command, str(source), "-o", str(staging), "-lm"], check=True, capture_output=True, text=True)
         staging.replace(library)
-    return library
+    return ctypes.CDLL(str(library))

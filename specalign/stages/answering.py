@@ -10,13 +10,15 @@ from tqdm import tqdm
 from specalign.data.features import write_features
 from specalign.data.journal import Entry
 from specalign.data.prompts import Prompt
-from specalign.decoding.batch import answer_batch
+from specalign.decoding.batch import Request, answer_all
 from specalign.decoding.server import RowRefused, Server
 from specalign.errors import UserError, require
-from specalign.files import digest
+from specalign.files import derive_seed
 from specalign.stages.run import Run
 
 log = logging.getLogger(__name__)
+
+_BATCHES_A_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Caching:
 
 
 def _seed(run: Run, prompt: Prompt) -> int:
-    return int(digest([run.config.seed, prompt.row_id]), 16)
+    return derive_seed(run.config.seed, prompt.row_id)
 
 
 def _room(run: Run, prompt: Prompt) -> int:
@@ -36,39 +38,39 @@ def _room(run: Run, prompt: Prompt) -> int:
 
 
 def answer_locally(run: Run, prompts: Sequence[Prompt], done: set[int], caching: Caching) -> Iterator[list[Entry]]:
-    """The batches, and which of them are cached, are fixed in advance. So neither ranks nor kills change a result."""
     settings, world, target = run.config.generate, run.world, run.target
-    # Longest first, so that a batch too large for memory fails at the start.
     ordered = sorted(prompts, key=lambda prompt: -len(prompt.token_ids))
-    token_bytes = max(target.hidden_size, target.config.hidden_size) * target.placement.dtype.itemsize
-    pending, bytes_left = [], caching.budget_bytes
-    for start in range(0, len(ordered), settings.batch_size):
-        batch, cached = ordered[start : start + settings.batch_size], set()
-        for prompt in batch:
-            if prompt.row_id in caching.row_ids:
-                # As if the answer reached the cap. The constant covers a tensor's entry in its file's header.
-                bytes_left -= len(caching.taps) * ((len(prompt.token_ids) + _room(run, prompt)) * token_bytes + 256)
-                cached |= {prompt.row_id} if bytes_left >= 0 else set()
-        if any(prompt.row_id not in done for prompt in batch):
-            pending.append((batch, cached))
-    own = pending[world.rank :: world.size]
-    total = sum(len(batch) for batch, _ in own) * settings.max_new_tokens
+    cached = _rows_that_fit(run, ordered, caching)
+    # Neither ranks nor kills may change a result. Where a row's neighbours can, they are fixed in advance.
+    if target.is_batch_invariant:
+        streams = [[prompt for prompt in ordered if prompt.row_id not in done][world.rank :: world.size]]
+    else:
+        size = _BATCHES_A_GROUP * settings.batch_size
+        groups = (ordered[start : start + size] for start in range(0, len(ordered), size))
+        streams = [group for group in groups if any(p.row_id not in done for p in group)][world.rank :: world.size]
+    total = sum(map(len, streams)) * settings.max_new_tokens
     bar = {"desc": "generate" if world.size == 1 else "generate (rank 0)", "disable": not world.is_main}
+    options = settings.batch_size, settings.max_new_tokens, run.sampling(settings), run.source.stop_ids
     with tqdm(total=total, unit="token", smoothing=0, mininterval=1, **bar) as progress, target.uneven_passes():
-        for batch, cached in own:
-            answers = answer_batch(
-                target,
-                [prompt.token_ids for prompt in batch],
-                [_seed(run, prompt) for prompt in batch],
-                settings.max_new_tokens,
-                run.sampling(settings),
-                run.source.stop_ids,
-                caching.taps if cached else (),
-                progress.update,
-            )
-            pairs = list(zip(batch, answers, strict=True))
-            write_features(caching.folder, {p.row_id: answer.features for p, answer in pairs if p.row_id in cached})
-            yield [Entry(p.row_id, p.token_ids, answer.token_ids, answer.finish_reason) for p, answer in pairs]
+        for stream in streams:
+            requests = [Request(p.token_ids, _seed(run, p), caching.taps if p.row_id in cached else ()) for p in stream]
+            for index, answer in answer_all(target, requests, *options, progress.update):
+                prompt = stream[index]
+                write_features(caching.folder, prompt.row_id, answer.features)
+                yield [Entry(prompt.row_id, prompt.token_ids, answer.token_ids, answer.finish_reason)]
+
+
+def _rows_that_fit(run: Run, prompts: Sequence[Prompt], caching: Caching) -> set[int]:
+    """Those whose features are kept. Answers are taken to reach the cap, so the choice does not wait for them."""
+    target, bytes_left, cached = run.target, caching.budget_bytes, set()
+    token_bytes = max(target.hidden_size, target.config.hidden_size) * target.placement.dtype.itemsize
+    for prompt in prompts:
+        if prompt.row_id in caching.row_ids:
+            # The constant covers a tensor's entry in its file's header.
+            bytes_left -= len(caching.taps) * ((len(prompt.token_ids) + _room(run, prompt)) * token_bytes + 256)
+            if bytes_left >= 0:
+                cached.add(prompt.row_id)
+    return cached
 
 
 def answer_remotely(run: Run, prompts: Sequence[Prompt], done: set[int]) -> Iterator[list[Entry]]:

@@ -109,7 +109,7 @@ def _recall(composed: DictConfig) -> dict[str, Any]:
 
 def corpus_settings(config: Config) -> dict[str, Any]:
     """The choice of hardware does not travel with a corpus."""
-    local = ("target.device", "target.dtype", "target.linear_kernel", "target.shard")
+    local = ("target.device", "target.dtype", "target.linear_kernel", "target.layer_kernel", "target.shard")
     settings = _flat_settings(config, _CORPUS_SECTIONS)
     return {key: value for key, value in settings.items() if key not in local} | {"seed": config.seed}
 

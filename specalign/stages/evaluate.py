@@ -46,7 +46,8 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         "software": describe_software(),
     }
     # Rank 0's hardware stands for all, so that they agree on whether to measure.
-    inputs = run.world.on_main(lambda: digest([conditions, [p.token_ids for p in prompts], run.placement.linear.name]))
+    kernels = run.placement.linear.name, run.placement.layer_kernel
+    inputs = run.world.on_main(lambda: digest([conditions, [p.token_ids for p in prompts], kernels]))
     earlier = run.world.on_main(lambda: _read_report(run))
     if reuse and earlier and earlier["inputs"] == inputs:
         log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)

@@ -56,7 +56,9 @@ class Run:
             world.size == 1 or ":" not in target.device,
             f"target.device={target.device} would put {world.size} ranks on one card. Use auto.",
         )
-        placement = Placement.choose(self.source, target.device, target.dtype, target.linear_kernel)
+        placement = Placement.choose(
+            self.source, target.device, target.dtype, target.linear_kernel, target.layer_kernel
+        )
         if world.size == 1:
             return placement
         if placement.device.type == "cuda":
@@ -85,6 +87,7 @@ class Run:
             placement.linear,
         )
         target = LanguageModel.load(self.source, placement)
+        log.info("Decoder layers: %s.", target.layer_path)
         release_memory()
         return target
 

@@ -19,6 +19,7 @@ class TargetSettings:
     device: str
     dtype: str
     linear_kernel: str
+    layer_kernel: str
     shard: bool | None
     trust_remote_code: bool
 

@@ -1,6 +1,6 @@
 """Reads a model's weights, with any adapter merged in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,15 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     linear: LinearPath
+    layer_kernel: str  # as requested; what a model can have shows once it is loaded
     sharded_over: World | None = None  # for the target alone
 
     @classmethod
     def choose(
-        cls, source: ModelSource, device: str = "auto", dtype: str = "auto", linear: str = "auto"
+        cls, source: ModelSource, device: str = "auto", dtype: str = "auto", linear: str = "auto", layers: str = "auto"
     ) -> "Placement":
         require_choice("target.dtype", dtype, ["auto", *_DTYPES])
+        require_choice("target.layer_kernel", layers, ["auto", "native", "compiled", "stock"])
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         require_choice("target.device", device, ["cpu", *_cuda_devices()])
@@ -41,10 +43,10 @@ class Placement:
             chosen = torch.float32 if device == "cpu" else stored_dtype(source)
         else:
             chosen = getattr(torch, dtype)
-        return cls(torch.device(device), chosen, choose_linear_path(linear, torch.device(device), chosen))
+        return cls(torch.device(device), chosen, choose_linear_path(linear, torch.device(device), chosen), layers)
 
     def sharded(self, world: World) -> "Placement":
-        return Placement(self.device, self.dtype, LinearPath("stock", "the target is sharded"), world)
+        return replace(self, linear=LinearPath("stock", "the target is sharded"), sharded_over=world)
 
 
 def _cuda_devices() -> list[str]:

@@ -8,15 +8,26 @@ from torch import Tensor
 from specalign.target.architecture import attention_kinds
 
 
-def tree_mask(config: Any, ancestry: Tensor, positions: Tensor, prefix: int, dtype: torch.dtype) -> Any:
-    """The additive [1, 1, nodes, prefix + nodes] mask, or one for each kind of layer where the model mixes them.
+def chain_ancestry(tokens: Tensor) -> Tensor:
+    return tokens.new_ones(len(tokens), len(tokens), dtype=torch.bool).tril()
+
+
+def visible_slots(ancestry: Tensor, prefix: int | Tensor, width: int) -> Tensor:
+    """[queries, width]. A query sees the first `prefix` slots, and those after them that its ancestry names."""
+    offsets, num_nodes = torch.arange(width, device=ancestry.device) - prefix, ancestry.shape[1]
+    return (offsets < 0) | (ancestry[:, offsets.clamp(0, num_nodes - 1)] & (offsets < num_nodes))
+
+
+def tree_mask(
+    config: Any, ancestry: Tensor, positions: Tensor, prefix: int | Tensor, width: int, dtype: torch.dtype
+) -> Any:
+    """The additive [1, 1, nodes, width] mask, or one for each kind of layer where the model mixes them.
 
     ancestry [nodes, nodes] says which nodes each node sees. Windows are measured in positions, not cache slots.
     """
-    visible = torch.cat([ancestry.new_ones(len(ancestry), prefix), ancestry], dim=1)
-    queries = positions[:, None]
-    keys = torch.cat([torch.arange(prefix, device=positions.device), positions])
-    masks = {}
+    visible, masks = visible_slots(ancestry, prefix, width), {}
+    slots, queries = torch.arange(width, device=positions.device), positions[:, None]
+    keys = torch.where(slots < prefix, slots, positions[(slots - prefix).clamp(0, len(positions) - 1)])
     for kind in attention_kinds(config):
         seen = visible
         if kind == "sliding_attention":

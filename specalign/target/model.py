@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,14 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specalign.errors import UserError, require, summary
-from specalign.target.architecture import context_length, decoder_layers, places_by_cache_slot
+from specalign.errors import require
+from specalign.kernels.graphs import Capture, Tensors
+from specalign.kernels.path import KernelPath
+from specalign.target import probes
+from specalign.target.architecture import context_length, decoder_layers
 from specalign.target.cache import KVCache
+from specalign.target.compiled_layers import compile_layers
 from specalign.target.head import LogitTransform
-from specalign.target.loading import Placement, load_weights, rounding_tolerance
-from specalign.target.masks import tree_mask
+from specalign.target.loading import Placement, load_weights
+from specalign.target.masks import chain_ancestry, tree_mask
+from specalign.target.native_layers import fuse_layers
 from specalign.target.sharding import Shards, load_sharded
 from specalign.target.source import ModelSource
+from specalign.target.static_cache import Window, make_cache
+
+log = logging.getLogger(__name__)
 
 FINAL = -1
 """The key, in `Features`, of the state that the head reads. Any other key h is the input of layer h."""
@@ -41,13 +50,14 @@ class LanguageModel:
         self.model, self.source, self.placement = model, source, placement
         self.device = placement.device
         self.shards: Shards | None = None
+        self.layer_path = KernelPath("stock", "as requested")
         self.config = model.config.get_text_config(decoder=True)
         self.context_length = context_length(self.config)
         self.vocab_size: int = model.get_output_embeddings().out_features
         self.hidden_size: int = model.get_output_embeddings().in_features
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
-        self._takes_positions = "position_ids" in arguments
+        self.takes_positions = "position_ids" in arguments
         require(
             self._cache_argument in arguments,
             f"{source.name} has no KV cache that can be rolled back. Recurrent models are not supported.",
@@ -71,16 +81,17 @@ class LanguageModel:
 
     @classmethod
     def for_inference(cls, model: Any, source: ModelSource, placement: Placement) -> "LanguageModel":
-        """Takes over `model`, whose linear layers are packed in place."""
+        """Takes over `model`, whose layers are packed and swapped in place."""
         placement.linear.pack(model)
         wrapped = cls(model, source, placement)
-        wrapped._check_rollback()
+        probes.require_rollback(wrapped)
+        wrapped._choose_layers()
         return wrapped
 
     def __call__(
         self,
         input_ids: Tensor,
-        cache: KVCache | None = None,
+        cache: KVCache | Window | None = None,
         *,
         taps: Sequence[int] = (),
         logits_at: slice = ALL,
@@ -98,7 +109,7 @@ class LanguageModel:
             features[tap] = args[0] if args else kwargs["hidden_states"]
 
         arguments = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
-        if positions is not None and self._takes_positions:
+        if positions is not None and self.takes_positions:
             arguments["position_ids"] = positions
         with ExitStack() as hooks:
             hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(read_final))
@@ -108,11 +119,67 @@ class LanguageModel:
             logits = self.model(input_ids=input_ids, **arguments).logits
         return Pass(logits, {tap: features[tap] for tap in taps})
 
-    def tree_pass(self, tokens: Tensor, ancestry: Tensor, cache: KVCache, taps: Sequence[int] = ()) -> Pass:
-        """One pass over a tree of tokens [nodes], in which node i sees the cache and the nodes `ancestry[i]`."""
-        positions = cache.length + ancestry.sum(-1) - 1
-        mask = tree_mask(self.config, ancestry, positions, cache.length, self.placement.dtype)
-        return self(tokens[None], cache, taps=taps, positions=positions[None], mask=mask)
+    def read(
+        self,
+        tokens: Tensor,
+        cache: KVCache,
+        ancestry: Tensor | None = None,
+        taps: tuple[int, ...] = (),
+        last_only: bool = False,
+    ) -> Pass:
+        """One step over tokens [nodes]: a chain, or a tree in which node i sees the nodes `ancestry[i]`."""
+        logits, *states = cache.step(self._read, tokens, ancestry, taps, last_only)
+        return Pass(logits, dict(zip(taps, states, strict=True)))
+
+    def _read(
+        self, cache: KVCache | Window, tokens: Tensor, ancestry: Tensor | None, taps: tuple[int, ...], last_only: bool
+    ) -> Tensors:
+        layout: dict[str, Any] = {}
+        if ancestry is not None or isinstance(cache, Window):
+            ancestry = chain_ancestry(tokens) if ancestry is None else ancestry
+            start, width = cache.span(len(tokens))
+            positions = start + ancestry.sum(-1) - 1
+            mask = tree_mask(self.config, ancestry, positions, start, width, self.placement.dtype)
+            layout = {"positions": positions[None], "mask": mask}
+        output = self(tokens[None], cache, taps=taps, logits_at=LAST if last_only else ALL, **layout)
+        return output.logits, *(output.features[tap] for tap in taps)
+
+    @functools.cached_property
+    def request_cache(self) -> KVCache:
+        """Serves one request at a time and outlives it, because graphs are captured for its memory."""
+        return make_cache(self.capture)
+
+    @functools.cached_property
+    def capture(self) -> Capture | None:
+        """How steps are captured, if they are. Asking compiles the layers, which only a decoder has use for."""
+        if self.layer_path.name != "compiled":
+            return None
+        log.info("Compiling the layers of %s. The first time takes longest.", self.source.name)
+        capture = compile_layers(self)
+        if not isinstance(capture, str):
+            return capture
+        self._keep_stock_layers(capture)
+        log.warning("Decoder layers of %s: %s.", self.source.name, self.layer_path)
+        return None
+
+    def _choose_layers(self) -> None:
+        requested = self.placement.layer_kernel
+        if requested == "compiled" or (requested == "auto" and self.device.type == "cuda"):
+            self.layer_path = KernelPath("compiled")
+        elif requested != "stock":
+            self.layer_path = KernelPath("native")
+            if obstacle := fuse_layers(self):
+                self._keep_stock_layers(obstacle)
+
+    def _keep_stock_layers(self, obstacle: str) -> None:
+        requested = self.placement.layer_kernel
+        require(requested == "auto", f"target.layer_kernel={requested} cannot run {self.source.name}: {obstacle}.")
+        self.layer_path = KernelPath("stock", obstacle)
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a token's logits have the same bits whatever else is in its pass."""
+        return self.layer_path.name == "native"
 
     def logits(self, final: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """The model's own logits, rebuilt from final states; with `token_ids`, for those tokens alone."""
@@ -124,7 +191,8 @@ class LanguageModel:
         return self.logit_transform(F.linear(final, head.weight, head.bias) if final.requires_grad else head(final))
 
     def tensor(self, token_ids: Sequence[int]) -> Tensor:
-        return torch.tensor(token_ids, dtype=torch.long, device=self.device)
+        # A blocking copy would make the host wait for the device.
+        return torch.tensor(token_ids, dtype=torch.long).to(self.device, non_blocking=True)
 
     @property
     def embedding_weight(self) -> Tensor:
@@ -144,11 +212,11 @@ class LanguageModel:
                 f"The head of {self.source.name} is quantised, and drafters start from it. Quantise only its layers.",
             )
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            own = self(self._probe()[None], taps=[FINAL])
+            own = self(probes.tokens(self)[None], taps=[FINAL])
             raw = self.model.get_output_embeddings()(own.features[FINAL])
         best = min(LogitTransform.candidates(self.config), key=lambda apply: float((apply(raw) - own.logits).norm()))
         require(
-            self._close(best(raw), own.logits),
+            probes.agree(self, best(raw), own.logits),
             f"{self.source.name} changes its logits after the head in a way that specalign cannot rebuild, so no "
             "drafter can be trained with it. Lookup and untrained drafts still work.",
         )
@@ -157,70 +225,8 @@ class LanguageModel:
     @functools.cached_property
     def tree_obstacle(self) -> str | None:
         """Why this model can verify only chains, or None."""
-        if not self._takes_positions or places_by_cache_slot(self.config):
-            return "its attention takes positions from the order of the cache (ALiBi or local attention)"
-        if self._ignores_window():
-            return "its config sets sliding_window, which this architecture does not apply (remove the key)"
-        tokens, cache = self._probe()[:5], KVCache()
-        # Two branches under the root: 0-1 and 0-2-3.
-        ancestry = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], device=self.device).bool()
-        try:
-            with torch.inference_mode():
-                self(tokens[None, :1], cache)
-                branch = self.tree_pass(tokens[1:], ancestry, cache).logits[0, -1]
-                chain = self(tokens[None, [0, 1, 3, 4]]).logits[0, -1]
-        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
-            return f"it does not take a tree's attention mask ({summary(error)})"
-        return None if self._close(branch, chain) else "it does not follow a tree's attention mask"
-
-    @torch.inference_mode()
-    def _ignores_window(self) -> bool:
-        """A converted model may carry a window that its code never reads, and that a tree's mask would apply."""
-        window, tokens = getattr(self.config, "sliding_window", None), self._probe()[None]
-        if not window or window >= self.context_length or getattr(self.config, "layer_types", None):
-            return False
-        usual = self(tokens).logits
-        try:
-            self.config.sliding_window = 1 + (window == 1)
-            return torch.equal(self(tokens).logits, usual)
-        finally:
-            self.config.sliding_window = window
+        return probes.tree_obstacle(self)
 
     @functools.cached_property
     def layers(self) -> nn.ModuleList:
         return decoder_layers(self.model, self.source.name)
-
-    @torch.no_grad()
-    def require_packing(self) -> None:
-        """transformers tells packed rows apart by their positions, but not in every architecture."""
-        tokens = self._probe()[None]
-        packed = self(tokens, positions=self.tensor([0, 1, 2, 3, 0, 1])[None]).logits[:, 4:]
-        require(
-            self._close(packed, self(tokens[:, 4:]).logits),
-            f"{self.source.name} lets packed rows attend to each other. Set train.packing=false.",
-        )
-
-    @torch.inference_mode()
-    def _check_rollback(self) -> None:
-        """Catches state outside the KV cache that the config did not reveal."""
-        tokens, cache = self._probe()[None], KVCache()
-        refusal = f"{self.source.name} cannot roll back a rejected draft, so it is not an attention-only causal model"
-        try:
-            self(torch.cat([tokens[:, :3], tokens[:, :2]], dim=1), cache, logits_at=LAST)
-            cache.keep(3)
-            resumed, whole = self(tokens[:, 3:], cache).logits, self(tokens).logits[:, 3:]
-        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, AssertionError) as error:
-            # Such as a config that calls weights quantised which are not.
-            require(not self.source.is_quantised, f"{self.source.name} does not run as its quantization_config says.")
-            raise UserError(f"{refusal} that specalign can run: {summary(error)}") from error
-        require(whole.isfinite().any(), f"{self.source.name} gives NaN logits. Check its weights, or use float32.")
-        require(self._close(resumed, whole), f"{refusal}.")
-
-    def _probe(self) -> Tensor:
-        return self.tensor([self.vocab_size * eighth // 8 for eighth in range(1, 7)])
-
-    def _close(self, logits: Tensor, expected: Tensor) -> bool:
-        if logits.shape != expected.shape:
-            return False
-        logits, expected = (tensor.float().nan_to_num(neginf=0.0) for tensor in (logits, expected))
-        return bool((logits - expected).norm() <= rounding_tolerance(self.placement.dtype) * expected.norm())

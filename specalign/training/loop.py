@@ -20,8 +20,9 @@ from specalign.drafters.base import DrafterModule, LossContext, Outcome
 from specalign.drafters.registry import Method
 from specalign.errors import UserError
 from specalign.evaluation.metrics import Acceptance, replay_chain
-from specalign.files import digest
+from specalign.files import derive_seed
 from specalign.ranks import ALONE, World
+from specalign.target import probes
 from specalign.target.loading import stored_dtype
 from specalign.target.model import LanguageModel
 from specalign.training.optimiser import Optimiser
@@ -63,7 +64,7 @@ class Trainer:
         self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
         self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
         if self.settings.packing:
-            self.target.require_packing()
+            probes.require_packing(self.target)
             self.module.require_packing()
         for part in self.module.recomputable() if self.settings.gradient_checkpointing else ():
             part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
@@ -81,7 +82,7 @@ class Trainer:
         progress = self.progress
         for step in range(progress.step + 1, schedule.num_steps + 1):
             started, rate = time.perf_counter(), schedule.learning_rate(step)
-            seed = int(digest([schedule.seed, step]), 16)
+            seed = derive_seed(schedule.seed, step)
             torch.manual_seed(seed ^ self.world.rank)
             metrics = self._accumulate([rows[index] for index in schedule.rows(step)], seed)
             norm = self.optimiser.step(rate, math.isfinite(metrics["loss"]))

@@ -13,6 +13,7 @@ from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.settings import Settings
 from specalign.errors import UserError, require
 from specalign.kernels.vocabulary_loss import Projection
+from specalign.target import probes
 from specalign.target.architecture import require_attention_only
 from specalign.target.model import FINAL, NONE, LanguageModel
 from specalign.target.sizes import count_weights, skeleton
@@ -43,7 +44,7 @@ class LoraDraft(DrafterModule):
         return self.draft.layers
 
     def require_packing(self) -> None:
-        self.draft.require_packing()
+        probes.require_packing(self.draft)
 
     def projection(self) -> Projection:
         head = self.draft.model.get_output_embeddings()

@@ -7,18 +7,18 @@ from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.export import BASE_FILE, merged_model
-from specalign.target.cache import KVCache
 from specalign.target.loading import resize_vocabulary
-from specalign.target.model import LAST, NONE, Features, LanguageModel
+from specalign.target.model import NONE, Features, LanguageModel
 from specalign.target.source import ModelSource
 
 
 class DraftModelProposer(Proposer):
     def __init__(self, draft: LanguageModel) -> None:
-        self.draft = draft
+        self.draft, self._cache = draft, draft.request_cache
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
-        self._cache, self._sampler = KVCache(), sampler
+        self._sampler = sampler
+        self._cache.clear()
         if len(prompt) < self.draft.context_length:
             self.draft(self.draft.tensor(prompt)[None], self._cache, logits_at=NONE)
 
@@ -28,7 +28,7 @@ class DraftModelProposer(Proposer):
         unread = self.draft.tensor(sequence[self._cache.length :])
         anchor, steps = unread[-1:], []
         for _ in range(min(shape.depth, self.draft.context_length - len(sequence))):
-            logits = self.draft(unread[None], self._cache, logits_at=LAST).logits[0]
+            logits = self.draft.read(unread, self._cache, last_only=True).logits[0]
             steps.append(self._sampler.draft_token(logits))
             unread = steps[-1][0]
         return Draft.from_steps(anchor, steps)

@@ -11,8 +11,11 @@ from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.eagle.model import Eagle, from_config
 from specalign.drafters.portable import load_for_drafting, read_portable, require_target_shape
+from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
+from specalign.target.masks import chain_ancestry, visible_slots
 from specalign.target.model import Features, LanguageModel
+from specalign.target.static_cache import Window, make_cache
 
 _MAX_BRANCHING = 10
 
@@ -22,56 +25,59 @@ class EagleProposer(Proposer):
 
     def __init__(self, module: Eagle, target: LanguageModel) -> None:
         self.module, self.target, self.taps = module, target, module.taps
-        self._token_ids = module.token_ids
+        self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
-        self._cache, self._sampler, self._num_kept = KVCache(), sampler, 0
+        self._sampler, self._num_kept = sampler, len(prompt) - 1
+        self._cache.clear()
         if len(prompt) > 1:
-            self._catch_up(prompt, features)
+            self._step(self._cache, self.target.tensor(prompt[1:]), self.module.first_state(features), None)
 
     def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
-        state, anchor = self._catch_up(sequence, features), self.target.tensor(sequence[-1:])
-        return self._tree(state, anchor, shape) if shape.is_tree else self._chain(state, anchor, shape.depth)
-
-    def _catch_up(self, sequence: list[int], features: Features) -> Tensor:
-        """Replaces the rows built from guessed states with rows built from the target's real ones."""
+        # The rows built from guessed states give way to rows built from the target's real ones.
         self._cache.keep(self._num_kept)
-        tokens = self.target.tensor(sequence[self._num_kept + 1 :])
-        self._num_kept += len(tokens)
-        slots = torch.arange(self._num_kept, device=tokens.device)
-        positions = slots[-len(tokens) :]
-        return self._step(self.module.first_state(features), tokens, positions, slots <= positions[:, None])[-1:]
+        tokens, self._num_kept = self.target.tensor(sequence[self._num_kept + 1 :]), len(sequence) - 1
+        state, logits = self._cache.step(self._step, tokens, self.module.first_state(features), None)
+        if shape.is_tree:
+            return self._tree(state, logits, tokens[-1:], shape)
+        steps = [self._sampler.draft_token(self._full_logits(logits))]
+        for _ in range(shape.depth - 1):
+            state, logits = self._cache.step(self._step, steps[-1][0], state, None)
+            steps.append(self._sampler.draft_token(self._full_logits(logits)))
+        return Draft.from_steps(tokens[-1:], steps)
 
-    def _step(self, states: Tensor, tokens: Tensor, positions: Tensor, visible: Tensor | None = None) -> Tensor:
+    def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, ancestry: Tensor | None) -> Tensors:
+        """The states and logits of a chain's last row, or of each row of a tree's level.
+
+        ancestry [rows, nodes] covers the newest slots, these rows' own included.
+        """
+        seen = chain_ancestry(tokens) if ancestry is None else ancestry
+        start, width = cache.span(len(tokens))
+        prefix = start + (len(tokens) - seen.shape[1])
+
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            keys, values = self._cache.update(keys, values, 0)
-            return F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+            visible = visible_slots(seen, prefix, width)
+            return F.scaled_dot_product_attention(queries, *cache.update(keys, values, 0), visible, enable_gqa=True)
 
-        return self.module(states[None], tokens[None], positions, attend)[0]
+        states = self.module(states[None], tokens[None], prefix + seen.sum(-1) - 1, attend)[0]
+        states = states[-1:] if ancestry is None else states
+        return states, self.module.logits(states)
 
-    def _chain(self, state: Tensor, anchor: Tensor, depth: int) -> Draft:
-        steps = [self._sampler.draft_token(self._full_logits(state))]
-        for _ in range(depth - 1):
-            state = self._step(state, steps[-1][0], anchor.new_full((1,), self._cache.length))
-            steps.append(self._sampler.draft_token(self._full_logits(state)))
-        return Draft.from_steps(anchor, steps)
-
-    def _full_logits(self, state: Tensor) -> Tensor:
-        logits = self.module.logits(state)
+    def _full_logits(self, logits: Tensor) -> Tensor:
         if self._token_ids is None:
             return logits
         return logits.new_full((1, self.target.vocab_size), -torch.inf).index_copy_(1, self._token_ids, logits)
 
-    def _tree(self, states: Tensor, anchor: Tensor, shape: DraftShape) -> Draft:
+    def _tree(self, states: Tensor, logits: Tensor, anchor: Tensor, shape: DraftShape) -> Draft:
         """Expands the likeliest nodes of each level, then keeps the likeliest of all.
 
         Children are chosen, not sampled, so the tree is verified by sample-and-match and may be pruned freely.
         """
         tokens, parents, scores = anchor, anchor.new_full((1,), -1), torch.zeros(1, device=anchor.device)
         frontier = anchor.new_zeros(1)
-        visible = anchor.new_ones((1, self._num_kept), dtype=torch.bool)
+        visible = anchor.new_ones((1, 0), dtype=torch.bool)
         for level in range(shape.depth):
-            log_q = self.module.logits(states).float().nan_to_num().log_softmax(-1)
+            log_q = logits.float().nan_to_num().log_softmax(-1)
             width = min(_MAX_BRANCHING, shape.num_nodes, log_q.shape[-1])
             best = log_q.topk(width)
             children = best.indices.flatten() if self._token_ids is None else self._token_ids[best.indices.flatten()]
@@ -83,8 +89,7 @@ class EagleProposer(Proposer):
             if level + 1 < shape.depth:
                 rows = expanded // width
                 visible = torch.cat([visible[rows], torch.eye(width, dtype=torch.bool, device=anchor.device)], dim=1)
-                positions = anchor.new_full((width,), self._num_kept + level)
-                states = self._step(states[rows], children[expanded], positions, visible)
+                states, logits = self._cache.step(self._step, children[expanded], states[rows], visible)
         # No child outscores its parent, and a stable sort breaks ties in the parent's favour: the result is connected.
         kept = scores.argsort(descending=True, stable=True)[: shape.num_nodes + 1].sort().values
         renumbered = torch.searchsorted(kept, parents[kept]).masked_fill(kept == 0, -1)

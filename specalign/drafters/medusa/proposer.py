@@ -12,6 +12,7 @@ from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.medusa.model import NUM_RANKS, Medusa
 from specalign.drafters.portable import load_for_drafting, read_portable, require_target_shape
+from specalign.kernels.graphs import Graphs, Tensors
 from specalign.target.model import FINAL, Features, LanguageModel
 
 
@@ -32,7 +33,7 @@ class MedusaProposer(Proposer):
     drafts_trees = True
 
     def __init__(self, module: Medusa, target: LanguageModel) -> None:
-        self.module, self._tensor = module, target.tensor
+        self.module, self._tensor, self._graphs = module, target.tensor, Graphs(target.capture)
         self.max_depth = len(module.blocks)
         self._num_ranks = min(NUM_RANKS, module.config["truncated_vocab_size"])
         self._layouts: dict[DraftShape, tuple[Tensor, Draft]] = {}
@@ -43,11 +44,14 @@ class MedusaProposer(Proposer):
     def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
         if shape not in self._layouts:
             self._layouts[shape] = self._layout(shape)
-        slots, layout = self._layouts[shape]
-        guesses = self.module.logits(features[FINAL][-1:], shape.depth).topk(self._num_ranks).indices.flatten()[slots]
-        if self.module.token_map is not None:
-            guesses = self.module.token_map[guesses]
-        return replace(layout, tokens=torch.cat([self._tensor(sequence[-1:]), guesses]))
+        (guesses,) = self._graphs.run(self._guess, features[FINAL][-1:], shape)
+        return replace(self._layouts[shape][1], tokens=torch.cat([self._tensor(sequence[-1:]), guesses]))
+
+    def _guess(self, final: Tensor, shape: DraftShape) -> Tensors:
+        guesses = (
+            self.module.logits(final, shape.depth).topk(self._num_ranks).indices.flatten()[self._layouts[shape][0]]
+        )
+        return (guesses if self.module.token_map is None else self.module.token_map[guesses],)
 
     def _layout(self, shape: DraftShape) -> tuple[Tensor, Draft]:
         """Each node's place among the heads' guesses, and the draft with its tokens still blank."""

@@ -1,0 +1,84 @@
+/* What Python calls. A function that needs memory returns 0, or 1 when there is none. */
+#include <omp.h>
+#include <stdlib.h>
+
+#include "layer.h"
+
+int fits_bf16(const uint32_t *weight, int64_t count, int64_t num_threads)
+{
+    uint32_t bits = 0;
+#pragma omp parallel for reduction(| : bits) num_threads(num_threads)
+    for (int64_t i = 0; i < count; i++)
+        bits |= weight[i];
+    return !(bits & 0xffff);
+}
+
+/* Fills the panels from fp32 weights [width][depth]. Columns past the width become zeros. */
+void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
+{
+    const int64_t depth = matrix->depth, line_words = matrix->is_bf16 ? LANES : COLUMNS;
+#pragma omp parallel for num_threads(num_threads)
+    for (int64_t column = 0; column < matrix->width; column += COLUMNS) {
+        uint32_t *panel = (uint32_t *)matrix->panels + column / COLUMNS * depth * line_words;
+        memset(panel, 0, depth * line_words * sizeof(uint32_t));
+        for (int64_t c = 0; c < smaller(COLUMNS, matrix->width - column); c++) {
+            const int shift = matrix->is_bf16 && c < LANES ? 16 : 0;
+            uint32_t *lane = panel + c % line_words;
+            for (int64_t k = 0; k < depth; k++)
+                lane[k * line_words] |= weight[(column + c) * depth + k] >> shift;
+        }
+    }
+}
+
+int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int64_t num_threads)
+{
+    float *tiles = malloc(1 + num_rows * matrix->depth * sizeof(float));
+    if (!tiles)
+        return 1;
+#pragma omp parallel num_threads(num_threads)
+    {
+        make_tiles(x, num_rows, matrix->depth, tiles);
+        multiply(matrix, tiles, num_rows, NULL, y);
+    }
+    free(tiles);
+    return 0;
+}
+
+int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y, int64_t num_threads)
+{
+    const int64_t num_rows = pass->batch_size * pass->num_tokens, width = layer->q.depth, inner = layer->up.width;
+    const int64_t attention_width = layer->q.width + 2 * layer->k.width;
+    const int64_t widest = width > inner ? width : inner;
+    const int64_t part = num_rows * (widest > attention_width ? widest : attention_width);
+    const int64_t num_slots = pass->start + pass->num_tokens + 2 * LANES;
+    float *tiles = malloc((3 * part + 2 * num_threads * num_slots) * sizeof(float));
+    if (!tiles)
+        return 1;
+    float *first = tiles + part, *second = first + part;
+    float *q = second, *k = q + num_rows * layer->q.width, *v = k + num_rows * layer->k.width;
+#pragma omp parallel num_threads(num_threads)
+    {
+        float *scores = second + part + 2 * omp_get_thread_num() * num_slots;
+        normalise_rows(x, layer->attention_norm, num_rows, width, layer->epsilon, first);
+        make_tiles(first, num_rows, width, tiles);
+        multiply(&layer->q, tiles, num_rows, NULL, q);
+        multiply(&layer->k, tiles, num_rows, NULL, k);
+        multiply(&layer->v, tiles, num_rows, NULL, v);
+#pragma omp barrier
+        place(layer, pass, q, k, v);
+        attend_all(layer, pass, q, (int32_t *)(scores + num_slots), scores, first);
+        make_tiles(first, num_rows, layer->q.width, tiles);
+        multiply(&layer->o, tiles, num_rows, x, y);
+#pragma omp barrier
+        normalise_rows(y, layer->feed_forward_norm, num_rows, width, layer->epsilon, first);
+        make_tiles(first, num_rows, width, tiles);
+        multiply(&layer->gate, tiles, num_rows, NULL, first);
+        multiply(&layer->up, tiles, num_rows, NULL, second);
+#pragma omp barrier
+        activate(first, second, num_rows * inner);
+        make_tiles(first, num_rows, inner, tiles);
+        multiply(&layer->down, tiles, num_rows, y, y);
+    }
+    free(tiles);
+    return 0;
+}
