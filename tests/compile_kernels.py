@@ -1,4 +1,4 @@
-"""Compiles every variant of the verify kernels for one NVIDIA architecture, with no GPU."""
+"""Compiles every variant of the Triton kernels for one NVIDIA architecture, with no GPU."""
 
 import itertools
 import sys
@@ -7,6 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from specalign.kernels.divergence_triton import divergence_kernel
 from specalign.kernels.verify_triton import block_stats_kernel, residual_kernel, walk_kernel
 
 TYPES = {"inverse_temperature": "fp32"}
@@ -19,13 +20,23 @@ TYPES |= dict.fromkeys(["num_nodes", "vocab", "num_blocks"], "i32")
 SIZES = [{"BLOCKS": 64, "NODES": 8}, {"BLOCKS": 1, "NODES": 1, "num_nodes": 1, "num_blocks": 1}]
 MODES = [(True, False, False), *((False, *flags) for flags in itertools.product([False, True], repeat=2))]
 
+TYPES |= dict.fromkeys(["student", "teacher", "gradient"], "*bf16")
+TYPES |= {"weights": "*fp32", "losses": "*fp32", "labels": "*i64", "ranks": "*i64"}
+
+
+def build(kernel, values, **options):
+    constants = {name: values[name] for name in kernel.arg_names if name in values}
+    signature = {name: "constexpr" if name in constants else TYPES[name] for name in kernel.arg_names}
+    source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", int(sys.argv[1]), 32)
+    compiled = triton.compile(source, target, options)
+    assert compiled.asm["cubin"] and f".target sm_{sys.argv[1]}" in compiled.asm["ptx"]
+
+
 for kernel in (block_stats_kernel, residual_kernel, walk_kernel):
     for sizes, (greedy, truncated, ratio_test) in itertools.product(SIZES, MODES):
         if ratio_test and sizes["NODES"] == 1:
             sizes = {"BLOCKS": 1, "NODES": 2, "num_blocks": 1}
-        values = sizes | {"BLOCK": 2048, "GREEDY": greedy, "TRUNCATED": truncated, "RATIO_TEST": ratio_test}
-        constants = {name: values[name] for name in kernel.arg_names if name in values}
-        signature = {name: "constexpr" if name in constants else TYPES[name] for name in kernel.arg_names}
-        compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", int(sys.argv[1]), 32))
-        assert compiled.asm["cubin"] and f".target sm_{sys.argv[1]}" in compiled.asm["ptx"]
+        build(kernel, sizes | {"BLOCK": 2048, "GREEDY": greedy, "TRUNCATED": truncated, "RATIO_TEST": ratio_test})
     print(kernel.__name__)
+build(divergence_kernel, {"BLOCK": 4096, "NUM_BLOCKS": 32}, num_warps=16)
+print(divergence_kernel.__name__)

@@ -115,7 +115,7 @@ def test_features_and_teacher_logits_are_the_targets_own(zoo, family):
     close = {"atol": 1e-4, "rtol": 1e-4}
     torch.testing.assert_close([features[1], features[3]], list(expected.hidden_states[1:4:2]), **close)
     torch.testing.assert_close(target.logits(features[FINAL]), expected.logits, **close)
-    torch.testing.assert_close(target.logits(features[FINAL], subset), expected.logits[..., subset], **close)
+    torch.testing.assert_close(target.logits_for(subset)(features[FINAL]), expected.logits[..., subset], **close)
     torch.testing.assert_close(target.logits(features[FINAL].requires_grad_()), expected.logits, **close)
 
 

@@ -245,7 +245,7 @@ def test_a_second_writer_is_refused_and_another_name_is_not(base, unbroken, tmp_
             tiny.command(f"run_dir={run}", "stage=generate", "generate.max_new_tokens=3", "overwrite=true")
 
 
-def test_a_job_waits_for_the_corpus_that_another_is_writing(base, unbroken, tmp_path, caplog, batches):
+def test_a_job_waits_for_the_corpus_that_another_is_writing(base, unbroken, tmp_path, caplog, answers):
     lock = Lock(tmp_path / ".corpus.lock")
     assert lock.acquire(write=True)
     with pytest.raises(UserError, match=r"Another command is writing .*corpus"):
@@ -258,7 +258,7 @@ def test_a_job_waits_for_the_corpus_that_another_is_writing(base, unbroken, tmp_
 
     threading.Thread(target=finish_writing).start()
     tiny.command(f"run_dir={tmp_path}", *base, "stage=medusa")
-    assert not batches
+    assert answers.count == 0
     assert_same(tmp_path, unbroken)
 
 

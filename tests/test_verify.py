@@ -12,7 +12,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specalign.decoding.sampling import Sampler, Sampling
-from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, probabilities, trial_fault, verify_reference
+from specalign.kernels.path import KernelPath, triton_obstacle
+from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, fused_agrees, probabilities, verify_reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAMPLINGS = [Sampling(), Sampling(1.0), Sampling(0.6, top_k=5), Sampling(1.4, top_p=0.8)]
@@ -87,21 +88,22 @@ def test_kernels_compile_for(fused, architecture, tmp_path):
     script = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)]
     result = subprocess.run(script, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stdout.split() == ["block_stats_kernel", "residual_kernel", "walk_kernel"]
+    assert result.stdout.split() == ["block_stats_kernel", "residual_kernel", "walk_kernel", "divergence_kernel"]
 
 
-def test_the_fused_kernel_must_pass_a_trial(fused):
-    assert trial_fault(fused, DEVICE) is None
-    assert "did not launch: division" in trial_fault(lambda _: 1 / 0, DEVICE)
-    assert "disagrees" in trial_fault(lambda inputs: fused(replace(inputs, uniforms=None)), DEVICE)
+def test_the_fused_kernel_must_pass_a_trial(fused, monkeypatch):
+    assert triton_obstacle(lambda: fused_agrees(DEVICE)) is None
+    assert "did not launch: division" in triton_obstacle(lambda: 1 / 0)
+    monkeypatch.setattr("specalign.kernels.verify_triton.verify_fused", lambda x: fused(replace(x, uniforms=None)))
+    assert "disagrees" in triton_obstacle(lambda: fused_agrees(DEVICE))
 
 
-@pytest.mark.parametrize("fault", [None, "did not launch: no compiler"])
-def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, fault):
-    monkeypatch.setattr("specalign.kernels.verify.trial_fault", lambda *_: fault)
-    expected = (verify_reference, f"pytorch (the fused kernel {fault})") if fault else (fused, "triton")
+@pytest.mark.parametrize("obstacle", [None, "no compiler"])
+def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, obstacle):
+    monkeypatch.setattr("specalign.kernels.verify.triton_obstacle", lambda _: obstacle)
+    expected = (verify_reference, KernelPath("pytorch", obstacle)) if obstacle else (fused, KernelPath("triton"))
     assert choose_verifier.__wrapped__(torch.device("cuda")) == expected
-    assert "needs CUDA" in choose_verifier(torch.device("cpu"))[1]
+    assert "needs CUDA" in choose_verifier(torch.device("cpu"))[1].reason
 
 
 @pytest.mark.parametrize("drafting", ["argmax", "sampled", "reduced vocabulary"])

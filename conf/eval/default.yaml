@@ -11,3 +11,4 @@ shapes: ["tree:7x3"]
 selection_rows: 8
 max_loaded: 8
 timed: true
+replay: false

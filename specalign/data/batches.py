@@ -38,7 +38,10 @@ class Batch:
 
     def at_labels(self, states: Tensor, back: int = 0) -> Tensor:
         """states [lines, columns, width] -> [labels, width], read `back` positions before each label."""
-        return states[self.label_lines, self.label_columns - self.label_positions.clamp(max=back)]
+        return states[self.before_labels(back)]
+
+    def before_labels(self, back: int) -> tuple[Tensor, Tensor]:
+        return self.label_lines, self.label_columns - self.label_positions.clamp(max=back)
 
     def depth_weights(self, weights: Sequence[float]) -> Tensor:
         """[depths, labels], for a drafter whose guess at depth k (from 0) starts k + 1 positions before the label."""

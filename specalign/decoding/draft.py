@@ -70,3 +70,7 @@ class Proposer(ABC):
         The features cover the tokens that the target has read and kept since the last call, so they end just
         before the anchor.
         """
+
+    def for_replay(self, text: list[int]) -> "Proposer":
+        """One whose greedy drafts along `text` are accepted exactly as these are. Knowing it may make that cheaper."""
+        return self

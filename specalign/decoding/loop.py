@@ -48,13 +48,13 @@ class Decoder:
             )
         self.target, self.proposer, self.clock = target, proposer, clock
         self.shape = shape.at_most(proposer.max_depth) if proposer else NO_DRAFT
-        self.verifier, verifier_name = choose_verifier(target.device)
+        self.verifier, verify_path = choose_verifier(target.device)
         self._cache = target.request_cache
         self._graphs = Graphs(None if self.verifier is verify_reference else target.capture)
         self.kernel_path = {
             "linear": str(target.placement.linear),
             "layers": str(target.layer_path),
-            "verify": verifier_name,
+            "verify": str(verify_path),
         }
 
     @torch.inference_mode()

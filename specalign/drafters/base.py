@@ -59,12 +59,12 @@ class LossContext:
     seed: int = 0  # differs from step to step; for `Batch.uniforms`
 
     def kl_to_target(self, batch: Batch, states: Tensor, weights: Tensor, head: Projection) -> tuple[Tensor, Tensor]:
-        final = batch.at_labels(batch.features[FINAL])
+        final, logits = batch.at_labels(batch.features[FINAL]), self.target.logits_for(head.token_ids)
 
         def teacher(rows: slice) -> Tensor:
             # Autocast is for the student; the teacher keeps the target's own precision.
             with torch.autocast(final.device.type, enabled=False):
-                return self.target.logits(final[rows], head.token_ids)
+                return logits(final[rows])
 
         return chunked_kl(states, weights, batch.labels, head, teacher, self.chunk_size)
 

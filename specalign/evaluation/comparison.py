@@ -1,15 +1,18 @@
 """Measures drafters in the real decoder, beside plain decoding."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+from tqdm import tqdm
 
 from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoded, Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.evaluation.exactness import first_differences
-from specalign.evaluation.figures import figures, gain, without_times
+from specalign.evaluation.figures import estimated_speed, figures, gain, without_times
+from specalign.evaluation.replay import Recording
 from specalign.evaluation.timing import race
 from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
@@ -24,6 +27,7 @@ class Entrant:
     load: Callable[[LanguageModel], Proposer | None]
     shapes: Sequence[DraftShape]  # the first is the chain at which all are compared
     untrained: "Entrant | None" = None  # what it started from
+    is_replayed: bool = False
 
 
 PLAIN = Entrant("plain", "plain", None, lambda _: None, [NO_DRAFT])
@@ -39,6 +43,7 @@ class Workload:
     seed: int
     is_timed: bool = True
     world: World = ALONE
+    replay_batch_size: int = 8
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,18 @@ def compare(
     """One result for plain decoding, and one for each entrant and shape.
 
     At most `max_loaded` drafters are in memory at once, and each such group is timed against its own plain run.
+    Plain decoding is replayed only if every entrant is.
     """
+    live, replayed = ([e for e in entrants if e.is_replayed == is_replayed] for is_replayed in (False, True))
     measurements: list[_Measurement] = []
-    for start in range(0, len(entrants), max_loaded):
-        group = _measure(target, [PLAIN, *entrants[start : start + max_loaded]], workload)
+    for start in range(0, len(live), max_loaded):
+        group = _measure(target, [PLAIN, *live[start : start + max_loaded]], workload)
         measurements += group[1:] if measurements else group
+    measurements += _replay(
+        target, replayed if live else [replace(PLAIN, is_replayed=True), *replayed], workload, max_loaded
+    )
+    places = {entrant: place for place, entrant in enumerate(entrants)}
+    measurements.sort(key=lambda measurement: places.get(measurement.entrant, -1))
     chains = {measurement.entrant: measurement.outputs for measurement in reversed(measurements)}
 
     results: list[dict[str, Any]] = []
@@ -75,10 +87,14 @@ def compare(
             "batch_size": 1,
             "draft_shape": str(measurement.shape),
             "backend": "specalign",
-        } | figures(outputs, measurement.plain, workload.sampling.is_greedy)
-        if not workload.is_timed:
+            "replayed": entrant.is_replayed,
+        }
+        # A replay follows the target's text, so comparing the two would prove nothing.
+        is_compared = workload.sampling.is_greedy and not entrant.is_replayed
+        result |= figures(outputs, measurement.plain, is_compared)
+        if entrant.is_replayed or not workload.is_timed:
             result = without_times(result)
-        if workload.sampling.is_greedy:
+        if is_compared:
             result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
         if not measurement.shape.is_tree:
             by_position[entrant] = result["acceptance_by_position"]
@@ -86,11 +102,11 @@ def compare(
         if entrant.untrained in chains and outputs is chains[entrant]:
             result |= gain(outputs, chains[entrant.untrained])
         results.append(result)
-    return results
+    return [result | estimated_speed(result, results) for result in results]
 
 
-def _measure(target: LanguageModel, entrants: Sequence[Entrant], workload: Workload) -> list[_Measurement]:
-    decoders: dict[tuple[Entrant, DraftShape], Decoder] = {}
+def _decoders(target: LanguageModel, entrants: Sequence[Entrant]) -> dict[tuple[Entrant, DraftShape], Decoder]:
+    decoders = {}
     for entrant in entrants:
         proposer = entrant.load(target)
         release_memory()
@@ -98,6 +114,26 @@ def _measure(target: LanguageModel, entrants: Sequence[Entrant], workload: Workl
             if not shape.is_tree or (proposer and proposer.drafts_trees):
                 decoder = Decoder(target, proposer, shape)
                 decoders[entrant, decoder.shape] = decoder
+    return decoders
+
+
+def _replay(
+    target: LanguageModel, entrants: Sequence[Entrant], workload: Workload, max_loaded: int
+) -> Iterator[_Measurement]:
+    options = workload.max_new_tokens, workload.sampling, workload.stop_ids, workload.replay_batch_size, workload.world
+    recording = Recording(target, workload.prompts, *options)
+    for start in range(0, len(entrants), max_loaded):
+        decoders = _decoders(target, entrants[start : start + max_loaded])
+        recording.include([tap for decoder in decoders.values() if decoder.proposer for tap in decoder.proposer.taps])
+        title, is_hidden = f"replay on {workload.dataset}", not workload.world.is_main
+        for entrant, shape in tqdm(list(decoders), title, unit="drafter", mininterval=1, disable=is_hidden):
+            # Popped, so that this group's drafters are gone before the next group's are loaded.
+            outputs = recording.replay(decoders.pop((entrant, shape)).proposer, shape)
+            yield _Measurement(entrant, shape, outputs, outputs)
+
+
+def _measure(target: LanguageModel, entrants: Sequence[Entrant], workload: Workload) -> list[_Measurement]:
+    decoders = _decoders(target, entrants)
     outputs = race(
         list(decoders.values()),
         workload.prompts,

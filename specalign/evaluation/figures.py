@@ -18,6 +18,8 @@ DEFINITIONS = {
     "tokens_per_second": "measured, prefill and its one token excluded",
     "speedup": "tokens_per_second over plain decoding's: same kernels, same prompts, taking turns in one run",
     "end_to_end_speedup": "the same with the prefill included, the drafter's too",
+    "replayed": "acceptance comes from drafting along one stored pass of the target, and nothing was timed",
+    "estimated_*": "not measured: a timed checkpoint of the same drafter and shape, scaled by accepted length",
     "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
     "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
     "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
@@ -85,6 +87,17 @@ def without_times(result: dict[str, Any]) -> dict[str, Any]:
     ]
     per_prompt = [counts | dict.fromkeys(["prefill_seconds", "decode_seconds"]) for counts in result["per_prompt"]]
     return result | dict.fromkeys([*speeds, "verdict"]) | {"per_prompt": per_prompt}
+
+
+def estimated_speed(result: dict[str, Any], results: Sequence[dict[str, Any]]) -> dict[str, float | None]:
+    """A round costs the same at every checkpoint of a drafter, so speed follows accepted length."""
+    kin = [other for other in results if all(other[key] == result[key] for key in ("name", "method", "draft_shape"))]
+    # The untrained draft may share the name, and be another model.
+    timed = next((other for other in kin if other["speedup"] and other["step"]), None) if result["replayed"] else None
+    return {
+        f"estimated_{key}": timed[key] * result["accepted_length"] / timed["accepted_length"] if timed else None
+        for key in ("tokens_per_second", "speedup")
+    }
 
 
 def gain(outputs: Sequence[Decoded], untrained: Sequence[Decoded]) -> dict[str, Any]:

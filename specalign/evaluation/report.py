@@ -44,9 +44,7 @@ def render(report: dict[str, Any]) -> str:
             _number(result["acceptance_rate"]),
             _estimate(result, "accepted_length"),
             " ".join(map(_number, result["chain_acceptance_by_position"])),
-            _number(result["tokens_per_second"], ".1f"),
-            _estimate(result, "speedup"),
-            result["verdict"] or "",
+            *_speed(result),
         ]
         for result in report["results"]
     ]
@@ -65,6 +63,13 @@ def render(report: dict[str, Any]) -> str:
     return "\n".join([*conditions, "", *table, "", *_notes(report["results"]), advice])
 
 
+def _speed(result: Result) -> list[str]:
+    if result.get("estimated_speedup"):
+        return [f"~{result['estimated_tokens_per_second']:.1f}", f"~{result['estimated_speedup']:.2f}", "estimate"]
+    verdict = "replayed" if result.get("replayed") else result["verdict"] or ""
+    return [_number(result["tokens_per_second"], ".1f"), _estimate(result, "speedup"), verdict]
+
+
 def _notes(results: Sequence[Result]) -> list[str]:
     notes = [
         f"{_label(result)} changes the untrained draft's accepted length by "
@@ -80,7 +85,9 @@ def _notes(results: Sequence[Result]) -> list[str]:
         for result in differing
     ]
     if results[0]["matches_plain"] and not differing:
-        notes.append("Every answer equals plain decoding's, token for token.")
+        notes.append("Every decoded answer equals plain decoding's, token for token.")
+    if any(result.get("estimated_speedup") for result in results):
+        notes.append("~ marks an estimate: that checkpoint's acceptance was replayed, and its speed was not timed.")
     return notes
 
 

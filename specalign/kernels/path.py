@@ -1,6 +1,10 @@
 """No silent fallback: a kernel's name travels with the reason for it."""
 
+import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from specalign.errors import summary
 
 
 @dataclass(frozen=True)
@@ -10,3 +14,13 @@ class KernelPath:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.reason})" if self.reason else self.name
+
+
+def triton_obstacle(agrees_with_reference: Callable[[], bool]) -> str | None:
+    """Triton builds a launcher on first use, which fails on a node without a compiler or with an old driver."""
+    if importlib.util.find_spec("triton") is None:
+        return "the fused kernel needs Triton, which is not installed"
+    try:
+        return None if agrees_with_reference() else "the fused kernel disagrees with the reference on this device"
+    except Exception as error:  # Triton raises its own errors, a compiler's and the driver's
+        return f"the fused kernel did not launch: {summary(error)}"

@@ -8,14 +8,13 @@ root for as long as the picked token is a child.
 """
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from specalign.errors import summary
+from specalign.kernels.path import KernelPath, triton_obstacle
 
 
 @dataclass(frozen=True)
@@ -76,28 +75,22 @@ def _picks(inputs: VerifyInputs) -> Tensor:
 
 
 @functools.cache
-def choose_verifier(device: torch.device) -> tuple[Verifier, str]:
-    """The fastest verifier for the device, and its description."""
+def choose_verifier(device: torch.device) -> tuple[Verifier, KernelPath]:
     if device.type != "cuda":
-        return verify_reference, "pytorch (the fused kernel needs CUDA)"
-    if importlib.util.find_spec("triton") is None:
-        return verify_reference, "pytorch (the fused kernel needs Triton, which is not installed)"
+        return verify_reference, KernelPath("pytorch", "the fused kernel needs CUDA")
+    if obstacle := triton_obstacle(lambda: fused_agrees(device)):
+        return verify_reference, KernelPath("pytorch", obstacle)
     from specalign.kernels.verify_triton import verify_fused
 
-    if fault := trial_fault(verify_fused, device):
-        return verify_reference, f"pytorch (the fused kernel {fault})"
-    return verify_fused, "triton"
+    return verify_fused, KernelPath("triton")
 
 
-def trial_fault(verifier: Verifier, device: torch.device) -> str | None:
-    """Triton builds a launcher on first use, which fails on a node without a compiler or with an old driver."""
+def fused_agrees(device: torch.device) -> bool:
+    from specalign.kernels.verify_triton import verify_fused
+
     generator = torch.Generator().manual_seed(0)
     logits, uniforms = torch.randn(5, 40, generator=generator), torch.rand(3, 2, generator=generator)
     tokens = torch.cat([torch.zeros(1, dtype=torch.long), logits[:2].argmax(-1)])
-    try:
-        greedy = VerifyInputs(logits[:3].to(device), tokens.to(device), torch.arange(-1, 2, device=device))
-        sampled = replace(greedy, temperature=1.0, uniforms=uniforms.to(device), draft_logits=logits[3:].to(device))
-        agrees = all(verifier(case).tolist() == verify_reference(case).tolist() for case in (greedy, sampled))
-    except Exception as error:  # Triton raises its own errors, a compiler's and the driver's
-        return f"did not launch: {summary(error)}"
-    return None if agrees else "disagrees with the reference on this device"
+    greedy = VerifyInputs(logits[:3].to(device), tokens.to(device), torch.arange(-1, 2, device=device))
+    sampled = replace(greedy, temperature=1.0, uniforms=uniforms.to(device), draft_logits=logits[3:].to(device))
+    return all(verify_fused(case).tolist() == verify_reference(case).tolist() for case in (greedy, sampled))

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specalign.kernels.divergence import choose_divergence
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -52,7 +54,7 @@ def chunked_kl(
     if projection.token_ids is not None:
         columns = torch.searchsorted(projection.token_ids, labels).clamp(max=len(projection.token_ids) - 1)
         covered = projection.token_ids[columns] == labels
-    needs_gradient = torch.is_grad_enabled()
+    needs_gradient, (divergence, _) = torch.is_grad_enabled(), choose_divergence(states.device)
     parameters = [parameter for parameter in projection.parameters if parameter.requires_grad]
     gradients = [torch.zeros_like(tensor) for tensor in (states, *parameters)] if needs_gradient else []
     total = torch.zeros((), device=states.device)
@@ -60,22 +62,19 @@ def chunked_kl(
     for start in range(0, states.shape[1], chunk_size):
         rows = slice(start, start + chunk_size)
         with torch.no_grad():
-            log_p = teacher(rows).float().log_softmax(-1).clamp(min=-1e4)
-            p = log_p.exp()
-            entropy = -(p * log_p).sum(-1)
+            teacher_logits = teacher(rows)
         for depth in range(len(states)):
             chunk = states[depth, rows].detach().requires_grad_(needs_gradient)
-            logits = projection.apply(chunk, depth).float()
-            cross_entropy = -(p * logits.log_softmax(-1)).sum(-1)
-            loss = ((cross_entropy - entropy) * weights[depth, rows] * covered[rows]).sum()
+            logits, scales = projection.apply(chunk, depth), weights[depth, rows] * covered[rows]
+            losses, ranks[depth, rows], of_logits = divergence(logits.detach(), teacher_logits, scales, columns[rows])
+            total += losses.sum()
             if needs_gradient:
-                of_chunk, *of_parameters = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
+                of_chunk, *of_parameters = torch.autograd.grad(
+                    logits, [chunk, *parameters], of_logits, allow_unused=True
+                )
                 gradients[0][depth, rows] = of_chunk
                 for gradient, part in zip(gradients[1:], of_parameters, strict=True):
                     if part is not None:
                         gradient += part
-            total += loss.detach()
-            # Written so that NaN logits rank last.
-            ranks[depth, rows] = (~(logits <= logits.gather(1, columns[rows, None]))).sum(-1)
     ranks.masked_fill_(~covered, torch.iinfo(torch.int32).max)
     return (_KnownGradients.apply(total, gradients, states, *parameters) if needs_gradient else total), ranks

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
     # Rank 0's hardware stands for all, so that they agree on whether to measure.
     kernels = run.placement.linear.name, run.placement.layer_kernel
     inputs = run.world.on_main(lambda: digest([conditions, [p.token_ids for p in prompts], kernels]))
-    earlier = run.world.on_main(lambda: _read_report(run))
+    earlier = run.world.on_main(lambda: read_report(run))
     if reuse and earlier and earlier["inputs"] == inputs:
         log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)
         run.show(render(earlier))
@@ -56,7 +57,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
 
     if not drafters:
         log.info("The run has no trained drafter, so only what needs no training is measured.")
-    entrants, finalists = _entrants(run, drafters)
+    entrants, finalists = _entrants(run, drafters, untimed_because is None)
     workload = Workload(
         Path(settings.path).name if settings.path else "held-out",
         [prompt.token_ids for prompt in prompts],
@@ -66,6 +67,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         config.seed,
         untimed_because is None,
         run.world,
+        config.generate.batch_size,
     )
     selection = []
     if validation and workload.is_timed:
@@ -90,7 +92,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         tracker.log_table("results", _TRACKED, results)
 
 
-def _read_report(run: Run) -> dict[str, Any] | None:
+def read_report(run: Run) -> dict[str, Any] | None:
     return read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
 
 
@@ -98,34 +100,38 @@ def _write_report(run: Run, report: dict[str, Any]) -> None:
     """The jobs of a sweep take turns, and each keeps the report before its own."""
     with run.lock("report") as lock:
         lock.acquire(write=True, wait=True)
-        if earlier := _read_report(run):
+        if earlier := read_report(run):
             archived = run.folder / "earlier-reports" / f"report-{digest(earlier)}.json"
             write_json(archived, earlier)
             log.info("The earlier report is kept as %s.", archived)
         write_json(run.report_file, report)
 
 
-def _entrants(run: Run, drafters: dict[str, list[StoredDrafter]]) -> tuple[list[Entrant], list[Entrant]]:
-    """All that is measured, and the part of it that may be recommended: those try every shape."""
-    chain = DraftShape.chain(run.config.eval.chain_length)
+def _entrants(
+    run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool
+) -> tuple[list[Entrant], list[Entrant]]:
+    """All that is measured, and the part of it that may be recommended: those try every shape, and are timed."""
+    chain, replays = DraftShape.chain(run.config.eval.chain_length), run.config.eval.replay
+    finalist = partial(Entrant, is_replayed=replays and not is_timed)
     shapes = [chain, *map(DraftShape.parse, run.config.eval.shapes)]
     if drafters and any(shape.is_tree for shape in shapes) and run.target.tree_obstacle:
         log.warning("Only chains are measured for this target: %s.", run.target.tree_obstacle)
         shapes = [shape for shape in shapes if not shape.is_tree]
-    entrants, untrained = [Entrant("lookup", "lookup", None, LookupProposer, shapes)], {}
+    entrants, untrained = [finalist("lookup", "lookup", None, LookupProposer, shapes)], {}
     if run.draft:
         draft = StoredDrafter.open(run.draft.adapter or run.draft.folder)
-        untrained[run.draft.fingerprint] = Entrant(draft.method, draft.method, 0, draft.load, shapes)
+        untrained[run.draft.fingerprint] = finalist(draft.method, draft.method, 0, draft.load, shapes)
     entrants += untrained.values()
     finalists = list(entrants)
     for checkpoints in drafters.values():
         for stored in checkpoints:
-            is_best = stored is best_checkpoint(checkpoints)
             origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
-            entrants.append(
-                Entrant(stored.name, stored.method, stored.step, stored.load, shapes if is_best else [chain], origin)
-            )
-            finalists += entrants[-1:] if is_best else []
+            identity = stored.name, stored.method, stored.step, stored.load
+            if stored is best_checkpoint(checkpoints):
+                finalists.append(finalist(*identity, shapes, origin))
+                entrants.append(finalists[-1])
+            else:
+                entrants.append(Entrant(*identity, [chain], origin, replays))
     return entrants, finalists
 
 

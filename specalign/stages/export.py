@@ -5,8 +5,9 @@ import logging
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import MANIFEST, StoredDrafter, write_manifest
 from specalign.errors import require
-from specalign.evaluation.report import FORMAT_VERSION, fastest
-from specalign.files import read_versioned, staged_folder
+from specalign.evaluation.report import fastest
+from specalign.files import staged_folder
+from specalign.stages.evaluate import read_report
 from specalign.stages.run import Run
 from specalign.training.checkpoints import best_checkpoint
 
@@ -51,7 +52,7 @@ def _export(run: Run, name: str, checkpoints: list[StoredDrafter]) -> None:
 
 def _chosen_shape(run: Run, checkpoint: StoredDrafter) -> str | None:
     """The shape in which this checkpoint was fastest on the validation rows, if it has been timed."""
-    report = read_versioned(run.report_file, FORMAT_VERSION) if run.report_file.exists() else None
+    report = read_report(run)
     if not report or checkpoint.manifest not in report["checkpoints"]:
         return None
     timed = [r for r in report["validation_results"] if (r["name"], r["step"]) == (checkpoint.name, checkpoint.step)]

@@ -98,10 +98,15 @@ class EvalSettings(SamplingSettings):
     selection_rows: int
     max_loaded: int
     timed: bool
+    replay: bool
 
     def check(self, section: str) -> None:
         super().check(section)
         require_positive(section, self, "max_rows", "chain_length", "selection_rows", "max_loaded")
+        require(
+            not (self.replay and self.temperature),
+            f"{section}.replay needs {section}.temperature=0: a sampled answer depends on who drafts it.",
+        )
         for shape in self.shapes:
             DraftShape.parse(shape)
 

@@ -18,6 +18,7 @@ from specalign.drafters.registry import get_method
 from specalign.drafters.stored import RESUME
 from specalign.errors import require
 from specalign.evaluation.machine import describe_software
+from specalign.kernels.divergence import choose_divergence
 from specalign.stages.generate import Generate
 from specalign.stages.run import Run, describe_changes
 from specalign.target.model import FINAL
@@ -147,8 +148,8 @@ class Train:
 
     def _announce(self, trainer: Trainer, schedule: Schedule, rows: RowTable, num_weights: int) -> None:
         log.info(
-            "%s: %d steps over %d rows (%d answer tokens), %s trained weights; strategy %s, %s. The target's hidden "
-            "states are cached for %d rows, and recomputed for the rest.",
+            "%s: %d steps over %d rows (%d answer tokens), %s trained weights; strategy %s, %s; loss kernel: %s. The "
+            "target's hidden states are cached for %d rows, and recomputed for the rest.",
             self.name,
             schedule.num_steps,
             len(rows),
@@ -156,6 +157,7 @@ class Train:
             f"{num_weights:,}",
             trainer.optimiser.description,
             "bf16 with fp32 master weights" if trainer.uses_bf16 else "fp32",
+            choose_divergence(trainer.target.device)[1],
             sum(trainer.features.has(row_id, [FINAL, *self.taps]) for row_id in rows.row_ids()),
         )
         if (idle := self.run.world.size - trainer.settings.rows_per_step) > 0:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.fx.experimental import _config as shape_config
 
 from specalign.errors import summary
 from specalign.kernels.graphs import Capture, choose_capture
@@ -62,5 +61,6 @@ def _forward(
 
     # Every model in the process compiles the same function, a few times each, and the usual limit is eight.
     # Sizes that happen to be equal now, such as the window's and a head's, must not be taken to stay so.
-    with torch._dynamo.config.patch(cache_size_limit=256), shape_config.patch(use_duck_shape=False):
+    shapes: Any = torch.fx.experimental._config
+    with torch._dynamo.config.patch(cache_size_limit=256), shapes.patch(use_duck_shape=False):
         return compiled(layer, [own(value) for value in args], {key: own(value) for key, value in kwargs.items()})

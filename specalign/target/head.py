@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -25,3 +25,9 @@ class LogitTransform:
         soft_cap = getattr(config, "final_logit_softcapping", None)
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return [cls(scale, soft_cap), cls(1.0, soft_cap)]
+
+
+def reduce_head(head: Any, token_ids: Tensor) -> nn.Module:
+    reduced = nn.Linear(head.in_features, len(token_ids), bias=head.bias is not None, device="meta")
+    reduced.load_state_dict({name: getattr(head, name)[token_ids] for name in reduced.state_dict()}, assign=True)
+    return nn.Sequential(reduced).requires_grad_(False)

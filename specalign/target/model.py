@@ -3,7 +3,7 @@
 import functools
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ from specalign.target import probes
 from specalign.target.architecture import context_length, decoder_layers
 from specalign.target.cache import KVCache
 from specalign.target.compiled_layers import compile_layers
-from specalign.target.head import LogitTransform
+from specalign.target.head import LogitTransform, reduce_head
 from specalign.target.loading import Placement, load_weights
 from specalign.target.masks import chain_ancestry, tree_mask
 from specalign.target.native_layers import fuse_layers
@@ -50,6 +50,7 @@ class LanguageModel:
         self.model, self.source, self.placement = model, source, placement
         self.device = placement.device
         self.shards: Shards | None = None
+        self._reduced_head: tuple[Tensor, nn.Module] | None = None
         self.layer_path = KernelPath("stock", "as requested")
         self.config = model.config.get_text_config(decoder=True)
         self.context_length = context_length(self.config)
@@ -181,14 +182,21 @@ class LanguageModel:
         """Whether a token's logits have the same bits whatever else is in its pass."""
         return self.layer_path.name == "native"
 
-    def logits(self, final: Tensor, token_ids: Tensor | None = None) -> Tensor:
-        """The model's own logits, rebuilt from final states; with `token_ids`, for those tokens alone."""
+    def logits(self, final: Tensor) -> Tensor:
+        """The model's own logits, rebuilt from final states."""
         head, final = self.model.get_output_embeddings(), final.to(self.placement.dtype)
-        if token_ids is not None:
-            bias = None if head.bias is None else head.bias[token_ids]
-            return self.logit_transform(F.linear(final, head.weight[token_ids], bias))
         # A packed head has no backward pass.
         return self.logit_transform(F.linear(final, head.weight, head.bias) if final.requires_grad else head(final))
+
+    def logits_for(self, token_ids: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`logits` for these tokens alone, with no gradient. Their rows of the head are kept for the next call."""
+        if token_ids is None:
+            return self.logits
+        if self._reduced_head is None or not torch.equal(self._reduced_head[0], token_ids):
+            self._reduced_head = token_ids, reduce_head(self.model.get_output_embeddings(), token_ids)
+            self.placement.linear.pack(self._reduced_head[1])
+        head = self._reduced_head[1]
+        return lambda final: self.logit_transform(head(final.to(self.placement.dtype)))
 
     def tensor(self, token_ids: Sequence[int]) -> Tensor:
         # A blocking copy would make the host wait for the device.

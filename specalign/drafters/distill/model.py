@@ -1,10 +1,12 @@
 """The draft model with a LoRA adapter."""
 
+import functools
 import logging
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -32,6 +34,9 @@ class LoraDraft(DrafterModule):
         self.max_length = self.draft.context_length
         self._transform = self.draft.logit_transform
         self.adapted = get_peft_model(model, _lora_config(settings, model, self.alignment.added))
+        for layer in self.draft.layers.modules():
+            if isinstance(layer, lora.Linear):
+                layer.forward = functools.partial(_lora_forward, layer)
 
     def train(self, mode: bool = True) -> "LoraDraft":
         # The draft's own dropout stays off, so it trains on the logits that it will draft with.
@@ -49,6 +54,13 @@ class LoraDraft(DrafterModule):
     def projection(self) -> Projection:
         head = self.draft.model.get_output_embeddings()
         return Projection(lambda states, _: self._transform(head(states)), list(head.parameters()))
+
+
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's result, but scaled at the adapter's rank and added within the product, not in passes of their own."""
+    y, down, up = layer.base_layer(x), layer.lora_A["default"], layer.lora_B["default"].weight
+    narrow = down(x.to(up.dtype)).flatten(0, -2) * layer.scaling["default"]
+    return torch.addmm(y.flatten(0, -2).to(narrow.dtype), narrow, up.T).view_as(y).to(y.dtype)
 
 
 def _lora_config(settings: Settings, model: nn.Module, added: list[int]) -> Any:

@@ -33,6 +33,28 @@ class DraftModelProposer(Proposer):
             unread = steps[-1][0]
         return Draft.from_steps(anchor, steps)
 
+    def for_replay(self, text: list[int]) -> Proposer:
+        return _Foresight(self.draft, text)
+
+
+class _Foresight(Proposer):
+    """Until its first miss a draft has read the true tokens, so one pass over them gives every guess that counts."""
+
+    def __init__(self, draft: LanguageModel, text: list[int]) -> None:
+        self._draft, self._text = draft, text[: draft.context_length]
+
+    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+        self._guesses = list(prompt)
+        if len(prompt) < len(self._text):
+            tokens = self._draft.tensor(self._text[:-1])[None]
+            self._guesses += self._draft(tokens, logits_at=slice(len(prompt) - 1, None)).logits[0].argmax(-1).tolist()
+
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+        depth = max(0, min(shape.depth, self._draft.context_length - len(sequence)))
+        guesses = self._guesses[len(sequence) : len(sequence) + depth]
+        # Past a stop token there is nothing to guess, but the live draft is as deep as ever.
+        return Draft.chain(self._draft.tensor(sequence[-1:] + guesses + [0] * (depth - len(guesses))))
+
 
 def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
     placement, trusted = target.placement, target.source.trust_remote_code

@@ -21,6 +21,8 @@ from specalign.target.source import ModelSource
 
 # Queries, keys and values, each [batch, heads, rows, head size] -> the attended values, shaped as the queries.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# The lines and rows whose output is read. The others only give keys and values, and skip the feed-forward.
+Places = tuple[Tensor, ...]
 
 
 class Attention(nn.Module):
@@ -83,9 +85,14 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(width, eps)
         self.mlp = FeedForward(width, config["intermediate_size"])
 
-    def forward(self, residual: Tensor, attention_input: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(
+        self, residual: Tensor, attention_input: Tensor, positions: Tensor, attend: Attend, wanted: Places | None
+    ) -> Tensor:
         states = residual + self.self_attn(attention_input, positions, attend)
-        return states + self.mlp(self.post_attention_layernorm(states))
+        if wanted is None:
+            return states + self.mlp(self.post_attention_layernorm(states))
+        change = self.mlp(self.post_attention_layernorm(states[wanted]))
+        return states.index_put(wanted, states[wanted] + change)
 
 
 class Eagle(DrafterModule):
@@ -144,10 +151,12 @@ class Eagle3(Eagle):
     def first_state(self, features: Features) -> Tensor:
         return self._fuse([features[tap] for tap in self.taps])
 
-    def forward(self, states: Tensor, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(
+        self, states: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Places | None = None
+    ) -> Tensor:
         layer = self.midlayer
         joined = torch.cat([layer.input_layernorm(self._embed(tokens, states)), layer.hidden_norm(states)], dim=-1)
-        return layer(states, joined, positions, attend)
+        return layer(states, joined, positions, attend, wanted)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.lm_head(self.norm(states))
@@ -176,9 +185,11 @@ class Eagle1(Eagle):
     def first_state(self, features: Features) -> Tensor:
         return features[FINAL]
 
-    def forward(self, states: Tensor, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(
+        self, states: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Places | None = None
+    ) -> Tensor:
         fused = self._fuse([self._embed(tokens, states), states])
-        return self.layers[0](fused, fused, positions, attend)
+        return self.layers[0](fused, fused, positions, attend, wanted)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.target.logits(states)

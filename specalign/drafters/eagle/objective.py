@@ -20,10 +20,14 @@ def unroll(module: Eagle, states: Tensor, batch: Batch, num_steps: int) -> list[
     first_row = max(0, int(batch.label_columns.min()) - num_steps)
     attend, outputs, ids = UnrolledAttention(batch.positions), [], batch.input_ids
     rows = torch.arange(ids.shape[1], device=ids.device)
+    is_read = torch.zeros_like(ids, dtype=torch.bool)
+    for back in range(1, num_steps + 1):
+        is_read[batch.before_labels(back)] = True
     for step in range(num_steps):
+        wanted = is_read[:, rows].nonzero(as_tuple=True)
         positions = rows if batch.positions is None else batch.positions[:, rows]
         # A row reads a token from beyond its own text only if its guess lies past the end and has no label.
-        states = module(states, ids.roll(-step - 1, dims=1)[:, rows], positions + step, attend)
+        states = module(states, ids.roll(-step - 1, dims=1)[:, rows], positions + step, attend, wanted)
         if step == 0:
             states, rows = states[:, first_row:], rows[first_row:]
         outputs.append(F.pad(states, (0, 0, first_row, 0)))

@@ -56,8 +56,8 @@ class EagleProposer(Proposer):
         prefix = start + (len(tokens) - seen.shape[1])
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            visible = visible_slots(seen, prefix, width)
-            return F.scaled_dot_product_attention(queries, *cache.update(keys, values, 0), visible, enable_gqa=True)
+            (keys, values), visible = cache.update(keys, values, 0), visible_slots(seen, prefix, width)
+            return F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
 
         states = self.module(states[None], tokens[None], prefix + seen.sum(-1) - 1, attend)[0]
         states = states[-1:] if ancestry is None else states

@@ -47,13 +47,9 @@ static float exponentiate(float *scores, int64_t count, float scale)
 {
     floats peaks = (floats){0} - INFINITY, total = {0};
     *(floats *)(scores + count) = peaks;
-    for (int64_t i = 0; i < count; i += LANES) {
-        const floats some = *(floats *)(scores + i);
-        peaks = select_lanes((words)(some > peaks), some, peaks);
-    }
-    float peak = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++)
-        peak = peaks[lane] > peak ? peaks[lane] : peak;
+    for (int64_t i = 0; i < count; i += LANES)
+        peaks = larger(*(floats *)(scores + i), peaks);
+    const float peak = largest_lane(peaks);
     for (int64_t i = 0; i < count; i += LANES)
         total += *(floats *)(scores + i) = exp_negative((*(floats *)(scores + i) - peak) * scale);
     return sum_lanes(total);

@@ -2,6 +2,7 @@
 #include <omp.h>
 #include <stdlib.h>
 
+#include "divergence.h"
 #include "layer.h"
 
 int fits_bf16(const uint32_t *weight, int64_t count, int64_t num_threads)
@@ -42,6 +43,15 @@ int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int
     }
     free(tiles);
     return 0;
+}
+
+void divergence(const float *student, const float *teacher, const float *weights, const int64_t *labels, float *losses,
+                int64_t *ranks, float *gradient, int64_t num_rows, int64_t size, int64_t num_threads)
+{
+#pragma omp parallel for schedule(guided) num_threads(num_threads)
+    for (int64_t row = 0; row < num_rows; row++)
+        losses[row] = row_divergence(student + row * size, teacher + row * size, size, weights[row], labels[row],
+                                     gradient + row * size, ranks + row);
 }
 
 int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y, int64_t num_threads)

@@ -47,6 +47,16 @@ INLINE float sum_lanes(floats values)
     return sum;
 }
 
+INLINE floats larger(floats first, floats second) { return select_lanes((words)(first > second), first, second); }
+
+INLINE float largest_lane(floats values)
+{
+    float largest = values[0];
+    for (int lane = 1; lane < LANES; lane++)
+        largest = values[lane] > largest ? values[lane] : largest;
+    return largest;
+}
+
 /* e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is 0 below -60, so no product of it is a slow denormal. */
 INLINE floats exp_negative(floats x)
 {

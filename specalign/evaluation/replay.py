@@ -1,0 +1,81 @@
+"""Greedy acceptance with no target pass for each drafter: the target's text is the same whoever drafts."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+from specalign.decoding.batch import Answer, Request, answer_all
+from specalign.decoding.draft import Proposer, tree_depth
+from specalign.decoding.loop import Decoded, Round
+from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.shapes import DraftShape
+from specalign.ranks import World
+from specalign.target.model import Features, LanguageModel
+
+
+class Recording:
+    """The target's answers to this rank's prompts, with the features that drafters have asked for so far."""
+
+    def __init__(
+        self,
+        target: LanguageModel,
+        prompts: Sequence[list[int]],
+        max_new_tokens: int,
+        sampling: Sampling,
+        stop_ids: Collection[int],
+        batch_size: int,
+        world: World,
+    ) -> None:
+        self._target, self._world, self._sampling, self._max_new_tokens = target, world, sampling, max_new_tokens
+        self._options = batch_size, max_new_tokens, sampling, stop_ids
+        self._prompts = dict(list(enumerate(prompts))[world.rank :: world.size])
+        self._answers: dict[int, Answer] = {}
+        self._taps: set[int] | None = None
+
+    def include(self, taps: Collection[int]) -> None:
+        """The target answers again only if a tap is new."""
+        if self._taps is None or not self._taps.issuperset(taps):
+            self._taps = {*(self._taps or ()), *taps}
+            indices, requests = list(self._prompts), [Request(p, 0, sorted(self._taps)) for p in self._prompts.values()]
+            with self._target.uneven_passes():
+                answers = answer_all(self._target, requests, *self._options)
+                self._answers = {indices[index]: answer for index, answer in answers}
+
+    def replay(self, proposer: Proposer | None, shape: DraftShape) -> list[Decoded]:
+        """What the live decoder gives for every prompt, but with no times."""
+        own = {}
+        for index, answer in self._answers.items():
+            rounds = self._rounds(self._prompts[index], answer, proposer, shape)
+            own[index] = Decoded(answer.token_ids, answer.finish_reason, rounds, 0.0, 0.0)
+        outputs = {index: decoded for part in self._world.gather(own) for index, decoded in part.items()}
+        return [outputs[index] for index in range(len(outputs))]
+
+    @torch.inference_mode()
+    def _rounds(self, prompt: list[int], answer: Answer, proposer: Proposer | None, shape: DraftShape) -> list[Round]:
+        target, text = self._target, prompt + answer.token_ids
+        if proposer is None:
+            return [Round(0, 0, 1)] * (len(answer.token_ids) - 1)
+
+        def features(start: int, stop: int) -> Features:
+            return {tap: answer.features[tap][start:stop].to(target.device) for tap in drafter.taps}
+
+        drafter, end = proposer.for_replay(text), min(len(prompt) + self._max_new_tokens, target.context_length)
+        drafter.start(prompt, features(0, len(prompt) - 1), Sampler(self._sampling, target.device))
+        rounds, before, length = [], len(prompt), len(prompt) + 1
+        while length < len(text):
+            tokens, parents = [text[length - 1]], [-1]
+            if (room := shape.at_most(end - length - 1)).depth:
+                draft = drafter.propose(text[:length], features(before - 1, length - 1), room)
+                tokens, parents = torch.stack([draft.tokens, draft.parents]).tolist()
+            accepted = _count_accepted(tokens, parents, text[length:])
+            rounds.append(Round(tree_depth(parents), accepted, min(accepted + 1, len(text) - length)))
+            before, length = length, length + rounds[-1].emitted
+        return rounds
+
+
+def _count_accepted(tokens: list[int], parents: list[int], truth: list[int]) -> int:
+    tip = accepted = 0
+    for node in range(1, len(tokens)):
+        if parents[node] == tip and truth[accepted : accepted + 1] == [tokens[node]]:
+            tip, accepted = node, accepted + 1
+    return accepted
