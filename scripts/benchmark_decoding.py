@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from benchmarking import bandwidth, print_table, weights_read
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.generation import BaseStreamer
@@ -21,9 +22,9 @@ from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.machine import describe_hardware, describe_software
 from specalign.evaluation.metrics import bootstrap
-from specalign.target.loading import Placement
+from specalign.evaluation.timing import without_captures
+from specalign.target.loading import Placement, stored_dtype
 from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource, locate
 
@@ -55,7 +56,7 @@ def run_transformers(model: Any, assistant: Any, prompt: list[int], length: int)
 def run_specalign(decoder: Decoder, prompt: list[int], length: int) -> Timed:
     source = decoder.target.source
     sampling = Sampling(repetition_penalty=default_repetition_penalty(source))
-    decoded = decoder.decode(prompt, length, sampling, source.stop_ids)
+    decoded = without_captures(partial(decoder.decode, prompt, length, sampling, source.stop_ids))
     return decoded.token_ids, len(decoded.token_ids) - 1, len(decoded.rounds), decoded.decode_seconds
 
 
@@ -64,20 +65,20 @@ def main() -> None:
     parser.add_argument("--prompts", required=True, help="a file of prompts, such as MT-Bench's question.jsonl")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--num-prompts", type=int, default=16)
+    parser.add_argument("--num-prompts", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--chain", type=int, default=3)
+    parser.add_argument("--chains", type=int, nargs="+", default=[3, 5])
     args = parser.parse_args()
 
     source, draft = ModelSource.find(args.target), locate(args.draft)
     target = LanguageModel.load(source, Placement.choose(source))
     encoded = encode_prompts(args.prompts, read_conversations(args.prompts), source.tokenizer, target.context_length)
     prompts = [prompt.token_ids for prompt in spread_over_categories(encoded, args.num_prompts)]
-    speculative = Decoder(target, StoredDrafter.open(draft).load(target), DraftShape.chain(args.chain))
-    contenders: dict[str, Callable[[list[int], int], Timed]] = {
-        "specalign, plain": partial(run_specalign, Decoder(target)),
-        f"specalign, chain of {args.chain}": partial(run_specalign, speculative),
-    }
+    plain, proposer = Decoder(target), StoredDrafter.open(draft).load(target)
+    contenders: dict[str, Callable[[list[int], int], Timed]] = {"specalign, plain": partial(run_specalign, plain)}
+    for length in args.chains:
+        decoder = Decoder(target, proposer, DraftShape.chain(length))
+        contenders[f"specalign, chain of {length}"] = partial(run_specalign, decoder)
     for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         model, assistant = (
             AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(target.device)
@@ -90,13 +91,12 @@ def main() -> None:
     runs: dict[str, list[Timed]] = {name: [] for name in names}
     for run in contenders.values():
         run(prompts[0][-8:], 8)
+    bandwidths, table = [], []
     for index, prompt in enumerate(tqdm(prompts, unit="prompt")):
         for name in np.roll(names, index).tolist():
+            bandwidths.append(bandwidth(target.device))
             runs[name].append(contenders[name](prompt, args.max_new_tokens))
 
-    print(describe_hardware(target.device), describe_software(), speculative.kernel_path, sep="\n")
-    print("| decoder | tokens/s | against our plain [95%] | accepted length | answers equal to transformers fp32 |")
-    print("|---|--:|--:|--:|--:|")
     _, plain_tokens, _, plain_seconds = zip(*runs[names[0]], strict=True)
     expected = [answer for answer, *_ in runs["transformers fp32, plain"]]
     for name in names:
@@ -105,7 +105,15 @@ def main() -> None:
         bounds = f" [{interval[0]:.2f}, {interval[1]:.2f}]" if interval else ""
         equal = sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True))
         speed, length = sum(tokens) / sum(seconds), sum(tokens) / sum(passes)
-        print(f"| {name} | {speed:.1f} | {ratio:.2f}{bounds} | {length:.2f} | {equal} of {len(prompts)} |")
+        table.append([name, f"{speed:.1f}", f"{ratio:.2f}{bounds}", f"{length:.2f}", f"{equal} of {len(prompts)}"])
+    header = ["decoder", "tokens/s", "against our plain [95%]", "accepted length", "answers equal to transformers fp32"]
+    print_table(target.device, header, table)
+    num_bytes, rate = weights_read(target) * stored_dtype(source).itemsize, np.mean(bandwidths)
+    share = sum(plain_tokens) / sum(plain_seconds) * num_bytes / rate
+    print(plain.kernel_path)
+    print(
+        f"Limit for plain decoding: {rate / num_bytes:.1f} tokens/s, at {rate / 1e9:.1f} GB/s. Ours is at {share:.0%}."
+    )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ target:
 draft:
   model: HuggingFaceTB/SmolLM2-135M
 generate:
-  max_new_tokens: 72
+  max_new_tokens: 64
 train:
   num_checkpoints: 1
 medusa:
@@ -20,3 +20,5 @@ eval:
   max_rows: 16
   max_new_tokens: 40
   selection_rows: 3
+  # Two cores verify four tokens for little more than the price of one, but not eight.
+  shapes: ["tree:3x2"]
