@@ -1,6 +1,6 @@
 """Distillation against a plain transformers and peft loop with a live teacher, on a CPU.
 
-The rows, the adapter and the loss are the same.
+The rows, the adapter and the loss are the same. The plain loop computes logits at every position, as is usual.
 
 python scripts/benchmark_distillation.py runs/default    # a run with a corpus and a draft model
 """
@@ -29,6 +29,7 @@ from specalign.training.loop import Trainer
 from specalign.training.optimiser import BETAS
 from specalign.training.schedule import Schedule
 
+CACHED = "specalign, states cached by generate"
 Work = Callable[[], list[float]]
 
 
@@ -84,21 +85,22 @@ def main() -> None:
     args = parser.parse_args()
 
     options = args.run_dir, args.steps
-    results, flops = share_machine(
+    results = share_machine(
         {
             "transformers and peft": partial(with_transformers, *options),
-            "specalign, states cached by generate": partial(with_specalign, *options, True),
+            CACHED: partial(with_specalign, *options, True),
             "specalign, states recomputed": partial(with_specalign, *options, False),
         }
     )
     run, rows, schedule = open_run(*options)
     trained = [rows[index] for number in range(1, args.steps + 1) for index in schedule.rows(number)]
     num_labels, plain = sum(sum(row.loss_mask) for row in trained), results["transformers and peft"][1]
-    table = [
-        [name, f"{num_labels / seconds:.1f}", f"{plain / seconds:.2f}", f"{losses[0]:.4f}", f"{losses[-1]:.4f}"]
-        for name, (losses, seconds) in results.items()
-    ]
-    print_table(torch.device("cpu"), ["", "answer tokens/s", "against plain", "first loss", "last loss"], table)
+    table, flops = [], results[CACHED].flops
+    for name, finish in results.items():
+        speeds = f"{num_labels / finish.seconds:.1f}", f"{plain / finish.seconds:.2f}"
+        table.append([name, finish.machine, *speeds, f"{finish.result[0]:.4f}", f"{finish.result[-1]:.4f}"])
+    header = ["", "the machine", "answer tokens/s", "against plain", "first loss", "last loss"]
+    print_table(torch.device("cpu"), header, table)
     # The draft's frozen weights are multiplied once forward and once backward, and the teacher's head once.
     target, draft = count_weights(run.source), count_weights(run.draft)
     operations = 4 * draft.layers * sum(len(row.input_ids) - 1 for row in trained)

@@ -86,16 +86,15 @@ def main() -> None:
             setups[f"transformers, batch {size}"] = partial(
                 with_transformers, args.target, prompts, args.max_new_tokens, size
             )
-        results, flops = share_machine(setups)
+        results = share_machine(setups)
 
-    ours, table = results["specalign"][0], []
-    speeds = {name: sum(map(len, answers)) / seconds for name, (answers, seconds) in results.items()}
-    for name, (answers, _) in results.items():
-        equal = sum(a == b for a, b in zip(answers, ours, strict=True))
-        table.append(
-            [name, f"{speeds[name]:.1f}", f"{speeds['specalign'] / speeds[name]:.2f}", f"{equal} of {len(ours)}"]
-        )
-    print_table(torch.device("cpu"), ["", "answer tokens/s", "specalign's lead", "answers equal to specalign's"], table)
+    (ours, _, flops), table = results["specalign"], []
+    speeds = {name: sum(map(len, answers)) / seconds for name, (answers, seconds, _) in results.items()}
+    for name, finish in results.items():
+        equal = f"{sum(a == b for a, b in zip(finish.result, ours, strict=True))} of {len(ours)}"
+        table.append([name, finish.machine, f"{speeds[name]:.1f}", f"{speeds['specalign'] / speeds[name]:.2f}", equal])
+    header = ["", "the machine", "answer tokens/s", "specalign's lead", "answers equal to specalign's"]
+    print_table(torch.device("cpu"), header, table)
     counts, num_tokens = count_weights(source), sum(map(len, ours))
     num_read = num_tokens + sum(map(len, prompts)) - len(prompts)
     operations = 2 * (counts.layers * num_read + (counts.head or counts.embedding) * num_tokens)

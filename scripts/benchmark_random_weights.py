@@ -6,6 +6,7 @@ A random draft is never accepted, so its row gives the cost of a round and no sp
 import argparse
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -59,8 +60,12 @@ def main() -> None:
             decoders[f"{layers}, chain of 3"] = Decoder(target, DraftModelProposer(draft), DraftShape.chain(3))
         target_bytes, draft_bytes = (weights_read(m) * m.placement.dtype.itemsize for m in (target, draft))
     prompts = torch.randint(target.vocab_size, (args.num_prompts, 128)).tolist()
-    before = bandwidth(target.device)
-    outputs = race(list(decoders.values()), prompts, args.max_new_tokens, Sampling(), (), 0, "decode")
+    run = partial(
+        race, list(decoders.values()), max_new_tokens=args.max_new_tokens, sampling=Sampling(), stop_ids=(), seed=0
+    )
+    # Stock attention may plan a kernel for each new length of the cache.
+    run(prompts[:1], title="warm up")
+    before, outputs = bandwidth(target.device), run(prompts, title="decode")
     limit, table = statistics.mean([before, bandwidth(target.device)]), []
     for (name, decoder), answers in zip(decoders.items(), outputs, strict=True):
         rounds = [round_ for answer in answers for round_ in answer.rounds]

@@ -1,4 +1,6 @@
-"""Replaying a drafter's checkpoints against decoding with them, on the run's held-out prompts. Loading them counts.
+"""Replaying a drafter's checkpoints against decoding with them, on the run's held-out prompts.
+
+Both times include loading the checkpoints, and the target's own answers.
 
 python -m specalign stage=distill name=ten train.max_steps=20 train.save_every=2
 python scripts/benchmark_replay.py runs/default ten
@@ -42,17 +44,15 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=64)
     args = parser.parse_args()
 
-    results, flops = share_machine(
-        {"decoded": partial(evaluating, args, False), "replayed": partial(evaluating, args, True)}
-    )
-    live, live_seconds = results["decoded"]
-    table = []
-    for name, (figures, seconds) in results.items():
-        equal, lengths = sum(a == b for a, b in zip(figures, live, strict=True)), [length for length, *_ in figures]
-        spread = f"{min(lengths):.2f} to {max(lengths):.2f}"
-        table.append([name, f"{seconds:.0f}", f"{seconds / live_seconds:.2f}", spread, f"{equal} of {len(live)}"])
-    print_table(torch.device("cpu"), ["", "seconds", "share", "accepted length", "acceptance equal to decoded"], table)
-    print(f"Both include the target's own answers. Matrix products ran at up to {flops / 1e9:.0f} GFLOP/s.")
+    results = share_machine({"decoded": partial(evaluating, args, False), "replayed": partial(evaluating, args, True)})
+    live, table = results["decoded"], []
+    for name, finish in results.items():
+        equal = f"{sum(a == b for a, b in zip(finish.result, live.result, strict=True))} of {len(live.result)}"
+        lengths = [length for length, *_ in finish.result]
+        times = f"{finish.seconds:.0f}", f"{finish.seconds / live.seconds:.2f}"
+        table.append([name, finish.machine, *times, f"{min(lengths):.2f} to {max(lengths):.2f}", equal])
+    header = ["", "the machine", "seconds", "share", "accepted length", "acceptance equal to decoded"]
+    print_table(torch.device("cpu"), header, table)
 
 
 if __name__ == "__main__":

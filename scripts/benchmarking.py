@@ -5,11 +5,12 @@ import functools
 import multiprocessing
 import os
 import signal
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -73,8 +74,18 @@ def print_table(device: torch.device, header: Sequence[str], lines: Sequence[Seq
         print(f"| {' | '.join(map(str, cells))} |")
 
 
-def share_machine(setups: dict[str, Callable[[], Callable[[], Any]]]) -> tuple[dict[str, tuple[Any, float]], float]:
-    """Each contender's result and seconds, and the mean `cpu_flops` while they ran.
+class Finish(NamedTuple):
+    result: Any
+    seconds: float
+    flops: float  # the mean `cpu_flops` until then: a slow contender ends alone, on a machine that may have changed
+
+    @property
+    def machine(self) -> str:
+        return f"{self.flops / 1e9:.0f} GFLOP/s"
+
+
+def share_machine(setups: dict[str, Callable[[], Callable[[], Any]]]) -> dict[str, Finish]:
+    """Runs each contender to its end.
 
     Long jobs cannot take turns by prompt, so each gets a process, and only one at a time is let run, for a second.
     A setup, which must pickle, is not timed; the function that it returns is.
@@ -98,7 +109,7 @@ def share_machine(setups: dict[str, Callable[[], Callable[[], Any]]]) -> tuple[d
                 is_done = pipe.poll(_TURN_SECONDS)
                 spent[name] += time.perf_counter() - started
                 if is_done:
-                    results[name] = pipe.recv(), spent[name]
+                    results[name] = Finish(pipe.recv(), spent[name], statistics.mean(flops))
                     process.join()
                     del running[name]
                 else:
@@ -106,7 +117,7 @@ def share_machine(setups: dict[str, Callable[[], Callable[[], Any]]]) -> tuple[d
     finally:
         for process, _ in running.values():
             process.kill()
-    return {name: results[name] for name in setups}, sum(flops) / len(flops)
+    return {name: results[name] for name in setups}
 
 
 def _contend(setup: Callable[[], Callable[[], Any]], pipe: Connection) -> None:

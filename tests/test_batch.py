@@ -58,6 +58,15 @@ def test_no_work_is_wasted(zoo):
     assert steps == sorted(steps, reverse=True) and len(steps) <= sum(lengths) / 3 + max(lengths)
 
 
+def test_a_row_that_overflowed_does_not_reach_the_next_in_its_place(zoo):
+    target, prompts = tiny.load(zoo.folder("qwen2"), layers="stock"), [[200, *TEMPLATE], TEMPLATE, [8, 9]]
+    expected = tiny.answer_batch(target, prompts[2:], 6)[0].token_ids
+    target.embedding_weight[200] = torch.inf
+    assert (
+        200 not in expected and tiny.answer_batch(target, prompts, 6, stops={0}, batch_size=2)[2].token_ids == expected
+    )
+
+
 def test_an_answer_ends_at_the_context(zoo):
     prompts = [(TEMPLATE * 30)[:length] for length in (255, 250, 12)]
     answers = tiny.answer_batch(zoo.target("gpt2"), prompts, 10, batch_size=2)

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from specalign import UserError
 from specalign.decoding.draft import Draft
+from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.native import load_native
 from specalign.target import native_layers
 from specalign.target.cache import KVCache
@@ -65,7 +66,9 @@ def test_neither_the_batch_nor_the_threads_change_a_bit(zoo, request):
     torch.testing.assert_close([answer.features for answer in together], alone, atol=0, rtol=0)
 
 
-def test_other_layers_are_left_alone_with_the_reason(zoo, tmp_path):
+def test_other_layers_are_left_alone_with_the_reason(zoo, tmp_path, caplog):
+    StoredDrafter.open(zoo.draft("gpt2")).load(zoo.target("llama"))
+    assert "gpt2-draft: stock (native layers cover" in caplog.text
     assert "cover llama, mistral" in zoo.target("gemma2").layer_path.reason
     assert "SiLU" in tiny.load(tiny.make_model(tmp_path, hidden_act="gelu")).layer_path.reason
     assert "native linear" in tiny.load(zoo.folder("llama"), linear="onednn").layer_path.reason

@@ -206,12 +206,12 @@ def answers(monkeypatch):
     return tally
 
 
-# Native layers repeat only the torn answer. Stock layers repeat its whole group of 16, of which 2 were done.
+# Native layers repeat only the torn answer. Stock layers repeat its whole group of 4, of which 2 were done.
 @pytest.mark.parametrize(("layers", "num_repeated"), [pytest.param("native", 1, marks=tiny.needs_x86), ("stock", 2)])
 @pytest.mark.parametrize("sampling", ["generate.temperature=0", "generate.temperature=1"])
 def test_generation_resumes_from_a_torn_line(base, tmp_path, answers, sampling, layers, num_repeated):
     settings, answers.limit = [*base, "stage=medusa", sampling, "corpus.feature_cache_gb=0.0005"], 18
-    settings += [f"target.layer_kernel={layers}", "generate.batch_size=2"]
+    settings += [f"target.layer_kernel={layers}", "generate.batch_size=4"]
     with pytest.raises(Stopped):
         tiny.command(f"run_dir={tmp_path}/b", *settings)
     (journal,) = tmp_path.glob("b/.corpus.partial/answers/*")

@@ -44,9 +44,11 @@ class Recording:
     def replay(self, proposer: Proposer | None, shape: DraftShape) -> list[Decoded]:
         """What the live decoder gives for every prompt, but with no times."""
         own = {}
-        for index, answer in self._answers.items():
-            rounds = self._rounds(self._prompts[index], answer, proposer, shape)
-            own[index] = Decoded(answer.token_ids, answer.finish_reason, rounds, 0.0, 0.0)
+        # A drafter that reads the target's head may run it once, to check it.
+        with self._target.uneven_passes():
+            for index, answer in self._answers.items():
+                rounds = self._rounds(self._prompts[index], answer, proposer, shape)
+                own[index] = Decoded(answer.token_ids, answer.finish_reason, rounds, 0.0, 0.0)
         outputs = {index: decoded for part in self._world.gather(own) for index, decoded in part.items()}
         return [outputs[index] for index in range(len(outputs))]
 

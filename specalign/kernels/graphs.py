@@ -1,5 +1,6 @@
 """Functions of tensors, captured once as CUDA graphs and then replayed. No GPU has run this code."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from specalign.errors import UserError, summary
 
 Tensors = tuple[Tensor, ...]
 Thunk = Callable[[], Tensors]
@@ -61,26 +64,48 @@ def choose_capture(device: torch.device) -> Capture:
 
 
 class _CudaCapture:
+    """Its graphs share one pool of memory. That is safe as they run one at a time, and their outputs are copied."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, function: Thunk) -> tuple[Tensors, Thunk]:
         device, graph = self._stream.device, torch.cuda.CUDAGraph()
-        # This run also compiles and allocates workspaces, which a capture may not do. A capture executes nothing.
+        # This run also compiles and tunes, which a capture may not do. A capture executes nothing.
         torch.cuda.synchronize(device)
         with torch.cuda.device(device), torch.cuda.stream(self._stream):
             first = function()
         torch.cuda.synchronize(device)
+        pool = None if self._pool_owner is None else self._pool_owner.pool()
         # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-        capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with torch.cuda.device(device), capturing, _syncs_refused():
-            outputs = function()
+        capturing = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        try:
+            with torch.cuda.device(device), _undisturbed(), capturing, _syncs_refused():
+                outputs = function()
+        except RuntimeError as error:
+            raise UserError(f"A CUDA graph failed: {summary(error)}. Set target.layer_kernel=stock.") from error
+        self._pool_owner = self._pool_owner or graph
 
         def replay() -> Tensors:
             graph.replay()
             return outputs
 
         return first, replay
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """No other graph is collected inside, and cuBLAS takes a workspace from the pool, which no other graph frees."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if was_collecting:
+            gc.enable()
 
 
 @contextmanager

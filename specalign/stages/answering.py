@@ -18,7 +18,8 @@ from specalign.stages.run import Run
 
 log = logging.getLogger(__name__)
 
-_BATCHES_A_GROUP = 8
+# Larger groups keep the batch full for longer; more of them keep more ranks busy, and lose less to a kill.
+_NUM_GROUPS, _MAX_BATCHES_A_GROUP = 16, 8
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,10 @@ def answer_locally(run: Run, prompts: Sequence[Prompt], done: set[int], caching:
     ordered = sorted(prompts, key=lambda prompt: -len(prompt.token_ids))
     cached = _rows_that_fit(run, ordered, caching)
     # Neither ranks nor kills may change a result. Where a row's neighbours can, they are fixed in advance.
-    if target.is_batch_invariant:
+    if all(world.gather(target.is_batch_invariant)):
         streams = [[prompt for prompt in ordered if prompt.row_id not in done][world.rank :: world.size]]
     else:
-        size = _BATCHES_A_GROUP * settings.batch_size
+        size = min(max(len(ordered) // _NUM_GROUPS, settings.batch_size), _MAX_BATCHES_A_GROUP * settings.batch_size)
         groups = (ordered[start : start + size] for start in range(0, len(ordered), size))
         streams = [group for group in groups if any(p.row_id not in done for p in group)][world.rank :: world.size]
     total = sum(map(len, streams)) * settings.max_new_tokens

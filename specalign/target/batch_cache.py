@@ -22,6 +22,8 @@ class BatchCache(KVCache):
         """The row becomes the first `length` entries of a row of `source`."""
         for layer, other in zip(self.filled_layers(), source.filled_layers(), strict=True):
             for buffer, entries in zip(layer.buffers, other.buffers, strict=True):
+                # A value that overflowed in the row before would get through the mask.
+                buffer[row, :, : layer.length - length] = 0
                 buffer[row, :, layer.length - length : layer.length] = entries[source_row, :, :length]
 
     def keep_rows(self, rows: Sequence[int]) -> None:

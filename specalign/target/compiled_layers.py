@@ -29,7 +29,7 @@ def compile_layers(model: "LanguageModel") -> Capture | str:
     if model.tree_obstacle:
         return f"compiled layers need a mask of fixed size, and {model.tree_obstacle}"
     try:
-        compiled, capture = torch.compile(_own_forward, fullgraph=True, dynamic=True), choose_capture(model.device)
+        compiled, capture = _compile(), choose_capture(model.device)
         for index, layer in enumerate(model.layers):
             layer.forward = functools.partial(_forward, layer.forward, compiled, layer, index)
         return capture if _replays_agree(model, capture) else "compiled layers disagree with the model's own"
@@ -43,6 +43,15 @@ def _replays_agree(model: "LanguageModel", capture: Capture) -> bool:
     model(tokens[None, :1], cache)
     steps = [model.read(part, cache).logits for part in tokens[1:].split([3, 1, 3, 1])]
     return probes.agree(model, torch.cat(steps, dim=1), model(tokens[None]).logits[:, 1:])
+
+
+def _compile() -> Callable[..., Any]:
+    compiled = torch.compile(_own_forward, fullgraph=True, dynamic=True)
+    # Every model in the process compiles the same function, twice each, and the usual limit is eight.
+    compiled = torch._dynamo.config.patch(cache_size_limit=256)(compiled)
+    # Sizes that happen to be equal now, such as the window's and a head's, must not be taken to stay so.
+    shapes: Any = torch.fx.experimental._config
+    return shapes.patch(use_duck_shape=False)(compiled)
 
 
 def _own_forward(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -59,8 +68,4 @@ def _forward(
     def own(value: Any) -> Any:
         return window.layers[index] if value is window else value
 
-    # Every model in the process compiles the same function, a few times each, and the usual limit is eight.
-    # Sizes that happen to be equal now, such as the window's and a head's, must not be taken to stay so.
-    shapes: Any = torch.fx.experimental._config
-    with torch._dynamo.config.patch(cache_size_limit=256), shapes.patch(use_duck_shape=False):
-        return compiled(layer, [own(value) for value in args], {key: own(value) for key, value in kwargs.items()})
+    return compiled(layer, [own(value) for value in args], {key: own(value) for key, value in kwargs.items()})

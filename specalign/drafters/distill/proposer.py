@@ -1,5 +1,6 @@
 """A language model drafts a chain, token by token."""
 
+import logging
 from pathlib import Path
 
 from specalign.decoding.draft import Draft, Proposer
@@ -11,13 +12,15 @@ from specalign.target.loading import resize_vocabulary
 from specalign.target.model import NONE, Features, LanguageModel
 from specalign.target.source import ModelSource
 
+log = logging.getLogger(__name__)
+
 
 class DraftModelProposer(Proposer):
     def __init__(self, draft: LanguageModel) -> None:
-        self.draft, self._cache = draft, draft.request_cache
+        self.draft = draft
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
-        self._sampler = sampler
+        self._cache, self._sampler = self.draft.request_cache, sampler
         self._cache.clear()
         if len(prompt) < self.draft.context_length:
             self.draft(self.draft.tensor(prompt)[None], self._cache, logits_at=NONE)
@@ -70,4 +73,7 @@ def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
     else:
         source = ModelSource.find(str(folder), trust_remote_code=trusted)
         model = Alignment.between(target.source, source, target.vocab_size).load(source, target.device, placement.dtype)
-    return DraftModelProposer(LanguageModel.for_inference(model, source, placement))
+    draft = LanguageModel.for_inference(model, source, placement)
+    if draft.layer_path.name == "stock" != target.layer_path.name:
+        log.warning("Decoder layers of %s: %s.", source.name, draft.layer_path)
+    return DraftModelProposer(draft)
