@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("kernel", [*RUNNABLE, "onednn"])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("width", "depth"), [(1, 1), (17, 3), (33, 65), (96, 40), (50, 9001)])
+@pytest.mark.parametrize(("width", "depth"), [(1, 1), (17, 3), (33, 65), (96, 40), (20, 15), (50, 9001)])
 def test_packed_layers_equal_the_reference(kernel, stored, width, depth):
     torch.manual_seed(0)
     weight, bias = torch.randn(width, depth).to(stored).float(), torch.randn(width)

@@ -16,6 +16,8 @@ from specalign.kernels.arena import Arena
 from specalign.kernels.native import NativeKernel, load_native
 from specalign.kernels.path import KernelPath
 
+_SLABS, _RUN = 4, 2  # as in c/linear.h
+
 
 class Matrix(ctypes.Structure):
     """As in c/linear.h."""
@@ -40,16 +42,17 @@ class PanelLinear(nn.Module):
         weight, num_threads = weight.float().contiguous(), torch.get_num_threads()
         self.is_bf16 = bool(kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads))
         line, dtype = ((kernel.lanes, 2), torch.bfloat16) if self.is_bf16 else ((2, kernel.lanes), torch.float32)
-        num_panels = math.ceil(self.out_features / (2 * kernel.lanes))
-        self._panels = (arena or Arena()).empty((num_panels, self.in_features, *line), dtype)
+        counts = math.ceil(self.out_features / (2 * kernel.lanes)), math.ceil(self.in_features / (_SLABS * _RUN))
+        self._panels = (arena or Arena()).empty((_SLABS, *counts, _RUN, *line), dtype)
         sizes = self.in_features, self.out_features
         self.matrix = Matrix(address(self._panels), address(self.bias), *sizes, self.is_bf16)
         kernel.library.pack(ctypes.byref(self.matrix), weight.data_ptr(), num_threads)
 
     @functools.cached_property
     def weight(self) -> Tensor:
-        halves = self._panels.permute((0, 3, 2, 1) if self.is_bf16 else (0, 2, 3, 1))
-        return halves.reshape(-1, self.in_features)[: self.out_features].float()
+        halves = self._panels.transpose(4, 5) if self.is_bf16 else self._panels
+        padded = halves.permute(1, 4, 5, 2, 0, 3).flatten(3).flatten(0, 2)
+        return padded[: self.out_features, : self.in_features].float().contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
         # The kernel takes raw pointers, so nothing below this line would notice a wrong input.

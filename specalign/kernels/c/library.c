@@ -17,18 +17,18 @@ int fits_bf16(const uint32_t *weight, int64_t count, int64_t num_threads)
 /* Fills the panels from fp32 weights [width][depth]. Columns past the width become zeros. */
 void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
 {
-    const int64_t depth = matrix->depth, line_words = matrix->is_bf16 ? LANES : COLUMNS;
+    const Strides strides = strides_of(matrix);
 #pragma omp parallel for num_threads(num_threads)
-    for (int64_t column = 0; column < matrix->width; column += COLUMNS) {
-        uint32_t *panel = (uint32_t *)matrix->panels + column / COLUMNS * depth * line_words;
-        memset(panel, 0, depth * line_words * sizeof(uint32_t));
-        for (int64_t c = 0; c < smaller(COLUMNS, matrix->width - column); c++) {
-            const int shift = matrix->is_bf16 && c < LANES ? 16 : 0;
-            uint32_t *lane = panel + c % line_words;
-            for (int64_t k = 0; k < depth; k++)
-                lane[k * line_words] |= weight[(column + c) * depth + k] >> shift;
+    for (int64_t column = 0; column < matrix->width; column += COLUMNS)
+        for (int64_t k = 0; k < matrix->depth; k++) {
+            uint32_t line[COLUMNS];
+            for (int64_t c = 0; c < COLUMNS; c++)
+                line[c] = column + c < matrix->width ? weight[(column + c) * matrix->depth + k] : 0;
+            for (int lane = 0; matrix->is_bf16 && lane < LANES; lane++)
+                line[lane] = line[lane] >> 16 | line[LANES + lane];
+            const int64_t at = column / COLUMNS * strides.panel + line_offset(k, strides.line, strides.slab);
+            memcpy((char *)matrix->panels + at, line, strides.line);
         }
-    }
 }
 
 int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int64_t num_threads)

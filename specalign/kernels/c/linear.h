@@ -1,8 +1,11 @@
 /* y = x W^T, at the speed of reading W once for a few rows of x, and at that of the arithmetic for many.
  *
- * W is stored as panels of 2 * LANES output columns, in the order they are read. bf16 weights sit two to a
- * 32-bit lane, so a shift and a mask widen them exactly. All arithmetic is fp32, and every output is summed in
- * the same order however many rows there are: a token's result does not depend on what it is batched with.
+ * W is stored as panels of 2 * LANES output columns, with a line for each input. bf16 weights sit two to a 32-bit
+ * lane, so a shift and a mask widen them exactly. All arithmetic is fp32, and every output is summed in the same
+ * order however many rows there are: a token's result does not depend on what it is batched with.
+ *
+ * Memory delivers more from several places at once, so a panel's lines are dealt out, a run at a time, to slabs
+ * that lie far apart: [slab][panel][deal][run][line].
  *
  * Every thread of a parallel region calls `make_tiles` and `multiply`.
  */
@@ -12,7 +15,10 @@
 #define TILE_ROWS (LANES == 16 ? 12 : 6) /* two accumulators a row must fit in the vector registers */
 #define COLUMNS (2 * LANES)
 #define BLOCK_BYTES (256 * 1024) /* this much of x stays in L2 while the panels pass */
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES 1024
+#define SLABS 4
+#define RUN 2
+#define DEAL (SLABS * RUN)
 
 typedef struct {
     const char *panels;
@@ -20,41 +26,61 @@ typedef struct {
     int64_t depth, width, is_bf16;
 } Matrix;
 
-/* x is [depth][rows]. `rows` and `bf16` are constants at each call site, so the loops over them unroll. */
-INLINE void tile(const int rows, const int bf16, const float *x, const char *panel, int64_t depth, const char *ahead,
-                 int64_t ahead_step, floats out[][2])
+typedef struct {
+    int64_t line, panel, slab; /* bytes; a panel's are those in one slab */
+} Strides;
+
+INLINE Strides strides_of(const Matrix *matrix)
 {
-    floats left[TILE_ROWS], right[TILE_ROWS];
-    for (int r = 0; r < rows; r++)
-        left[r] = right[r] = (floats){0};
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < depth; k++, x += rows, panel += COLUMNS * (bf16 ? 2 : 4), ahead += ahead_step) {
-        floats a, b;
-        __builtin_prefetch(ahead, 0, 2);
-        if (bf16) {
-            words pair = *(const words *)panel;
-            a = (floats)(pair << 16);
-            b = (floats)(pair & 0xffff0000u);
-        } else {
-            if (LANES == 16)
-                __builtin_prefetch(ahead + 64, 0, 2);
-            a = ((const floats *)panel)[0];
-            b = ((const floats *)panel)[1];
-        }
-#pragma GCC unroll 12
-        for (int r = 0; r < rows; r++) {
-            left[r] += a * x[r];
-            right[r] += b * x[r];
-        }
+    const int64_t line = COLUMNS * (matrix->is_bf16 ? 2 : 4), panel = (matrix->depth + DEAL - 1) / DEAL * RUN * line;
+    return (Strides){line, panel, (matrix->width + COLUMNS - 1) / COLUMNS * panel};
+}
+
+INLINE int64_t line_offset(int64_t k, int64_t line_bytes, int64_t slab_bytes)
+{
+    return k / RUN % SLABS * slab_bytes + (k / DEAL * RUN + k % RUN) * line_bytes;
+}
+
+/* `rows` and `bf16` are constants at each call site, so the loops over them unroll. */
+INLINE void add_line(const int rows, const int bf16, const float *x, const char *line, floats sums[][2])
+{
+    floats a = ((const floats *)line)[0], b = ((const floats *)line)[!bf16];
+    if (bf16) {
+        a = (floats)((words)a << 16);
+        b = (floats)((words)b & 0xffff0000u);
     }
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) {
+        sums[r][0] += a * x[r];
+        sums[r][1] += b * x[r];
+    }
+}
+
+/* x is [depth][rows]. Each deal prefetches at `ahead`, which then moves on by `ahead_step`. */
+INLINE void tile(const int rows, const int bf16, const float *x, const char *panel, int64_t depth, int64_t slab_bytes,
+                 const char *ahead, int64_t ahead_step, floats out[][2])
+{
+    const int line_bytes = COLUMNS * (bf16 ? 2 : 4);
+    floats sums[TILE_ROWS][2] = {0};
+    for (; depth >= DEAL; depth -= DEAL, x += DEAL * rows, panel += RUN * line_bytes, ahead += ahead_step)
+#pragma GCC unroll 8
+        for (int k = 0; k < DEAL; k++) {
+            for (int at = k % RUN * line_bytes % 64; at < line_bytes; at += 64) /* once a cache line */
+                __builtin_prefetch(ahead + line_offset(k, line_bytes, slab_bytes) + at, 0, 2);
+            add_line(rows, bf16, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums);
+        }
+    for (int64_t k = 0; k < depth; k++)
+        add_line(rows, bf16, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums);
+#pragma GCC unroll 12
     for (int r = 0; r < rows; r++)
-        out[r][0] = left[r], out[r][1] = right[r];
+        out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
 static __attribute__((noinline)) void any_tile(int rows, int bf16, const float *x, const char *panel, int64_t depth,
-                                               const char *ahead, int64_t ahead_step, floats out[][2])
+                                               int64_t slab_bytes, const char *ahead, int64_t ahead_step,
+                                               floats out[][2])
 {
-#define TILE(n, narrow) tile(n, narrow, x, panel, depth, ahead, ahead_step, out)
+#define TILE(n, narrow) tile(n, narrow, x, panel, depth, slab_bytes, ahead, ahead_step, out)
 #define CASE(n) case n: if (bf16) TILE(n, 1); else TILE(n, 0); break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
@@ -83,19 +109,20 @@ static void make_tiles(const float *x, int64_t num_rows, int64_t depth, float *t
 /* y = x W^T + bias + residual. Threads do not wait for each other at the end. */
 static void multiply(const Matrix *matrix, const float *tiles, int64_t num_rows, const float *residual, float *y)
 {
-    const int64_t depth = matrix->depth, width = matrix->width, line_bytes = COLUMNS * (matrix->is_bf16 ? 2 : 4);
+    const int64_t depth = matrix->depth, width = matrix->width;
+    const Strides strides = strides_of(matrix);
     const int64_t num_tiles = count_tiles(num_rows), block_tiles = 3 + BLOCK_BYTES / (TILE_ROWS * depth * 4);
     for (int64_t block = 0; block < num_tiles; block += block_tiles) {
-        const int64_t count = smaller(block_tiles, num_tiles - block), ahead_step = (line_bytes + count - 1) / count;
+        const int64_t count = smaller(block_tiles, num_tiles - block), ahead_step = (RUN * strides.line - 1) / count + 1;
 #pragma omp for schedule(static) nowait
         for (int64_t column = 0; column < width; column += COLUMNS) {
-            const char *panel = matrix->panels + column / COLUMNS * depth * line_bytes;
+            const char *panel = matrix->panels + column / COLUMNS * strides.panel;
             /* Several tiles each fetch a part of the next panel, so that memory works while they compute. */
-            const char *ahead = panel + (count == 1 ? PREFETCH_BYTES : depth * line_bytes);
-            for (int64_t t = block; t < block + count; t++, ahead += depth * ahead_step) {
+            const char *ahead = panel + (count == 1 ? PREFETCH_BYTES : strides.panel);
+            for (int64_t t = block; t < block + count; t++, ahead += depth / DEAL * ahead_step) {
                 const int64_t first = first_row(t, num_rows), rows = first_row(t + 1, num_rows) - first;
                 floats out[TILE_ROWS][2];
-                any_tile(rows, matrix->is_bf16, tiles + first * depth, panel, depth, ahead, ahead_step, out);
+                any_tile(rows, matrix->is_bf16, tiles + first * depth, panel, depth, strides.slab, ahead, ahead_step, out);
                 for (int64_t r = 0; r < rows; r++)
                     for (int64_t half = 0, c = column; half < 2 && c < width; half++, c += LANES) {
                         const int64_t at = (first + r) * width + c;
