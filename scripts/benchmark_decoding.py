@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--prompts", required=True, help="a file of prompts, such as MT-Bench's question.jsonl")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--num-prompts", type=int, default=8)
+    parser.add_argument("--num-prompts", type=int, default=4)
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--chains", type=int, nargs="+", default=[3, 5])
     args = parser.parse_args()

@@ -18,6 +18,7 @@ from specalign.decoding.sampling import Sampling
 from specalign.drafters.base import Setup
 from specalign.drafters.registry import get_method, settings_class
 from specalign.files import bundled
+from specalign.kernels import native
 from specalign.target.loading import Placement
 from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource
@@ -30,7 +31,9 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+# The compiler splits wide vectors, so a CPU without AVX-512 can still test that layout.
+native._INSTRUCTION_SETS["wide"] = (16, "-mavx2")
+RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2", "wide"]}.get(torch.backends.cpu.get_cpu_capability(), [])
 needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
 BOS, EOS, NUM_TOKENS = 0, 2, 260
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}

@@ -18,7 +18,7 @@ eagle:
   unroll_steps: 3
 eval:
   max_rows: 16
-  max_new_tokens: 40
+  max_new_tokens: 32
   selection_rows: 3
-  # Two cores verify four tokens for little more than the price of one, but not eight.
-  shapes: ["tree:3x2"]
+  # Briefly trained drafters are mostly right for one token, and two cores verify that one almost free.
+  shapes: ["chain:1"]

@@ -37,6 +37,11 @@ class _Row:
     uniforms: list[float] = field(default_factory=list)  # those not yet used, the next one last
 
 
+def prefill_rows(batch_size: int) -> int:
+    """The most prompts that are read in one pass. They then wait, in a cache of their own, for a place in the batch."""
+    return max(1, batch_size // 8)
+
+
 @torch.inference_mode()
 def answer_all(
     target: LanguageModel,
@@ -54,7 +59,7 @@ def answer_all(
     if not requests:
         return
     prompts = [request.prompt for request in requests]
-    prefills = _Prefills(target, requests, max(1, batch_size // 8))
+    prefills = _Prefills(target, requests, prefill_rows(batch_size))
     waiting, longest = iter(prefills), max(map(len, prompts))
     cache = BatchCache(prefills.prefix, min(batch_size, len(requests)), 0, longest)
     cache.keep(longest - 1)

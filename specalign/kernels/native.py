@@ -35,7 +35,7 @@ def load_native(instruction_set: str | None = None) -> NativeKernel | str:
         return f"the native kernel needs AVX2 or AVX-512, and this CPU reports {instruction_set}"
     lanes, flag = _INSTRUCTION_SETS[instruction_set]
     try:
-        library = build(_LIBRARY, flag, "-mfma", "-ffp-contract=fast")
+        library = build(_LIBRARY, f"-DLANES={lanes}", flag, "-mfma", "-ffp-contract=fast")
     except subprocess.CalledProcessError as error:
         return f"the native kernel did not compile: {error.stderr.strip()[:200]}"
     except OSError as error:

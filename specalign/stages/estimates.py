@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from specalign.decoding.batch import prefill_rows
 from specalign.drafters.base import Footprint
 from specalign.stages.schema import Config
 from specalign.target.architecture import layer_sizes
@@ -13,11 +14,12 @@ from specalign.target.loading import stored_dtype
 from specalign.target.model import FINAL
 from specalign.target.sizes import cache_numbers, count_weights, should_shard, weight_bytes
 from specalign.target.source import ModelSource
+from specalign.training.checkpoints import NUM_RESUMABLE
 from specalign.training.loop import uses_bf16
 from specalign.training.schedule import Schedule
 
 _PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 1.5e9}  # the libraries; on a GPU, CUDA's context and NCCL's buffers
-_LOGIT_COPIES = 8  # of a chunk, in fp32: teacher and student, their logarithms, and the gradient's parts
+_LOGIT_COPIES = 5  # of a chunk, in fp32: teacher, student and gradient, and the last two of the depth before
 _CORPUS_BYTES_PER_TOKEN = 14  # Parquet, its mapped copy, and the journal
 
 
@@ -87,8 +89,8 @@ class Estimate:
             4 * drafter.footprint.saved,
             12 * drafter.footprint.trained,
         )
-        # Two that can be resumed from are kept until the next is whole.
-        num_resumable = min(3, self.schedule(drafter).num_steps - 1)
+        # Those that can be resumed from are kept until the next is whole.
+        num_resumable = min(NUM_RESUMABLE + 1, self.schedule(drafter).num_steps - 1)
         return Disk(count * weights + state * (count > 1), count * weights + num_resumable * (weights + state))
 
     def export_disk(self, drafter: Drafter) -> float:
@@ -140,7 +142,8 @@ class Estimate:
             return 0.0
         num_rows, prompt = min(self.config.generate.batch_size, self.volume.num_rows), self.volume.longest_prompt
         logits = 3 * 4 * self.target.text_config.vocab_size
-        return num_rows * (self._cache(prompt + self.volume.answer, size) + self._pass(prompt, size) + logits)
+        prefill = prefill_rows(num_rows) * (self._cache(prompt, size) + self._pass(prompt, size))
+        return num_rows * (self._cache(prompt + self.volume.answer, size) + logits) + prefill
 
     def _training(self, drafter: Drafter, hardware: Hardware) -> float:
         train, needs, size = self.config.train, drafter.footprint, hardware.dtype.itemsize

@@ -87,7 +87,8 @@ class Run:
             placement.linear,
         )
         target = LanguageModel.load(self.source, placement)
-        log.info("Decoder layers: %s.", target.layer_path)
+        scope = " in the decoder, and stock in generate and training" if target.layer_path.name == "compiled" else ""
+        log.info("Decoder layers: %s%s.", target.layer_path, scope)
         release_memory()
         return target
 

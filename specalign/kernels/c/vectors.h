@@ -1,14 +1,9 @@
-/* Vectors as wide as the CPU's, and the few functions on them that C lacks. */
+/* Vectors of LANES values, which the build sets to the CPU's width, and the few functions on them that C lacks. */
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
 #define INLINE static inline __attribute__((always_inline))
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
