@@ -2,7 +2,7 @@
 
 Both times include loading the checkpoints, and the target's own answers.
 
-python -m specalign stage=distill name=ten train.max_steps=20 train.save_every=2
+python -m specalign stage=distill name=ten train.max_steps=10 train.save_every=1
 python scripts/benchmark_replay.py runs/default ten
 """
 
