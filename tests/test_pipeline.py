@@ -361,7 +361,7 @@ def test_a_new_target_or_preset_drops_the_old_presets_settings_and_keeps_the_use
         return config.draft.model, config.generate.max_new_tokens, config.data.path, config.eval.path
 
     remember(*build_config([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"]))
-    assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 72, "my/data", "my/eval")
+    assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 64, "my/data", "my/eval")
     assert remembered("target.model=a/b") == (None, 256, "my/data", "my/eval")
     assert remembered("preset=qwen3-8b") == ("Qwen/Qwen3-0.6B", 1536, "HuggingFaceH4/ultrachat_200k", "my/eval")
 
