@@ -35,6 +35,15 @@ draft:
   model: null
   revision: null
 
+imported:
+  model: null
+  revision: null
+
+export:
+  step: null
+  push_to: null
+  private: true
+
 plan:
   gpus: null
   gpu_memory_gb: 80
@@ -63,10 +72,12 @@ hydra:
             every stage, on your models and prompts
         python -m specalign run_dir=runs/a stage=eagle name=eagle-long eagle.epochs=10
             one more drafter in the same run
+        python -m specalign run_dir=runs/a stage=export serve=vllm
+            the exports that vLLM runs, each with its serve command
         torchrun --nproc-per-node 8 -m specalign preset=llama3.3-70b run_dir=runs/b
             every stage, on eight GPUs (docs/clusters.md has SLURM)
 
-      Stages:  generate, distill, medusa, eagle, evaluate, export, all; plan and download prepare a run
+      Stages:  generate, distill, medusa, eagle, import, evaluate, export, all; plan and download prepare a run
       Presets: preset=quickstart, llama3.1-8b, qwen3-8b, llama3.3-70b
 
       Settings, as key=value (docs/configuration.md explains each):

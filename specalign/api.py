@@ -20,7 +20,7 @@ from specalign.evaluation.metrics import Acceptance
 from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement
 from specalign.target.model import LanguageModel
-from specalign.target.source import ModelSource, locate
+from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +62,13 @@ class SpeculativeDecoder:
         """Loads a target and a drafter.
 
         target: a Hub id, a model folder or a PEFT adapter folder.
-        drafter: a checkpoint or export folder, a Hub id, "lookup", or None for plain decoding.
+        drafter: a checkpoint, an export or a published drafter, as a folder or a Hub id; "lookup"; or None for
+            plain decoding.
         draft_shape: a chain length or "tree:NODESxDEPTH". None takes the shape that evaluation chose for an
             export, and otherwise a chain of three.
         """
         shape = None if draft_shape is None else DraftShape.parse(draft_shape)
-        stored = None if drafter is None or drafter == "lookup" else StoredDrafter.open(locate(os.fspath(drafter)))
+        stored = None if drafter is None or drafter == "lookup" else StoredDrafter.find(os.fspath(drafter))
         source = ModelSource.find(os.fspath(target), revision, trust_remote_code)
         warn_about_defaults(source)
         placement = Placement.choose(

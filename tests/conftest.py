@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import recorder
 import tiny
 
+from specalign.drafters import check
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -27,6 +29,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _show_info(caplog):
     caplog.set_level(logging.INFO, "specalign")
+
+
+@pytest.fixture(autouse=True)
+def _check_exports_in_process(monkeypatch):
+    """The same check, without the seconds that a new process takes. Real commands in other tests start one."""
+    monkeypatch.setattr("specalign.drafters.check.check_in_new_process", check.check)
 
 
 @pytest.fixture

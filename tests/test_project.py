@@ -11,7 +11,7 @@ from specalign.stages.configuration import build_config
 from specalign.training.tracking import flatten
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["stages", "training", "evaluation", "drafters", "decoding", "data", "target", "kernels"]
+LAYERS = ["stages", "training", "evaluation", "drafters", "serving", "decoding", "data", "target", "kernels"]
 
 
 def run_without(modules, code):

@@ -12,3 +12,9 @@ selection_rows: 8
 max_loaded: 8
 timed: true
 replay: false
+server:
+  url: null
+  plain_url: null
+  model: null
+  draft_shape: null
+  timeout_seconds: 600

@@ -18,3 +18,4 @@ max_skipped_steps: 5
 offload_optimizer: false
 gradient_checkpointing: false
 packing: false
+warm_start: null

@@ -1,38 +1,18 @@
 """Answers from an OpenAI-compatible server. Prompts travel as token ids, so its chat template plays no part."""
 
-import html
-import json
 import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
-from urllib.parse import quote
 
-import urllib3
-
+from specalign.decoding.connection import Connection
 from specalign.decoding.loop import through_first_stop
 from specalign.decoding.sampling import Sampling
-from specalign.decoding.settings import KEY_VARIABLE, ServerSettings
+from specalign.decoding.settings import ServerSettings
 from specalign.errors import UserError, require
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
-
-_TRANSIENT = (408, 409, 425, 429, 500, 502, 503, 504)
-_MAY_BE_THE_ROW = (400, 413, 422, 500)
-
-
-class RowRefused(UserError):
-    """The server is up, and will not answer this prompt: it may be too long, or its answer not valid text."""
-
-
-class _Retry(urllib3.Retry):
-    def sleep(self, response: Any = None) -> None:
-        if self.get_backoff_time() >= 4:
-            cause = f"replied {response.status}" if response else "did not answer"
-            log.warning("The server %s. Trying again in about %.0f s.", cause, self.get_backoff_time())
-        super().sleep(response)
 
 
 class Server:
@@ -40,22 +20,10 @@ class Server:
         self._settings, self._sampling = settings, sampling
         self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
         self._vocab_size = max(source.text_config.vocab_size, len(source.tokenizer))
-        self.url = str(settings.url).rstrip("/").removesuffix("/v1")
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        require(self._key.isascii() and self._key.isprintable(), f"{KEY_VARIABLE} holds characters that no key has.")
-        retry = _Retry(
-            total=settings.retries,
-            allowed_methods=None,
-            status_forcelist=_TRANSIENT,
-            backoff_factor=settings.backoff_seconds,
-            backoff_jitter=settings.backoff_seconds,
-            raise_on_status=False,
-        )
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        self._pool = urllib3.PoolManager(
-            headers=headers, maxsize=settings.concurrency, retries=retry, timeout=settings.timeout_seconds
-        )
-        self.model = settings.model or self._only_model()
+        patience = settings.timeout_seconds, settings.retries, settings.backoff_seconds
+        self._connection = Connection(str(settings.url), *patience, settings.concurrency)
+        self.url, self._quote = self._connection.url, self._connection.quote
+        self.model = settings.model or self._connection.only_model("generate.server.model")
         log.info("generate: %s answers as %s.", self.url, self._quote(self.model))
         self.gave_text = self._is_llama_cpp = False
 
@@ -68,7 +36,9 @@ class Server:
 
     def answer(self, prompt: list[int], max_new_tokens: int, seed: int) -> tuple[list[int], str]:
         """The token ids, and the finish reason."""
-        reply = self._complete(self._body(prompt, max_new_tokens, seed))
+        reply = self._complete(
+            completion_request(self.model, prompt, max_new_tokens, self._sampling, self._stop_ids, seed)
+        )
         try:
             choice, usage = reply["choices"][0], reply.get("usage") or {}
             ids, reason = choice.get("token_ids"), choice["finish_reason"]
@@ -97,35 +67,12 @@ class Server:
 
     def _complete(self, body: dict[str, Any]) -> Any:
         if not self._is_llama_cpp:
-            reply = self._request("POST", "v1/completions", body)
+            reply = self._connection.json("v1/completions", body)
             # llama.cpp, known by its timings, gives ids only on a route of its own.
             self._is_llama_cpp = isinstance(reply, dict) and "timings" in reply
             if not self._is_llama_cpp:
                 return reply
-        return _as_completion(self._request("POST", "completion", body))
-
-    def _body(self, prompt: list[int], max_new_tokens: int, seed: int) -> dict[str, Any]:
-        sampling = self._sampling
-        # Every sampler is set, because servers have defaults of their own. Each ignores the other's spelling.
-        return {
-            "model": self.model,
-            "prompt": prompt,
-            "max_tokens": max_new_tokens,
-            "seed": seed % 2**31,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k or -1,
-            "top_p": sampling.top_p or 1.0,
-            "min_p": 0.0,
-            # vLLM and SGLang
-            "repetition_penalty": sampling.repetition_penalty,
-            "stop_token_ids": sorted(self._stop_ids),
-            "return_token_ids": True,
-            # llama.cpp
-            "repeat_penalty": sampling.repetition_penalty,
-            "repeat_last_n": len(prompt) + max_new_tokens,
-            "samplers": ["penalties", "temperature", "top_k", "top_p"],
-            "return_tokens": True,
-        }
+        return _as_completion(self._connection.json("completion", body))
 
     def _from_text(self, text: str, reason: str) -> list[int]:
         require(
@@ -137,41 +84,30 @@ class Server:
         ends = [end] if end in self._stop_ids else sorted(self._stop_ids)[:1]
         return self._tokenizer(text, add_special_tokens=False)["input_ids"] + (ends if reason == "stop" else [])
 
-    def _only_model(self) -> str:
-        reply = self._request("GET", "v1/models")
-        listed = reply.get("data") if isinstance(reply, dict) else None
-        names = [entry["id"] for entry in listed or () if isinstance(entry, dict) and "id" in entry]
-        require(len(names) == 1, f"{self.url} serves {self._quote(names)}. Name one with generate.server.model.")
-        return names[0]
 
-    def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        url, tries = f"{self.url}/{path}", self._settings.retries + 1
-        try:
-            # A redirect could carry the key elsewhere.
-            response = self._pool.request(method, url, body=json.dumps(body) if body else None, redirect=False)
-        except urllib3.exceptions.HTTPError as error:
-            cause = self._quote(getattr(error, "reason", error))
-            raise UserError(f"{url} did not answer in {tries} tries: {cause}\nThe same command resumes.") from None
-        text = response.data.decode(errors="replace")
-        require(response.status not in (401, 403), f"{url} refused access ({response.status}). Set {KEY_VARIABLE}.")
-        after = f" after {tries} tries" if response.status in _TRANSIENT else ""
-        if response.status != 200:
-            kind = RowRefused if response.status in _MAY_BE_THE_ROW else UserError
-            raise kind(f"{url} replied {response.status}{after}: {self._quote(text)}")
-        try:
-            return json.loads(text)
-        except ValueError:
-            raise UserError(f"{url} did not reply with JSON: {self._quote(text)}") from None
-
-    def _quote(self, value: object) -> str:
-        """A server may repeat the request's headers in an error."""
-        text, key = str(value), self._key
-        in_json = json.dumps(key)[1:-1]
-        for spelling in (
-            (key, in_json, in_json.replace("/", "\\/"), quote(key, safe=""), html.escape(key)) if key else ()
-        ):
-            text = text.replace(spelling, "[key]")
-        return " ".join(text.split())[:300]
+def completion_request(
+    model: str, prompt: list[int], max_new_tokens: int, sampling: Sampling, stop_ids: Collection[int], seed: int
+) -> dict[str, Any]:
+    # Every sampler is set, because servers have defaults of their own. Each ignores the other's spelling.
+    return {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": max_new_tokens,
+        "seed": seed % 2**31,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p or 1.0,
+        "min_p": 0.0,
+        # vLLM and SGLang
+        "repetition_penalty": sampling.repetition_penalty,
+        "stop_token_ids": sorted(stop_ids),
+        "return_token_ids": True,
+        # llama.cpp
+        "repeat_penalty": sampling.repetition_penalty,
+        "repeat_last_n": len(prompt) + max_new_tokens,
+        "samplers": ["penalties", "temperature", "top_k", "top_p"],
+        "return_tokens": True,
+    }
 
 
 def _as_completion(reply: Any) -> Any:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from specalign.errors import UserError
 
+MAX_BRANCHING = 10  # the children that a dynamic tree weighs for each node, and the nodes that a level expands
+
 
 @dataclass(frozen=True)
 class DraftShape:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from numpy.typing import ArrayLike
@@ -18,6 +19,11 @@ class DrafterModule(nn.Module):
 
     taps: tuple[int, ...] = ()
     max_length: int = 1 << 30
+    may_be_zero: tuple[str, ...] = ()  # prefixes of the weights that start at zero, and work so
+
+    def has_sound_vocabulary(self) -> bool:
+        """Whether a loaded map from its own vocabulary to the target's holds together."""
+        return True
 
     def recomputable(self) -> Iterable[nn.Module]:
         """The parts that gradient checkpointing runs again, rather than keep their activations."""
@@ -38,6 +44,7 @@ class Footprint:
     held: int  # in memory while it trains, the trained ones included
     saved: int  # in a checkpoint
     exported: int
+    other_layouts: int  # in the export too, at most
     vocab_size: int
     activations: int  # kept for the backward pass, for each token
     recomputable: int  # those of them that gradient checkpointing drops
@@ -49,6 +56,7 @@ class Setup:
     draft: ModelSource | None
     answer_tokens: Callable[[], Iterable[ArrayLike]]  # what the target wrote in the training rows, in pieces
     sample: Callable[[Sequence[int]], Batch]  # a few training rows, with the features at these taps
+    start: Path | None = None  # a checkpoint or export to continue from, which `adopt` has checked
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,22 @@
-"""A drafter's folder, checkpoint or export, and the manifest in it."""
+"""A drafter's folder, checkpoint, export or published, and the manifest in it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from specalign.decoding.draft import Proposer
-from specalign.drafters.registry import get_method
-from specalign.errors import UserError
-from specalign.files import read_versioned, write_json
+from specalign.drafters.portable import Weights, as_served
+from specalign.drafters.published import PICKLES, weight_files
+from specalign.drafters.registry import Published, get_method, method_names
+from specalign.errors import UserError, require
+from specalign.files import checksum, digest, read_json, read_versioned, write_json
+from specalign.serving.engines import Routes
 from specalign.target.model import LanguageModel
+from specalign.target.source import ModelSource, locate
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +30,34 @@ LANGUAGE_MODEL_METHOD = "distill"  # reads a folder with no manifest: any causal
 class StoredDrafter:
     folder: Path
     manifest: dict[str, Any]
+    is_published: bool = False  # in the layout of another trainer
 
     @classmethod
     def open(cls, folder: Path) -> "StoredDrafter":
         if (folder / MANIFEST).exists():
             return cls(folder, read_versioned(folder / MANIFEST, FORMAT_VERSION))
+        config = _config(folder)
+        for name in method_names():
+            if (published := get_method(name).published) and published.recognises(folder, config):
+                return cls(folder, {"name": name, "method": name, "step": 0}, is_published=True)
+        require(
+            "speculators_model_type" not in config,
+            f"{folder} holds a speculators drafter of the kind {config.get('speculators_model_type')}, which "
+            "specalign does not run.",
+        )
         return cls(folder, {"name": LANGUAGE_MODEL_METHOD, "method": LANGUAGE_MODEL_METHOD, "step": 0})
+
+    @classmethod
+    def find(cls, location: str, revision: str | None = None) -> "StoredDrafter":
+        """A folder or a Hub id. Pickles are downloaded only for a published drafter that has nothing else."""
+        stored = cls.open(locate(location, revision))
+        if stored.is_published and not any(stored.folder.glob("*.safetensors")):
+            return cls.open(locate(location, revision, PICKLES))
+        return stored
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return _config(self.folder)
 
     @property
     def name(self) -> str:
@@ -42,20 +71,66 @@ class StoredDrafter:
     def step(self) -> int:
         return self.manifest["step"]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of its config and weights."""
+        paths = [*self.folder.glob("config.json"), *weight_files(self.folder)]
+        return digest({path.name: checksum(path) for path in paths})
+
+    def routes(self, target: ModelSource) -> Routes:
+        return get_method(self.method).serving.routes(self.config, target)
+
     def load(self, target: LanguageModel) -> Proposer:
-        try:
-            proposer = get_method(self.method).load(self.folder, target)
-        except KeyError as error:
-            raise UserError(f"A JSON file in {self.folder} lacks the key {error}. Export the drafter again.") from error
+        proposer = self.load_unwarned(target)
+        self.warn_if_trained_for_another(target.source)
+        return proposer
+
+    def load_unwarned(self, target: LanguageModel) -> Proposer:
+        if not self.is_published:
+            with self._naming_missing_keys():
+                return get_method(self.method).load(self.folder, target)
+        first, *others = self.readings(target)
+        if others:
+            log.warning(
+                "The config in %s can be read in several ways. stage=import measures which is right.", self.folder
+            )
+        return self.load_reading(first, target)
+
+    def readings(self, target: LanguageModel) -> list[Weights]:
+        """A published drafter in the portable layout; more than one if its config is ambiguous."""
+        with self._naming_missing_keys():
+            return self._published.read(self.folder, self.config, target)
+
+    def load_reading(self, weights: Weights, target: LanguageModel) -> Proposer:
+        return self._published.load(as_served(*weights), self.folder, target)
+
+    def warn_if_trained_for_another(self, target: ModelSource) -> None:
         trained_for = self.manifest.get("target")
-        if trained_for and trained_for["fingerprint"] != target.source.fingerprint:
+        if trained_for and trained_for["fingerprint"] != target.fingerprint:
             log.warning(
                 "%s was trained for %s, and %s has other weights. Output stays exact, but it may be slower.",
                 self.folder,
                 trained_for["model"],
-                target.source.name,
+                target.name,
             )
-        return proposer
+
+    @property
+    def _published(self) -> Published:
+        published = get_method(self.method).published
+        assert published is not None
+        return published
+
+    @contextmanager
+    def _naming_missing_keys(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyError as error:
+            raise UserError(f"A JSON file in {self.folder} lacks the key {error}. Export the drafter again.") from error
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    """Empty for an adapter, which has none."""
+    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:

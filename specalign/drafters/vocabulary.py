@@ -23,6 +23,11 @@ def frequent_tokens(answers: Iterable[ArrayLike], vocab_size: int, size: int | N
     return counts.argsort(descending=True, stable=True)[:size].sort().values
 
 
+def are_distinct_ids(token_ids: Tensor, vocab_size: int) -> bool:
+    in_range = not token_ids.is_floating_point() and 0 <= token_ids.min() <= token_ids.max() < vocab_size
+    return bool(in_range) and len(token_ids.unique()) == len(token_ids)
+
+
 def head_rows(target: LanguageModel, token_ids: Tensor | None) -> Tensor:
     """The target's head for these ids, as a starting point for a drafter's own."""
     weight = target.head_weight if token_ids is None else target.head_weight[token_ids.to(target.device)]

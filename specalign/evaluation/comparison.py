@@ -16,6 +16,7 @@ from specalign.evaluation.replay import Recording
 from specalign.evaluation.timing import race
 from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
+from specalign.serving.engines import OWN
 from specalign.target.model import LanguageModel
 
 
@@ -44,6 +45,19 @@ class Workload:
     is_timed: bool = True
     world: World = ALONE
     replay_batch_size: int = 8
+
+    def label(self, name: str, method: str, step: int | None, shape: DraftShape, backend: str) -> dict[str, Any]:
+        """The fields of a result that say what was measured."""
+        return {
+            "name": name,
+            "method": method,
+            "step": step,
+            "dataset": self.dataset,
+            "temperature": self.sampling.temperature,
+            "batch_size": 1,
+            "draft_shape": str(shape),
+            "backend": backend,
+        }
 
 
 @dataclass(frozen=True)
@@ -78,17 +92,8 @@ def compare(
     by_position: dict[Entrant, list[float | None]] = {}
     for measurement in measurements:
         entrant, outputs = measurement.entrant, measurement.outputs
-        result: dict[str, Any] = {
-            "name": entrant.name,
-            "method": entrant.method,
-            "step": entrant.step,
-            "dataset": workload.dataset,
-            "temperature": workload.sampling.temperature,
-            "batch_size": 1,
-            "draft_shape": str(measurement.shape),
-            "backend": "specalign",
-            "replayed": entrant.is_replayed,
-        }
+        result = workload.label(entrant.name, entrant.method, entrant.step, measurement.shape, OWN)
+        result["replayed"] = entrant.is_replayed
         # A replay follows the target's text, so comparing the two would prove nothing.
         is_compared = workload.sampling.is_greedy and not entrant.is_replayed
         result |= figures(outputs, measurement.plain, is_compared)

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from specalign.decoding.loop import Decoded
 from specalign.evaluation.metrics import Acceptance, bootstrap
+from specalign.files import digest
+from specalign.serving.meters import Tally
 
+_UNKNOWN: tuple[float | None, list[float] | None] = (None, None)
 DEFINITIONS = {
     "acceptance_rate": "accepted draft tokens / drafted tokens; for a tree, over the depth offered",
     "accepted_length": "tokens emitted per target pass after the prefill, the target's own token included",
@@ -23,6 +26,8 @@ DEFINITIONS = {
     "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
     "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
     "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
+    "backend": "whose decoder was measured: specalign's own, or a serving engine's by its own counters and clock",
+    "matches_specalign": "an engine, greedy only: the share of its answers equal to those of specalign's decoder",
     "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",
     "*_interval": "95% percentile bootstrap over prompts, paired for comparisons",
 }
@@ -32,17 +37,23 @@ def _ratio_of_ratios(a: NDArray, b: NDArray, c: NDArray, d: NDArray) -> NDArray:
     return (a / b) / (c / d)
 
 
-def _decoding(outputs: Sequence[Decoded]) -> tuple[list[int], list[float]]:
+def tally(decoded: Decoded) -> Tally:
+    offered, accepted = (sum(getattr(round_, key) for round_ in decoded.rounds) for key in ("offered", "accepted"))
+    seconds = decoded.prefill_seconds, decoded.decode_seconds
+    return Tally(decoded.token_ids, len(decoded.rounds), offered, accepted, *seconds)
+
+
+def _decoding(outputs: Sequence[Tally]) -> tuple[list[int], list[float]]:
     return [len(output.token_ids) - 1 for output in outputs], [output.decode_seconds for output in outputs]
 
 
-def _end_to_end(outputs: Sequence[Decoded]) -> tuple[list[int], list[float]]:
+def _end_to_end(outputs: Sequence[Tally]) -> tuple[list[int], list[float]]:
     seconds = [output.prefill_seconds + output.decode_seconds for output in outputs]
     return [len(output.token_ids) for output in outputs], seconds
 
 
-def _passes(outputs: Sequence[Decoded]) -> tuple[list[int], list[int]]:
-    return [len(output.token_ids) - 1 for output in outputs], [len(output.rounds) for output in outputs]
+def _passes(outputs: Sequence[Tally]) -> tuple[list[int], list[int]]:
+    return [len(output.token_ids) - 1 for output in outputs], [output.num_rounds for output in outputs]
 
 
 def _with_interval(name: str, estimate: tuple[float | None, list[float] | None]) -> dict[str, Any]:
@@ -50,27 +61,39 @@ def _with_interval(name: str, estimate: tuple[float | None, list[float] | None])
 
 
 def figures(outputs: Sequence[Decoded], plain: Sequence[Decoded], is_greedy: bool) -> dict[str, Any]:
-    acceptance = Acceptance.of([round_ for output in outputs for round_ in output.rounds])
-    accepted = [sum(round_.accepted for round_ in output.rounds) for output in outputs]
-    offered = [sum(round_.offered for round_ in output.rounds) for output in outputs]
-    speedup, interval = bootstrap(_ratio_of_ratios, *_decoding(outputs), *_decoding(plain))
-    matches = [ours.token_ids == theirs.token_ids for ours, theirs in zip(outputs, plain, strict=True)]
-    return {
-        **_with_interval("acceptance_rate", bootstrap(np.divide, accepted, offered)),
-        **_with_interval("accepted_length", (acceptance.accepted_length, bootstrap(np.divide, *_passes(outputs))[1])),
+    acceptance, tallies = Acceptance.of([r for output in outputs for r in output.rounds]), list(map(tally, outputs))
+    return tallied_figures(tallies, tallies if outputs is plain else list(map(tally, plain)), is_greedy) | {
         "acceptance_by_position": acceptance.by_position,
         "conditional_acceptance_by_position": acceptance.conditional_by_position,
-        **_with_interval("tokens_per_second", bootstrap(np.divide, *_decoding(outputs)) if speedup else (None, None)),
-        **_with_interval("speedup", (speedup, interval)),
-        **_with_interval("end_to_end_speedup", bootstrap(_ratio_of_ratios, *_end_to_end(outputs), *_end_to_end(plain))),
-        "verdict": None if outputs is plain else _verdict(interval),
-        "matches_plain": sum(matches) / len(matches) if is_greedy else None,
+    }
+
+
+def tallied_figures(outputs: Sequence[Tally], plain: Sequence[Tally] | None, is_greedy: bool) -> dict[str, Any]:
+    """Those that need no single rounds, which an engine does not give."""
+    accepted, offered = [output.accepted for output in outputs], [output.offered for output in outputs]
+    length, length_interval = bootstrap(np.divide, *_passes(outputs))
+    has_rounds = length is not None
+    speedup = end_to_end = _UNKNOWN
+    matches = None
+    if plain:
+        speedup = bootstrap(_ratio_of_ratios, *_decoding(outputs), *_decoding(plain)) if has_rounds else _UNKNOWN
+        end_to_end = bootstrap(_ratio_of_ratios, *_end_to_end(outputs), *_end_to_end(plain))
+        matches = [ours.token_ids == theirs.token_ids for ours, theirs in zip(outputs, plain, strict=True)]
+    return {
+        **_with_interval("acceptance_rate", bootstrap(np.divide, accepted, offered)),
+        **_with_interval("accepted_length", (length or 1.0, length_interval)),
+        **_with_interval("tokens_per_second", bootstrap(np.divide, *_decoding(outputs)) if has_rounds else _UNKNOWN),
+        **_with_interval("speedup", speedup),
+        **_with_interval("end_to_end_speedup", end_to_end),
+        "verdict": _verdict(speedup[1]) if plain and outputs is not plain else None,
+        "matches_plain": sum(matches) / len(matches) if matches and is_greedy else None,
         "num_prompts": len(outputs),
         "num_tokens": sum(len(output.token_ids) for output in outputs),
         "per_prompt": [
             {
+                "answer": digest(output.token_ids),
                 "tokens": len(output.token_ids),
-                "rounds": len(output.rounds),
+                "rounds": output.num_rounds,
                 "prefill_seconds": output.prefill_seconds,
                 "decode_seconds": output.decode_seconds,
             }
@@ -101,7 +124,8 @@ def estimated_speed(result: dict[str, Any], results: Sequence[dict[str, Any]]) -
 
 
 def gain(outputs: Sequence[Decoded], untrained: Sequence[Decoded]) -> dict[str, Any]:
-    estimate = bootstrap(lambda a, b, c, d: a / b - c / d, *_passes(outputs), *_passes(untrained))
+    after, before = (_passes(list(map(tally, answers))) for answers in (outputs, untrained))
+    estimate = bootstrap(lambda a, b, c, d: a / b - c / d, *after, *before)
     return _with_interval("accepted_length_gain", estimate)
 
 

@@ -11,7 +11,8 @@ from specalign.data.features import write_features
 from specalign.data.journal import Entry
 from specalign.data.prompts import Prompt
 from specalign.decoding.batch import Request, answer_all
-from specalign.decoding.server import RowRefused, Server
+from specalign.decoding.connection import RowRefused
+from specalign.decoding.server import Server
 from specalign.errors import UserError, require
 from specalign.files import derive_seed
 from specalign.stages.run import Run

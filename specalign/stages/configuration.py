@@ -23,6 +23,7 @@ from specalign.training.tracking import flatten
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 _CORPUS_SECTIONS = ("target", "data", "generate")
+_ALSO_REMEMBERED = ("serve", "draft", "corpus", "eval.path", "eval.subset", "eval.split")
 # A folder may be someone else's. Only the command line can consent to running a model's code, or to sending a key.
 _NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
 _LOCATIONS = ("target.model", "draft.model", "data.path", "eval.path", "corpus.path")
@@ -117,7 +118,7 @@ def corpus_settings(config: Config) -> dict[str, Any]:
 def remember(config: Config, preset: str | None) -> None:
     path = Path(config.run_dir).expanduser() / RUN_FILE
     earlier = read_versioned(path, FORMAT_VERSION)["settings"] if path.exists() else {}
-    settings = _flat_settings(config, (*_CORPUS_SECTIONS, "draft", "corpus", "eval.path", "eval.subset", "eval.split"))
+    settings = _flat_settings(config, (*_CORPUS_SECTIONS, *_ALSO_REMEMBERED))
     # The run keeps its seed when one drafter or evaluation tries another.
     seed = config.seed if config.stage in ("generate", "all") else earlier.get("seed", config.seed)
     settings |= {"seed": seed, "preset": preset}

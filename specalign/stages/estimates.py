@@ -94,7 +94,7 @@ class Estimate:
         return Disk(count * weights + state * (count > 1), count * weights + num_resumable * (weights + state))
 
     def export_disk(self, drafter: Drafter) -> float:
-        return drafter.footprint.exported * stored_dtype(self.target).itemsize
+        return (drafter.footprint.exported + drafter.footprint.other_layouts) * stored_dtype(self.target).itemsize
 
     def drafters_disk(self, with_exports: bool) -> Disk:
         checkpoints = [self.checkpoint_disk(drafter) for drafter in self.drafters]

@@ -16,18 +16,30 @@ from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import DEFINITIONS
+from specalign.evaluation.in_engine import EngineTrial
 from specalign.evaluation.machine import describe_hardware, describe_software
 from specalign.evaluation.report import FORMAT_VERSION, recommend, render
 from specalign.files import digest, read_versioned, write_json
+from specalign.serving.engines import OWN, Route
+from specalign.stages.engine import route
 from specalign.stages.run import Run
 from specalign.training.checkpoints import best_checkpoint
 
 log = logging.getLogger(__name__)
 
-_TRACKED = ("name", "step", "draft_shape", "acceptance_rate", "accepted_length", "tokens_per_second", "speedup")
+_TRACKED = (
+    "name",
+    "step",
+    "backend",
+    "draft_shape",
+    "acceptance_rate",
+    "accepted_length",
+    "tokens_per_second",
+    "speedup",
+)
 
 
-def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) -> None:
+def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, trial: EngineTrial | None = None) -> None:
     config, settings = run.config, run.config.eval
     prompts, validation = _evaluation_prompts(run), _corpus_prompts(run, VALIDATION, settings.selection_rows)
     untimed_because = None if settings.timed else "eval.timed is false"
@@ -35,6 +47,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         untimed_because = "the target is sharded, and gathering its weights would flatter every drafter"
         log.info("evaluate: only acceptance is measured, because %s.", untimed_because)
     conditions = {
+        "serve": config.serve,
         "target": run.source.identity(),
         "draft": run.draft and run.draft.identity(),
         "corpus": run.corpus and run.corpus.id,
@@ -57,7 +70,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
 
     if not drafters:
         log.info("The run has no trained drafter, so only what needs no training is measured.")
-    entrants, finalists = _entrants(run, drafters, untimed_because is None)
+    entrants, finalists = _entrants(run, drafters, untimed_because is None, trial)
     workload = Workload(
         Path(settings.path).name if settings.path else "held-out",
         [prompt.token_ids for prompt in prompts],
@@ -69,11 +82,14 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool) ->
         run.world,
         config.generate.batch_size,
     )
+    # Asked first: the engine may share a device with us, and a fault in it shows before our own work.
+    answers = trial.ask(workload) if trial else {}
     selection = []
     if validation and workload.is_timed:
         rows = replace(workload, dataset=VALIDATION, prompts=[prompt.token_ids for prompt in validation])
         selection = compare(run.target, finalists, rows, settings.max_loaded)
     results = compare(run.target, entrants, workload, settings.max_loaded)
+    results += trial.results(answers, workload, results) if trial else []
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "recommendation": recommend(selection, results),
@@ -108,31 +124,55 @@ def _write_report(run: Run, report: dict[str, Any]) -> None:
 
 
 def _entrants(
-    run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool
+    run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool, trial: EngineTrial | None
 ) -> tuple[list[Entrant], list[Entrant]]:
     """All that is measured, and the part of it that may be recommended: those try every shape, and are timed."""
-    chain, replays = DraftShape.chain(run.config.eval.chain_length), run.config.eval.replay
-    finalist = partial(Entrant, is_replayed=replays and not is_timed)
-    shapes = [chain, *map(DraftShape.parse, run.config.eval.shapes)]
-    if drafters and any(shape.is_tree for shape in shapes) and run.target.tree_obstacle:
-        log.warning("Only chains are measured for this target: %s.", run.target.tree_obstacle)
-        shapes = [shape for shape in shapes if not shape.is_tree]
-    entrants, untrained = [finalist("lookup", "lookup", None, LookupProposer, shapes)], {}
+    replays, shapes = run.config.eval.replay, _shapes(run, drafters)
+    finalist, chains = partial(Entrant, is_replayed=replays and not is_timed), [s for s in shapes if not s.is_tree]
+    entrants, untrained = [finalist("lookup", "lookup", None, LookupProposer, chains)], {}
+    # Each engine's n-gram drafter follows another rule, so there ours is only a baseline.
+    finalists = list(entrants) if run.config.serve == OWN else []
     if run.draft:
         draft = StoredDrafter.open(run.draft.adapter or run.draft.folder)
-        untrained[run.draft.fingerprint] = finalist(draft.method, draft.method, 0, draft.load, shapes)
-    entrants += untrained.values()
-    finalists = list(entrants)
+        entrants.append(finalist(draft.method, draft.method, 0, draft.load, chains))
+        untrained[run.draft.fingerprint] = entrants[-1]
+        finalists += entrants[-1:] if isinstance(route(run, draft), Route) else []
+    served = _served_checkpoint(drafters, trial) if trial else None
     for checkpoints in drafters.values():
+        found = route(run, checkpoints[-1])
+        runnable = shapes if isinstance(found, Route) and found.drafts_trees else chains
         for stored in checkpoints:
             origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
             identity = stored.name, stored.method, stored.step, stored.load
+            beside_engine = [trial.shape] if trial and stored is served else []
             if stored is best_checkpoint(checkpoints):
-                finalists.append(finalist(*identity, shapes, origin))
+                finalists.append(finalist(*identity, runnable + beside_engine, origin))
                 entrants.append(finalists[-1])
             else:
-                entrants.append(Entrant(*identity, [chain], origin, replays))
+                entrants.append(Entrant(*identity, chains[:1] + beside_engine, origin, replays))
     return entrants, finalists
+
+
+def _shapes(run: Run, drafters: dict[str, list[StoredDrafter]]) -> list[DraftShape]:
+    """The first is the chain at which all checkpoints are compared."""
+    shapes = [DraftShape.chain(run.config.eval.chain_length), *map(DraftShape.parse, run.config.eval.shapes)]
+    if not drafters or not any(shape.is_tree for shape in shapes):
+        return shapes
+    routes = [route(run, checkpoints[-1]) for checkpoints in drafters.values()]
+    if not any(isinstance(found, Route) and found.drafts_trees for found in routes):
+        log.info("Only chains are measured: serve=%s runs no tree with these drafters.", run.config.serve)
+    elif run.target.tree_obstacle:
+        log.warning("Only chains are measured for this target: %s.", run.target.tree_obstacle)
+    else:
+        return shapes
+    return [shape for shape in shapes if not shape.is_tree]
+
+
+def _served_checkpoint(drafters: dict[str, list[StoredDrafter]], trial: EngineTrial) -> StoredDrafter:
+    export = trial.export
+    found = [stored for stored in drafters.get(export.name, ()) if export.manifest.items() >= stored.manifest.items()]
+    require(found, f"The checkpoint of {export.folder} is no longer in the run. Export again, and serve that.")
+    return found[0]
 
 
 def _corpus_prompts(run: Run, split: str, count: int | None) -> list[Prompt]:

@@ -1,60 +1,111 @@
-"""stage=export: each drafter's best checkpoint, ready to serve."""
+"""stage=export: a checkpoint of each drafter, checked and ready to serve."""
 
 import logging
+from pathlib import Path
+from typing import Any
 
+from specalign.drafters import check
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import MANIFEST, StoredDrafter, write_manifest
-from specalign.errors import require
-from specalign.evaluation.report import fastest
-from specalign.files import staged_folder
+from specalign.errors import UserError, require
+from specalign.evaluation.card import CARD, measured, render_card
+from specalign.files import digest, staged_file, staged_folder
 from specalign.stages.evaluate import read_report
+from specalign.stages.hub import push
 from specalign.stages.run import Run
 from specalign.training.checkpoints import best_checkpoint
 
 log = logging.getLogger(__name__)
 
+_FROM_REPORTS = ("measured", "draft_shape", "draft_length")
+
 
 def export(run: Run, drafters: dict[str, list[StoredDrafter]]) -> None:
+    settings = run.config.export
+    require(
+        len(drafters) == 1 or (settings.step is None and not settings.push_to),
+        f"export.step and export.push_to are for one drafter. Give name= as one of: {', '.join(drafters)}.",
+    )
     for name, checkpoints in drafters.items():
         with run.lock(f"export-{name}") as lock:
             require(lock.acquire(write=True), f"Another command is exporting {name}. Wait for it, or stop it.")
-            _export(run, name, checkpoints)
+            exported = _export(run, _chosen(checkpoints, settings.step), run.exports_folder / name)
+            if settings.push_to:
+                push(exported, run.source, settings.push_to, settings.private)
     if run.config.track_exports:
         with run.tracker("export") as tracker:
             for name in drafters:
-                tracker.log_folder(f"{run.folder.resolve().name}-{name}", run.folder / "export" / name)
+                tracker.log_folder(f"{run.folder.resolve().name}-{name}", run.exports_folder / name)
 
 
-def _export(run: Run, name: str, checkpoints: list[StoredDrafter]) -> None:
-    best, folder = best_checkpoint(checkpoints), run.folder / "export" / name
-    shape, earlier = _chosen_shape(run, best), StoredDrafter.open(folder).manifest
-    files = earlier.get("files", [])
-    is_current = earlier.items() >= best.manifest.items()
+def _chosen(checkpoints: list[StoredDrafter], step: int | None) -> StoredDrafter:
+    by_step = {stored.step: stored for stored in checkpoints}
+    require(step in (None, *by_step), f"{checkpoints[0].name} has no step {step}. It has: {list(by_step)}.")
+    return best_checkpoint(checkpoints) if step is None else by_step[step]
+
+
+def _export(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
+    checkpoint.warn_if_trained_for_another(run.source)
+    earlier = StoredDrafter.open(folder).manifest
+    files, is_same = earlier.get("files", []), earlier.items() >= checkpoint.manifest.items()
+    manifest = checkpoint.manifest | {"draft_shape": None, "draft_length": run.config.eval.chain_length}
+    manifest |= {key: earlier[key] for key in _FROM_REPORTS if is_same and key in earlier}
+    manifest |= measured(read_report(run), checkpoint)
+    is_edited = (folder / CARD).exists() and _card_digest(folder) != earlier.get("card")
+    # Some layouts hold the draft length.
+    is_current = is_same and earlier.get("draft_length") == manifest["draft_length"]
     if is_current and all((folder / file).exists() for file in files):
-        write_manifest(folder, earlier | {"draft_shape": shape or earlier["draft_shape"]})
-        log.info("export: %s already holds %s step %d.", folder, name, best.step)
-        return
-    ours = {MANIFEST, *(file.partition("/")[0] for file in files)}
-    foreign = sorted(path.name for path in folder.glob("*") if path.name not in ours)
+        log.info("export: %s already holds %s step %d.", folder, checkpoint.name, checkpoint.step)
+        exported = StoredDrafter(folder, earlier | manifest)
+        if is_edited:
+            log.warning("%s has been edited, so it is not brought up to date. Delete it for a new one.", folder / CARD)
+            write_manifest(folder, exported.manifest)
+        else:
+            _describe(run, exported, folder)
+        return exported
+    ours = {MANIFEST, *files} | ({CARD} if not is_edited else set())
+    foreign = [file for file in _files(folder) if file not in ours]
     require(not foreign, f"{folder} holds files that specalign did not write, such as {foreign[:3]}. Move them.")
     # The older export may be all that is left of its checkpoint.
     require(
-        is_current or not files or run.config.overwrite,
-        f"{folder} holds another checkpoint than the best one, {best.folder}. Move it away, or give "
-        "overwrite=true to replace it.",
+        is_same or not files or run.config.overwrite,
+        f"{folder} holds another checkpoint than {checkpoint.folder}. Move it away, or give overwrite=true to "
+        "replace it.",
     )
     with staged_folder(folder) as staging:
-        get_method(best.method).export(best.folder, staging, run.source)
-        files = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
-        write_manifest(staging, best.manifest | {"draft_shape": shape, "files": files})
-    log.info("export: wrote %s step %d to %s.", name, best.step, folder)
+        exported = StoredDrafter(folder, _write(run, checkpoint, manifest, staging))
+        _describe(run, exported, staging)
+    log.info(
+        "export: wrote %s step %d to %s. Its %s says how to serve it.", checkpoint.name, checkpoint.step, folder, CARD
+    )
+    return exported
 
 
-def _chosen_shape(run: Run, checkpoint: StoredDrafter) -> str | None:
-    """The shape in which this checkpoint was fastest on the validation rows, if it has been timed."""
-    report = read_report(run)
-    if not report or checkpoint.manifest not in report["checkpoints"]:
-        return None
-    timed = [r for r in report["validation_results"] if (r["name"], r["step"]) == (checkpoint.name, checkpoint.step)]
-    choice = fastest(timed)
-    return choice["draft_shape"] if choice else None
+def _write(run: Run, checkpoint: StoredDrafter, manifest: dict[str, Any], staging: Path) -> dict[str, Any]:
+    method = get_method(checkpoint.method)
+    method.export(checkpoint.folder, staging, run.source)
+    layouts = method.serving.write_layouts(staging, run.source, manifest["draft_length"])
+    manifest = manifest | {"layouts": layouts, "files": _files(staging)}
+    write_manifest(staging, manifest)
+    readable = [staging / path for path in layouts if (staging / path / "config.json").exists()]
+    try:
+        check.check_in_new_process(run.source, checkpoint.folder, [staging, *readable])
+    except UserError as error:
+        raise UserError(f"The export of {checkpoint.name} failed its check, and was not kept: {error}") from error
+    return manifest
+
+
+def _describe(run: Run, exported: StoredDrafter, folder: Path) -> None:
+    """Writes the card and the manifest into `folder`, which may not have its final name yet."""
+    card = render_card(StoredDrafter(folder, exported.manifest), run.source, str(exported.folder.resolve()))
+    with staged_file(folder / CARD) as staging:
+        staging.write_text(card, encoding="utf-8")
+    write_manifest(folder, exported.manifest | {"card": _card_digest(folder)})
+
+
+def _card_digest(folder: Path) -> str:
+    return digest((folder / CARD).read_bytes().hex())
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from specalign.drafters.distill.alignment import Alignment
@@ -12,9 +13,12 @@ from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
 from specalign.stages.configuration import remember
 from specalign.stages.download import download
+from specalign.stages.engine import connect, servable, worth_training
 from specalign.stages.evaluate import evaluate, unseen_prompts
 from specalign.stages.export import export
 from specalign.stages.generate import Generate
+from specalign.stages.hub import require_pushable
+from specalign.stages.importing import import_drafter
 from specalign.stages.locks import Lock
 from specalign.stages.plan import print_plan, require_disk
 from specalign.stages.run import Run
@@ -30,9 +34,18 @@ def run_pipeline(config: Config, preset: str | None, world: World = ALONE) -> No
     run, stage = Run(config, world), config.stage
     if stage == "download":
         return world.on_main(lambda: download(run))
+    if stage == "import":
+        require(world.size == 1, "stage=import runs on one rank.")
+        import_drafter(run)
+        return remember(config, preset)
     names = _names_to_train(run)
+    _adopt_start(run, names)
+    names = worth_training(run, names)
     if stage == "plan":
         return world.on_main(lambda: print_plan(run, names))
+    trial = connect(run)
+    if repository := config.export.push_to:
+        world.on_main(lambda: require_pushable(repository, config.export.private, config.overwrite))
     with ExitStack() as locks:
         work = _claim(run, names, locks)
         world.on_main(lambda: remember(config, preset))
@@ -42,11 +55,14 @@ def run_pipeline(config: Config, preset: str | None, world: World = ALONE) -> No
             training.execute()
         release_memory()
         if stage in ("all", "evaluate"):
-            evaluate(run, _current_drafters(run), reuse=stage == "all")
+            evaluate(run, _current_drafters(run), stage == "all", trial)
         if stage in ("all", "export"):
             release_memory()
             drafters = _current_drafters(run)
-            require(drafters or stage == "all", "No checkpoint was trained on this corpus. Train one, then export.")
+            require(
+                drafters or stage == "all",
+                f"No checkpoint was trained on this corpus and runs in {config.serve}. Train one, then export.",
+            )
             world.on_main(lambda: export(run, drafters))
 
 
@@ -57,7 +73,7 @@ class _Work:
         self.run, self.corpus_lock, stage = run, corpus_lock, run.config.stage
         self.basis = _basis(run, names)
         _ = run.placement
-        needs_no_corpus = stage == "export" or (stage == "evaluate" and run.config.eval.path and not _checkpoints(run))
+        needs_no_corpus = stage == "export" or (stage == "evaluate" and run.config.eval.path and not _has_trained(run))
         generate = Generate(run, bool(names)) if names or run.corpus or not needs_no_corpus else None
         if stage in ("all", "evaluate"):
             _check_evaluation(run, generate)
@@ -149,6 +165,22 @@ def _names_to_train(run: Run) -> dict[str, str]:
     return {config.name or method: method for method in methods}
 
 
+def _adopt_start(run: Run, names: dict[str, str]) -> None:
+    """Gives the method of train.warm_start the settings that its weights fix, before anything reads them."""
+    if not names or not (start := run.start):
+        return
+    heirs = [name for name, method in names.items() if method == start.method]
+    require(heirs, f"train.warm_start is a {start.method} drafter, and this command trains {', '.join(names)}.")
+    require(
+        start.folder.parent != (run.checkpoints_folder / heirs[0]).resolve(),
+        f"Training {heirs[0]} would replace train.warm_start, which is one of its checkpoints. Give another name.",
+    )
+    settings = run.config.method(start.method)
+    fixed = get_method(start.method).adopt(settings, start.folder, run.source, run.draft)
+    log.info("%s continues from %s, whose weights fix its shape and vocabulary.", heirs[0], start.folder)
+    setattr(run.config, start.method, replace(settings, **fixed))
+
+
 def _check_evaluation(run: Run, generate: Generate | None) -> None:
     if run.eval_prompts:
         unseen = unseen_prompts(run, generate.seen_keys() if generate else set())
@@ -175,14 +207,18 @@ def _checkpoints(run: Run) -> dict[str, list[StoredDrafter]]:
     return run.world.on_main(lambda: find_checkpoints(run.checkpoints_folder, run.config.name))
 
 
+def _has_trained(run: Run) -> bool:
+    return any(checkpoints[-1].manifest["corpus"] for checkpoints in _checkpoints(run).values())
+
+
 def _current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
-    """The checkpoints that belong to this corpus. Another one may have trained on what is now held out."""
+    """Those that `serve` runs, imported or of this corpus. Another corpus may have trained on what is now held out."""
     current, corpus = {}, run.corpus
     for name, checkpoints in _checkpoints(run).items():
-        if corpus is None or all(stored.manifest["corpus"] == corpus.id for stored in checkpoints):
+        if corpus is None or all(stored.manifest["corpus"] in (None, corpus.id) for stored in checkpoints):
             current[name] = checkpoints
             if (last := checkpoints[-1]).step < last.manifest["num_steps"]:
                 log.warning("%s is unfinished, at step %d of %d.", name, last.step, last.manifest["num_steps"])
         else:
             log.warning("%s is left out: it was trained on another corpus. Train it again with overwrite=true.", name)
-    return current
+    return servable(run, current)

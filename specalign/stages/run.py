@@ -10,6 +10,7 @@ from specalign.data.corpus import Corpus
 from specalign.data.prompts import Prompt, encode_prompts, read_conversations
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import Sampling
+from specalign.drafters.stored import MANIFEST, StoredDrafter
 from specalign.errors import UserError, require
 from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
@@ -33,6 +34,7 @@ class Run:
         self.config, self.world, self.folder = config, world, Path(config.run_dir).expanduser()
         self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
         self.checkpoints_folder = self.folder / "checkpoints"
+        self.exports_folder = self.folder / "export"
         self.report_file = self.folder / "report.json"
         target, draft = config.target, config.draft
         require(not self.folder.is_file(), f"run_dir={self.folder} is a file. Give a folder.")
@@ -99,6 +101,22 @@ class Run:
     @property
     def corpus(self) -> Corpus | None:
         return Corpus(self.corpus_folder) if Corpus.exists(self.corpus_folder) else None
+
+    @cached_property
+    def start(self) -> StoredDrafter | None:
+        """What train.warm_start names."""
+        if not (location := self.config.train.warm_start):
+            return None
+        stored = StoredDrafter.find(location)
+        require(
+            (stored.folder / MANIFEST).exists(),
+            f"train.warm_start={location} is no checkpoint or export of specalign's. Give a published drafter to "
+            "stage=import first, and a language model as draft.model.",
+        )
+        return stored
+
+    def start_of(self, method: str) -> StoredDrafter | None:
+        return self.start if self.start and self.start.method == method else None
 
     @cached_property
     def eval_prompts(self) -> list[Prompt]:

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, make_dataclass
 
-from specalign.decoding.settings import ServerSettings
+from specalign.decoding.settings import EngineSettings, ServerSettings
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import method_names, settings_class
 from specalign.drafters.settings import MethodSettings
 from specalign.errors import require, require_choice, require_positive
 from specalign.files import bundled
+from specalign.serving.engines import ENGINES, OWN
 from specalign.training.settings import TrainSettings
 
 
@@ -34,9 +35,22 @@ class PlanSettings:
 
 
 @dataclass
-class DraftSettings:
+class SourceSettings:
     model: str | None
     revision: str | None
+
+
+@dataclass
+class ExportSettings:
+    step: int | None
+    push_to: str | None
+    private: bool
+
+    def check(self, section: str) -> None:
+        require(
+            self.push_to is None or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.push_to),
+            f"{section}.push_to must be a Hub id such as ORG/NAME, not {self.push_to}.",
+        )
 
 
 @dataclass
@@ -99,6 +113,7 @@ class EvalSettings(SamplingSettings):
     max_loaded: int
     timed: bool
     replay: bool
+    server: EngineSettings
 
     def check(self, section: str) -> None:
         super().check(section)
@@ -109,6 +124,7 @@ class EvalSettings(SamplingSettings):
         )
         for shape in self.shapes:
             DraftShape.parse(shape)
+        self.server.check(f"{section}.server")
 
 
 @dataclass
@@ -124,22 +140,24 @@ class Config:
     track_exports: bool
     max_requeues: int
     target: TargetSettings
-    draft: DraftSettings
+    draft: SourceSettings
+    imported: SourceSettings
     plan: PlanSettings
     corpus: CorpusSettings
     data: DataSettings
     generate: GenerateSettings
     train: TrainSettings
     eval: EvalSettings
+    export: ExportSettings
 
     def method(self, name: str) -> MethodSettings:
         return getattr(self, name)
 
     def check(self) -> None:
-        require_choice(
-            "stage", self.stage, ["all", "generate", *method_names(), "evaluate", "export", "plan", "download"]
-        )
-        require_choice("serve", self.serve, ["specalign"])
+        stages = ["all", "generate", *method_names(), "import", "evaluate", "export", "plan", "download"]
+        require_choice("stage", self.stage, stages)
+        require_choice("serve", self.serve, [OWN, *ENGINES])
+        self._check_stage_settings()
         require_choice("tracker", self.tracker, ["wandb", "none"])
         require(self.tracker == "wandb" or not self.track_exports, "track_exports needs tracker=wandb.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
@@ -150,8 +168,19 @@ class Config:
             self.name is None or (re.fullmatch(r"\w[\w.+=-]*", self.name) and self.name not in ("plain", "lookup")),
             f"name={self.name} cannot name a drafter. Use letters, digits, '.', '-' and '_', but not plain or lookup.",
         )
-        for section in ("plan", "data", "generate", "train", "eval", *method_names()):
+        for section in ("plan", "data", "generate", "train", "eval", "export", *method_names()):
             getattr(self, section).check(section)
+
+    def _check_stage_settings(self) -> None:
+        """No other stage would act on these."""
+        require(self.stage != "import" or self.imported.model, "stage=import needs imported.model.")
+        for key, is_set, stages in (
+            ("imported.model", self.imported.model, ("import", "download")),
+            ("eval.server.url", self.eval.server.url, ("evaluate",)),
+            ("export.step", self.export.step is not None, ("export",)),
+            ("export.push_to", self.export.push_to, ("export",)),
+        ):
+            require(not is_set or self.stage in stages, f"{key} is for stage={stages[0]}, not stage={self.stage}.")
 
 
 def full_schema() -> type[Config]:

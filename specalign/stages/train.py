@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ _INCIDENTAL = (
     "offload_optimizer",
     "gradient_checkpointing",
     "packing",
+    "warm_start",  # its content counts, and not its path
 )
 
 
@@ -54,6 +56,7 @@ class Train:
         self.run, self.method, self.name = run, get_method(method), name
         self.settings = run.config.method(method)
         self.draft = run.draft if self.settings.needs_draft_model else None
+        self.start = run.start_of(method)
         self.taps = self.method.prepare(self.settings, run.source, self.draft)
         if generate.is_needed:
             for split in (TRAIN, VALIDATION):
@@ -89,6 +92,7 @@ class Train:
             "the corpus": corpus and corpus.id,
             "the target (target.model's weights or config)": self.run.source.fingerprint,
             "the draft (draft.model's weights or config)": self.draft and self.draft.fingerprint,
+            "the start (train.warm_start's weights)": self.start and self.start.fingerprint,
         }
 
     def execute(self) -> None:
@@ -113,6 +117,7 @@ class Train:
             "num_steps": schedule.num_steps,
             "target": run.source.identity(),
             "draft": self.draft and self.draft.identity(),
+            "start": {"model": config.train.warm_start} if self.start else None,
             "corpus": corpus.id,
             "longest_row": rows.longest(),
             "recipe": self._recipe(corpus),
@@ -134,7 +139,8 @@ class Train:
         torch.manual_seed(run.config.seed)
         sample = list(rows[:: max(1, len(rows) // _NUM_SAMPLE_ROWS)][:_NUM_SAMPLE_ROWS])
         sample = [row.truncated(len(row.prompt_ids) + _NUM_SAMPLE_LABELS) for row in sample]
-        setup = Setup(target, self.draft, rows.answer_tokens, lambda taps: make_batch(sample, taps, target, features))
+        make_sample = partial(make_batch, sample, target=target, cache=features)
+        setup = Setup(target, self.draft, rows.answer_tokens, make_sample, self.start.folder if self.start else None)
         module = self.method.build(self.settings, setup)
         return Trainer(self.method, module, target, features, run.config.train, run.world)
 

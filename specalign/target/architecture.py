@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from specalign.errors import UserError, require
 
@@ -62,6 +63,14 @@ def rope_parameters(config: Any) -> dict[str, Any]:
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer = [value for value in rope.values() if isinstance(value, dict)]
     return dict(rope.get("full_attention", per_layer[0]) if per_layer else rope)
+
+
+def rotary_frequencies(rope: dict[str, Any], head_dim: int, max_positions: int) -> tuple[Tensor, float]:
+    """The inverse frequencies [head size / 2] and the amplitude, as transformers derives them."""
+    one_head = {"hidden_size": head_dim, "num_attention_heads": 1, "head_dim": head_dim}
+    config = LlamaConfig(**one_head, max_position_embeddings=max_positions, rope_parameters=dict(rope))
+    rotary = LlamaRotaryEmbedding(config)
+    return rotary.inv_freq, rotary.attention_scaling
 
 
 def context_length(config: Any) -> int:

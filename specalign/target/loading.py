@@ -59,8 +59,8 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else torch.float32
 
 
-def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
-    """The frozen transformers model."""
+def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype, is_strict: bool = False) -> Any:
+    """The frozen transformers model. Published ones often hold unused tensors, so only `is_strict` refuses those."""
     require_attention_only(source.name, source.config)
     # SDPA has no soft-capping of attention scores; some transformers releases drop it there without a word.
     soft_capped = getattr(source.text_config, "attn_logit_softcapping", None)
@@ -80,24 +80,35 @@ def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype) 
     require(
         not missing, f"{source.name} lacks {len(missing)} tensor(s), such as {missing[:3]}. Save or fetch it again."
     )
+    extra = sorted(info["unexpected_keys"]) if is_strict else []
+    require(not extra, f"{source.name} has {len(extra)} extra tensor(s), such as {extra[:3]}. Save or fetch it again.")
     if source.adapter:
         model = _merge_adapter(model, source, source.adapter)
     return model.eval().requires_grad_(False)
 
 
 def attach_adapter(model: Any, folder: Path) -> Any:
-    """PEFT only warns about a tensor that is missing or left over; here it is an error."""
-    from peft import PeftModel, get_peft_model_state_dict
+    from peft import PeftModel
 
-    stored = set(_adapter_shapes(folder))
+    _adapter_shapes(folder)  # names an unreadable file better than PEFT does
     try:
         adapted = PeftModel.from_pretrained(model, str(folder)).eval()
     except (OSError, ValueError, KeyError, RuntimeError, ImportError) as error:
         raise UserError(f"The adapter {folder} does not load onto its base model: {summary(error)}") from error
-    expected = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
+    require_whole_adapter(adapted, folder)
+    return adapted
+
+
+def require_whole_adapter(adapted: Any, folder: Path) -> None:
+    """PEFT only warns about a tensor that is missing or left over."""
+    from peft import get_peft_model_state_dict
+
+    stored, expected = (
+        set(_adapter_shapes(folder)),
+        set(get_peft_model_state_dict(adapted, save_embedding_layers=False)),
+    )
     odd = sorted(key for key in stored ^ expected if "lora_" in key)
     require(not odd, f"The adapter {folder} has {len(odd)} tensor(s) missing or left over, such as {odd[:2]}.")
-    return adapted
 
 
 def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
@@ -119,7 +130,9 @@ def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
         not config.is_prompt_learning,
         f"{source.name} is a prompt-learning adapter, which cannot be merged. Use a LoRA-style adapter.",
     )
-    _fit_embeddings(model, source, _adapter_shapes(adapter))
+    rows, base_rows = adapter_rows(model, source, adapter), model.get_input_embeddings().num_embeddings
+    if rows != base_rows:
+        resize_vocabulary(model, rows, base_rows)
     probe = torch.arange(min(8, len(source.tokenizer)), device=model.device)[None]
     adapted = attach_adapter(model, adapter)
     if source.is_quantised:
@@ -152,8 +165,9 @@ def _untie_head(model: Any) -> None:
     model.config.tie_word_embeddings = False
 
 
-def _fit_embeddings(model: Any, source: ModelSource, shapes: dict[str, list[int]]) -> None:
-    """Gives the base model as many token rows as the adapter was trained with."""
+def adapter_rows(model: Any, source: ModelSource, adapter: Path) -> int:
+    """How many token rows the adapter was trained with. `model` is its base, and may have no weights."""
+    shapes = _adapter_shapes(adapter)
     ends = {model.get_input_embeddings(), model.get_output_embeddings()}
     names = [name for name, module in model.named_modules() if module in ends]
     suffixes = tuple(
@@ -167,8 +181,7 @@ def _fit_embeddings(model: Any, source: ModelSource, shapes: dict[str, list[int]
         f"The tokenizer of {source.name} adds {rows - base_rows} token(s), but the adapter stores no embeddings for "
         "them. Save it again with save_embedding_layers=True.",
     )
-    if rows != base_rows:
-        resize_vocabulary(model, rows, base_rows)
+    return rows
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specalign.target.architecture import layer_sizes
+from specalign.target.loading import adapter_rows
 from specalign.target.source import ModelSource
 
 
@@ -30,6 +31,14 @@ def skeleton(source: ModelSource) -> Any:
         return AutoModelForCausalLM.from_config(
             copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code
         )
+
+
+def head_shape(source: ModelSource) -> tuple[int, int]:
+    """The vocabulary's size, with an adapter's added tokens, and the width that the head reads."""
+    model = skeleton(source)
+    rows, width = model.get_output_embeddings().weight.shape
+    has_rows = source.adapter and (source.adapter / "adapter_model.safetensors").exists()
+    return adapter_rows(model, source, source.adapter) if source.adapter and has_rows else rows, width
 
 
 def count_weights(source: ModelSource) -> WeightCounts:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,15 @@ _INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "base_model_name_or
 _SAMPLE_BYTES = 1 << 16
 
 
-def locate(name: str, revision: str | None = None, with_code: bool = False, with_weights: bool = True) -> Path:
-    """The folder itself, or the downloaded copy of a Hub id."""
+def locate(name: str, revision: str | None = None, also: Sequence[str] = (), with_weights: bool = True) -> Path:
+    """The folder itself, or the downloaded copy of a Hub id. `also` has patterns of further files to download."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder.resolve()
     could_be_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not folder.exists()
     require(could_be_hub_id, f"{name} is not a folder. Give a model's folder, or a Hub id such as ORG/NAME.")
     try:
-        wanted, ignored = _DOWNLOADED + ["*.py"] * with_code, ["*/*", "consolidated*"]
+        wanted, ignored = [*_DOWNLOADED, *also], ["*/*", "consolidated*"]
         ignored += [] if with_weights else ["*.safetensors"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises whatever its HTTP library does
@@ -37,6 +38,10 @@ def locate(name: str, revision: str | None = None, with_code: bool = False, with
             "Check the spelling and the network; for a gated model, run `hf auth login`. For an offline job, run "
             "stage=download first."
         ) from error
+
+
+def hub_revision(folder: Path) -> str | None:
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,8 @@ class ModelSource:
     def find(
         cls, name: str, revision: str | None = None, trust_remote_code: bool = False, with_weights: bool = True
     ) -> "ModelSource":
-        folder, adapter = locate(name, revision, trust_remote_code, with_weights), None
+        code = ["*.py"] * trust_remote_code
+        folder, adapter = locate(name, revision, code, with_weights), None
         name = str(folder) if Path(name).expanduser().is_dir() else name
         if (folder / "adapter_config.json").exists():
             adapter, settings = folder, read_json(folder / "adapter_config.json")
@@ -63,7 +69,7 @@ class ModelSource:
             base = settings.get("base_model_name_or_path")
             require(base, f"{name} does not name its base model. Set base_model_name_or_path in adapter_config.json.")
             try:
-                folder = locate(str(base), settings.get("revision"), trust_remote_code, with_weights)
+                folder = locate(str(base), settings.get("revision"), code, with_weights)
             except UserError as error:
                 where = "base_model_name_or_path in its adapter_config.json"
                 raise UserError(f"The base model of the adapter {name} ({where}) is missing: {error}") from error
@@ -92,10 +98,16 @@ class ModelSource:
     def is_quantised(self) -> bool:
         return bool(getattr(self.config, "quantization_config", None))
 
+    @property
+    def tokenizer_folder(self) -> Path:
+        folder = self._folder_with(*_TOKENIZER_FILES)
+        if folder is None:
+            raise UserError(f"{self.name} has no tokenizer files. Save its tokenizer into the same folder.")
+        return folder
+
     @functools.cached_property
     def tokenizer(self) -> Any:
-        folder = self._folder_with(*_TOKENIZER_FILES)
-        require(folder, f"{self.name} has no tokenizer files. Save its tokenizer into the same folder.")
+        folder = self.tokenizer_folder
         options = {"config": self.config, "trust_remote_code": self.trust_remote_code}
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, **options)
@@ -139,7 +151,7 @@ class ModelSource:
     def revision(self) -> str | None:
         """The commit of a model that came from the Hub."""
         folder = self.adapter or self.folder
-        return folder.name if folder.parent.name == "snapshots" and self.name != str(folder) else None
+        return hub_revision(folder) if self.name != str(folder) else None
 
     def identity(self) -> dict[str, str | None]:
         return {"model": self.name, "revision": self.revision, "fingerprint": self.fingerprint}

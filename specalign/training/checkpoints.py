@@ -7,8 +7,8 @@ ends with the checkpoints of an unbroken one.
 import functools
 import logging
 import uuid
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,37 @@ from specalign.drafters.base import DrafterModule
 from specalign.drafters.registry import Method
 from specalign.drafters.stored import CHECKSUMS, MANIFEST, RESUME, StoredDrafter, write_manifest
 from specalign.errors import UserError
-from specalign.files import read_json, remove_folder, remove_leftovers, staged_folder, write_json, write_tensors
+from specalign.files import (
+    checksum,
+    read_json,
+    remove_folder,
+    remove_leftovers,
+    staged_folder,
+    write_json,
+    write_tensors,
+)
 
 log = logging.getLogger(__name__)
 
 STATE = "state.safetensors"
 NUM_RESUMABLE = 2  # so that there is one to fall back on
+
+
+@contextmanager
+def staged_checkpoint(folder: Path, manifest: dict[str, Any], state: dict[str, Tensor] | None = None) -> Iterator[Path]:
+    """Yields a folder for the weights, and completes it."""
+    with staged_folder(_path(folder, manifest)) as staging:
+        yield staging
+        write_manifest(staging, manifest)
+        _write_checksums(staging)
+        if state is not None:
+            (staging / RESUME).mkdir()
+            write_tensors(staging / RESUME / STATE, state, {"format_version": "1"})
+            _write_checksums(staging / RESUME)
+
+
+def _path(folder: Path, manifest: dict[str, Any]) -> Path:
+    return folder / manifest["name"] / f"step-{manifest['step']}"
 
 
 def save_checkpoint(
@@ -34,28 +59,13 @@ def save_checkpoint(
     manifest: dict[str, Any],
     state: dict[str, Tensor] | None = None,
 ) -> Path:
-    path = folder / manifest["name"] / f"step-{manifest['step']}"
-    with staged_folder(path) as staging:
+    with staged_checkpoint(folder, manifest | {"method": method.name}, state) as staging:
         method.save(module, staging)
-        write_manifest(staging, manifest | {"method": method.name})
-        _write_checksums(staging)
-        if state is not None:
-            (staging / RESUME).mkdir()
-            write_tensors(staging / RESUME / STATE, state, {"format_version": "1"})
-            _write_checksums(staging / RESUME)
-    return path
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return _path(folder, manifest)
 
 
 def _write_checksums(folder: Path) -> None:
-    write_json(folder / CHECKSUMS, {path.name: _checksum(path) for path in sorted(folder.iterdir()) if path.is_file()})
+    write_json(folder / CHECKSUMS, {path.name: checksum(path) for path in sorted(folder.iterdir()) if path.is_file()})
 
 
 def is_intact(folder: Path) -> bool:
@@ -71,7 +81,7 @@ def is_intact(folder: Path) -> bool:
 def _is_intact(folder: Path, _: object) -> bool:
     try:
         expected = read_json(folder / CHECKSUMS)
-        fault = next((f"{name} has changed" for name in expected if _checksum(folder / name) != expected[name]), None)
+        fault = next((f"{name} has changed" for name in expected if checksum(folder / name) != expected[name]), None)
     except UserError:
         fault = f"{CHECKSUMS} is missing or unreadable"
     except FileNotFoundError as error:
@@ -126,7 +136,7 @@ class CheckpointWriter:
         return self.manifest["name"]
 
     def save(self, method: Method, module: DrafterModule, details: dict[str, Any], state: dict | None) -> None:
-        path = self.folder / self.name / f"step-{details['step']}"
+        path = _path(self.folder, self.manifest | details)
         if details["validation"] is None and any(stored.folder == path for stored in self.superseded):
             log.warning("Step %d is not saved, since it would replace a checkpoint that can be used.", details["step"])
             return

@@ -27,6 +27,7 @@ class TrainSettings:
     offload_optimizer: bool
     gradient_checkpointing: bool
     packing: bool
+    warm_start: str | None
 
     @property
     def rows_per_step(self) -> int:

@@ -31,8 +31,8 @@ class Alignment:
         added = sorted(id_ for id_ in target_tokens.keys() - draft_tokens.keys() if id_ < vocab_size)
         return cls(vocab_size, max(draft_tokens) + 1, added)
 
-    def load(self, draft: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:
-        model = load_weights(draft, device, dtype)
+    def load(self, draft: ModelSource, device: torch.device, dtype: torch.dtype, is_strict: bool = False) -> Any:
+        model = load_weights(draft, device, dtype, is_strict)
         if model.get_output_embeddings().out_features != self.vocab_size:
             resize_vocabulary(model, self.vocab_size, self.num_known)
         return model

@@ -12,14 +12,12 @@ from peft import get_peft_model_state_dict
 from transformers import GenerationConfig
 
 from specalign.drafters.distill.alignment import Alignment
-from specalign.drafters.distill.model import LoraDraft
+from specalign.drafters.distill.model import ADAPTER, BASE_FILE, LoraDraft
 from specalign.drafters.stored import CHECKSUMS, RESUME
 from specalign.errors import require
 from specalign.files import read_json, write_json, write_tensors
 from specalign.target.loading import attach_adapter, stored_dtype
 from specalign.target.source import ModelSource
-
-BASE_FILE = "base.json"
 
 
 def save(module: LoraDraft, folder: Path) -> None:
@@ -61,7 +59,7 @@ def export(checkpoint: Path, folder: Path, target: ModelSource) -> None:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     model.to(stored_dtype(source)).save_pretrained(folder)
     target.tokenizer.save_pretrained(folder)
-    shutil.copytree(checkpoint, folder / "adapter", ignore=shutil.ignore_patterns(RESUME, CHECKSUMS))
+    shutil.copytree(checkpoint, folder / ADAPTER, ignore=shutil.ignore_patterns(RESUME, CHECKSUMS))
 
 
 def _special_ids(target: ModelSource) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 import functools
 import logging
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners import lora
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -14,14 +17,18 @@ from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.settings import Settings
 from specalign.errors import UserError, require
+from specalign.files import read_json
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target import probes
 from specalign.target.architecture import require_attention_only
+from specalign.target.loading import require_whole_adapter
 from specalign.target.model import FINAL, NONE, LanguageModel
-from specalign.target.sizes import count_weights, skeleton
+from specalign.target.sizes import count_weights, head_shape, skeleton
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
+
+BASE_FILE, ADAPTER = "base.json", "adapter"  # beside an adapter; its folder in an export
 
 
 class LoraDraft(DrafterModule):
@@ -124,9 +131,35 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
     activations = sum(map(sum, layers.values()))
     recomputable = activations - activations // config.num_hidden_layers - config.num_hidden_layers * config.hidden_size
     vocab_size = target.text_config.vocab_size
-    return Footprint(trained, total + trained, trained, total + 2 * trained, vocab_size, activations, recomputable)
+    return Footprint(
+        trained, total + trained, trained, total + 2 * trained, total, vocab_size, activations, recomputable
+    )
+
+
+def _adapter_in(folder: Path) -> Path:
+    return folder / ADAPTER if (folder / ADAPTER).is_dir() else folder
+
+
+def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
+    base, lora_config = (read_json(_adapter_in(start) / name) for name in (BASE_FILE, "adapter_config.json"))
+    if draft is None or draft.fingerprint != base["fingerprint"]:
+        raise UserError(f"{start} is an adapter for {base['model']}. Give that model, unchanged, as draft.model.")
+    require(
+        base["alignment"] == asdict(Alignment.between(target, draft, head_shape(target)[0])),
+        f"{start} was trained for a target with another vocabulary. Start from the draft itself.",
+    )
+    return {
+        "rank": lora_config["r"],
+        "alpha": lora_config["lora_alpha"],
+        "modules": sorted(lora_config["target_modules"]),
+    }
 
 
 def build(settings: Settings, setup: Setup) -> LoraDraft:
     assert setup.draft is not None  # `prepare` has checked
-    return LoraDraft(settings, setup.draft, setup.target)
+    module = LoraDraft(settings, setup.draft, setup.target)
+    if setup.start:
+        folder = _adapter_in(setup.start)
+        require_whole_adapter(module.adapted, folder)
+        set_peft_model_state_dict(module.adapted, load_file(folder / "adapter_model.safetensors"))
+    return module

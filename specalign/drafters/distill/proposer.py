@@ -7,7 +7,10 @@ from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.distill.alignment import Alignment
-from specalign.drafters.distill.export import BASE_FILE, merged_model
+from specalign.drafters.distill.export import merged_model
+from specalign.drafters.distill.model import BASE_FILE
+from specalign.drafters.portable import require_filled
+from specalign.drafters.stored import MANIFEST
 from specalign.target.loading import resize_vocabulary
 from specalign.target.model import NONE, Features, LanguageModel
 from specalign.target.source import ModelSource
@@ -72,7 +75,10 @@ def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
         model.to(placement.device)
     else:
         source = ModelSource.find(str(folder), trust_remote_code=trusted)
-        model = Alignment.between(target.source, source, target.vocab_size).load(source, target.device, placement.dtype)
+        alignment, is_export = Alignment.between(target.source, source, target.vocab_size), (folder / MANIFEST).exists()
+        model = alignment.load(source, target.device, placement.dtype, is_strict=is_export)
+        # Some models keep a norm's weight as its distance from one.
+        require_filled(((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder)
     draft = LanguageModel.for_inference(model, source, placement)
     if draft.layer_path.name == "stock" != target.layer_path.name:
         log.warning("Decoder layers of %s: %s.", source.name, draft.layer_path)

@@ -1,10 +1,10 @@
-"""The drafting layer, under the tensor names that serving engines read.
+"""The two variants, and how they start.
 
 Row t pairs the target's features at t with token t + 1, and guesses token t + 2. Training and drafting call the
 same `forward`, and differ only in the attention that they pass to it.
 """
 
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,91 +12,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.drafters.base import DrafterModule, Footprint, Setup
-from specalign.drafters.eagle.config import TAPS_KEY, choose_rope, choose_taps, make_config, rotary_frequencies
+from specalign.drafters.eagle.config import (
+    OWN_EMBEDDING,
+    TAPS_KEY,
+    choose_rope,
+    choose_taps,
+    make_config,
+    require_target,
+    window,
+)
+from specalign.drafters.eagle.layer import Attend, Block, FeedForward, Places, norm_if
 from specalign.drafters.eagle.settings import Settings
-from specalign.drafters.vocabulary import frequent_tokens, head_rows
+from specalign.drafters.portable import fill, read_start
+from specalign.drafters.vocabulary import are_distinct_ids, frequent_tokens, head_rows
+from specalign.files import read_json
 from specalign.target.architecture import layer_sizes
 from specalign.target.model import FINAL, Features, LanguageModel
+from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
-
-# Queries, keys and values, each [batch, heads, rows, head size] -> the attended values, shaped as the queries.
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-# The lines and rows whose output is read. The others only give keys and values, and skip the feed-forward.
-Places = tuple[Tensor, ...]
-
-
-class Attention(nn.Module):
-    def __init__(self, config: dict[str, Any], input_width: int) -> None:
-        super().__init__()
-        self.head_dim = config["head_dim"]
-        query_width, key_width = (config[key] * self.head_dim for key in ("num_attention_heads", "num_key_value_heads"))
-        self.q_proj = nn.Linear(input_width, query_width, bias=False)
-        self.k_proj = nn.Linear(input_width, key_width, bias=False)
-        self.v_proj = nn.Linear(input_width, key_width, bias=False)
-        self.o_proj = nn.Linear(query_width, config["hidden_size"], bias=False)
-        # Not a buffer, so that casting the module leaves it in fp32.
-        with torch.device("cpu"):
-            self.frequencies, self.amplitude = rotary_frequencies(config)
-
-    def forward(self, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        queries, keys, values = (
-            projection(states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        self.frequencies = self.frequencies.to(states.device)
-        # positions is [rows], or [batch, rows] when packed.
-        angles = positions[..., None, :, None].float() * self.frequencies
-        cos, sin = ((wave * self.amplitude).to(queries.dtype) for wave in (angles.cos(), angles.sin()))
-        attended = attend(_rotate(queries, cos, sin), _rotate(keys, cos, sin), values)
-        return self.o_proj(attended.transpose(1, 2).flatten(2))
-
-    @torch.no_grad()
-    def attend_to_self(self) -> None:
-        """Starts with queries equal to keys. In EAGLE-3 a row's own token reaches the output only through attention."""
-        keys = self.k_proj.weight.mul_(1.5).unflatten(0, (-1, self.head_dim))
-        group = self.q_proj.out_features // self.k_proj.out_features
-        self.q_proj.weight.copy_(keys.repeat_interleave(group, dim=0).flatten(0, 1))
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-
-class FeedForward(nn.Module):
-    def __init__(self, width: int, inner_width: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(width, inner_width, bias=False)
-        self.up_proj = nn.Linear(width, inner_width, bias=False)
-        self.down_proj = nn.Linear(inner_width, width, bias=False)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(states)) * self.up_proj(states))
-
-
-class Block(nn.Module):
-    def __init__(self, config: dict[str, Any], is_eagle3: bool) -> None:
-        super().__init__()
-        width, eps = config["hidden_size"], config["rms_norm_eps"]
-        if is_eagle3:
-            self.input_layernorm = nn.RMSNorm(width, eps)
-            self.hidden_norm = nn.RMSNorm(width, eps)
-        self.self_attn = Attention(config, 2 * width if is_eagle3 else width)
-        self.post_attention_layernorm = nn.RMSNorm(width, eps)
-        self.mlp = FeedForward(width, config["intermediate_size"])
-
-    def forward(
-        self, residual: Tensor, attention_input: Tensor, positions: Tensor, attend: Attend, wanted: Places | None
-    ) -> Tensor:
-        states = residual + self.self_attn(attention_input, positions, attend)
-        if wanted is None:
-            return states + self.mlp(self.post_attention_layernorm(states))
-        change = self.mlp(self.post_attention_layernorm(states[wanted]))
-        return states.index_put(wanted, states[wanted] + change)
 
 
 class Eagle(DrafterModule):
-    """What the two variants share. The embedding is the target's, and is neither trained nor stored."""
+    """What the two variants share. The embedding is never trained, and is the target's unless one was imported."""
 
     settings: Settings  # only while training
     fc: nn.Linear
@@ -107,6 +44,10 @@ class Eagle(DrafterModule):
         self.config, self.target = config, target
         # Training divides fc's inputs by their typical size; `save` folds that into the weights.
         self.register_buffer("input_scale", None, persistent=False)
+        if config.get(OWN_EMBEDDING):
+            self.embed_tokens = nn.Embedding(config["vocab_size"], config["hidden_size"]).requires_grad_(False)
+        # Training's attention has no window, so its rows stay inside one.
+        self.max_length = window(config) or self.max_length
 
     def recomputable(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, FeedForward)]
@@ -117,13 +58,18 @@ class Eagle(DrafterModule):
     def logits(self, states: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def head(self) -> list[nn.Module]:
+        """Its own modules that `logits` runs."""
+        return []
+
     @property
     def token_ids(self) -> Tensor | None:
         """The target's id for each logit, under a reduced vocabulary."""
         return None
 
     def _embed(self, tokens: Tensor, like: Tensor) -> Tensor:
-        return F.embedding(tokens, self.target.embedding_weight).to(like.dtype)
+        weight = self.embed_tokens.weight if self.config.get(OWN_EMBEDDING) else self.target.embedding_weight
+        return F.embedding(tokens, weight).to(like.dtype)
 
     def _fuse(self, parts: list[Tensor]) -> Tensor:
         joined = torch.cat(parts, dim=-1)
@@ -142,6 +88,10 @@ class Eagle3(Eagle):
         self.taps = tuple(config[TAPS_KEY])
         width, size, full_size = config["hidden_size"], config["draft_vocab_size"], config["vocab_size"]
         self.fc = nn.Linear(len(self.taps) * config["target_hidden_size"], width, bias=False)
+        self.input_norm = norm_if(config.get("norm_before_fc"), self.fc.in_features, config)
+        self.fc_norm = nn.ModuleList(
+            norm_if(config.get("fc_norm"), config["target_hidden_size"], config) for _ in self.taps
+        )
         self.midlayer = Block(config, is_eagle3=True)
         self.norm = nn.RMSNorm(width, config["rms_norm_eps"])
         self.lm_head = nn.Linear(width, size, bias=False)
@@ -149,17 +99,36 @@ class Eagle3(Eagle):
         self.register_buffer("t2d", torch.zeros(full_size, dtype=torch.bool) if size < full_size else None)
 
     def first_state(self, features: Features) -> Tensor:
-        return self._fuse([features[tap] for tap in self.taps])
+        parts = [features[tap] for tap in self.taps]
+        if self.normalises_inputs:
+            parts = self.input_norm(torch.cat(parts, dim=-1).to(self.norm.weight.dtype)).chunk(len(parts), dim=-1)
+            parts = [norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)]
+        return self._fuse(parts)
+
+    @property
+    def normalises_inputs(self) -> bool:
+        return bool(self.config.get("norm_before_fc") or self.config.get("fc_norm"))
 
     def forward(
         self, states: Tensor, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Places | None = None
     ) -> Tensor:
-        layer = self.midlayer
-        joined = torch.cat([layer.input_layernorm(self._embed(tokens, states)), layer.hidden_norm(states)], dim=-1)
-        return layer(states, joined, positions, attend, wanted)
+        layer, normed = self.midlayer, self.midlayer.hidden_norm(states)
+        joined = torch.cat([layer.input_layernorm(self._embed(tokens, states)), normed], dim=-1)
+        states = layer(normed if self.config.get("norm_before_residual") else states, joined, positions, attend, wanted)
+        return self.norm(states) if self.config.get("norm_output") else states
+
+    def head(self) -> list[nn.Module]:
+        return [self.lm_head] if self.config.get("norm_output") else [self.norm, self.lm_head]
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.lm_head(self.norm(states))
+        return self.lm_head(states if self.config.get("norm_output") else self.norm(states))
+
+    def has_sound_vocabulary(self) -> bool:
+        token_ids, mask = self.token_ids, self.t2d
+        if token_ids is None or mask is None:
+            return True
+        # A d2t of zeros is what a lost map leaves, and only the mask gives it away.
+        return are_distinct_ids(token_ids, len(mask)) and torch.equal(token_ids.sort().values, mask.nonzero()[:, 0])
 
     @property
     def token_ids(self) -> Tensor | None:
@@ -216,31 +185,50 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
         weights += vocab_size * width
     num_steps = settings.unroll_steps if is_eagle3 else 1
     activations = 2 * inputs * width + num_steps * (12 * width + 6 * queries + 4 * inner)
-    return Footprint(weights, weights, weights, weights, vocab_size, activations, num_steps * 4 * inner)
+    return Footprint(
+        weights, weights, weights, weights, (1 + is_eagle3) * weights, vocab_size, activations, num_steps * 4 * inner
+    )
+
+
+def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
+    config = read_json(start / "config.json")
+    require_target(start, config, target, *head_shape(target))
+    # The weights keep their own RoPE, whatever the target's is.
+    shared = {"layers": config.get(TAPS_KEY), "rope": "plain"}
+    if TAPS_KEY not in config:
+        return shared | {"variant": "eagle1"}
+    return shared | {"variant": "eagle3", "vocab_size": config["draft_vocab_size"]}
 
 
 @torch.no_grad()
 def build(settings: Settings, setup: Setup) -> Eagle:
-    target = setup.target
-    token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
-    module = from_config(
-        make_config(settings, target, target.vocab_size if token_ids is None else len(token_ids)), target
-    )
+    target, token_ids = setup.target, None
+    if setup.start:
+        config, tensors = read_start(setup.start, target.source)
+    else:
+        token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
+        config = make_config(settings, target, target.vocab_size if token_ids is None else len(token_ids))
+    module = from_config(config, target)
     module.settings = settings
     sample = setup.sample(module.taps)
     # Measured on answers only: the first token of a prompt has states a thousand times the rest.
     sizes = {tap: _channel_sizes(sample.at_labels(states)) for tap, states in sample.features.items()}
     if isinstance(module, Eagle3):
-        module.input_scale = torch.cat([sizes[tap] for tap in module.taps])
+        scale = torch.cat([sizes[tap] for tap in module.taps])
+        module.input_scale = torch.ones_like(scale) if module.normalises_inputs else scale
+    else:
+        embedded = F.embedding(sample.input_ids, target.embedding_weight)
+        module.input_scale = torch.cat([_channel_sizes(sample.at_labels(embedded)), sizes[FINAL]])
+    if setup.start:
+        fill(module, tensors, setup.start)
+        module.fc.weight.mul_(module.input_scale.cpu())
+    elif isinstance(module, Eagle3):
         module.lm_head.weight.copy_(head_rows(target, token_ids))
         # At the size of the target's own states, the first logits would be confident noise.
         module.norm.weight.fill_(0.2 * float(sizes[FINAL].square().mean().sqrt()))
         module.midlayer.self_attn.attend_to_self()
         if token_ids is not None:
             module.set_vocabulary(token_ids)
-    else:
-        embedded = F.embedding(sample.input_ids, target.embedding_weight)
-        module.input_scale = torch.cat([_channel_sizes(sample.at_labels(embedded)), sizes[FINAL]])
     return module.to(target.device)
 
 

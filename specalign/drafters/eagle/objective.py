@@ -44,7 +44,7 @@ def objective(module: Eagle, batch: Batch, context: LossContext) -> Outcome:
     outputs = unroll(module, first, batch, num_steps)
     states = torch.stack([batch.at_labels(output, step + 1) for step, output in enumerate(outputs)])
     weights = batch.depth_weights([settings.decay**step * (step < num_trained) for step in range(num_steps)])
-    parameters = [*module.norm.parameters(), *module.lm_head.parameters()] if isinstance(module, Eagle3) else []
+    parameters = [parameter for part in module.head() for parameter in part.parameters()]
     projection = Projection(lambda rows, _: module.logits(rows), parameters, module.token_ids)
     kl, ranks = context.kl_to_target(batch, states, weights, projection)
     if is_eagle3:

@@ -8,16 +8,15 @@ from torch import Tensor
 
 from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.sampling import Sampler
-from specalign.decoding.shapes import DraftShape
+from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
+from specalign.drafters.eagle.config import require_target, window
 from specalign.drafters.eagle.model import Eagle, from_config
-from specalign.drafters.portable import load_for_drafting, read_portable, require_target_shape
+from specalign.drafters.portable import Weights, load_for_drafting, read_portable
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.masks import chain_ancestry, visible_slots
 from specalign.target.model import Features, LanguageModel
 from specalign.target.static_cache import Window, make_cache
-
-_MAX_BRANCHING = 10
 
 
 class EagleProposer(Proposer):
@@ -26,6 +25,7 @@ class EagleProposer(Proposer):
     def __init__(self, module: Eagle, target: LanguageModel) -> None:
         self.module, self.target, self.taps = module, target, module.taps
         self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
+        self._window = window(module.config)
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
         self._sampler, self._num_kept = sampler, len(prompt) - 1
@@ -54,12 +54,15 @@ class EagleProposer(Proposer):
         seen = chain_ancestry(tokens) if ancestry is None else ancestry
         start, width = cache.span(len(tokens))
         prefix = start + (len(tokens) - seen.shape[1])
+        positions, visible = prefix + seen.sum(-1) - 1, visible_slots(seen, prefix, width)
+        if self._window:
+            visible = visible & (torch.arange(width, device=tokens.device) > positions[:, None] - self._window)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            (keys, values), visible = cache.update(keys, values, 0), visible_slots(seen, prefix, width)
+            keys, values = cache.update(keys, values, 0)
             return F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
 
-        states = self.module(states[None], tokens[None], prefix + seen.sum(-1) - 1, attend)[0]
+        states = self.module(states[None], tokens[None], positions, attend)[0]
         states = states[-1:] if ancestry is None else states
         return states, self.module.logits(states)
 
@@ -78,7 +81,7 @@ class EagleProposer(Proposer):
         visible = anchor.new_ones((1, 0), dtype=torch.bool)
         for level in range(shape.depth):
             log_q = logits.float().nan_to_num().log_softmax(-1)
-            width = min(_MAX_BRANCHING, shape.num_nodes, log_q.shape[-1])
+            width = min(MAX_BRANCHING, shape.num_nodes, log_q.shape[-1])
             best = log_q.topk(width)
             children = best.indices.flatten() if self._token_ids is None else self._token_ids[best.indices.flatten()]
             child_scores = (scores[frontier, None] + best.values).flatten()
@@ -97,13 +100,12 @@ class EagleProposer(Proposer):
 
 
 def load(folder: Path, target: LanguageModel) -> EagleProposer:
-    config, tensors = read_portable(folder)
-    actual = {
-        "hidden_size": target.hidden_size,
-        "vocab_size": target.vocab_size,
-        "num_target_layers": target.config.num_hidden_layers,
-    }
-    require_target_shape(folder, {key: config[key] for key in actual}, actual)
+    return from_weights(read_portable(folder), folder, target)
+
+
+def from_weights(weights: Weights, folder: Path, target: LanguageModel) -> EagleProposer:
+    config, tensors = weights
+    require_target(folder, config, target.source, target.vocab_size, target.hidden_size)
     with torch.device("meta"):
         module = from_config(config, target)
     load_for_drafting(module, tensors, folder, target)

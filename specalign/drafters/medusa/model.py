@@ -1,5 +1,6 @@
 """The heads, under vLLM's tensor names. Head k (from 0) reads the final state at t and guesses token t + k + 2."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor, nn
 
 from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.medusa.settings import Settings
-from specalign.drafters.portable import serving_dtype
-from specalign.drafters.vocabulary import frequent_tokens, head_rows
-from specalign.target.model import FINAL
+from specalign.drafters.portable import fill, read_start, require_target_shape, serving_dtype
+from specalign.drafters.vocabulary import are_distinct_ids, frequent_tokens, head_rows
+from specalign.files import read_json
+from specalign.target.model import FINAL, LanguageModel
+from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
 
 NUM_RANKS = 10  # a tree takes at most this many guesses from a head
@@ -32,6 +35,7 @@ class Medusa(DrafterModule):
     taps = (FINAL,)
     token_map: Tensor | None
     decay = 1.0
+    may_be_zero = ("blocks.",)
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
@@ -54,6 +58,9 @@ class Medusa(DrafterModule):
             return self.lm_head(torch.cat(states))
         return torch.cat([head(state) for head, state in zip(self.lm_heads, states, strict=False)])
 
+    def has_sound_vocabulary(self) -> bool:
+        return self.token_map is None or are_distinct_ids(self.token_map, self.config["vocab_size"])
+
     def recomputable(self) -> nn.ModuleList:
         return self.blocks
 
@@ -75,31 +82,60 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
     total = blocks + vocab_size * width * (num_heads if settings.own_projections else 1)
     inside = 2 * num_heads * settings.num_layers * width
     trained = total if settings.own_projections else blocks
-    return Footprint(trained, total, total, total, vocab_size, inside + 3 * num_heads * width, inside)
+    original = blocks + num_heads * config.vocab_size * width
+    return Footprint(trained, total, total, total, original, vocab_size, inside + 3 * num_heads * width, inside)
+
+
+def make_config(
+    target: LanguageModel, draft_vocab_size: int, num_heads: int, num_layers: int, own_projections: bool
+) -> dict[str, Any]:
+    return {
+        "architectures": ["MedusaModel"],
+        "model_type": "medusa",
+        "hidden_size": target.hidden_size,
+        "vocab_size": target.vocab_size,
+        "truncated_vocab_size": draft_vocab_size,
+        "num_heads": num_heads,
+        "num_hidden_layers": num_layers,
+        "medusa_fc_bias": True,
+        "original_lm_head": not own_projections,
+        "dtype": serving_dtype(target.source),
+    }
+
+
+def require_target(folder: Path, config: dict[str, Any], vocab_size: int, width: int) -> None:
+    actual = {"hidden_size": width, "vocab_size": vocab_size}
+    require_target_shape(folder, {key: config[key] for key in actual}, actual)
+
+
+def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
+    config = read_json(start / "config.json")
+    require_target(start, config, *head_shape(target))
+    return {
+        "num_heads": config["num_heads"],
+        "num_layers": config["num_hidden_layers"],
+        "own_projections": not config["original_lm_head"],
+        "vocab_size": config["truncated_vocab_size"],
+    }
 
 
 @torch.no_grad()
 def build(settings: Settings, setup: Setup) -> Medusa:
     target = setup.target
-    token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
-    head = _SOFTENING * head_rows(target, token_ids)
-    module = Medusa(
-        {
-            "architectures": ["MedusaModel"],
-            "model_type": "medusa",
-            "hidden_size": target.hidden_size,
-            "vocab_size": target.vocab_size,
-            "truncated_vocab_size": len(head),
-            "num_heads": settings.num_heads,
-            "num_hidden_layers": settings.num_layers,
-            "medusa_fc_bias": True,
-            "original_lm_head": not settings.own_projections,
-            "dtype": serving_dtype(target.source),
-        }
-    )
-    module.decay, module.token_map = settings.decay, token_ids
-    for parameter in module.blocks.parameters():
-        parameter.zero_()
-    for projection in module.projections():
-        projection.get_parameter("weight").copy_(head)
+    if setup.start:
+        config, tensors = read_start(setup.start, target.source)
+        module = Medusa(config)
+        fill(module, tensors, setup.start)
+    else:
+        token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
+        head = _SOFTENING * head_rows(target, token_ids)
+        module = Medusa(
+            make_config(target, len(head), settings.num_heads, settings.num_layers, settings.own_projections)
+        )
+        module.token_map = token_ids
+        for parameter in module.blocks.parameters():
+            parameter.zero_()
+        for projection in module.projections():
+            projection.get_parameter("weight").copy_(head)
+    module.decay = settings.decay
     return module.to(target.device)

@@ -10,8 +10,8 @@ from torch import Tensor
 from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.medusa.model import NUM_RANKS, Medusa
-from specalign.drafters.portable import load_for_drafting, read_portable, require_target_shape
+from specalign.drafters.medusa.model import NUM_RANKS, Medusa, require_target
+from specalign.drafters.portable import Weights, load_for_drafting, read_portable
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.target.model import FINAL, Features, LanguageModel
 
@@ -66,9 +66,12 @@ class MedusaProposer(Proposer):
 
 
 def load(folder: Path, target: LanguageModel) -> MedusaProposer:
-    config, tensors = read_portable(folder)
-    actual = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
-    require_target_shape(folder, {key: config[key] for key in actual}, actual)
+    return from_weights(read_portable(folder), folder, target)
+
+
+def from_weights(weights: Weights, folder: Path, target: LanguageModel) -> MedusaProposer:
+    config, tensors = weights
+    require_target(folder, config, target.vocab_size, target.hidden_size)
     with torch.device("meta"):
         module = Medusa(config)
     load_for_drafting(module, tensors, folder, target)

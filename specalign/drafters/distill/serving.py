@@ -1,0 +1,47 @@
+"""The portable export is an ordinary model, which all but llama.cpp read as it is."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from specalign.drafters.distill.model import ADAPTER
+from specalign.drafters.distill.settings import Settings
+from specalign.files import read_json
+from specalign.serving.engines import Route, Routes
+from specalign.serving.gguf_file import GGUF_PATH, gguf_obstacle, gguf_route, write_gguf
+from specalign.target.architecture import context_length
+from specalign.target.sizes import head_shape
+from specalign.target.source import ModelSource
+
+_MAX_LLAMA_CPP_PADDING = 128
+
+
+def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
+    return {}
+
+
+def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+    """`config` is empty until the adapter is merged. An untrained draft has its own, with no padding to the target."""
+    size, context = head_shape(target)[0], context_length(target.text_config)
+    padding, reach = abs(config.get("vocab_size", size) - size), config.get("max_position_embeddings", context)
+    mismatch = f"the draft's vocabulary differs from the target's in size, by {padding}"
+    # SGLang refuses to start with a context that the draft does not have.
+    flags = ("--context-length", str(reach)) if reach < context else ()
+    note = f"The draft's context is {reach} tokens, and the target's {context}." if flags else ""
+    llama_cpp = gguf_route("draft-simple", config, target, note) if config else Route("draft-simple")
+    return {
+        "vllm": mismatch if padding else Route("draft_model", note=note),
+        "sglang": mismatch if padding else Route("STANDALONE", flags=flags, note=note),
+        "llamacpp": mismatch if padding > _MAX_LLAMA_CPP_PADDING else llama_cpp,
+        "transformers": Route("assisted", note=note),
+    }
+
+
+def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
+    config, layouts = read_json(folder / "config.json"), {ADAPTER: "the PEFT adapter alone"}
+    if gguf_obstacle(config, target):
+        return layouts
+    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    write_gguf(folder / GGUF_PATH, config, tensors, target)
+    return layouts | {GGUF_PATH: "for llama.cpp"}

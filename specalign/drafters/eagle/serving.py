@@ -1,0 +1,109 @@
+"""Which engines run an EAGLE drafter as it was trained, and the layouts that they need."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specalign.drafters.eagle.config import NORMS, OWN_EMBEDDING, TAPS_KEY, choose_rope, choose_taps, window
+from specalign.drafters.eagle.settings import Settings
+from specalign.drafters.portable import read_portable, write_portable
+from specalign.serving.engines import Route, Routes, needing_inner_layers
+from specalign.serving.gguf_file import GGUF_PATH, gguf_route, write_gguf
+from specalign.target.source import ModelSource
+
+_NOT_OF_THE_LAYER = (
+    *NORMS,
+    TAPS_KEY,
+    OWN_EMBEDDING,
+    "architectures",
+    "draft_vocab_size",
+    "eagle_config",
+    "num_aux_hidden_states",
+    "num_target_layers",
+    "target_hidden_size",
+)
+
+
+def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
+    config = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": choose_rope(settings, target.text_config)}
+    return config | ({TAPS_KEY: choose_taps(settings, target.text_config)} if settings.variant == "eagle3" else {})
+
+
+def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+    if TAPS_KEY in config:
+        found: Routes = {
+            "vllm": Route("eagle3"),
+            "sglang": _sglang_obstacle(config) or Route("EAGLE3", drafts_trees=True, flags=_window_flag(config)),
+            "llamacpp": _llama_cpp_obstacle(config)
+            or gguf_route("draft-eagle3", config, target, "It needs b9606 or later.", "--target-model-dir TARGET "),
+        }
+        return needing_inner_layers(found, target.text_config.model_type)
+    return {
+        "vllm": "it would ignore the bias of fc" if config.get("bias") else Route("eagle"),
+        "sglang": _sglang_obstacle(config) or Route("EAGLE", "sglang", drafts_trees=True),
+        "llamacpp": "it has EAGLE-3 only (eagle.variant=eagle3)",
+    }
+
+
+def _window_flag(config: dict[str, Any]) -> tuple[str, ...]:
+    return ("--speculative-draft-window-size", str(window(config))) if window(config) else ()
+
+
+def _would_ignore(features: dict[str, object]) -> str | None:
+    present = [name for name, value in features.items() if value]
+    return f"it would ignore {' and '.join(present)}" if present else None
+
+
+def _sglang_obstacle(config: dict[str, Any]) -> str | None:
+    is_replaced = config.get(OWN_EMBEDDING) and _has_target_width(config)
+    features = {"the drafter's own embedding": is_replaced, "the q and k norms": config["model_type"] == "qwen3"}
+    return _would_ignore({"norm_before_residual": config.get("norm_before_residual"), **features})
+
+
+def _llama_cpp_obstacle(config: dict[str, Any]) -> str | None:
+    if len(config[TAPS_KEY]) != 3:
+        return f"it reads exactly three of the target's layers, not {list(config[TAPS_KEY])} (eagle.layers)"
+    features = {"the sliding window": window(config), "the q and k norms": config["model_type"] == "qwen3"}
+    return _would_ignore({key: config.get(key) for key in ("fc_norm", "norm_output")} | features)
+
+
+def _has_target_width(config: dict[str, Any]) -> bool:
+    return config["hidden_size"] == config.get("target_hidden_size", config["hidden_size"])
+
+
+def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
+    config, tensors = read_portable(folder)
+    paths, layouts = {route.path for route in routes(config, target).values() if isinstance(route, Route)}, {}
+    if "sglang" in paths:
+        write_portable(folder / "sglang", config | {"architectures": ["LlamaForCausalLMEagle"]}, tensors)
+        layouts["sglang"] = "for SGLang, which knows EAGLE-1 by another name"
+    tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
+    if TAPS_KEY in config and _has_target_width(config):
+        write_portable(folder / "speculators", _speculators_config(config, target, draft_length), tensors)
+        layouts["speculators"] = "the format of the `speculators` library, which `vllm serve` takes on its own"
+    if GGUF_PATH in paths:
+        if tensors.pop("t2d", None) is not None:
+            tensors["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+        keys = {"target_layers": config[TAPS_KEY], "target_hidden_size": config["target_hidden_size"]}
+        keys |= {key: bool(config.get(key)) for key in ("norm_before_residual", "norm_before_fc")}
+        write_gguf(folder / GGUF_PATH, config, tensors, target, "eagle3", keys)
+        layouts[GGUF_PATH] = "for llama.cpp"
+    return layouts
+
+
+def _speculators_config(config: dict[str, Any], target: ModelSource, draft_length: int) -> dict[str, Any]:
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_length}],
+            "verifier": {"name_or_path": target.name, "architectures": target.config.architectures or []},
+        },
+        "transformer_layer_config": {key: value for key, value in config.items() if key not in _NOT_OF_THE_LAYER},
+        **{key: config[key] for key in ("draft_vocab_size", "target_hidden_size", TAPS_KEY, "dtype")},
+        # Every flag is stated, because vLLM and the library differ in their defaults.
+        **{key: bool(config.get(key)) for key in NORMS},
+    }

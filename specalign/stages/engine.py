@@ -1,0 +1,106 @@
+"""What `serve` allows, and the running engine that `eval.server` names."""
+
+import logging
+
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.registry import get_method
+from specalign.drafters.stored import MANIFEST, StoredDrafter
+from specalign.errors import UserError, require
+from specalign.evaluation.card import recommended_shape
+from specalign.evaluation.in_engine import EngineTrial
+from specalign.serving.engines import ENGINES, OWN, Route, Routes, route_of
+from specalign.serving.meters import Meter
+from specalign.stages.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def route(run: Run, stored: StoredDrafter) -> Route | str:
+    """How the user's engine runs this drafter, or why it does not."""
+    if run.config.serve == OWN:
+        return Route(OWN, drafts_trees=True)
+    return _choose(run, stored.method, stored.routes(run.source))
+
+
+def _is_asked_for(run: Run, method: str) -> bool:
+    config = run.config
+    return bool(config.name) or config.stage == "import" or method in (config.stage, *(config.methods or ()))
+
+
+def _choose(run: Run, method: str, routes: Routes) -> Route | str:
+    found = route_of(routes, run.config.serve, method)
+    if isinstance(found, Route) and found.is_retired and not _is_asked_for(run, method):
+        return f"{found.note} Name the drafter, or give methods=[{method}], to take it anyway"
+    return found
+
+
+def _cannot_run(run: Run, name: str, reason: str) -> str:
+    return f"{ENGINES[run.config.serve].title} (serve={run.config.serve}) cannot run {name}: {reason}."
+
+
+def worth_training(run: Run, names: dict[str, str]) -> dict[str, str]:
+    """Skips a method that the engine lacks, and refuses settings under which it would not run what was trained."""
+    if run.config.serve == OWN:
+        return names
+    kept = {}
+    for name, method in names.items():
+        serving, start = get_method(method).serving, run.start_of(method)
+        config = start.config if start else serving.outline(run.config.method(method), run.source)
+        routes = serving.routes(config, run.source)
+        found = _choose(run, method, routes)
+        if isinstance(found, Route):
+            kept[name] = method
+            if found.note:
+                log.warning("%s: %s", name, found.note)
+            continue
+        require(
+            not _is_asked_for(run, method) and not isinstance(routes.get(run.config.serve), str),
+            f"{_cannot_run(run, name, found)}\nChange that, train another method, or set serve={OWN}.",
+        )
+        log.info("%s It is skipped.", _cannot_run(run, name, found))
+    return kept
+
+
+def require_servable(run: Run, stored: StoredDrafter) -> None:
+    if isinstance(found := route(run, stored), str):
+        raise UserError(f"{_cannot_run(run, stored.name, found)} To take it anyway, set serve={OWN}.")
+
+
+def servable(run: Run, drafters: dict[str, list[StoredDrafter]]) -> dict[str, list[StoredDrafter]]:
+    kept = {}
+    for name, checkpoints in drafters.items():
+        if run.config.name:
+            require_servable(run, checkpoints[-1])
+        if isinstance(found := route(run, checkpoints[-1]), str):
+            log.warning("%s It is left out.", _cannot_run(run, name, found))
+        else:
+            kept[name] = checkpoints
+    return kept
+
+
+def connect(run: Run) -> EngineTrial | None:
+    """Finds the servers and the export that one of them runs, before anything is measured."""
+    config, settings = run.config, run.config.eval.server
+    if not settings.url:
+        return None
+    require(run.world.size == 1, "eval.server.url needs an otherwise idle server. Run this command on one rank.")
+    names = sorted(path.parent.name for path in run.exports_folder.glob(f"[!.]*/{MANIFEST}"))
+    require(
+        config.name in names if config.name else len(names) == 1,
+        f"Give name= for the export that the server runs. {run.folder} has exported: {', '.join(names) or 'none'}.",
+    )
+    export = StoredDrafter.open(run.exports_folder / (config.name or names[0]))
+    drafting = Meter(settings.url, settings.model, settings.timeout_seconds)
+    plain = Meter(settings.plain_url, settings.model, settings.timeout_seconds) if settings.plain_url else None
+    title = ENGINES[drafting.engine].title
+    require(config.serve in (OWN, drafting.engine), f"{drafting.url} is {title}, and serve={config.serve}.")
+    require(not plain or plain.engine == drafting.engine, f"eval.server.plain_url must be {title} too.")
+    found = route_of(export.routes(run.source), drafting.engine, export.method)
+    if isinstance(found, str):
+        raise UserError(f"{title} cannot run {export.name}: {found}.")
+    shape = DraftShape.parse(settings.draft_shape) if settings.draft_shape else recommended_shape(export, found)
+    require(
+        shape.depth <= found.max_depth and (found.drafts_trees or not shape.is_tree),
+        f"{title} cannot draft {shape} (eval.server.draft_shape) with {export.name}.",
+    )
+    return EngineTrial(export, shape, drafting, plain)
