@@ -31,10 +31,11 @@ def _show_info(caplog):
     caplog.set_level(logging.INFO, "specalign")
 
 
-@pytest.fixture(autouse=True)
-def _check_exports_in_process(monkeypatch):
-    """The same check, without the seconds that a new process takes. Real commands in other tests start one."""
-    monkeypatch.setattr("specalign.drafters.check.check_in_new_process", check.check)
+@pytest.fixture(autouse=True, scope="session")
+def check_in_new_process():
+    """The real one. Commands in this process get the same check without the seconds that a new process takes."""
+    real, check.check_in_new_process = check.check_in_new_process, check.check
+    return real
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -54,6 +55,20 @@ def wait_for(condition, seconds=240):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return value
+
+
+def card_section(export, title):
+    """The code under a heading of an export's card."""
+    section = (export / "README.md").read_text().split(f"### {title}\n")[1].split("\n#")[0]
+    return "\n".join(line[4:] for line in section.splitlines() if line.startswith("    "))
+
+
+def card_command(export, title):
+    return shlex.split(card_section(export, title))
+
+
+def report(run):
+    return json.loads((run / "report.json").read_text())
 
 
 def steps(run, name):

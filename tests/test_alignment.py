@@ -10,7 +10,7 @@ from specalign import UserError
 from specalign.data.batches import make_batch
 from specalign.data.features import FeatureCache
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.base import LossContext
 from specalign.drafters.medusa.proposer import best_tree
@@ -36,14 +36,6 @@ def training_logits(trainer, rows):
     return seen[0].expand(DEPTH, -1, -1), seen[1]
 
 
-class Forced(Sampler):
-    """Records each step's logits, and drafts the true token whatever they say."""
-
-    def draft_token(self, logits):
-        self.seen.append(logits[0])
-        return torch.tensor([next(self.truth)]), None
-
-
 @torch.no_grad()
 @pytest.mark.parametrize("exported", [False, True], ids=["checkpoint", "export"])
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
@@ -60,7 +52,7 @@ def test_training_logits_equal_drafting_logits_at_every_depth(zoo, tmp_path, fam
 
     ids, start = row.input_ids, len(row.prompt_ids)
     features = {tap: states[0] for tap, states in target(torch.tensor([ids]), taps=proposer.taps).features.items()}
-    sampler, read = Forced(Sampling(), target.device), start - 1
+    sampler, read = tiny.Forced(Sampling(), target.device), start - 1
     proposer.start(ids[:start], {tap: states[:read] for tap, states in features.items()}, sampler)
     # Strides of 1 to 5 stand for rounds that accepted from none to all of the draft.
     for anchor in (start + offset for offset in (0, 1, 3, 8, 11, 15, 16)):
@@ -135,7 +127,7 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
     target, proposer = trainer.target, StoredDrafter.open(folder).load(trainer.target)
     sequence = zoo.rows("llama")[1].input_ids[:-12]
     features = target(torch.tensor([sequence[:-1]]), taps=proposer.taps).features
-    sampler = Forced(Sampling(), target.device)
+    sampler = tiny.Forced(Sampling(), target.device)
 
     def propose(shape, path=()):
         sampler.seen, sampler.truth = [], iter([*path, 0])

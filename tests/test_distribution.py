@@ -29,6 +29,7 @@ CASES = [
     ("eagle3", "chain:2"),
     ("eagle3", "tree:4x2"),
     ("eagle1", "chain:2"),
+    ("published", "chain:2"),
     ("lookup", "chain:2"),
 ]
 
@@ -46,6 +47,10 @@ class World:
     def proposer(self, drafter):
         if drafter == "lookup":
             return LookupProposer(self.target)
+        if drafter == "published":
+            self.proposer("eagle3")
+            folder = tiny.with_published_features(self.root / "eagle3" / "step-2", self.root / drafter, window=3)
+            return StoredDrafter.open(folder).load(self.target)
         rows = tiny.answered(self.target, tiny.random_prompts(4, vocab=VOCAB), 8, FULL)
         # Barely trained, and with a token missing where the vocabulary can be reduced: a poor q tests the most.
         options = {"vocab_size": 3} if drafter in ("eagle3", "medusa-own") else {}

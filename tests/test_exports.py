@@ -18,14 +18,6 @@ from specalign.drafters.eagle.settings import Settings
 from specalign.drafters.stored import StoredDrafter
 from specalign.drafters.vocabulary import frequent_tokens
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-
 
 def block(prefix, inputs):
     shapes = {"q_proj": [128, inputs], "k_proj": [64, inputs], "v_proj": [64, inputs], "o_proj": [64, 128]}
@@ -92,8 +84,8 @@ def edit_config(folder, **changes):
     ("family", "layout"),
     [
         ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-        ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 1e6}}),
-        ("llama", {"rope_parameters": "drop", "rope_theta": 1e6, "rope_scaling": LLAMA3}),
+        ("llama", {"rope_parameters": tiny.LLAMA3 | {"rope_theta": 1e6}}),
+        ("llama", {"rope_parameters": "drop", "rope_theta": 1e6, "rope_scaling": tiny.LLAMA3}),
         ("phi", {"rope_parameters": "drop", "rope_theta": 1e6, "partial_rotary_factor": 0.25}),
     ],
 )

@@ -8,6 +8,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 import tiny
+from runs import report
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.corpus import Corpus
@@ -25,10 +26,6 @@ def specalign(*arguments, cwd):
 
 def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.suffix in (".safetensors", ".parquet")}
-
-
-def report(run):
-    return json.loads((run / "report.json").read_text())
 
 
 @pytest.fixture(scope="module")

@@ -2,11 +2,14 @@
 
 import json
 import random
+import shutil
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -14,11 +17,15 @@ from specalign.data.batches import make_batch
 from specalign.data.features import FeatureCache
 from specalign.data.rows import Row
 from specalign.decoding.batch import Request, answer_all
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.shapes import DraftShape
 from specalign.drafters.base import Setup
+from specalign.drafters.portable import read_portable, write_portable
 from specalign.drafters.registry import get_method, settings_class
+from specalign.drafters.stored import StoredDrafter, write_manifest
 from specalign.files import bundled
 from specalign.kernels import native
+from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement
 from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource
@@ -49,6 +56,13 @@ FAMILIES = {
     "gemma3_text": GEMMA | WINDOWED,
     "gpt2": {"n_inner": 96, "initializer_range": 0.3},
 }
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),
     "medusa": ("medusa", {"learning_rate": 2e-2}),
@@ -71,6 +85,16 @@ def make_tokenizer(template=CHATML, swap=False):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special, extra_special_tokens=["<|im_start|>"])
     tokenizer.chat_template = template
     return tokenizer
+
+
+def make_ascii_tokenizer():
+    """A random model's bytes are no UTF-8, which llama-server cannot return. Ċ is the newline, and Ġ the space."""
+    tokenizer = make_tokenizer()
+    layout = json.loads(tokenizer.backend_tokenizer.to_str())
+    vocabulary = layout["model"]["vocab"]
+    layout["model"]["vocab"] = {t if t.isascii() or t in "ĊĠ" else f"t{id_}": id_ for t, id_ in vocabulary.items()}
+    backend, special = Tokenizer.from_str(json.dumps(layout)), tokenizer.special_tokens_map
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHATML, **special)
 
 
 def make_model(folder, family="llama", seed=0, tokenizer=None, sharpness=3, **overrides):
@@ -126,6 +150,10 @@ def reference_answer(model, prompt, length, **options):
     return model.generate(input_ids=ids, max_new_tokens=length, **options)[0, len(prompt) :].tolist()
 
 
+def chat_prompt(target, text):
+    return encode_chat(target.source.tokenizer, [{"role": "user", "content": text}])
+
+
 def random_prompts(count, seed=0, vocab=NUM_TOKENS):
     """Each ends with the last id of the vocabulary, where added tokens are."""
     rng = random.Random(seed)
@@ -150,16 +178,18 @@ def defaults(path):
     return yaml.safe_load((bundled("conf") / path).read_text())
 
 
-def make_trainer(drafter, target, rows, draft=None, method_options=(), **train):
+def make_trainer(drafter, target, rows, draft=None, method_options=(), start=None, **train):
     name, options = DRAFTERS[drafter]
     method = get_method(name)
     settings = settings_class(name)(**defaults(f"method/{name}.yaml") | options | dict(method_options))
     train_settings, features = TrainSettings(**defaults("train/default.yaml") | train), FeatureCache()
     source = ModelSource.find(str(draft)) if draft else None
+    if start:
+        settings = replace(settings, **method.adopt(settings, start, target.source, source))
     method.prepare(settings, target.source, source)
     torch.manual_seed(0)
     answers = [row.input_ids[len(row.prompt_ids) :] for row in rows]
-    setup = Setup(target, source, lambda: answers, lambda taps: make_batch(rows, taps, target, features))
+    setup = Setup(target, source, lambda: answers, lambda taps: make_batch(rows, taps, target, features), start)
     module = method.build(settings, setup)
     return Trainer(method, module, target, features, train_settings), Schedule(train_settings, settings, len(rows), 0)
 
@@ -171,6 +201,51 @@ def train(folder, drafter, target, rows, draft=None, steps=30, **options):
     manifest = {"name": drafter, "step": steps, "target": target.source.identity()}
     manifest["validation"] = trainer.validate(rows, 3)
     return trainer, save_checkpoint(folder, trainer.method, trainer.module, manifest)
+
+
+def export(trainer, checkpoint, folder):
+    """With every layout, but with no card and no check."""
+    folder.mkdir()
+    trainer.method.export(checkpoint, folder, trainer.target.source)
+    trainer.method.serving.write_layouts(folder, trainer.target.source, 3)
+    write_manifest(folder, StoredDrafter.open(checkpoint).manifest)
+    return folder
+
+
+def with_published_features(checkpoint, folder, window=5):
+    """An EAGLE-3 checkpoint as another trainer would save it, with every feature that only published drafters have."""
+    config, tensors = read_portable(checkpoint)
+    width = config["hidden_size"]
+    torch.manual_seed(0)
+    sizes = {f"fc_norm.{index}": width for index in range(config["num_aux_hidden_states"])}
+    sizes |= {f"midlayer.self_attn.{part}_norm": config["head_dim"] for part in "qk"}
+    tensors |= {f"{name}.weight": 1 + torch.rand(size) for name, size in sizes.items()}
+    tensors["embed_tokens.weight"] = torch.randn(config["vocab_size"], width)
+    config |= dict.fromkeys(["norm_before_residual", "fc_norm", "norm_output"], True)
+    write_portable(folder, config | {"layer_types": ["sliding_attention"], "sliding_window": window}, tensors)
+    return folder
+
+
+class Forced(Sampler):
+    """Records each step's logits, and drafts the true token whatever they say."""
+
+    def draft_token(self, logits):
+        self.seen.append(logits[0])
+        return torch.tensor([next(self.truth)]), None
+
+
+@torch.no_grad()
+def forced_logits(proposer, target, ids, anchors, depth):
+    """[anchors, depths, vocabulary], drafting along `ids` from each of these ascending positions."""
+    features = {tap: states[0] for tap, states in target(torch.tensor([ids]), taps=proposer.taps).features.items()}
+    sampler, read = Forced(Sampling(), target.device), anchors[0] - 1
+    sampler.seen = []
+    proposer.start(ids[: read + 1], {tap: states[:read] for tap, states in features.items()}, sampler)
+    for anchor in anchors:
+        sampler.truth = iter(ids[anchor + 1 :])
+        fresh, read = {tap: states[read:anchor] for tap, states in features.items()}, anchor
+        proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(depth))
+    return torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
 
 
 def write_prompts(path, count=24, prefix="Question"):
@@ -195,7 +270,7 @@ class Zoo:
 
     def __init__(self, root):
         self.root = root
-        for name in ("folder", "draft", "reference", "target", "rows", "trained"):
+        for name in ("folder", "draft", "reference", "target", "rows", "trained", "exported"):
             setattr(self, name, cache(getattr(self, name)))
 
     def folder(self, family):
@@ -224,3 +299,18 @@ class Zoo:
     def trained(self, family, drafter):
         folder = self.root / f"{family}-checkpoints"
         return train(folder, drafter, self.target(family), self.rows(family), self.draft(family))
+
+    def exported(self):
+        """A run that has exported every drafter, and its target. The draft is near the target, so it is often right."""
+        run, target = self.root / "exported", make_model(self.root / "served", tokenizer=make_ascii_tokenizer())
+        draft = shutil.copytree(target, self.root / "served-draft")
+        tensors = load_file(draft / "model.safetensors")
+        noisy = {name: tensor + 0.004 * torch.randn_like(tensor) for name, tensor in tensors.items()}
+        save_file(noisy, draft / "model.safetensors", {"format": "pt"})
+        common = [f"run_dir={run}", f"target.model={target}", f"draft.model={draft}", "generate.max_new_tokens=16"]
+        common += [f"data.path={write_prompts(self.root / 'served.jsonl', 10)}", "train.num_checkpoints=2"]
+        for name, (method, options) in DRAFTERS.items():
+            options = options | ({"learning_rate": 1e-4, "epochs": 1} if method == "distill" else {"epochs": 12})
+            command(*common, f"stage={method}", f"name={name}", *(f"{method}.{k}={v}" for k, v in options.items()))
+        command(*common, "stage=export")
+        return run, target

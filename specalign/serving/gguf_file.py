@@ -1,6 +1,7 @@
 """A drafter as llama.cpp reads it. Other architectures and tokenizers are left to llama.cpp's own converter."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,6 +142,8 @@ def _add_vocabulary(writer: Any, target: ModelSource, size: int) -> None:
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([texts.get(id_, f"[PAD{id_}]") for id_ in range(size)])
     writer.add_token_types([types.get(id_, kinds.UNUSED) for id_ in range(size)])
+    # It warns of templates for pairs of texts, which a drafter never sees.
+    logging.getLogger("gguf.vocab").setLevel(logging.ERROR)
     gguf.SpecialVocab(target.tokenizer_folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 

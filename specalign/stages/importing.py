@@ -3,32 +3,22 @@
 import logging
 from pathlib import Path
 
-from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.shapes import DraftShape
 from specalign.drafters.portable import Weights, read_portable, write_portable
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
 from specalign.evaluation.machine import describe_software
-from specalign.evaluation.metrics import Acceptance
+from specalign.evaluation.trial import try_drafter
 from specalign.files import remove_folder
 from specalign.stages.engine import require_servable
 from specalign.stages.run import Run
-from specalign.target.chat import encode_chat
 from specalign.target.source import hub_revision
 from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "imported"
-# Prompts of its own, so that nothing is chosen on those that a report uses.
-_TRIAL_PROMPTS = (
-    "Describe how a bicycle's gears work.",
-    "Write a function that reverses the words of a sentence.",
-    "A tank holds 84 litres and loses 7 an hour. When is it empty?",
-)
-_TRIAL_TOKENS, _USELESS = 48, 1.05
+_USELESS = 1.05
 
 
 def import_drafter(run: Run) -> None:
@@ -70,20 +60,19 @@ def import_drafter(run: Run) -> None:
 
 
 def _best_reading(run: Run, stored: StoredDrafter) -> tuple[Weights, float]:
-    """A misread drafter loads as well as a sound one, so each reading drafts a few answers."""
-    target, trials = run.target, []
-    if not stored.is_published:
-        stored.warn_if_trained_for_another(run.source)
-    for weights in stored.readings(target) if stored.is_published else [read_portable(stored.folder)]:
-        decoder, rounds = Decoder(target, stored.load_reading(weights, target), DraftShape.chain(3)), []
-        for text in _TRIAL_PROMPTS:
-            prompt = encode_chat(run.source.tokenizer, [{"role": "user", "content": text}])
-            rounds += decoder.decode(prompt, _TRIAL_TOKENS, Sampling(), run.source.stop_ids).rounds
-        trials.append((weights, Acceptance.of(rounds).accepted_length))
-        taps = [tap for tap in decoder.proposer.taps if tap >= 0] if decoder.proposer else []
-        reading = f", reading the inputs of layers {taps}" if taps else ""
-        log.info("import: accepted length %.2f on %d trial prompts%s.", trials[-1][1], len(_TRIAL_PROMPTS), reading)
-    best = max(trials, key=lambda trial: trial[1])
-    if best[1] < _USELESS:
+    """With its accepted length. A misread drafter loads as well as a sound one, so each reading is tried."""
+    stored.warn_if_trained_for_another(run.source)
+    trials = []
+    for weights in stored.readings(run.target) if stored.is_published else [read_portable(stored.folder)]:
+        proposer = stored.load_reading(weights, run.target)
+        trials.append((weights, try_drafter(run.target, proposer), proposer.taps))
+    weights, trial, taps = max(trials, key=lambda entry: entry[1].log_likelihood)
+    if len(trials) > 1:
+        scores = ", ".join(f"{list(layers)} {each.log_likelihood:.1f}" for _, each, layers in trials)
+        log.info(
+            "import: the config's layer ids are ambiguous. By log-likelihood (%s), they are %s.", scores, list(taps)
+        )
+    log.info("import: its accepted length is %.2f on a few trial prompts.", trial.accepted_length)
+    if trial.accepted_length < _USELESS:
         log.warning("%s accepts almost none of its drafts. Was it trained for that model?", run.source.name)
-    return best
+    return weights, trial.accepted_length

@@ -170,7 +170,7 @@ def _adopt_start(run: Run, names: dict[str, str]) -> None:
     if not names or not (start := run.start):
         return
     heirs = [name for name, method in names.items() if method == start.method]
-    require(heirs, f"train.warm_start is a {start.method} drafter, and this command trains {', '.join(names)}.")
+    require(heirs, f"train.warm_start is of the method {start.method}, and this command trains {', '.join(names)}.")
     require(
         start.folder.parent != (run.checkpoints_folder / heirs[0]).resolve(),
         f"Training {heirs[0]} would replace train.warm_start, which is one of its checkpoints. Give another name.",

@@ -87,6 +87,17 @@ def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype, 
     return model.eval().requires_grad_(False)
 
 
+def read_embedding(source: ModelSource) -> torch.Tensor | None:
+    """From the files, without loading the model. None if it goes by an unusual name, or an adapter may change it."""
+    for path in () if source.adapter else sorted(source.folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in list(file.keys()):
+                is_embedding = name.endswith("embed_tokens.weight")
+                if is_embedding and file.get_slice(name).get_shape()[0] == source.text_config.vocab_size:
+                    return file.get_tensor(name)
+    return None
+
+
 def attach_adapter(model: Any, folder: Path) -> Any:
     from peft import PeftModel
 

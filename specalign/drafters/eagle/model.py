@@ -185,9 +185,8 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
         weights += vocab_size * width
     num_steps = settings.unroll_steps if is_eagle3 else 1
     activations = 2 * inputs * width + num_steps * (12 * width + 6 * queries + 4 * inner)
-    return Footprint(
-        weights, weights, weights, weights, (1 + is_eagle3) * weights, vocab_size, activations, num_steps * 4 * inner
-    )
+    layouts = 2 * weights + config.vocab_size * width if is_eagle3 else weights
+    return Footprint(weights, weights, weights, weights, layouts, vocab_size, activations, num_steps * 4 * inner)
 
 
 def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:

@@ -1,16 +1,21 @@
 """Which engines run an EAGLE drafter as it was trained, and the layouts that they need."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from specalign.drafters.eagle.config import NORMS, OWN_EMBEDDING, TAPS_KEY, choose_rope, choose_taps, window
 from specalign.drafters.eagle.settings import Settings
 from specalign.drafters.portable import read_portable, write_portable
 from specalign.serving.engines import Route, Routes, needing_inner_layers
 from specalign.serving.gguf_file import GGUF_PATH, gguf_route, write_gguf
+from specalign.target.loading import read_embedding
 from specalign.target.source import ModelSource
+
+log = logging.getLogger(__name__)
 
 _NOT_OF_THE_LAYER = (
     *NORMS,
@@ -79,9 +84,8 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
         write_portable(folder / "sglang", config | {"architectures": ["LlamaForCausalLMEagle"]}, tensors)
         layouts["sglang"] = "for SGLang, which knows EAGLE-1 by another name"
     tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
-    if TAPS_KEY in config and _has_target_width(config):
-        write_portable(folder / "speculators", _speculators_config(config, target, draft_length), tensors)
-        layouts["speculators"] = "the format of the `speculators` library, which `vllm serve` takes on its own"
+    if TAPS_KEY in config:
+        layouts |= _write_speculators(folder, config, tensors, target, draft_length)
     if GGUF_PATH in paths:
         if tensors.pop("t2d", None) is not None:
             tensors["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
@@ -90,6 +94,19 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
         write_gguf(folder / GGUF_PATH, config, tensors, target, "eagle3", keys)
         layouts[GGUF_PATH] = "for llama.cpp"
     return layouts
+
+
+def _write_speculators(
+    folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], target: ModelSource, draft_length: int
+) -> dict[str, str]:
+    embedding = read_embedding(target) if _has_target_width(config) else None
+    if embedding is None:
+        log.info("No speculators layout: it needs a whole target of the drafter's width, with an embed_tokens tensor.")
+        return {}
+    # Without a stored embedding, the library drafts from uninitialised memory and reports nothing missing.
+    whole = {"embed_tokens.weight": embedding} | tensors
+    write_portable(folder / "speculators", _speculators_config(config, target, draft_length), whole)
+    return {"speculators": "the format of the `speculators` library, which `vllm serve` takes on its own"}
 
 
 def _speculators_config(config: dict[str, Any], target: ModelSource, draft_length: int) -> dict[str, Any]:

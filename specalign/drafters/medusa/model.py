@@ -82,8 +82,8 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
     total = blocks + vocab_size * width * (num_heads if settings.own_projections else 1)
     inside = 2 * num_heads * settings.num_layers * width
     trained = total if settings.own_projections else blocks
-    original = blocks + num_heads * config.vocab_size * width
-    return Footprint(trained, total, total, total, original, vocab_size, inside + 3 * num_heads * width, inside)
+    layouts = (1 + settings.own_projections) * (blocks + num_heads * config.vocab_size * width)
+    return Footprint(trained, total, total, total, layouts, vocab_size, inside + 3 * num_heads * width, inside)
 
 
 def make_config(
