@@ -55,6 +55,7 @@ def test_a_drafter_as_costly_as_the_target_is_reported_as_slower(zoo):
     decoders = [Decoder(target, p, DraftShape.chain(3), clock=lambda: len(passes)) for p in (None, proposer)]
     plain, drafted = race(decoders, tiny.random_prompts(4), 16, Sampling(), (), 0, "")
     labels = {"step": 0, "dataset": "d", "temperature": 0, "chain_acceptance_by_position": [], "draft_shape": "chain:3"}
+    labels["backend"] = "specalign"
     results = [
         labels | {"name": name, "method": name} | figures(outputs, plain, True)
         for name, outputs in (("plain", plain), ("distill", drafted))
@@ -67,7 +68,7 @@ def test_a_drafter_as_costly_as_the_target_is_reported_as_slower(zoo):
 
 def test_the_choice_ignores_the_evaluation_prompts():
     def result(name, speedup):
-        figures = {"speedup": speedup, "speedup_interval": None, "verdict": "faster"}
+        figures = {"speedup": speedup, "speedup_interval": None, "verdict": "faster", "backend": "specalign"}
         return {"name": name, "method": name, "step": 1, "draft_shape": "chain:3"} | figures
 
     choice = recommend([result("a", 1.5), result("b", 1.2)], [result("a", 1.1), result("b", 3.0)])

@@ -58,6 +58,12 @@ def test_eagles_own_first_version_is_read_from_its_pickle(zoo, tmp_path):
     assert config["max_position_embeddings"] == 256 and "has_own_embedding" not in config
 
 
+def test_the_vocabulary_mask_may_be_left_out(zoo, tmp_path):
+    tensors = {name: tensor for name, tensor in weights(zoo, "eagle3").items() if name != "t2d"}
+    folder = publish(tmp_path / "theirs", EAGLE3 | {TAPS: [1, 2, 3]}, tensors)
+    assert torch.equal(logits(zoo, folder), logits(zoo, zoo.trained("llama", "eagle3")[1]))
+
+
 def test_a_config_without_layer_ids_gets_the_usual_three(tmp_path):
     target = tiny.load(tiny.make_model(tmp_path / "target", num_hidden_layers=8))
     _, ours = tiny.train(tmp_path, "eagle3", target, tiny.answered(target, [[4, 5]], 6), steps=1)
@@ -227,18 +233,8 @@ def test_a_warm_start_for_another_target_or_draft_is_refused(zoo, tmp_path):
 
 
 def test_pickles_are_downloaded_only_for_a_drafter_that_has_nothing_else(zoo, tmp_path, monkeypatch):
-    from huggingface_hub.utils import filter_repo_objects
-
     publish(tmp_path / "old", OLD_CONFIG, weights(zoo, "eagle1"), "pytorch_model.bin")
     shutil.copy(tmp_path / "old" / "pytorch_model.bin", shutil.copytree(zoo.draft("llama"), tmp_path / "model"))
-
-    def download(name, revision, allow_patterns, ignore_patterns):
-        remote, local = tmp_path / name.removeprefix("org/"), tmp_path / "cache" / name
-        local.mkdir(parents=True, exist_ok=True)
-        for file in filter_repo_objects([path.name for path in remote.iterdir()], allow_patterns=allow_patterns):
-            shutil.copy(remote / file, local)
-        return local
-
-    monkeypatch.setattr("specalign.target.source.snapshot_download", download)
+    tiny.mock_hub(monkeypatch, tmp_path, tmp_path)
     assert [StoredDrafter.find(name).method for name in ("org/old", "org/model")] == ["eagle", "distill"]
     assert [path.parent.name for path in tmp_path.glob("cache/*/*/*.bin")] == ["old"]

@@ -173,7 +173,7 @@ def test_several_models_need_a_name(generate, server):
 def test_a_server_that_is_down_is_named(generate, server):
     server.shutdown()
     server.server_close()
-    with pytest.raises(UserError, match="did not answer in 6 tries"):
+    with pytest.raises(UserError, match="did not answer after 6 tries"):
         generate()
 
 

@@ -20,6 +20,7 @@ from specalign.drafters.medusa import serving as medusa_serving
 from specalign.drafters.stored import StoredDrafter
 from specalign.serving.engines import ENGINES, Launch, Route
 from specalign.target.model import LanguageModel
+from specalign.target.source import ModelSource
 
 SMALL = ["eval.max_new_tokens=8", "eval.max_rows=2", "eval.selection_rows=1"]
 
@@ -57,6 +58,9 @@ def test_each_engine_that_needs_another_layout_has_a_folder(zoo):
         ("serve=llamacpp eagle.layers=[1,3]", "exactly three"),
         ("serve=llamacpp target.model={qwen2}", "inner layers of a qwen2 target"),
         ("serve=vllm target.model={gpt2}", "inner layers of a gpt2 target"),
+        ("serve=sglang eagle.layers=[2]", "would skip fc"),
+        ("serve=sglang eagle.variant=eagle1 target.model={gpt2}", "no EAGLE with a gpt2 target"),
+        ("stage=export export.step=2", "names a checkpoint, and .* has none"),
         ("serve=sglang stage=medusa", "SGLang .* no medusa drafters"),
         ("serve=llamacpp methods=[eagle,medusa]", "no medusa drafters"),
         ("serve=tgi", "Choose one of: specalign, vllm, sglang, llamacpp"),
@@ -83,6 +87,7 @@ def test_a_run_for_vllm_takes_medusa_only_by_name_and_drafts_chains(fresh, tmp_p
     assert (report["recommendation"]["name"], report["recommendation"]["backend"]) == ("eagle", "specalign")
     assert "not vLLM's" in output and "times plain speed in specalign's decoder" in output
     tiny.command(*fresh, "stage=medusa")
+    tiny.command(*fresh, "stage=export", "serve=specalign")
     tiny.command(*fresh, "stage=evaluate")
     assert "medusa" not in {result["name"] for result in runs.report(tmp_path / "run")["results"]}
     tiny.command(*fresh, "stage=export", "name=medusa")
@@ -126,6 +131,22 @@ def test_a_path_stays_one_word_of_a_command(engine):
     command = ENGINES[engine].command(Launch(path, None, path, Route("eagle3"), DraftShape.chain(2)))
     words = runs.execute("sh", "-c", f"printf '%s\\n' {command}").splitlines()
     assert path in words and (engine != "vllm" or json.loads(words[-1])["model"] == path)
+
+
+def test_sglang_is_told_a_context_that_the_drafter_has(zoo, tmp_path):
+    stretched = tiny.make_model(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    for name in ("distill", "eagle3", "eagle1"):
+        export = StoredDrafter.open(zoo.exported()[0] / "export" / name)
+        targets = (ModelSource.find(str(folder)) for folder in (zoo.exported()[1], stretched))
+        assert [export.routes(target)["sglang"].flags for target in targets] == [(), ("--context-length", "256")]
+
+
+def test_a_distilled_export_on_the_hub_is_a_warm_start(zoo, fresh, tmp_path, monkeypatch):
+    cache = tiny.mock_hub(monkeypatch, zoo.exported()[0] / "export", tmp_path)
+    models = [f"target.model={zoo.exported()[1]}", f"draft.model={zoo.root}/served-draft"]
+    tiny.command(*fresh, *models, "stage=distill", "train.warm_start=org/distill")
+    assert runs.manifest(tmp_path / "run", "distill")["start"] == {"model": "org/distill"}
+    assert [path.name for path in (cache / "org" / "distill").iterdir() if path.is_dir()] == ["adapter"]
 
 
 def test_a_drafter_that_we_cannot_write_as_gguf_gets_the_converters_command(zoo, fresh, tmp_path):
@@ -253,14 +274,18 @@ def test_only_push_to_reaches_the_hub_and_only_with_the_exports_own_files(run, h
     assert "secret.txt" not in {file.path_in_repo for file in added} and deleted.path_in_repo == "old.safetensors"
     text = card.path_or_fileobj.decode()
     assert "hf download org/fast --local-dir fast" in text and "--model-draft fast/llamacpp" in text
+    (run / "export" / "eagle3" / "README.md").write_text("Mine.")
+    tiny.command(*exporting, "export.push_to=org/fast", "overwrite=true")
+    assert hub.create_commit.call_args.args[1][0].path_or_fileobj == b"Mine."
 
 
 def test_a_push_that_cannot_or_should_not_happen_stops_before_the_work(fresh, tmp_path, hub):
-    def refusal():
+    def refusal(name="eagle"):
         with pytest.raises(UserError) as caught:
-            tiny.command(*fresh, "stage=export", "name=eagle", "export.push_to=org/fast")
+            tiny.command(*fresh, "stage=export", f"name={name}", "export.push_to=org/fast")
         return str(caught.value)
 
+    assert "for one drafter" in refusal("null")
     hub.list_repo_files.return_value = ["model.safetensors"]
     assert "already holds files" in refusal()
     hub.model_info.return_value.private = False

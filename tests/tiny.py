@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 import torch
 import yaml
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -246,6 +247,21 @@ def forced_logits(proposer, target, ids, anchors, depth):
         fresh, read = {tap: states[read:anchor] for tap, states in features.items()}, anchor
         proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(depth))
     return torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
+
+
+def mock_hub(monkeypatch, folder, home):
+    """Downloads of org/NAME come from the folder of that name. Returns the cache that they go to."""
+
+    def download(name, revision, **patterns):
+        remote = folder / name.removeprefix("org/")
+        files = [path.relative_to(remote).as_posix() for path in remote.rglob("*") if path.is_file()]
+        for file in filter_repo_objects(files, **patterns):
+            (home / "cache" / name / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / file, home / "cache" / name / file)
+        return home / "cache" / name
+
+    monkeypatch.setattr("specalign.target.source.snapshot_download", download)
+    return home / "cache"
 
 
 def write_prompts(path, count=24, prefix="Question"):

@@ -1,4 +1,4 @@
-"""An export's check of itself: in a new process, every layout must draft what the checkpoint drafts.
+"""An export's check of itself: in a new process, its safetensors must draft what the checkpoint drafts.
 
 The inputs are random, and the target is a stand-in, so the check costs little and needs no device.
 """

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "specalign.json"
 CHECKSUMS, RESUME = "checksums.json", "resume"  # in checkpoints only
+ADAPTER = "adapter"  # in an export that has merged its trained weights into a model
 LANGUAGE_MODEL_METHOD = "distill"  # reads a folder with no manifest: any causal model can draft
 
 

@@ -129,7 +129,7 @@ def _commands(export: StoredDrafter, target: ModelSource, place: str) -> Iterato
         yield route.note
         yield _block(engine.command(Launch(name, revision, drafter, route, recommended_shape(export, route))))
         watch = f"Watch the {engine.watch}. A drafter that stops being accepted only slows the server down."
-        yield "\n".join(f"- {line}" for line in (*engine.advice, watch))
+        yield "\n".join(f"- {line}" for line in (*engine.advice, watch, engine.checked))
     if "transformers" in routes:
         yield "### transformers"
         yield _block(_assisted_generation(place, export.manifest["draft_length"]))

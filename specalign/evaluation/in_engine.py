@@ -44,11 +44,8 @@ class EngineTrial:
         meters, answers = [self.drafting, *filter(None, [self.plain])], {}
         options = workload.sampling, workload.stop_ids
         for meter in meters:
-            # Another beginning than any prompt's, so that no prefill is found in a cache.
             with suppress(RowRefused):
-                meter.answer(
-                    workload.prompts[0][-_WARM_UP_TOKENS:], _WARM_UP_TOKENS, *options, workload.seed, self.shape
-                )
+                meter.answer(workload.prompts[0], _WARM_UP_TOKENS, *options, workload.seed, self.shape)
         for index, prompt in enumerate(tqdm(workload.prompts, f"evaluate in {self.drafting.engine}", unit="answer")):
             order, request = 1 - 2 * (index % 2), (prompt, workload.max_new_tokens, *options, workload.seed + index)
             try:

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
 
@@ -47,7 +48,7 @@ class Launch:
 @dataclass(frozen=True)
 class Engine:
     title: str
-    release: str  # the one that these facts were checked against
+    checked: str  # how far its command has been tried
     arguments: Callable[[Launch], list[str]]
     advice: tuple[str, ...]
     watch: str
@@ -64,16 +65,29 @@ def _vllm(launch: Launch) -> list[str]:
 
 def _sglang(launch: Launch) -> list[str]:
     shape = launch.shape
+    branching = min(MAX_BRANCHING, shape.num_nodes) if shape.is_tree else 1
+    num_candidates = branching + (shape.depth - 1) * branching**2
     options = {
         "algorithm": launch.route.algorithm,
         "draft-model-path": launch.drafter,
         "num-steps": shape.depth,
-        "eagle-topk": min(MAX_BRANCHING, shape.num_nodes) if shape.is_tree else 1,
-        "num-draft-tokens": shape.num_nodes + 1,
+        "eagle-topk": branching,
+        "num-draft-tokens": min(shape.num_nodes, num_candidates) + 1,
     }
     flags = [word for key, value in options.items() for word in (f"--speculative-{key}", str(value))]
     target = ["--model-path", launch.target, *launch.revision_flag]
     return ["python", "-m", "sglang.launch_server", *target, *flags, "--enable-metrics"]
+
+
+def sglang_context_flags(drafter: dict[str, Any], target: dict[str, Any]) -> tuple[str, ...]:
+    """SGLang refuses to start with a context beyond the drafter's. The arguments are the two configs."""
+
+    def context(config: dict[str, Any]) -> int:
+        rope = config.get("rope_parameters") or {}
+        factor = 1 if "original_max_position_embeddings" in rope else rope.get("factor") or 1
+        return int((config.get("max_position_embeddings") or 0) * factor)
+
+    return ("--context-length", str(context(drafter))) if 0 < context(drafter) < context(target) else ()
 
 
 def _llama_cpp(launch: Launch) -> list[str]:
@@ -82,34 +96,36 @@ def _llama_cpp(launch: Launch) -> list[str]:
     return ["llama-server", "--model", "target.gguf", *drafter, *length]
 
 
+def _caching_advice(no_chunks: str, no_cache: str) -> str:
+    return (
+        "Chunked prefill and prefix caching are on by default, and specalign's decoder has neither. If acceptance "
+        f"falls on long or repeated prompts, compare with `{no_chunks}` and `{no_cache}`."
+    )
+
+
 _TAPPED_EVERYWHERE = frozenset({"llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss"})
 
 ENGINES = {
     "vllm": Engine(
         "vLLM",
-        "0.35",
+        "vLLM 0.35 has parsed such commands and loaded such drafters, with no GPU. No vLLM server has run one.",
         _vllm,
         (
-            "An unsharded draft: under `--tensor-parallel-size` the drafter is split like the target, and so small a "
-            'model may lose more to the exchanges than it gains. Try `"draft_tensor_parallel_size": 1` in the '
-            "speculative config.",
-            "Chunked prefill and prefix caching are on by default, and the figures here were measured with neither. "
-            "If acceptance falls on long or repeated prompts, compare with `--no-enable-chunked-prefill` and "
-            "`--no-enable-prefix-caching`.",
+            "An unsharded draft: under `--tensor-parallel-size`, vLLM 0.35 splits the drafter like the target, so its "
+            "attention heads must divide by that size. It accepts `draft_tensor_parallel_size`, and EAGLE ignores it.",
+            _caching_advice("--no-enable-chunked-prefill", "--no-enable-prefix-caching"),
         ),
         "accepted length: 1 + `vllm:spec_decode_num_accepted_tokens_total` / `vllm:spec_decode_num_drafts_total`",
         frozenset({"mixtral", "gemma2", "gemma3_text", "gpt2"}),
     ),
     "sglang": Engine(
         "SGLang",
-        "1.0.1",
+        "This command follows the source of SGLang 1.0.1. No SGLang server has run one like it.",
         _sglang,
         (
             "An unsharded draft: SGLang has no such setting. Under `--tp-size` the drafter is split like the target, "
             "so its attention heads must divide by that size.",
-            "Chunked prefill and prefix caching are on by default, and the figures here were measured with neither. "
-            "If acceptance falls on long or repeated prompts, compare with `--chunked-prefill-size -1` and "
-            "`--disable-radix-cache`.",
+            _caching_advice("--chunked-prefill-size -1", "--disable-radix-cache"),
             "With a drafter, `--max-running-requests` defaults to 48.",
         ),
         "accepted length: `sglang:spec_accept_length`",
@@ -117,7 +133,7 @@ ENGINES = {
     ),
     "llamacpp": Engine(
         "llama.cpp",
-        "b10470",
+        "llama.cpp b10470 has run such commands, on a CPU.",
         _llama_cpp,
         (
             "`target.gguf` stands for your GGUF file of the target. A quantised one may accept fewer drafts.",

@@ -3,6 +3,7 @@
 import math
 import re
 import time
+import uuid
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Tally:
     accepted: int
     prefill_seconds: float
     decode_seconds: float
+
+
+def _uncached() -> dict[str, str]:
+    """A prefill that an earlier evaluation left in the engine's cache would flatter the times."""
+    return {"cache_salt": uuid.uuid4().hex}
 
 
 class Meter:
@@ -71,7 +77,9 @@ class Meter:
     def _sglang(self, request: dict[str, Any], shape: DraftShape) -> Tally:
         shared = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids")
         options = {key: request[key] for key in shared} | {"max_new_tokens": request["max_tokens"]}
-        reply = self._connection.json("generate", {"input_ids": request["prompt"], "sampling_params": options})
+        reply = self._connection.json(
+            "generate", {"input_ids": request["prompt"], "sampling_params": options} | _uncached()
+        )
         ids, counts = reply["output_ids"], reply["meta_info"]
         require("first_token_latency" in counts, f"{self.url} gives no times. Start it with --enable-metrics.")
         seconds = counts["first_token_latency"], counts["e2e_latency"] - counts["first_token_latency"]
@@ -83,7 +91,7 @@ class Meter:
 
     def _vllm(self, request: dict[str, Any], shape: DraftShape) -> Tally:
         before = self._vllm_metrics()
-        ids = self._connection.json("v1/completions", request)["choices"][0]["token_ids"]
+        ids = self._connection.json("v1/completions", request | _uncached())["choices"][0]["token_ids"]
         deadline, finished = time.monotonic() + _METRICS_DELAY_SECONDS, "request_decode_time_seconds_count"
         while not (change := self._vllm_metrics() - before)[finished]:
             require(

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from specalign.drafters.registry import method_names
 from specalign.errors import UserError, summary
 from specalign.files import bundled, read_versioned, write_json
+from specalign.serving.engines import OWN
 from specalign.stages.schema import Config, full_schema
 from specalign.training.tracking import flatten
 
@@ -121,6 +122,9 @@ def remember(config: Config, preset: str | None) -> None:
     settings = _flat_settings(config, (*_CORPUS_SECTIONS, *_ALSO_REMEMBERED))
     # The run keeps its seed when one drafter or evaluation tries another.
     seed = config.seed if config.stage in ("generate", "all") else earlier.get("seed", config.seed)
+    # serve=specalign lifts an engine's limits for one command, and should not lift them for the run.
+    if config.serve == OWN and config.stage != "all":
+        settings["serve"] = earlier.get("serve", OWN)
     settings |= {"seed": seed, "preset": preset}
     write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
 

@@ -1,6 +1,7 @@
 """stage=export: a checkpoint of each drafter, checked and ready to serve."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +23,25 @@ _FROM_REPORTS = ("measured", "draft_shape", "draft_length")
 
 def export(run: Run, drafters: dict[str, list[StoredDrafter]]) -> None:
     settings = run.config.export
-    require(
-        len(drafters) == 1 or (settings.step is None and not settings.push_to),
-        f"export.step and export.push_to are for one drafter. Give name= as one of: {', '.join(drafters)}.",
-    )
+    require_one_if_needed(run, drafters)
     for name, checkpoints in drafters.items():
         with run.lock(f"export-{name}") as lock:
             require(lock.acquire(write=True), f"Another command is exporting {name}. Wait for it, or stop it.")
             exported = _export(run, _chosen(checkpoints, settings.step), run.exports_folder / name)
             if settings.push_to:
-                push(exported, run.source, settings.push_to, settings.private)
+                push(exported, _card_for_hub(run, exported, settings.push_to), settings.push_to, settings.private)
     if run.config.track_exports:
         with run.tracker("export") as tracker:
             for name in drafters:
                 tracker.log_folder(f"{run.folder.resolve().name}-{name}", run.exports_folder / name)
+
+
+def require_one_if_needed(run: Run, names: Collection[str]) -> None:
+    settings = run.config.export
+    require(
+        len(names) <= 1 or (settings.step is None and not settings.push_to),
+        f"export.step and export.push_to are for one drafter. Give name= as one of: {', '.join(names)}.",
+    )
 
 
 def _chosen(checkpoints: list[StoredDrafter], step: int | None) -> StoredDrafter:
@@ -51,9 +57,9 @@ def _export(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
     manifest = checkpoint.manifest | {"draft_shape": None, "draft_length": run.config.eval.chain_length}
     manifest |= {key: earlier[key] for key in _FROM_REPORTS if is_same and key in earlier}
     manifest |= measured(read_report(run), checkpoint)
-    is_edited = (folder / CARD).exists() and _card_digest(folder) != earlier.get("card")
-    # Some layouts hold the draft length.
-    is_current = is_same and earlier.get("draft_length") == manifest["draft_length"]
+    manifest["exported_for"], is_edited = run.source.fingerprint, _is_card_edited(folder)
+    # Some layouts hold the draft length, or parts of the target.
+    is_current = is_same and all(earlier.get(key) == manifest[key] for key in ("draft_length", "exported_for"))
     if is_current and all((folder / file).exists() for file in files):
         log.info("export: %s already holds %s step %d.", folder, checkpoint.name, checkpoint.step)
         exported = StoredDrafter(folder, earlier | manifest)
@@ -101,6 +107,17 @@ def _describe(run: Run, exported: StoredDrafter, folder: Path) -> None:
     with staged_file(folder / CARD) as staging:
         staging.write_text(card, encoding="utf-8")
     write_manifest(folder, exported.manifest | {"card": _card_digest(folder)})
+
+
+def _card_for_hub(run: Run, exported: StoredDrafter, repository: str) -> bytes:
+    if _is_card_edited(exported.folder):
+        log.warning("The edited card is pushed as it is, so its commands may name local paths.")
+        return (exported.folder / CARD).read_bytes()
+    return render_card(exported, run.source, repository.rpartition("/")[2], repository).encode()
+
+
+def _is_card_edited(folder: Path) -> bool:
+    return (folder / CARD).exists() and _card_digest(folder) != StoredDrafter.open(folder).manifest.get("card")
 
 
 def _card_digest(folder: Path) -> str:

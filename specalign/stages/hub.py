@@ -8,8 +8,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 
 from specalign.drafters.stored import MANIFEST, StoredDrafter
 from specalign.errors import UserError, require, summary
-from specalign.evaluation.card import CARD, render_card
-from specalign.target.source import ModelSource
+from specalign.evaluation.card import CARD
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +44,8 @@ def require_pushable(repository: str, is_private: bool, may_overwrite: bool) -> 
         )
 
 
-def push(export: StoredDrafter, target: ModelSource, repository: str, is_private: bool) -> None:
+def push(export: StoredDrafter, card: bytes, repository: str, is_private: bool) -> None:
     """One commit of the export's own files. What a user has put beside them stays here."""
-    card = render_card(export, target, repository.rpartition("/")[2], repository)
     files = {name: str(export.folder / name) for name in (*export.manifest["files"], MANIFEST)}
     with _explaining(repository):
         api = HfApi()
@@ -55,7 +53,7 @@ def push(export: StoredDrafter, target: ModelSource, repository: str, is_private
         # Weights left from another drafter would be read with these.
         stale = [name for name in api.list_repo_files(repository) if name not in files and name.endswith(_WEIGHTS)]
         operations: list[CommitOperation] = [
-            CommitOperationAdd(CARD, card.encode()),
+            CommitOperationAdd(CARD, card),
             *(CommitOperationAdd(name, path) for name, path in files.items()),
             *map(CommitOperationDelete, stale),
         ]

@@ -15,7 +15,7 @@ from specalign.stages.configuration import remember
 from specalign.stages.download import download
 from specalign.stages.engine import connect, servable, worth_training
 from specalign.stages.evaluate import evaluate, unseen_prompts
-from specalign.stages.export import export
+from specalign.stages.export import export, require_one_if_needed
 from specalign.stages.generate import Generate
 from specalign.stages.hub import require_pushable
 from specalign.stages.importing import import_drafter
@@ -44,6 +44,8 @@ def run_pipeline(config: Config, preset: str | None, world: World = ALONE) -> No
     if stage == "plan":
         return world.on_main(lambda: print_plan(run, names))
     trial = connect(run)
+    require(not names or config.export.step is None, f"export.step names a checkpoint, and {run.folder} has none.")
+    require_one_if_needed(run, names)
     if repository := config.export.push_to:
         world.on_main(lambda: require_pushable(repository, config.export.private, config.overwrite))
     with ExitStack() as locks:

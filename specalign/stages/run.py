@@ -10,7 +10,7 @@ from specalign.data.corpus import Corpus
 from specalign.data.prompts import Prompt, encode_prompts, read_conversations
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import Sampling
-from specalign.drafters.stored import MANIFEST, StoredDrafter
+from specalign.drafters.stored import ADAPTER, MANIFEST, StoredDrafter
 from specalign.errors import UserError, require
 from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
@@ -21,7 +21,7 @@ from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.loading import Placement
 from specalign.target.model import LanguageModel
 from specalign.target.sizes import device_bytes, should_shard
-from specalign.target.source import ModelSource
+from specalign.target.source import ModelSource, hub_revision, locate
 from specalign.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -113,6 +113,8 @@ class Run:
             f"train.warm_start={location} is no checkpoint or export of specalign's. Give a published drafter to "
             "stage=import first, and a language model as draft.model.",
         )
+        if ADAPTER in stored.manifest.get("layouts", ()):
+            locate(location, hub_revision(stored.folder), subfolder=ADAPTER)
         return stored
 
     def start_of(self, method: str) -> StoredDrafter | None:

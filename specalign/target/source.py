@@ -21,8 +21,13 @@ _INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "base_model_name_or
 _SAMPLE_BYTES = 1 << 16
 
 
-def locate(name: str, revision: str | None = None, also: Sequence[str] = (), with_weights: bool = True) -> Path:
-    """The folder itself, or the downloaded copy of a Hub id. `also` has patterns of further files to download."""
+def locate(
+    name: str, revision: str | None = None, also: Sequence[str] = (), with_weights: bool = True, subfolder: str = ""
+) -> Path:
+    """The folder itself, or the downloaded copy of a Hub id.
+
+    `also` has patterns of further files to download. A `subfolder` is added to a copy that is already there.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder.resolve()
@@ -30,6 +35,8 @@ def locate(name: str, revision: str | None = None, also: Sequence[str] = (), wit
     require(could_be_hub_id, f"{name} is not a folder. Give a model's folder, or a Hub id such as ORG/NAME.")
     try:
         wanted, ignored = [*_DOWNLOADED, *also], ["*/*", "consolidated*"]
+        if subfolder:
+            wanted, ignored = [f"{subfolder}/*"], []
         ignored += [] if with_weights else ["*.safetensors"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises whatever its HTTP library does

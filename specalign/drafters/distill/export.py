@@ -12,8 +12,8 @@ from peft import get_peft_model_state_dict
 from transformers import GenerationConfig
 
 from specalign.drafters.distill.alignment import Alignment
-from specalign.drafters.distill.model import ADAPTER, BASE_FILE, LoraDraft
-from specalign.drafters.stored import CHECKSUMS, RESUME
+from specalign.drafters.distill.model import BASE_FILE, LoraDraft
+from specalign.drafters.stored import ADAPTER, CHECKSUMS, RESUME
 from specalign.errors import require
 from specalign.files import read_json, write_json, write_tensors
 from specalign.target.loading import attach_adapter, stored_dtype

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.settings import Settings
+from specalign.drafters.stored import ADAPTER
 from specalign.errors import UserError, require
 from specalign.files import read_json
 from specalign.kernels.vocabulary_loss import Projection
@@ -28,7 +29,7 @@ from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
 
-BASE_FILE, ADAPTER = "base.json", "adapter"  # beside an adapter; its folder in an export
+BASE_FILE = "base.json"
 
 
 class LoraDraft(DrafterModule):

@@ -5,10 +5,10 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from specalign.drafters.distill.model import ADAPTER
 from specalign.drafters.distill.settings import Settings
+from specalign.drafters.stored import ADAPTER
 from specalign.files import read_json
-from specalign.serving.engines import Route, Routes
+from specalign.serving.engines import Route, Routes, sglang_context_flags
 from specalign.serving.gguf_file import GGUF_PATH, gguf_obstacle, gguf_route, write_gguf
 from specalign.target.architecture import context_length
 from specalign.target.sizes import head_shape
@@ -26,9 +26,8 @@ def routes(config: dict[str, Any], target: ModelSource) -> Routes:
     size, context = head_shape(target)[0], context_length(target.text_config)
     padding, reach = abs(config.get("vocab_size", size) - size), config.get("max_position_embeddings", context)
     mismatch = f"the draft's vocabulary differs from the target's in size, by {padding}"
-    # SGLang refuses to start with a context that the draft does not have.
-    flags = ("--context-length", str(reach)) if reach < context else ()
-    note = f"The draft's context is {reach} tokens, and the target's {context}." if flags else ""
+    flags = sglang_context_flags(config, target.text_config.to_dict())
+    note = f"The draft's context is {reach} tokens, and the target's {context}." if reach < context else ""
     llama_cpp = gguf_route("draft-simple", config, target, note) if config else Route("draft-simple")
     return {
         "vllm": mismatch if padding else Route("draft_model", note=note),

@@ -192,8 +192,8 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
 def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
     config = read_json(start / "config.json")
     require_target(start, config, target, *head_shape(target))
-    # The weights keep their own RoPE, whatever the target's is.
-    shared = {"layers": config.get(TAPS_KEY), "rope": "plain"}
+    is_scaled = config["rope_parameters"]["rope_type"] != "default"
+    shared = {"layers": config.get(TAPS_KEY), "rope": "target" if is_scaled else "plain"}
     if TAPS_KEY not in config:
         return shared | {"variant": "eagle1"}
     return shared | {"variant": "eagle3", "vocab_size": config["draft_vocab_size"]}

@@ -113,6 +113,10 @@ def _eagle3_configs(
             tensors.pop(name, None)
         if "lm_head.weight" not in tensors:
             tensors["lm_head.weight"] = head_rows(target, None).cpu()
+    elif "t2d" not in tensors and "d2t" in tensors and tensors["d2t"].any():
+        # Engines discard the mask, so a drafter may lack it.
+        token_ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+        tensors["t2d"] = torch.isin(torch.arange(config["vocab_size"]), token_ids)
     flags = {key: bool(nested.get(key, stored.get(key))) for key in NORMS}
     flags["fc_norm"] |= bool(stored.get("use_aux_norm"))
     # vLLM, which serves this format, takes an absent flag as true.

@@ -10,7 +10,7 @@ from torch import Tensor
 from specalign.drafters.eagle.config import NORMS, OWN_EMBEDDING, TAPS_KEY, choose_rope, choose_taps, window
 from specalign.drafters.eagle.settings import Settings
 from specalign.drafters.portable import read_portable, write_portable
-from specalign.serving.engines import Route, Routes, needing_inner_layers
+from specalign.serving.engines import ENGINES, Route, Routes, needing_inner_layers, sglang_context_flags
 from specalign.serving.gguf_file import GGUF_PATH, gguf_route, write_gguf
 from specalign.target.loading import read_embedding
 from specalign.target.source import ModelSource
@@ -36,23 +36,23 @@ def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
 
 
 def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+    flags, family = sglang_context_flags(config, target.text_config.to_dict()), target.text_config.model_type
     if TAPS_KEY in config:
+        flags += ("--speculative-draft-window-size", str(window(config))) if window(config) else ()
         found: Routes = {
             "vllm": Route("eagle3"),
-            "sglang": _sglang_obstacle(config) or Route("EAGLE3", drafts_trees=True, flags=_window_flag(config)),
+            "sglang": _sglang_obstacle(config) or Route("EAGLE3", drafts_trees=True, flags=flags),
             "llamacpp": _llama_cpp_obstacle(config)
             or gguf_route("draft-eagle3", config, target, "It needs b9606 or later.", "--target-model-dir TARGET "),
         }
-        return needing_inner_layers(found, target.text_config.model_type)
+        return needing_inner_layers(found, family)
+    # The same models of SGLang's keep their embedding and head to themselves.
+    is_closed = family in ENGINES["sglang"].untapped and f"it runs no EAGLE with a {family} target"
     return {
         "vllm": "it would ignore the bias of fc" if config.get("bias") else Route("eagle"),
-        "sglang": _sglang_obstacle(config) or Route("EAGLE", "sglang", drafts_trees=True),
+        "sglang": is_closed or _sglang_obstacle(config) or Route("EAGLE", "sglang", drafts_trees=True, flags=flags),
         "llamacpp": "it has EAGLE-3 only (eagle.variant=eagle3)",
     }
-
-
-def _window_flag(config: dict[str, Any]) -> tuple[str, ...]:
-    return ("--speculative-draft-window-size", str(window(config))) if window(config) else ()
 
 
 def _would_ignore(features: dict[str, object]) -> str | None:
@@ -61,6 +61,8 @@ def _would_ignore(features: dict[str, object]) -> str | None:
 
 
 def _sglang_obstacle(config: dict[str, Any]) -> str | None:
+    if len(config.get(TAPS_KEY, ())) == 1 and _has_target_width(config):
+        return "it would skip fc for a drafter that reads a single layer (eagle.layers)"
     is_replaced = config.get(OWN_EMBEDDING) and _has_target_width(config)
     features = {"the drafter's own embedding": is_replaced, "the q and k norms": config["model_type"] == "qwen3"}
     return _would_ignore({"norm_before_residual": config.get("norm_before_residual"), **features})
@@ -74,7 +76,7 @@ def _llama_cpp_obstacle(config: dict[str, Any]) -> str | None:
 
 
 def _has_target_width(config: dict[str, Any]) -> bool:
-    return config["hidden_size"] == config.get("target_hidden_size", config["hidden_size"])
+    return config.get("target_hidden_size") in (None, config.get("hidden_size"))
 
 
 def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
