@@ -68,16 +68,23 @@ hydra:
 
         python -m specalign
             the quickstart: every stage, on small models and the bundled prompts
-        python -m specalign run_dir=runs/a target.model=ORG/BIG draft.model=ORG/SMALL data.path=prompts.jsonl
-            every stage, on your models and prompts
-        python -m specalign run_dir=runs/a stage=eagle name=eagle-long eagle.epochs=10
-            one more drafter in the same run
-        python -m specalign run_dir=runs/a stage=export serve=vllm
-            the exports that vLLM runs, each with its serve command
+        python -m specalign run_dir=runs/a target.model=ORG/BIG draft.model=ORG/SMALL data.path=prompts.csv serve=vllm
+            every stage, on your models and prompts, for your engine; then open runs/a/report.html
         torchrun --nproc-per-node 8 -m specalign preset=llama3.3-70b run_dir=runs/b
             every stage, on eight GPUs (docs/clusters.md has SLURM)
 
-      Stages:  generate, distill, medusa, eagle, import, evaluate, export, all; plan and download prepare a run
+      Stages: each builds what it lacks. Add an example's settings to `python -m specalign run_dir=runs/a`.
+        stage=plan       estimates tokens, memory and disk    stage=plan plan.gpus=8
+        stage=download   fetches what an offline job needs    stage=download
+        stage=generate   the target answers the prompts       stage=generate generate.max_new_tokens=512
+        stage=distill    trains a small model as the draft    stage=distill draft.model=ORG/SMALL
+        stage=medusa     trains heads on the target           stage=medusa medusa.num_heads=3
+        stage=eagle      trains one layer on its features     stage=eagle name=eagle-long eagle.epochs=10
+        stage=import     reads a published drafter            stage=import imported.model=ORG/BIG-eagle3
+        stage=evaluate   measures, audits and recommends      stage=evaluate eval.path=other.jsonl
+        stage=export     writes drafters for serving          stage=export name=eagle
+        stage=all        from generate to export              the default
+
       Presets: preset=quickstart, llama3.1-8b, qwen3-8b, llama3.3-70b
 
       Settings, as key=value (docs/configuration.md explains each):

@@ -18,6 +18,7 @@ import psutil
 from specalign.data.corpus import write_corpus
 from specalign.data.prompts import digest_conversations, stream_conversations
 from specalign.data.rows import Row
+from specalign.data.settings import Reading
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tiny
@@ -39,7 +40,7 @@ def make_run(folder: Path, model: Path, num_rows: int, length: int) -> None:
     manifest = json.loads((corpus / "manifest.json").read_text())
     tiny.write_prompts(data, num_rows, prefix="x" * (length // 4))
     (key,) = (key for key in manifest["recipe"] if key.startswith("the prompts"))
-    manifest["recipe"][key] = digest_conversations(stream_conversations(str(data), None, None, "train"))
+    manifest["recipe"][key] = digest_conversations(stream_conversations(Reading.of(str(data))))
     write_corpus(corpus, synthetic_rows(num_rows, length), {k: manifest[k] for k in ("target", "recipe", "settings")})
 
 

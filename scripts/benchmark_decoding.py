@@ -16,7 +16,9 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.generation import BaseStreamer
 
-from specalign.data.prompts import encode_prompts, read_conversations, spread_over_categories
+from specalign.data.encoding import Encoder
+from specalign.data.prompts import read_prompts, spread_over_categories
+from specalign.data.settings import Reading
 from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
@@ -72,7 +74,7 @@ def main() -> None:
 
     source, draft = ModelSource.find(args.target), locate(args.draft)
     target = LanguageModel.load(source, Placement.choose(source))
-    encoded = encode_prompts(args.prompts, read_conversations(args.prompts), source.tokenizer, target.context_length)
+    encoded = read_prompts(Reading.of(args.prompts), Encoder(source.tokenizer, target.context_length))
     prompts = [prompt.token_ids for prompt in spread_over_categories(encoded, args.num_prompts)]
     plain, proposer = Decoder(target), StoredDrafter.open(draft).load(target)
     contenders: dict[str, Callable[[list[int], int], Timed]] = {"specalign, plain": partial(run_specalign, plain)}

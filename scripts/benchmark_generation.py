@@ -19,7 +19,9 @@ from benchmarking import print_table, share_machine
 from transformers import AutoModelForCausalLM
 
 from specalign.data.corpus import Corpus
-from specalign.data.prompts import encode_prompts, read_conversations
+from specalign.data.encoding import Encoder
+from specalign.data.prompts import read_prompts, stream_conversations
+from specalign.data.settings import Reading
 from specalign.data.splits import TEST, TRAIN, VALIDATION
 from specalign.decoding.loop import through_first_stop
 from specalign.stages.configuration import build_config
@@ -72,12 +74,15 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64, 128], help="those of transformers")
     args = parser.parse_args()
 
-    source, conversations = ModelSource.find(args.target), read_conversations(args.prompts)
-    encoded = encode_prompts(args.prompts, conversations, source.tokenizer, context_length(source.text_config))
+    source, reading = ModelSource.find(args.target), Reading.of(args.prompts)
+    encoded = read_prompts(reading, Encoder(source.tokenizer, context_length(source.text_config)))
     mean = statistics.mean(len(prompt.token_ids) for prompt in encoded)
     chosen = sorted(encoded, key=lambda prompt: abs(len(prompt.token_ids) - mean))[: args.num_prompts]
     chosen.sort(key=lambda prompt: len(prompt.token_ids))
-    prompts, messages = [prompt.token_ids for prompt in chosen], {c.row_id: c.messages for c in conversations}
+    prompts, messages = (
+        [prompt.token_ids for prompt in chosen],
+        {c.row_id: c.messages for c in stream_conversations(reading)},
+    )
     with tempfile.TemporaryDirectory() as folder:
         lines = (json.dumps({"messages": messages[prompt.row_id]}) + "\n" for prompt in chosen)
         Path(folder, "prompts.jsonl").write_text("".join(lines))

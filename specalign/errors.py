@@ -28,3 +28,9 @@ def summary(error: BaseException) -> str:
     """The first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch raises plain RuntimeErrors for it on a CPU."""
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -157,10 +157,10 @@ def test_text_is_taken_only_when_allowed_and_says_so(generate, server, caplog, t
 def test_a_row_that_the_server_refuses_is_left_out_only_when_allowed(generate, server, tmp_path, caplog):
     marker = tiny.make_tokenizer().encode("n 11?", add_special_tokens=False)
     server.reply = lambda r: (500, "bad") if str(marker)[1:-1] in str(r["prompt"]) else (200, completion(r))
-    with pytest.raises(UserError, match=r"(?s)Row 12: .*max_failed_rows"):
+    with pytest.raises(UserError, match=r"(?s)at line 12: .*max_failed_rows"):
         generate()
     assert {row.row_id for row in generate("generate.server.max_failed_rows=1")} == set(range(24)) - {11}
-    assert Corpus(tmp_path / "run" / "corpus").manifest["left_out"] == [11] and "Row 12 is left out" in caplog.text
+    assert Corpus(tmp_path / "run" / "corpus").manifest["left_out"] == [11] and "line 12 is left out" in caplog.text
 
 
 def test_several_models_need_a_name(generate, server):

@@ -35,11 +35,11 @@ def in_vllm(zoo, folder, arguments):
 
 @pytest.mark.parametrize(
     ("name", "layout", "unloaded"),
-    [("distill", None, []), ("eagle3", None, SHARED), ("eagle3", "speculators", []), ("eagle1", None, SHARED)],
+    [("distill", "", []), ("eagle3", "", SHARED), ("eagle3", "speculators", []), ("eagle1", "", SHARED)],
 )
 def test_it_loads_every_weight_and_gives_our_logits(zoo, tmp_path, name, layout, unloaded):
     export, target = zoo.exported()[0] / "export" / name, tiny.load(zoo.exported()[1])
-    arguments = [export / layout] if layout else runs.card_command(export, "vLLM")[2:]
+    arguments = [word.replace(str(export), str(export / layout)) for word in runs.card_command(export, "vLLM")[2:]]
     facts, logits, inputs = in_vllm(zoo, tmp_path, arguments)
     assert (facts["unloaded"], facts["length"]) == (unloaded, 3)
     proposer, ids = StoredDrafter.open(export).load(target), inputs["input_ids"].tolist()

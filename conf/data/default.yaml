@@ -1,6 +1,14 @@
 path: null
+mix: []
 subset: null
 split: train
+column: null
+encoding: null
+text_rows: lines
 max_rows: null
+max_skipped: 0.2
+answers: regenerate
+turns: null
+thinking: null
 held_out_fraction: 0.08
 max_held_out: 256

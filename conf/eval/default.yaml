@@ -1,6 +1,11 @@
 path: null
 subset: null
 split: train
+column: null
+encoding: null
+text_rows: lines
+max_skipped: 0.2
+thinking: null
 max_rows: 32
 max_new_tokens: 128
 temperature: 0.0
@@ -12,6 +17,8 @@ selection_rows: 8
 max_loaded: 8
 timed: true
 replay: false
+audit_prompts: 8
+audit_tokens: 512
 server:
   url: null
   plain_url: null

@@ -3,27 +3,30 @@
 import hashlib
 import itertools
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from specalign.data.sources import read_rows
+from specalign.data.encoding import Encoder
+from specalign.data.messages import Chat, Message, to_chat
+from specalign.data.records import Ledger
+from specalign.data.settings import Reading
+from specalign.data.sources import read_records
 from specalign.errors import UserError, require
-from specalign.files import digest
-from specalign.target.chat import encode_chat
-
-log = logging.getLogger(__name__)
-
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
 @dataclass(frozen=True)
 class Conversation:
-    row_id: int  # its place in the source, from 0
+    """A point at which the assistant speaks."""
+
+    row_id: int  # counts these and the skipped rows, from 0
+    place: str
     category: str
-    messages: list[dict[str, Any]]  # ends with a user turn
+    messages: list[Message]  # ends with a turn of the user or of a tool
+    tools: list[dict[str, Any]] | None = None
+    answer: Message | None = None  # only if it is kept
 
 
 @dataclass(frozen=True)
@@ -32,48 +35,74 @@ class Prompt:
     category: str
     token_ids: list[int]
     key: str  # the same for prompts that the target reads alike, whatever date its template writes
+    family: str = ""  # the key of its conversation's first prompt, which decides the split of all its turns
+    answer_ids: list[int] | None = None
+    place: str = ""
 
 
-def read_conversations(
-    path: str, max_rows: int | None = None, subset: str | None = None, split: str = "train"
-) -> list[Conversation]:
-    return list(stream_conversations(path, max_rows, subset, split))
+def open_ledger(reading: Reading) -> Ledger:
+    return Ledger(reading.name, reading.sources[0].section, reading.max_skipped)
 
 
-def stream_conversations(path: str, max_rows: int | None, subset: str | None, split: str) -> Iterator[Conversation]:
-    num_kept, skipped = 0, defaultdict(list)
-    for row_id, row in enumerate(read_rows(path, max_rows, subset, split)):
+def stream_conversations(reading: Reading, ledger: Ledger | None = None) -> Iterator[Conversation]:
+    ledger, row_ids = ledger or open_ledger(reading), itertools.count()
+    for source, record in read_records(reading):
+        ledger.num_rows += 1
         try:
-            messages = _messages(row)
+            require(not record.fault, str(record.fault))
+            chat = to_chat(record.value, source)
+            ends = _prompt_ends(chat, reading.every_turn)
         except UserError as reason:
-            skipped[str(reason)].append(row_id)
-        else:
-            num_kept += 1
-            yield Conversation(row_id, str(row.get("category") or "general"), messages)
-    _account(path, num_kept, skipped)
+            ledger.skip(record.place, str(reason))
+            next(row_ids)
+            continue
+        category = chat.category or (Path(source.path).name if len(reading.sources) > 1 else "general")
+        for end in ends:
+            answers = [turn for turn in chat.messages[end : end + 1] if turn["role"] == "assistant"]
+            answer = answers[0] if answers and reading.keeps_answers else None
+            yield Conversation(next(row_ids), record.place, category, chat.messages[:end], chat.tools, answer)
+
+
+def _prompt_ends(chat: Chat, every_turn: bool) -> list[int]:
+    roles = [message["role"] for message in chat.messages]
+    last = max(index for index, role in enumerate(roles) if role in ("user", "tool"))
+    answered = [end for end in range(1, last) if roles[end] == "assistant" and roles[end - 1] in ("user", "tool")]
+    require(roles[last] == "tool" or chat.messages[last]["content"].strip(), "the user turn is empty")
+    return [*answered, last + 1] if every_turn else [last + 1]
 
 
 def digest_conversations(conversations: Iterable[Conversation]) -> str:
+    """Of their content, so that saving a file in another way changes nothing."""
     total = hashlib.sha256()
     for conversation in conversations:
-        total.update(json.dumps(vars(conversation), sort_keys=True, default=str).encode())
+        content = {key: value for key, value in vars(conversation).items() if key != "place" and value is not None}
+        total.update(json.dumps(content, sort_keys=True, default=str).encode())
     return total.hexdigest()[:16]
 
 
-def encode_prompts(path: str, conversations: Sequence[Conversation], tokenizer: Any, context: int) -> list[Prompt]:
-    prompts, skipped = [], defaultdict(list)
-    writes_date = "strftime_now" in str(tokenizer.chat_template)
+def encode_prompts(conversations: Iterable[Conversation], encoder: Encoder, ledger: Ledger) -> list[Prompt]:
+    """Closes the ledger."""
+    prompts, keys = [], set()
+    families: dict[str, str] = {}
     for conversation in conversations:
+        place = conversation.place
         try:
-            token_ids = encode_chat(tokenizer, conversation.messages)
-            require(token_ids, "the prompt has no tokens")
-            require(len(token_ids) < context, f"the prompt fills the target's context of {context} tokens")
-            key = digest(encode_chat(tokenizer, conversation.messages, stop_clock=True) if writes_date else token_ids)
-            prompts.append(Prompt(conversation.row_id, conversation.category, token_ids, key))
+            encoded = encoder.encode(conversation.messages, conversation.tools, conversation.answer)
         except UserError as reason:
-            skipped[str(reason)].append(conversation.row_id)
-    _account(path, len(prompts), skipped)
+            ledger.skip(place, str(reason))
+            continue
+        for remark in encoded.remarks + ["the prompt repeats an earlier one"] * (encoded.key in keys):
+            ledger.note(place, remark)
+        keys.add(encoded.key)
+        ids = encoded.prompt_ids, encoded.key, families.setdefault(place, encoded.key), encoded.answer_ids
+        prompts.append(Prompt(conversation.row_id, conversation.category, *ids, place))
+    ledger.close(len(prompts))
     return prompts
+
+
+def read_prompts(reading: Reading, encoder: Encoder) -> list[Prompt]:
+    ledger = open_ledger(reading)
+    return encode_prompts(stream_conversations(reading, ledger), encoder, ledger)
 
 
 def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list[Prompt]:
@@ -82,33 +111,3 @@ def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list
     for prompt in prompts:
         categories[prompt.category].append(prompt)
     return [prompt for turn in itertools.zip_longest(*categories.values()) for prompt in turn if prompt][:count]
-
-
-def _messages(row: dict[str, Any]) -> list[dict[str, Any]]:
-    """The conversation up to its last user turn; the target writes the answer anew."""
-    turns, messages = row.get("turns"), row.get("messages")
-    if messages is None and isinstance(turns, list):
-        messages = [{"role": "user", "content": turn} for turn in turns[:1]]
-    if not isinstance(messages, list):
-        raise UserError(f"no `messages` or `turns` list among the columns {sorted(row)}")
-    require(all(isinstance(message, dict) for message in messages), "a message is not an object")
-    require(all(str(message.get("role")) in _ROLES for message in messages), "a message has an unknown role")
-    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    require(users, "no user turn")
-    # Arrow gives every message each key that any message has.
-    kept = [
-        {key: value for key, value in message.items() if value is not None} for message in messages[: users[-1] + 1]
-    ]
-    require(all(isinstance(message.get("content"), str) for message in kept), "a message's content is not text")
-    require(kept[-1]["content"].strip(), "the user turn is empty")
-    return kept
-
-
-def _account(path: str, num_kept: int, skipped: dict[str, list[int]]) -> None:
-    reasons = "".join(
-        f"\n  {len(rows)} x {reason} (row {', '.join(str(row + 1) for row in rows[:5])}{', ...' * (len(rows) > 5)})"
-        for reason, rows in skipped.items()
-    )
-    require(num_kept, f"{path} has no usable prompt.{reasons}")
-    if skipped:
-        log.warning("Skipped rows of %s:%s", path, reasons)

@@ -1,8 +1,9 @@
 """The draft-and-verify loop. Plain decoding is the same loop with nothing drafted."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Decoded:
     rounds: list[Round]
     prefill_seconds: float
     decode_seconds: float
+    round_seconds: Sequence[float] = ()
 
 
 class Decoder:
@@ -71,7 +73,7 @@ class Decoder:
         taps = proposer.taps if proposer else ()
         sampler, cache, rounds = Sampler(sampling, target.device, seed), self._cache, []
 
-        started = self._now()
+        started = self.now()
         cache.clear()
         output = target(target.tensor(prompt)[None], cache, taps=taps, logits_at=LAST)
         _, first, _ = self._verify(output.logits[0], Draft.chain(target.tensor(prompt[-1:])), prompt, sampler)
@@ -79,7 +81,7 @@ class Decoder:
         if proposer:
             proposer.start(prompt, {tap: states[0, :-1] for tap, states in output.features.items()}, sampler)
         features = {tap: states[0, -1:] for tap, states in output.features.items()}
-        prefilled = self._now()
+        ends = [self.now()]
 
         while len(sequence) < end and sequence[-1] not in stop_ids:
             # A round emits one token more than it accepts, so this depth cannot overshoot the end.
@@ -95,9 +97,11 @@ class Decoder:
             emitted = through_first_stop(emitted, stop_ids)
             sequence += emitted
             rounds.append(Round(offered, min(len(path) - 1, len(emitted)), len(emitted)))
+            ends.append(self.clock())
 
         reason = "stop" if sequence[-1] in stop_ids else "length"
-        return Decoded(sequence[len(prompt) :], reason, rounds, prefilled - started, self._now() - prefilled)
+        seconds = ends[0] - started, self.now() - ends[0], [end - start for start, end in pairwise(ends)]
+        return Decoded(sequence[len(prompt) :], reason, rounds, *seconds)
 
     def _verify(
         self, logits: Tensor, draft: Draft, sequence: list[int], sampler: Sampler
@@ -120,7 +124,7 @@ class Decoder:
         verdict = self.verifier(inputs)
         return (torch.cat([verdict, inputs.parents[None].to(verdict.device)]),)
 
-    def _now(self) -> float:
+    def now(self) -> float:
         if self.target.device.type == "cuda":
             torch.cuda.synchronize(self.target.device)
         return self.clock()

@@ -3,19 +3,19 @@
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.report import Result, decoder_name, estimate, number
-from specalign.serving.engines import ENGINES, Launch, Route, route_of
+from specalign.evaluation.results import Result, decoder_name, estimate, is_of, number
+from specalign.serving.commands import MERGE_FIRST, engine_command, own_command
+from specalign.serving.engines import ENGINES, Route, route_of
 from specalign.target.source import ModelSource
 
 CARD = "README.md"
-_NOT_KEPT = ("per_prompt", "differences")
+_NOT_KEPT = ("per_prompt", "differences", "by_category")
 
 
 def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[str, Any]:
@@ -24,8 +24,7 @@ def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[s
         return {}
 
     def own(results: Sequence[Result]) -> list[Result]:
-        identity = checkpoint.name, checkpoint.method, checkpoint.step
-        return [result for result in results if (result["name"], result["method"], result["step"]) == identity]
+        return [result for result in results if is_of(result, checkpoint.manifest)]
 
     results = [{key: value for key, value in r.items() if key not in _NOT_KEPT} for r in own(report["results"])]
     conditions = {key: report[key] for key in ("hardware", "dtype")}
@@ -111,31 +110,28 @@ def _before_serving(export: StoredDrafter, target: ModelSource, place: str, repo
     else:
         yield "No draft length has been timed for this checkpoint, so the commands have a default."
     if target.adapter:
-        yield "The target is an adapter. Engines need it merged into its base; `MERGED_TARGET` stands for that model."
+        yield MERGE_FIRST
     if repository:
         yield _block(shlex.join(["hf", "download", repository, "--local-dir", place]))
 
 
 def _commands(export: StoredDrafter, target: ModelSource, place: str) -> Iterator[str]:
     routes = export.routes(target)
-    name, revision = ("MERGED_TARGET", None) if target.adapter else (target.name, target.revision)
     for key, engine in ENGINES.items():
         yield f"### {engine.title}"
         route = route_of(routes, key, export.method)
         if isinstance(route, str):
             yield f"Not supported: {route}."
             continue
-        drafter = f"{place}.gguf" if route.path is None else str(PurePosixPath(place, route.path))
         yield route.note
-        yield _block(engine.command(Launch(name, revision, drafter, route, recommended_shape(export, route))))
+        yield _block(engine_command(key, target, place, route, recommended_shape(export, route)))
         watch = f"Watch the {engine.watch}. A drafter that stops being accepted only slows the server down."
         yield "\n".join(f"- {line}" for line in (*engine.advice, watch, engine.checked))
     if "transformers" in routes:
         yield "### transformers"
         yield _block(_assisted_generation(place, export.manifest["draft_length"]))
     yield "### specalign"
-    pinned = f", revision={target.revision!r}" if target.revision else ""
-    yield _block(f"decoder = SpeculativeDecoder.from_pretrained({target.name!r}, {place!r}{pinned})")
+    yield _block(own_command(target, place))
 
 
 def _assisted_generation(place: str, length: int) -> str:

@@ -10,6 +10,7 @@ from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoded, Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.evaluation.breakdowns import breakdowns
 from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import estimated_speed, figures, gain, without_times
 from specalign.evaluation.replay import Recording
@@ -29,6 +30,7 @@ class Entrant:
     shapes: Sequence[DraftShape]  # the first is the chain at which all are compared
     untrained: "Entrant | None" = None  # what it started from
     is_replayed: bool = False
+    trained_length: int | None = None
 
 
 PLAIN = Entrant("plain", "plain", None, lambda _: None, [NO_DRAFT])
@@ -45,6 +47,7 @@ class Workload:
     is_timed: bool = True
     world: World = ALONE
     replay_batch_size: int = 8
+    categories: Sequence[str] = ()  # of the prompts
 
     def label(self, name: str, method: str, step: int | None, shape: DraftShape, backend: str) -> dict[str, Any]:
         """The fields of a result that say what was measured."""
@@ -97,8 +100,10 @@ def compare(
         # A replay follows the target's text, so comparing the two would prove nothing.
         is_compared = workload.sampling.is_greedy and not entrant.is_replayed
         result |= figures(outputs, measurement.plain, is_compared)
-        if entrant.is_replayed or not workload.is_timed:
-            result = without_times(result)
+        is_timed = workload.is_timed and not entrant.is_replayed
+        result = result if is_timed else without_times(result)
+        baseline = measurement.plain if is_timed else None
+        result |= breakdowns(workload.prompts, workload.categories, outputs, baseline, entrant.trained_length)
         if is_compared:
             result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
         if not measurement.shape.is_tree:

@@ -24,6 +24,9 @@ _UNFILLED = (
     "acceptance_by_position",
     "conditional_acceptance_by_position",
     "chain_acceptance_by_position",
+    "by_category",
+    "by_context_length",
+    "by_trained_length",
     "estimated_tokens_per_second",
     "estimated_speedup",
 )

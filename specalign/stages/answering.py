@@ -86,11 +86,11 @@ def answer_remotely(run: Run, prompts: Sequence[Prompt], done: set[int]) -> Iter
         except RowRefused as error:
             refused.append(prompt.row_id)
             remedy = "To go on without such rows, raise generate.server.max_failed_rows."
-            require(len(refused) <= settings.server.max_failed_rows, f"Row {prompt.row_id + 1}: {error}\n{remedy}")
-            log.warning("Row %d is left out: %s", prompt.row_id + 1, error)
+            require(len(refused) <= settings.server.max_failed_rows, f"The prompt at {prompt.place}: {error}\n{remedy}")
+            log.warning("The prompt at %s is left out: %s", prompt.place, error)
             return []
         except UserError as error:
-            raise UserError(f"Row {prompt.row_id + 1}: {error}") from None
+            raise UserError(f"The prompt at {prompt.place}: {error}") from None
         return [Entry(prompt.row_id, prompt.token_ids, *answered)]
 
     pending = [prompt for prompt in prompts if prompt.row_id not in done]

@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 from tqdm import tqdm
 
-from specalign.errors import UserError
+from specalign.errors import UserError, is_out_of_memory, summary
 from specalign.files import bundled
 from specalign.signals import TIME_LIMIT, Stopped, stop_at_once, stop_when_ready
 from specalign.stages.configuration import build_config, config_error, register_schema
@@ -35,11 +35,21 @@ def _job(_: DictConfig) -> None:
     try:
         # Hydra's own config lacks what the run folder remembers, so it is built again.
         _run(*build_config(list(HydraConfig.get().overrides.task)))
-    except (UserError, OSError) as error:
-        hint = "\nCheck the path, its permissions and the free space. Finished work is kept."
-        _fail(f"error: {error}{hint if isinstance(error, OSError) else ''}")
-    except Exception:
-        _fail(traceback.format_exc().rstrip())
+    except Exception as error:
+        _fail(_explain(error))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return f"error: {error}"
+    if is_out_of_memory(error):
+        return (
+            f"error: Out of memory: {summary(error)[:160]}\nFinished work is kept. The same command with stage=plan "
+            "names settings that fit, such as a lower generate.batch_size, train.batch_size or eval.max_loaded."
+        )
+    if isinstance(error, OSError):
+        return f"error: {error}\nCheck the path, its permissions and the free space. Finished work is kept."
+    return traceback.format_exc().rstrip()
 
 
 def _fail(message: str) -> None:

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from specalign.drafters.registry import method_names
 from specalign.errors import UserError, summary
-from specalign.files import bundled, read_versioned, write_json
+from specalign.files import bundled, is_glob, read_versioned, write_json
 from specalign.serving.engines import OWN
 from specalign.stages.schema import Config, full_schema
 from specalign.training.tracking import flatten
@@ -24,7 +24,8 @@ from specalign.training.tracking import flatten
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 _CORPUS_SECTIONS = ("target", "data", "generate")
-_ALSO_REMEMBERED = ("serve", "draft", "corpus", "eval.path", "eval.subset", "eval.split")
+_FILE_DETAILS = ("subset", "split", "column", "encoding", "text_rows")
+_ALSO_REMEMBERED = ("serve", "draft", "corpus", *(f"eval.{key}" for key in ("path", *_FILE_DETAILS)))
 # A folder may be someone else's. Only the command line can consent to running a model's code, or to sending a key.
 _NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
 _LOCATIONS = ("target.model", "draft.model", "data.path", "eval.path", "corpus.path")
@@ -54,7 +55,11 @@ def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
     if preset and "preset" not in given:
         composed = _compose([f"preset={preset}", *overrides])
     # A revision or a subset belongs to the model or the data that it was given with.
-    stale = {f"{key.partition('.')[0]}.{detail}" for key in replaced for detail in ("revision", "subset", "split")}
+    stale = {f"{key.partition('.')[0]}.{detail}" for key in replaced for detail in ("revision", *_FILE_DETAILS)}
+    # One file takes the place of a mix, and a mix that of a file.
+    for key, other in (("data.path", "data.mix"), ("data.mix", "data.path")):
+        if key in given and other not in given and OmegaConf.select(composed, key):
+            remembered[other] = [] if other == "data.mix" else None
     try:
         # Merging into the schema again refuses the keys that a leading + has added.
         typed = OmegaConf.merge(OmegaConf.structured(full_schema()), OmegaConf.to_container(composed, resolve=True))
@@ -134,9 +139,12 @@ def _flat_settings(config: Config, prefixes: tuple[str, ...]) -> dict[str, Any]:
     flat = {key: value for key, value in flat.items() if not key.startswith(_NEVER_REMEMBERED)}
     if config.corpus.path and "corpus.path" in flat:
         flat["corpus.path"] = str(Path(config.corpus.path).expanduser().resolve())
+    if "data.mix" in flat:
+        flat["data.mix"] = [part | {"path": _absolute(str(part["path"]))} for part in flat["data.mix"]]
     return {key: _absolute(value) if key in _LOCATIONS else value for key, value in flat.items()}
 
 
 def _absolute(location: str | None) -> str | None:
     """A later command may start in another folder. Hub ids stay as they are."""
-    return str(Path(location).expanduser().resolve()) if location and Path(location).expanduser().exists() else location
+    path = Path(location or "").expanduser()
+    return str(path.resolve()) if location and (path.exists() or is_glob(location)) else location

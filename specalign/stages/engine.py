@@ -1,6 +1,7 @@
 """What `serve` allows, and the running engine that `eval.server` names."""
 
 import logging
+from dataclasses import replace
 
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import get_method
@@ -8,6 +9,8 @@ from specalign.drafters.stored import MANIFEST, StoredDrafter
 from specalign.errors import UserError, require
 from specalign.evaluation.card import recommended_shape
 from specalign.evaluation.in_engine import EngineTrial
+from specalign.evaluation.results import Result, is_of
+from specalign.serving.commands import MERGE_FIRST, engine_command, own_command
 from specalign.serving.engines import ENGINES, OWN, Route, Routes, route_of
 from specalign.serving.meters import Meter
 from specalign.stages.run import Run
@@ -76,6 +79,28 @@ def servable(run: Run, drafters: dict[str, list[StoredDrafter]]) -> dict[str, li
         else:
             kept[name] = checkpoints
     return kept
+
+
+def how_to_serve(run: Run, choice: Result, drafters: dict[str, list[StoredDrafter]]) -> dict[str, str]:
+    """The command for a recommendation, and what must be done before it."""
+    stored = next((each for each in drafters.get(choice["name"], ()) if is_of(choice, each.manifest)), None)
+    draft, engine = run.draft, run.config.serve
+    place = str((run.exports_folder / stored.name).resolve()) if stored else choice["name"]
+    if draft and not stored and choice["step"] == 0:
+        place = draft.name
+    export = "stage=all and stage=export write that folder." if stored else ""
+    if engine == OWN:
+        others = " Its README.md has the commands for other engines." if stored else ""
+        return {"serve_command": own_command(run.source, place, choice["draft_shape"]), "serve_note": export + others}
+    # An adapter has no config. Its export will have the draft's, at the target's size.
+    merged = {key: value for key, value in draft.config.to_dict().items() if key != "vocab_size"} if draft else {}
+    found = get_method(choice["method"]).serving.routes((stored and stored.config) or merged, run.source)[engine]
+    assert isinstance(found, Route)  # only what the engine runs is recommended
+    if not stored and found.path:
+        found = replace(found, path=None, note="That file stands for a GGUF of the untrained draft.")
+    notes = export, found.note, MERGE_FIRST * bool(run.source.adapter)
+    command = engine_command(engine, run.source, place, found, DraftShape.parse(choice["draft_shape"]))
+    return {"serve_command": command, "serve_note": " ".join(filter(None, notes))}
 
 
 def connect(run: Run) -> EngineTrial | None:

@@ -14,14 +14,18 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
+from specalign.evaluation.advice import advise
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import DEFINITIONS
 from specalign.evaluation.in_engine import EngineTrial
 from specalign.evaluation.machine import describe_hardware, describe_software
-from specalign.evaluation.report import FORMAT_VERSION, recommend, render
-from specalign.files import digest, read_versioned, write_json
+from specalign.evaluation.page import render_page
+from specalign.evaluation.report import FORMAT_VERSION, WARNED, recommend, render
+from specalign.evaluation.results import Result, is_of
+from specalign.files import digest, read_versioned, write_json, write_text
 from specalign.serving.engines import OWN, Route
-from specalign.stages.engine import route
+from specalign.stages.engine import how_to_serve, route
+from specalign.stages.inspection import inspect_drafter
 from specalign.stages.run import Run
 from specalign.training.checkpoints import best_checkpoint
 
@@ -41,7 +45,8 @@ _TRACKED = (
 
 def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, trial: EngineTrial | None = None) -> None:
     config, settings = run.config, run.config.eval
-    prompts, validation = _evaluation_prompts(run), _corpus_prompts(run, VALIDATION, settings.selection_rows)
+    unseen = unseen_prompts(run, corpus.seen_keys() if (corpus := run.corpus) else set()) if settings.path else []
+    prompts, validation = _evaluation_prompts(run, unseen), _corpus_prompts(run, VALIDATION, settings.selection_rows)
     untimed_because = None if settings.timed else "eval.timed is false"
     if settings.timed and run.placement.sharded_over:
         untimed_because = "the target is sharded, and gathering its weights would flatter every drafter"
@@ -65,8 +70,8 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
     earlier = run.world.on_main(lambda: read_report(run))
     if reuse and earlier and earlier["inputs"] == inputs:
         log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)
-        run.show(render(earlier))
-        return
+        run.world.on_main(lambda: write_text(run.page_file, render_page(earlier)))
+        return _present(run, earlier)
 
     if not drafters:
         log.info("The run has no trained drafter, so only what needs no training is measured.")
@@ -81,31 +86,68 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
         untimed_because is None,
         run.world,
         config.generate.batch_size,
+        [prompt.category for prompt in prompts],
     )
     # Asked first: the engine may share a device with us, and a fault in it shows before our own work.
     answers = trial.ask(workload) if trial else {}
     selection = []
     if validation and workload.is_timed:
-        rows = replace(workload, dataset=VALIDATION, prompts=[prompt.token_ids for prompt in validation])
+        rows = replace(
+            workload,
+            dataset=VALIDATION,
+            prompts=[p.token_ids for p in validation],
+            categories=[p.category for p in validation],
+        )
         selection = compare(run.target, finalists, rows, settings.max_loaded)
     results = compare(run.target, entrants, workload, settings.max_loaded)
     results += trial.results(answers, workload, results) if trial else []
+    choice, kernel_path = recommend(selection, results), Decoder(run.target).kernel_path
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "recommendation": recommend(selection, results),
+        "recommendation": choice,
+        **inspect_drafter(run, *_most_promising(choice, entrants, results), workload),
         "results": results,
         "validation_results": selection,
         **conditions,
-        "kernel_path": Decoder(run.target).kernel_path,
+        "data": _describe_data(run),
+        "num_seen_prompts": len(run.eval_prompts) - len(unseen),
+        "kernel_path": kernel_path,
         "definitions": DEFINITIONS,
         "inputs": inputs,
     }
+    if choice:
+        choice |= {"deploy": choice["deploy"] and report["audit"]["passed"]} | how_to_serve(run, choice, drafters)
+    report["advice"] = advise(report)
     run.world.on_main(lambda: _write_report(run, report))
-    run.show(render(report))
-    log.info("evaluate: wrote %s.", run.report_file)
+    _present(run, report)
     # Opened only now, so that its background process takes no time from the decoders.
     with run.tracker("evaluate") as tracker:
         tracker.log_table("results", _TRACKED, results)
+
+
+def _most_promising(
+    choice: Result | None, entrants: list[Entrant], results: list[Result]
+) -> tuple[Entrant, DraftShape]:
+    """The recommended drafter or, without one, the most accepted."""
+    drafted = [result for result in results if result["method"] != "plain" and result["backend"] == OWN]
+    result = choice or max(drafted, key=lambda result: result["accepted_length"])
+    return next(entrant for entrant in entrants if is_of(result, vars(entrant))), DraftShape.parse(
+        result["draft_shape"]
+    )
+
+
+def _describe_data(run: Run) -> dict[str, Any] | None:
+    if not (corpus := run.corpus):
+        return None
+    return {"splits": corpus.manifest["splits"]} | corpus.manifest.get("reading", {"skipped": [], "noted": []})
+
+
+def _present(run: Run, report: dict[str, Any]) -> None:
+    for piece in report["advice"]:
+        if piece["kind"] == WARNED:
+            log.warning("%s", piece["text"])
+    run.show(render(report))
+    log.info("evaluate: open %s. %s beside it has every figure.", run.page_file, run.report_file.name)
 
 
 def read_report(run: Run) -> dict[str, Any] | None:
@@ -121,6 +163,7 @@ def _write_report(run: Run, report: dict[str, Any]) -> None:
             write_json(archived, earlier)
             log.info("The earlier report is kept as %s.", archived)
         write_json(run.report_file, report)
+        write_text(run.page_file, render_page(report))
 
 
 def _entrants(
@@ -144,12 +187,13 @@ def _entrants(
         for stored in checkpoints:
             origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
             identity = stored.name, stored.method, stored.step, stored.load
+            length = stored.manifest.get("longest_row")
             beside_engine = [trial.shape] if trial and stored is served else []
             if stored is best_checkpoint(checkpoints):
-                finalists.append(finalist(*identity, runnable + beside_engine, origin))
+                finalists.append(finalist(*identity, runnable + beside_engine, origin, trained_length=length))
                 entrants.append(finalists[-1])
             else:
-                entrants.append(Entrant(*identity, chains[:1] + beside_engine, origin, replays))
+                entrants.append(Entrant(*identity, chains[:1] + beside_engine, origin, replays, length))
     return entrants, finalists
 
 
@@ -192,11 +236,10 @@ def unseen_prompts(run: Run, seen_keys: set[str]) -> list[Prompt]:
     return unseen
 
 
-def _evaluation_prompts(run: Run) -> list[Prompt]:
+def _evaluation_prompts(run: Run, unseen: list[Prompt]) -> list[Prompt]:
     settings = run.config.eval
     if not settings.path:
         return _corpus_prompts(run, TEST, settings.max_rows)
-    unseen = unseen_prompts(run, corpus.seen_keys() if (corpus := run.corpus) else set())
     if num_seen := len(run.eval_prompts) - len(unseen):
         log.warning("%d prompt(s) of %s are training or validation rows, and are left out.", num_seen, settings.path)
     return spread_over_categories(_distinct(unseen), settings.max_rows)

@@ -10,7 +10,7 @@ from specalign.drafters.registry import get_method
 from specalign.drafters.stored import MANIFEST, StoredDrafter, write_manifest
 from specalign.errors import UserError, require
 from specalign.evaluation.card import CARD, measured, render_card
-from specalign.files import digest, staged_file, staged_folder
+from specalign.files import digest, staged_folder, write_text
 from specalign.stages.evaluate import read_report
 from specalign.stages.hub import push
 from specalign.stages.run import Run
@@ -104,8 +104,7 @@ def _write(run: Run, checkpoint: StoredDrafter, manifest: dict[str, Any], stagin
 def _describe(run: Run, exported: StoredDrafter, folder: Path) -> None:
     """Writes the card and the manifest into `folder`, which may not have its final name yet."""
     card = render_card(StoredDrafter(folder, exported.manifest), run.source, str(exported.folder.resolve()))
-    with staged_file(folder / CARD) as staging:
-        staging.write_text(card, encoding="utf-8")
+    write_text(folder / CARD, card)
     write_manifest(folder, exported.manifest | {"card": _card_digest(folder)})
 
 

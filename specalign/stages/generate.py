@@ -1,9 +1,10 @@
 """stage=generate: the target answers the prompts."""
 
+import glob
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from specalign.data.prompts import (
     Prompt,
     digest_conversations,
     encode_prompts,
-    read_conversations,
+    open_ledger,
     stream_conversations,
 )
 from specalign.data.rows import Row
 from specalign.data.splits import TEST, TRAIN, assign_splits
 from specalign.errors import require
-from specalign.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
+from specalign.files import digest, free_bytes, is_glob, read_versioned, remove_leftovers, replace_folder, write_json
 from specalign.stages.answering import Caching, answer_locally, answer_remotely
 from specalign.stages.configuration import corpus_settings
 from specalign.stages.run import Run, describe_changes
@@ -29,38 +30,61 @@ from specalign.target.model import FINAL
 log = logging.getLogger(__name__)
 
 _PROMPTS = "the prompts (data.path, data.max_rows)"
+_LOCATIONS = ("data.path", "data.mix")
 _PLAN = "plan.json"
+
+
+def _is_gone(location: str) -> bool:
+    path = Path(location)
+    return path.is_absolute() and not (path.exists() or (is_glob(location) and glob.glob(location, recursive=True)))  # noqa: PTH207
+
+
+def _kept_entry(prompt: Prompt, stop_ids: Collection[int]) -> Entry:
+    answer_ids = prompt.answer_ids or []
+    return Entry(prompt.row_id, prompt.token_ids, answer_ids, "stop" if answer_ids[-1] in stop_ids else "length")
 
 
 class Generate:
     """Making one reads the prompts and decides whether the corpus can be reused; `execute` does the work."""
 
     def __init__(self, run: Run, will_train: bool) -> None:
-        self.run, data, corpus = run, run.config.data, run.corpus
-        self.path, folder = data.location, run.corpus_folder.resolve()
+        self.run, reading, corpus, folder = run, run.config.data.reading, run.corpus, run.corpus_folder.resolve()
         self.work = folder.with_name(f".{folder.name}.partial")
         self.reserved_bytes = 0.0  # disk that the feature cache must leave alone
         require(
             corpus or not run.corpus_folder.exists() or not any(run.corpus_folder.iterdir()),
             f"{run.corpus_folder} holds files but no corpus manifest. Set corpus.path to a new or empty folder.",
         )
-        self.recipe, source = self._recipe(), (self.path, data.max_rows, data.subset, data.split)
-        source_is_gone = Path(self.path).is_absolute() and not Path(self.path).exists()
-        if corpus and source_is_gone and corpus.manifest["settings"]["data.path"] == data.path:
-            log.warning("%s is gone, so the corpus is taken to be up to date with it.", self.path)
+        self.recipe, self.ledger = self._recipe(), open_ledger(reading)
+        gone = [path for source in reading.sources if _is_gone(path := source.path)]
+        locations = {key: value for key, value in corpus_settings(run.config).items() if key in _LOCATIONS}
+        if corpus and gone and all(corpus.manifest["settings"].get(key, []) == locations[key] for key in locations):
+            log.warning("%s is gone, so the corpus is taken to be up to date with it.", gone[0])
         elif corpus:
-            self.recipe[_PROMPTS] = digest_conversations(stream_conversations(*source))
+            self.recipe[_PROMPTS] = digest_conversations(stream_conversations(reading))
         self.is_needed = not (corpus and self._can_reuse(corpus, will_train))
         if self.is_needed:
-            if not data.path:
-                log.info("data.path is not set, so the bundled, model-written prompts are used.")
-            conversations = read_conversations(*source)
-            self.recipe[_PROMPTS] = digest_conversations(conversations)
-            self._can_resume()
-            self.prompts = encode_prompts(self.path, conversations, run.source.tokenizer, run.context_length)
-            reserved = {prompt.key for prompt in run.eval_prompts}
-            splits = assign_splits(self.prompts, data.held_out_fraction, data.max_held_out, reserved)
-            self.splits = {prompt.row_id: split for prompt, split in zip(self.prompts, splits, strict=True)}
+            self._read_prompts()
+
+    def _read_prompts(self) -> None:
+        run, data = self.run, self.run.config.data
+        if not (data.path or data.mix):
+            log.info("data.path is not set, so the bundled, model-written prompts are used.")
+        conversations = list(stream_conversations(data.reading, self.ledger))
+        self.recipe[_PROMPTS] = digest_conversations(conversations)
+        self.prompts = encode_prompts(conversations, run.encoder(data.thinking), self.ledger)
+        self._can_resume()
+        reserved = {prompt.key for prompt in run.eval_prompts}
+        splits = assign_splits(self.prompts, data.held_out_fraction, data.max_held_out, reserved)
+        self.splits = {prompt.row_id: split for prompt, split in zip(self.prompts, splits, strict=True)}
+        if shared := [prompt for prompt in self.prompts if prompt.key in reserved]:
+            num_held = sum(self.splits[prompt.row_id] == TEST for prompt in shared)
+            log.warning(
+                "%d prompt(s) are in eval.path too, and %d of them are kept from training.", len(shared), num_held
+            )
+        if data.answers == "keep":
+            num_kept = sum(prompt.answer_ids is not None for prompt in self.prompts)
+            log.info("%d answers are kept, and the target writes the other %d.", num_kept, len(self.prompts) - num_kept)
 
     def _can_reuse(self, corpus: Corpus, will_train: bool) -> bool:
         stage, what, stored = self.run.config.stage, f"The corpus in {corpus.folder}", dict(corpus.manifest["recipe"])
@@ -100,6 +124,8 @@ class Generate:
             "the target's stop tokens": sorted(source.stop_ids),
             "data.held_out_fraction": config.data.held_out_fraction,
             "data.max_held_out": config.data.max_held_out,
+            "data.thinking": config.data.thinking,
+            "data.answers": config.data.answers,
             "generate.max_new_tokens": config.generate.max_new_tokens,
         }
         recipe |= {f"generate.{key}": value for key, value in asdict(self.run.sampling(config.generate)).items()}
@@ -131,6 +157,8 @@ class Generate:
             speed,
             totals["cut_off"],
         )
+        if totals["cut_off"] > totals["rows"] / 2:
+            log.warning("Most answers are cut off, so no drafter sees their ends. generate.max_new_tokens is the cap.")
 
     def reuse(self) -> None:
         log.info("generate: reusing the corpus in %s.", self.run.corpus_folder)
@@ -140,14 +168,19 @@ class Generate:
 
     def _answers(self, done: set[int], plan: dict[str, Any]) -> Iterator[list[Entry]]:
         run = self.run
-        if len(done) == len(self.prompts):
+        kept = [prompt for prompt in self.prompts if prompt.answer_ids is not None]
+        if run.world.is_main and kept:
+            yield [_kept_entry(prompt, run.source.stop_ids) for prompt in kept if prompt.row_id not in done]
+        asked = [prompt for prompt in self.prompts if prompt.answer_ids is None]
+        done = done & {prompt.row_id for prompt in asked}
+        if len(done) == len(asked):
             return
         if not run.config.generate.server.url:
             trained = {row_id for row_id, split in self.splits.items() if split != TEST}
             caching = Caching(self.work / "corpus" / FEATURES, plan["taps"], plan["cache_bytes"], trained)
-            yield from answer_locally(run, self.prompts, done, caching)
+            yield from answer_locally(run, asked, done, caching)
         elif run.world.is_main:
-            yield from answer_remotely(run, self.prompts, done)
+            yield from answer_remotely(run, asked, done)
 
     def _unfinished_recipe(self) -> dict[str, Any]:
         server = self.run.config.generate.server
@@ -187,7 +220,12 @@ class Generate:
             "file system, and every split needs an answer. The same command resumes.",
         )
         rows = (self._row(prompts[entry.row_id], entry) for entry in journal.entries())
-        description = {"target": run.source.identity(), "recipe": self.recipe, "settings": corpus_settings(run.config)}
+        description: dict[str, Any] = {
+            "target": run.source.identity(),
+            "recipe": self.recipe,
+            "settings": corpus_settings(run.config),
+        }
+        description["reading"] = self.ledger.summary()
         origin = ("a server, text allowed" if allows_text else "a server") if server.url else "specalign"
         for place in (folder, folder / FEATURES):
             remove_leftovers(place)

@@ -1,6 +1,7 @@
 """stage=plan: says what a run will need, and what to change if it will not fit. Every figure is an estimate."""
 
 import copy
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from specalign.data.prompts import Prompt, encode_prompts, stream_conversations
+from specalign.data.prompts import Prompt, encode_prompts, open_ledger, stream_conversations
 from specalign.data.splits import TRAIN, num_held_out
 from specalign.drafters.registry import get_method
 from specalign.errors import require
@@ -43,17 +44,18 @@ def _volume(run: Run, sample: Sequence[Prompt], num_rows: int) -> Volume:
     data, lengths = run.config.data, [len(prompt.token_ids) for prompt in sample]
     num_train_rows = max(1, num_rows - 2 * num_held_out(num_rows, data.held_out_fraction, data.max_held_out))
     mean = statistics.fmean(lengths)
-    answer = min(run.config.generate.max_new_tokens, run.context_length - int(mean))
+    cap = min(run.config.generate.max_new_tokens, run.context_length - int(mean))
+    answer = round(statistics.fmean(len(prompt.answer_ids or ()) or cap for prompt in sample))
     return Volume(num_rows, num_train_rows, mean, max(lengths), answer)
 
 
 def _read_volume(run: Run) -> Volume:
-    data, sample, num_rows = run.config.data, [], 0
-    for num_rows, conversation in enumerate(
-        stream_conversations(data.location, data.max_rows, data.subset, data.split), 1
-    ):
-        sample += [conversation] if num_rows <= _NUM_SAMPLED else []
-    return _volume(run, encode_prompts(data.location, sample, run.source.tokenizer, run.context_length), num_rows)
+    data = run.config.data
+    ledger = open_ledger(data.reading)
+    conversations = stream_conversations(data.reading, ledger)
+    sample = list(itertools.islice(conversations, _NUM_SAMPLED))
+    num_rows = len(sample) + sum(1 for _ in conversations)
+    return _volume(run, encode_prompts(sample, run.encoder(data.thinking), ledger), num_rows)
 
 
 def _hardware(run: Run) -> Hardware:

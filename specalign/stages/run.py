@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from specalign.data.corpus import Corpus
-from specalign.data.prompts import Prompt, encode_prompts, read_conversations
+from specalign.data.encoding import Encoder
+from specalign.data.prompts import Prompt, read_prompts
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import Sampling
 from specalign.drafters.stored import ADAPTER, MANIFEST, StoredDrafter
@@ -20,7 +21,7 @@ from specalign.stages.schema import Config, SamplingSettings
 from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.loading import Placement
 from specalign.target.model import LanguageModel
-from specalign.target.sizes import device_bytes, should_shard
+from specalign.target.sizes import device_bytes, should_shard, weight_bytes
 from specalign.target.source import ModelSource, hub_revision, locate
 from specalign.training.tracking import Tracker
 
@@ -35,7 +36,7 @@ class Run:
         self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
         self.checkpoints_folder = self.folder / "checkpoints"
         self.exports_folder = self.folder / "export"
-        self.report_file = self.folder / "report.json"
+        self.report_file, self.page_file = self.folder / "report.json", self.folder / "report.html"
         target, draft = config.target, config.draft
         require(not self.folder.is_file(), f"run_dir={self.folder} is a file. Give a folder.")
         require(
@@ -78,6 +79,17 @@ class Run:
     @cached_property
     def target(self) -> LanguageModel:
         placement = self.placement
+        needed, memory = (
+            weight_bytes(self.source, placement.dtype),
+            device_bytes(placement.device, self.world.local_size),
+        )
+        # On a CPU, the system would kill the process without a word.
+        require(
+            placement.sharded_over or needed < memory,
+            f"{self.source.name} needs {needed / 1e9:.1f} GB in {self.dtype}, and {placement.device} has "
+            f"{memory / 1e9:.1f} GB. Use a quantised or smaller target, target.dtype=bfloat16, or several ranks with "
+            "target.shard=true.",
+        )
         spread = f", {'sharded over' if placement.sharded_over else 'whole on each of'} {self.world.size} ranks"
         log.info(
             "Loading %s on %s in %s%s%s; linear layers: %s.",
@@ -93,6 +105,11 @@ class Run:
         log.info("Decoder layers: %s%s.", target.layer_path, scope)
         release_memory()
         return target
+
+    def unload_target(self) -> None:
+        """It is loaded again if a stage asks for it."""
+        self.__dict__.pop("target", None)
+        release_memory()
 
     @property
     def dtype(self) -> str:
@@ -124,10 +141,27 @@ class Run:
     def eval_prompts(self) -> list[Prompt]:
         """Every prompt of eval.path; none if it is not set."""
         settings = self.config.eval
-        if not settings.path:
+        if not settings.reading:
+            require(settings.thinking is None, "eval.thinking needs eval.path. Held-out rows keep data.thinking.")
             return []
-        conversations = read_conversations(settings.path, None, settings.subset, settings.split)
-        return encode_prompts(settings.path, conversations, self.source.tokenizer, self.context_length)
+        trained = self.config.data.thinking
+        if settings.thinking not in (None, trained):
+            log.warning(
+                "eval.thinking is %s and data.thinking is %s. A drafter is accepted less in a mode that it was not "
+                "trained in.",
+                settings.thinking,
+                "unset" if trained is None else trained,
+            )
+        return read_prompts(settings.reading, self.encoder(trained if settings.thinking is None else settings.thinking))
+
+    def encoder(self, thinking: bool | None) -> Encoder:
+        tokenizer = self.source.tokenizer
+        require(
+            thinking is None or "thinking" in str(tokenizer.chat_template),
+            f"The chat template of {self.source.name} has no switch for thinking. Leave data.thinking and "
+            "eval.thinking unset.",
+        )
+        return Encoder(tokenizer, self.context_length, self.source.stop_ids, thinking)
 
     def sampling(self, settings: SamplingSettings) -> Sampling:
         return Sampling(settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source))

@@ -3,26 +3,15 @@
 import re
 from dataclasses import dataclass, make_dataclass
 
+from specalign.data.settings import DataSettings, FileSettings, Reading
 from specalign.decoding.settings import EngineSettings, ServerSettings
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import method_names, settings_class
 from specalign.drafters.settings import MethodSettings
 from specalign.errors import require, require_choice, require_positive
-from specalign.files import bundled
 from specalign.serving.engines import ENGINES, OWN
+from specalign.target.settings import TargetSettings
 from specalign.training.settings import TrainSettings
-
-
-@dataclass
-class TargetSettings:
-    model: str | None
-    revision: str | None
-    device: str
-    dtype: str
-    linear_kernel: str
-    layer_kernel: str
-    shard: bool | None
-    trust_remote_code: bool
 
 
 @dataclass
@@ -60,24 +49,6 @@ class CorpusSettings:
 
 
 @dataclass
-class DataSettings:
-    path: str | None
-    subset: str | None
-    split: str
-    max_rows: int | None
-    held_out_fraction: float
-    max_held_out: int
-
-    @property
-    def location(self) -> str:
-        return self.path or str(bundled("data") / "prompts.jsonl")
-
-    def check(self, section: str) -> None:
-        require_positive(section, self, "max_rows", "max_held_out")
-        require(0 < self.held_out_fraction < 0.5, f"{section}.held_out_fraction must be above 0 and below 0.5.")
-
-
-@dataclass
 class SamplingSettings:
     max_new_tokens: int
     temperature: float
@@ -102,10 +73,7 @@ class GenerateSettings(SamplingSettings):
 
 
 @dataclass
-class EvalSettings(SamplingSettings):
-    path: str | None
-    subset: str | None
-    split: str
+class EvalSettings(SamplingSettings, FileSettings):
     max_rows: int | None
     chain_length: int
     shapes: list[str]
@@ -113,11 +81,19 @@ class EvalSettings(SamplingSettings):
     max_loaded: int
     timed: bool
     replay: bool
+    audit_prompts: int
+    audit_tokens: int
     server: EngineSettings
+
+    @property
+    def reading(self) -> Reading | None:
+        return Reading((self.source("eval", self.path),), max_skipped=self.max_skipped) if self.path else None
 
     def check(self, section: str) -> None:
         super().check(section)
-        require_positive(section, self, "max_rows", "chain_length", "selection_rows", "max_loaded")
+        self.check_files(section)
+        counts = "max_rows", "chain_length", "selection_rows", "max_loaded", "audit_prompts", "audit_tokens"
+        require_positive(section, self, *counts)
         require(
             not (self.replay and self.temperature),
             f"{section}.replay needs {section}.temperature=0: a sampled answer depends on who drafts it.",
@@ -168,7 +144,7 @@ class Config:
             self.name is None or (re.fullmatch(r"\w[\w.+=-]*", self.name) and self.name not in ("plain", "lookup")),
             f"name={self.name} cannot name a drafter. Use letters, digits, '.', '-' and '_', but not plain or lookup.",
         )
-        for section in ("plan", "data", "generate", "train", "eval", "export", *method_names()):
+        for section in ("target", "plan", "data", "generate", "train", "eval", "export", *method_names()):
             getattr(self, section).check(section)
 
     def _check_stage_settings(self) -> None:

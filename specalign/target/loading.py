@@ -9,13 +9,12 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from specalign.errors import UserError, require, require_choice, summary
+from specalign.errors import UserError, is_out_of_memory, require, require_choice, summary
 from specalign.kernels.linear import LinearPath, choose_linear_path
 from specalign.ranks import World
 from specalign.target.architecture import require_attention_only
+from specalign.target.settings import DTYPES, LAYER_KERNELS
 from specalign.target.source import ModelSource
-
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ class Placement:
     def choose(
         cls, source: ModelSource, device: str = "auto", dtype: str = "auto", linear: str = "auto", layers: str = "auto"
     ) -> "Placement":
-        require_choice("target.dtype", dtype, ["auto", *_DTYPES])
-        require_choice("target.layer_kernel", layers, ["auto", "native", "compiled", "stock"])
+        require_choice("target.dtype", dtype, DTYPES)
+        require_choice("target.layer_kernel", layers, LAYER_KERNELS)
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         require_choice("target.device", device, ["cpu", *_cuda_devices()])
@@ -75,6 +74,8 @@ def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype, 
             **({"attn_implementation": "eager"} if soft_capped else {}),
         )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"Cannot load {source.name}: {summary(error)}") from error
     missing = sorted(info["missing_keys"])
     require(

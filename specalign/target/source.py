@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from specalign.errors import UserError, require, summary
@@ -40,11 +40,28 @@ def locate(
         ignored += [] if with_weights else ["*.safetensors"]
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises whatever its HTTP library does
-        raise UserError(
-            f"{name} is not a folder, and the Hub did not supply it: {summary(error)}\n"
-            "Check the spelling and the network; for a gated model, run `hf auth login`. For an offline job, run "
-            "stage=download first."
-        ) from error
+        raise UserError(_why_not_supplied(name, revision, error)) from error
+
+
+def _why_not_supplied(name: str, revision: str | None, error: BaseException) -> str:
+    causes = [error, error.__cause__]
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+        return f"{name} is gated. Ask for access on its page on the Hub, and then run `hf auth login`."
+    if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
+        return f"{name} has no revision {revision}. Give a branch, a tag or a commit of it, or none."
+    statuses = [getattr(getattr(cause, "response", None), "status_code", None) for cause in causes]
+    if {401, 403, 404} & set(statuses):
+        return (
+            f"{name} is not a folder, and the Hub has no such model for you. Check the spelling; if it is private, "
+            "run `hf auth login`."
+        )
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
+        return (
+            f"{name} is not a folder and is not downloaded, and {cause}. Check the network, or run stage=download "
+            "where there is one and share its Hugging Face cache."
+        )
+    return f"{name} is not a folder, and the Hub did not supply it: {summary(error)}\nCheck the network and the disk."
 
 
 def hub_revision(folder: Path) -> str | None:

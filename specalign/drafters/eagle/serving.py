@@ -108,7 +108,7 @@ def _write_speculators(
     # Without a stored embedding, the library drafts from uninitialised memory and reports nothing missing.
     whole = {"embed_tokens.weight": embedding} | tensors
     write_portable(folder / "speculators", _speculators_config(config, target, draft_length), whole)
-    return {"speculators": "the format of the `speculators` library, which `vllm serve` takes on its own"}
+    return {"speculators": "the format of the `speculators` library, which vLLM reads too"}
 
 
 def _speculators_config(config: dict[str, Any], target: ModelSource, draft_length: int) -> dict[str, Any]:

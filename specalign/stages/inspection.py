@@ -1,0 +1,59 @@
+"""The part of evaluate that looks closely at one drafter: the audit, a round's time, and sample answers."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from specalign.decoding.loop import Decoder
+from specalign.decoding.shapes import DraftShape
+from specalign.evaluation.audit import Evidence, draw_samples, judge, stock_reference
+from specalign.evaluation.close_up import profile, sample
+from specalign.evaluation.comparison import Entrant, Workload
+from specalign.stages.run import Run
+from specalign.target.loading import load_weights
+
+log = logging.getLogger(__name__)
+
+_NUM_SAMPLES = 3
+
+
+def inspect_drafter(run: Run, entrant: Entrant, shape: DraftShape, workload: Workload) -> dict[str, Any]:
+    """Fields of the report. Afterwards the run's target is unloaded, to make room for the unmodified one."""
+    log.info("evaluate: auditing %s as %s against transformers.", entrant.name, shape)
+    placement, audit = run.placement, None
+    with run.target.uneven_passes():
+        evidence, fields = _decode(run, entrant, shape, workload) if run.world.is_main else (None, {})
+        if evidence and placement.sharded_over:
+            # No rank can hold a second copy. The layers of a sharded target are transformers' own.
+            reference = "the sharded target, run with no cache"
+            audit = {"reference": reference} | judge(evidence, partial(_own_logits, run), placement.dtype)
+    run.unload_target()
+    identity = {"name": entrant.name, "method": entrant.method, "step": entrant.step, "draft_shape": str(shape)}
+    return run.world.on_main(lambda: fields | {"audit": identity | (audit or _judge_by_transformers(run, evidence))})
+
+
+def _judge_by_transformers(run: Run, evidence: Evidence | None) -> dict[str, Any]:
+    assert evidence is not None  # rank 0 has it
+    device, dtype = run.placement.device, run.placement.dtype
+    reference = stock_reference(load_weights(run.source, device, dtype))
+    return {"reference": "the unmodified transformers model"} | judge(evidence, reference, dtype)
+
+
+def _own_logits(run: Run, text: list[int], count: int) -> Tensor:
+    return run.target(run.target.tensor(text)[None], logits_at=slice(-count, None)).logits[0]
+
+
+def _decode(run: Run, entrant: Entrant, shape: DraftShape, workload: Workload) -> tuple[Evidence, dict[str, Any]]:
+    settings, decoder = run.config.eval, Decoder(run.target, entrant.load(run.target), shape)
+    prompts, greedy = workload.prompts[: settings.audit_prompts], replace(workload.sampling, temperature=0.0)
+    outputs, milliseconds = profile(decoder, prompts, workload.max_new_tokens, greedy, workload.stop_ids)
+    sampling = replace(greedy, temperature=1.0) if workload.sampling.is_greedy else workload.sampling
+    sampled = draw_samples(decoder, prompts, settings.audit_tokens, sampling, workload.stop_ids, workload.seed)
+    pairs = list(zip(prompts, outputs, strict=True))
+    return Evidence([(prompt, output.token_ids) for prompt, output in pairs], sampled, sampling), {
+        "round_milliseconds": milliseconds if workload.is_timed else None,
+        "samples": [sample(run.source.tokenizer, *pair) for pair in pairs[:_NUM_SAMPLES]],
+    }
