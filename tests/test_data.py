@@ -1,105 +1,14 @@
-import json
 import random
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import tiny
 
 from specalign import UserError
 from specalign.data.corpus import Corpus, write_corpus
-from specalign.data.prompts import Prompt, encode_prompts, read_conversations, spread_over_categories
+from specalign.data.prompts import Prompt, spread_over_categories
 from specalign.data.rows import Row
 from specalign.data.splits import assign_splits
 from specalign.files import bundled, digest, staged_folder
-from specalign.target.chat import encode_chat
-
-TEMPLATES = {
-    "chatml": tiny.CHATML,
-    "llama3": "{{ bos_token }}{% for m in messages %}<h>{{ m.role }}</h>\n\n{{ m.content }}<eot>{% endfor %}"
-    "{% if add_generation_prompt %}<h>assistant</h>\n\n{% endif %}",
-    "gemma": "{{ bos_token }}{% for m in messages %}<turn>{{ 'model' if m.role == 'assistant' else m.role }}\n"
-    "{{ m.content }}<end>\n{% endfor %}{% if add_generation_prompt %}<turn>model\n{% endif %}",
-}
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
-@pytest.mark.parametrize("template", [*TEMPLATES.values(), None], ids=[*TEMPLATES, "none"])
-def test_a_prompt_has_exactly_one_bos(template):
-    ids = encode_chat(tiny.make_tokenizer(template), [user("Hi")])
-    assert ids[0] == tiny.BOS and ids.count(tiny.BOS) == 1
-
-
-@pytest.mark.parametrize("template", TEMPLATES)
-def test_only_the_answer_is_supervised_and_its_ids_are_kept(tmp_path, monkeypatch, template):
-    """The answer repeats text of the prompt, and spells "ab" with two tokens where the tokenizer would use one."""
-    from specalign.decoding.batch import Answer
-
-    tokenizer = tiny.make_tokenizer(TEMPLATES[template])
-    answer = [*tokenizer.convert_tokens_to_ids(list("OKab")), tiny.EOS]
-    assert len(tokenizer.encode("OKab", add_special_tokens=False)) == 3
-    monkeypatch.setattr(
-        "specalign.stages.answering.answer_all", lambda _, r, *a: enumerate([Answer(answer, "stop", {})] * len(r))
-    )
-    chats = [[user(f"Say OK {index}"), {"role": "assistant", "content": "old"}] for index in range(3)]
-    data = write(tmp_path / "data.jsonl", [{"messages": chat} for chat in chats])
-    model = tiny.make_model(tmp_path / "model", tokenizer=tokenizer)
-    tiny.command("stage=generate", f"run_dir={tmp_path}/run", f"target.model={model}", f"data.path={data}")
-    (row,) = Corpus(tmp_path / "run" / "corpus").rows("train")
-    prompt = tokenizer.apply_chat_template(chats[row.row_id][:1], add_generation_prompt=True, return_dict=False)
-    assert (row.input_ids, row.loss_mask) == (prompt + answer, [0] * len(prompt) + [1] * 5)
-
-
-def test_every_container_reads_alike(tmp_path):
-    rows = [{"category": "x", "turns": ["007", "later"]}, {"category": "y", "turns": ["naïve ☃", "later"]}]
-    (tmp_path / "parts").mkdir()
-    write(tmp_path / "parts" / "a.jsonl", rows[:1]), write(tmp_path / "parts" / "b.jsonl", rows[1:])
-    (tmp_path / "list.json").write_text(json.dumps(rows))
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "table.parquet")
-    write(tmp_path / "lines [1].jsonl", rows)
-    for name in ("lines [1].jsonl", "list.json", "table.parquet", "parts"):
-        read = [(c.row_id, c.category, c.messages) for c in read_conversations(str(tmp_path / name))]
-        assert read == [(0, "x", [user("007")]), (1, "y", [user("naïve ☃")])], name
-
-
-def test_earlier_turns_are_context_and_the_last_answer_is_dropped(tmp_path):
-    chat = [{"role": "system", "content": "s"}, user("a"), {"role": "assistant", "content": "b"}, user("c")]
-    path = write(tmp_path / "a.jsonl", [{"messages": [*chat, {"role": "assistant", "content": "d", "name": "n"}]}])
-    assert read_conversations(path)[0].messages == chat
-
-
-def test_odd_rows_are_skipped_with_their_numbers(tmp_path, caplog):
-    chats = [[user("fine")], [], [{"role": "wizard", "content": "x"}], [user(" ")], [user("long " * 99)], None]
-    path = write(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats])
-    prompts = encode_prompts(path, read_conversations(path), tiny.make_tokenizer(), 64)
-    assert [prompt.row_id for prompt in prompts] == [0]
-    for reason in ("no user turn (row 2)", "unknown role (row 3)", "empty (row 4)", "64 tokens (row 5)", "(row 6)"):
-        assert reason in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", "", "is empty"),
-        ("a.jsonl", '{"turns": ["a"]}\n{"turns": [\n', "Cannot read prompts"),
-        ("a.jsonl", '{"question": "a"}\n', r"no `messages` or `turns`.*question"),
-        ("a.docx", "x", "must be .jsonl"),
-        ("a.jsonl", None, "does not exist"),
-    ],
-)
-def test_unusable_files_name_their_cause(tmp_path, name, content, message):
-    if content is not None:
-        (tmp_path / name).write_text(content)
-    with pytest.raises(UserError, match=message):
-        read_conversations(str(tmp_path / name))
 
 
 def test_splits_are_disjoint_complete_and_keep_duplicates_together():
@@ -120,7 +29,7 @@ def test_a_sample_is_spread_over_categories():
 
 
 def test_the_bundled_prompts_are_distinct_and_varied():
-    conversations = read_conversations(str(bundled("data") / "prompts.jsonl"))
+    conversations = tiny.conversations(bundled("data") / "prompts.jsonl")
     assert len({c.messages[0]["content"] for c in conversations}) == 300
     assert len({c.category for c in conversations}) == 10
 

@@ -13,7 +13,7 @@ from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import figures, gain
 from specalign.evaluation.metrics import Acceptance, bootstrap
-from specalign.evaluation.report import recommend, render
+from specalign.evaluation.report import decision, headline, recommend
 from specalign.evaluation.timing import race
 
 
@@ -61,9 +61,8 @@ def test_a_drafter_as_costly_as_the_target_is_reported_as_slower(zoo):
         for name, outputs in (("plain", plain), ("distill", drafted))
     ]
     assert results[0]["tokens_per_second"] == 1 and results[1]["speedup"] < 0.5 and results[1]["verdict"] == "slower"
-    report = {"results": results, "recommendation": recommend(results, results), "dtype": "float32"}
-    text = render(report | {"hardware": {"device": "x", "threads": 2}, "kernel_path": decoders[0].kernel_path})
-    assert not report["recommendation"]["deploy"] and "Keep plain decoding" in text and "slower than plain" in text
+    report = {"recommendation": recommend(results, results), "audit": {"passed": True}, "untimed_because": None}
+    assert headline(report) == "Keep plain decoding" and "slower than plain" in decision(report)
 
 
 def test_the_choice_ignores_the_evaluation_prompts():

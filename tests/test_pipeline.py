@@ -18,6 +18,7 @@ from specalign.training.loop import Trainer
 from specalign.training.tracking import Tracker
 
 SMALL = ["generate.max_new_tokens=12", "train.max_steps=4", "eval.max_new_tokens=8", "eval.max_rows=3"]
+SMALL += tiny.SHORT_AUDIT
 
 
 def specalign(*arguments, cwd):

@@ -8,7 +8,6 @@ import tiny
 from transformers import LlamaConfig
 
 from specalign import UserError
-from specalign.data.prompts import read_conversations
 from specalign.drafters.registry import get_method, settings_class
 from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource
@@ -88,10 +87,10 @@ def test_a_downloaded_data_set_is_read_offline(zoo, tmp_path, monkeypatch):
         "data.path=org/set",
         "data.max_rows=9",
     ]
-    online = read_conversations("org/set", 9)
+    online = tiny.conversations("org/set", 9)
     tiny.command(*settings, "stage=download")
     monkeypatch.setattr("datasets.load_dataset", lambda **_: pytest.fail("the Hub was asked"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert read_conversations("org/set", 9) == online
+    assert tiny.conversations("org/set", 9) == online
     with pytest.raises(UserError, match="stage=download"):
         tiny.command(*settings, "stage=generate", "data.max_rows=10")

@@ -46,6 +46,14 @@ def test_every_setting_is_documented(tmp_path):
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in ("", *anchors), (page.name, file, anchor)
+
+
 def test_the_public_names():
     assert [getattr(specalign, name).__name__ for name in specalign.__all__] == [
         "GenerationResult",

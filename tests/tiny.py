@@ -16,7 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from specalign.data.batches import make_batch
 from specalign.data.features import FeatureCache
+from specalign.data.prompts import open_ledger, stream_conversations
 from specalign.data.rows import Row
+from specalign.data.settings import Reading
 from specalign.decoding.batch import Request, answer_all
 from specalign.decoding.sampling import Sampler, Sampling
 from specalign.decoding.shapes import DraftShape
@@ -64,6 +66,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2"]
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),
     "medusa": ("medusa", {"learning_rate": 2e-2}),
@@ -249,6 +252,14 @@ def forced_logits(proposer, target, ids, anchors, depth):
     return torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
 
 
+def conversations(path, max_rows=None, **options):
+    reading = path if isinstance(path, Reading) else Reading.of(str(path), max_rows, **options)
+    ledger = open_ledger(reading)
+    found = list(stream_conversations(reading, ledger))
+    ledger.close(len(found))
+    return found
+
+
 def mock_hub(monkeypatch, folder, home):
     """Downloads of org/NAME come from the folder of that name. Returns the cache that they go to."""
 
@@ -278,7 +289,7 @@ def command(*overrides):
     from specalign.stages.configuration import build_config
     from specalign.stages.pipeline import run_pipeline
 
-    run_pipeline(*build_config(["tracker=none", "target.device=cpu", *overrides]))
+    run_pipeline(*build_config(["tracker=none", "target.device=cpu", *SHORT_AUDIT, *overrides]))
 
 
 class Zoo:

@@ -91,7 +91,7 @@ class Encoder:
         stem = prompt[: tags.start()] if tags else prompt
         if not finished.startswith(stem):
             # The prompt ends in tags of another kind, which a finished turn lacks.
-            stem = re.sub(r"<[^>]*\Z", "", os.path.commonprefix([prompt, finished]))
+            stem = re.sub(r"<[^>]*\Z", "", os.path.commonprefix([prompt, finished]))  # noqa: RUF071
             require(
                 prompt[len(stem) :].startswith("<")
                 and stem.startswith(self._render(messages, tools, is_finished=True)),

@@ -39,6 +39,9 @@ def _first_rows(head: str, separator: str) -> list[tuple[int, list[str]]]:
 def find_header(head: str, column: str | None) -> Header | None:
     """The first row that names the prompts' column, below any title. `column` may also be a number, from 1."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    separator, width = _likeliest_layout(head)
+    if column in (numbers := [str(number) for number in range(1, width + 1)]):
+        return Header(separator, numbers, 0)
     wanted, found = {plain_name(column)} if column else RECOGNISED, []
     for separator in SEPARATORS:
         rows = _first_rows(head, separator)
@@ -48,11 +51,7 @@ def find_header(head: str, column: str | None) -> Header | None:
             if wanted & set(map(plain_name, cells)):
                 found.append(Header(separator if len(cells) > 1 else _NONE, cells, line, is_regular or len(cells) == 1))
     # A title may itself be a word such as "Prompts", and the widest row beats it.
-    best = max(found, key=lambda header: (header.is_regular and len(header.names), -header.line), default=None)
-    if best is None and column and column.isdecimal():
-        separator, width = _likeliest_layout(head)
-        return Header(separator, [str(number) for number in range(1, width + 1)], 0)
-    return best
+    return max(found, key=lambda header: (header.is_regular and len(header.names), -header.line), default=None)
 
 
 def _likeliest_layout(head: str) -> tuple[str, int]:

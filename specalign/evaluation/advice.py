@@ -5,6 +5,7 @@ from typing import Any
 
 from specalign.evaluation.results import Result, is_of, label, own_results
 
+BEYOND_TRAINING = "beyond_trained_length"  # logged as a warning, and so not printed with the rest
 _RISING, _FALLING = 1.02, 0.9
 _LITTLE_DATA, _LOW_ACCEPTANCE, _COSTLY_ROUND, _ENOUGH_ROUNDS = 1_000_000, 1.5, 1.5, 20
 
@@ -29,7 +30,7 @@ def advise(report: dict[str, Any]) -> list[dict[str, str]]:
     if choice and choice["verdict"] == "unclear" and choice["speedup"] > 1:
         text = f"{label(choice)} may be faster, but the interval includes 1. Raise eval.max_rows, on an idle machine."
         found.append(("more_prompts", text))
-    return [{"kind": kind, "text": text} for kind, text in found]
+    return [{"kind": kind, "text": text} for kind, text in dict.fromkeys(found)]
 
 
 def _on_training(manifests: Sequence[dict[str, Any]], best: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -75,20 +76,10 @@ def _on_length(result: Result) -> Iterator[tuple[str, str]]:
     split = result["by_trained_length"]
     if not split or not split["beyond"]:
         return
-    within, beyond = split["within"], split["beyond"]
-    reach = f"{label(result)} was trained on rows of up to {split['length']} tokens"
-    remedy = "Train on longer rows (train.max_length, generate.max_new_tokens)."
-    if not within or min(within["num_rounds"], beyond["num_rounds"]) < _ENOUGH_ROUNDS:
-        yield (
-            "beyond_trained_length",
-            f"{reach}, and {beyond['num_rounds']} round(s) ran beyond that, where it may fail.",
-        )
-    elif beyond["accepted_length"] < _FALLING * within["accepted_length"]:
+    within, beyond, edge = split["within"], split["beyond"], f"the longest training row ({split['length']} tokens)"
+    text = f"Some answers ran beyond {edge}. Acceptance may fall there, and at longer contexts."
+    is_measured = within and min(within["num_rounds"], beyond["num_rounds"]) >= _ENOUGH_ROUNDS
+    if is_measured and beyond["accepted_length"] < _FALLING * within["accepted_length"]:
         fall = f"falls from {within['accepted_length']:.2f} to {beyond['accepted_length']:.2f}"
-        yield "beyond_trained_length", f"{reach}, and its accepted length {fall} beyond that. {remedy}"
-    else:
-        held = f"{beyond['accepted_length']:.2f}, against {within['accepted_length']:.2f} within"
-        yield (
-            "beyond_trained_length",
-            f"{reach}. Its accepted length beyond that is {held}; longer contexts are untested.",
-        )
+        text = f"The accepted length of {label(result)} {fall} beyond {edge}."
+    yield BEYOND_TRAINING, f"{text} For longer rows, raise generate.max_new_tokens and train.max_length."

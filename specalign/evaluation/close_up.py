@@ -31,7 +31,7 @@ def _timing(owner: Any, method: str, now: Callable[[], float], seconds: dict[str
 def profile(
     decoder: Decoder, prompts: Sequence[list[int]], max_new_tokens: int, sampling: Sampling, stop_ids: Collection[int]
 ) -> tuple[list[Decoded], dict[str, float] | None]:
-    """The answers, and the milliseconds of a round by part. Timing the parts makes a GPU wait, so no speed uses this."""
+    """The answers, and the milliseconds of a round by part. That timing makes a GPU wait, so no speed uses it."""
     seconds: dict[str, float] = {}
 
     def decode(prompt: list[int]) -> Decoded:

@@ -26,7 +26,7 @@ DEFINITIONS = {
     "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
     "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
     "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
-    "by_*": "accepted_length and speedup over the rounds of one category, context length, or side of the trained length",
+    "by_*": "accepted_length and speedup over the rounds of one category, or one range of context lengths",
     "backend": "whose decoder was measured: specalign's own, or a serving engine's by its own counters and clock",
     "matches_specalign": "an engine, greedy only: the share of its answers equal to those of specalign's decoder",
     "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",

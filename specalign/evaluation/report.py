@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from specalign.evaluation.advice import BEYOND_TRAINING
 from specalign.evaluation.results import Result, alike, decoder_name, estimate, label, number, own_results
 from specalign.serving.engines import ENGINES, OWN
 
 FORMAT_VERSION = 1
 
-WARNED = "beyond_trained_length"  # the kind of advice that is logged as a warning, and so not printed again
 _SOUND_SHARE = 0.8  # of our acceptance rate; rounding and other answers cost an engine less than that
 
 
@@ -44,7 +44,7 @@ def render(report: dict[str, Any]) -> str:
         _table([*header, ""], *lines),
         _beside_engine(report),
         [*notes(own_results(report)), *engine_notes(report), *audit_lines(report["audit"])],
-        [f"- {piece['text']}" for piece in report["advice"] if piece["kind"] != WARNED],
+        [f"- {piece['text']}" for piece in report["advice"] if piece["kind"] != BEYOND_TRAINING],
         [f"{headline(report)}. {decision(report)}"],
         [choice["serve_command"], choice["serve_note"]] if choice and choice["deploy"] else [],
     ]

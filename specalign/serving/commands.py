@@ -19,4 +19,5 @@ def engine_command(engine: str, target: ModelSource, place: str, route: Route, s
 def own_command(target: ModelSource, place: str, shape: str | None = None) -> str:
     options = {"draft_shape": shape, "revision": target.revision}
     arguments = [repr(target.name), repr(place), *(f"{key}={value!r}" for key, value in options.items() if value)]
-    return f"from specalign import SpeculativeDecoder\ndecoder = SpeculativeDecoder.from_pretrained({', '.join(arguments)})"
+    call = f"SpeculativeDecoder.from_pretrained({', '.join(arguments)})"
+    return f"from specalign import SpeculativeDecoder\ndecoder = {call}"

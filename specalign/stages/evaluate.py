@@ -14,13 +14,13 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
-from specalign.evaluation.advice import advise
+from specalign.evaluation.advice import BEYOND_TRAINING, advise
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import DEFINITIONS
 from specalign.evaluation.in_engine import EngineTrial
 from specalign.evaluation.machine import describe_hardware, describe_software
 from specalign.evaluation.page import render_page
-from specalign.evaluation.report import FORMAT_VERSION, WARNED, recommend, render
+from specalign.evaluation.report import FORMAT_VERSION, recommend, render
 from specalign.evaluation.results import Result, is_of
 from specalign.files import digest, read_versioned, write_json, write_text
 from specalign.serving.engines import OWN, Route
@@ -144,7 +144,7 @@ def _describe_data(run: Run) -> dict[str, Any] | None:
 
 def _present(run: Run, report: dict[str, Any]) -> None:
     for piece in report["advice"]:
-        if piece["kind"] == WARNED:
+        if piece["kind"] == BEYOND_TRAINING:
             log.warning("%s", piece["text"])
     run.show(render(report))
     log.info("evaluate: open %s. %s beside it has every figure.", run.page_file, run.report_file.name)

@@ -1,0 +1,95 @@
+"""A new user's likeliest mistakes get a few lines with the remedy. The Hub here is a mock on loopback."""
+
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import runs
+import tiny
+import torch
+
+from specalign import UserError
+from specalign.stages.cli import _explain
+from specalign.target.model import LanguageModel
+
+REPLIES = {"gated": (403, "GatedRepo"), "typo": (401, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        status, code = next((reply for word, reply in REPLIES.items() if word in self.path), (404, ""))
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+LOCATE = """
+from specalign.errors import UserError
+from specalign.target.source import constants, locate
+
+def attempt(*request):
+    try:
+        locate(*request)
+    except UserError as error:
+        print(error)
+
+attempt("org/gated"), attempt("org/typo"), attempt("org/model", "v9")
+constants.ENDPOINT = {closed!r}
+attempt("org/model")
+constants.HF_HUB_OFFLINE = True
+attempt("org/model")
+"""
+
+
+def test_a_model_that_the_hub_does_not_supply(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        # A process of its own, because the client reads these when it is imported.
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        code = LOCATE.format(closed=f"http://127.0.0.1:{runs.free_port()}")
+        lines = runs.execute(sys.executable, "-c", code, env=environment, cwd=runs.ROOT).splitlines()
+        hub.shutdown()
+    remedies = [
+        "Ask for access",
+        "Check the spelling",
+        "has no revision v9",
+        "cannot be reached",
+        "HF_HUB_OFFLINE is set",
+    ]
+    assert all(remedy in line for remedy, line in zip(remedies, lines[:5], strict=True)), lines
+
+
+def test_a_target_beyond_the_memory_is_refused_before_it_is_loaded(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("specalign.stages.run.device_bytes", lambda *_: 1000)
+    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    with pytest.raises(UserError, match=r"needs .* GB in float32.*quantised or smaller"):
+        tiny.command(f"run_dir={tmp_path}", f"target.model={zoo.folder('llama')}", "stage=generate")
+
+
+def test_running_out_of_memory_names_the_remedy():
+    with pytest.raises(RuntimeError) as on_cpu:
+        torch.empty(1 << 50)
+    for error in (on_cpu.value, torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
+        assert "stage=plan" in _explain(error) and len(_explain(error).splitlines()) == 2
+
+
+def test_prompts_beyond_the_context_name_it(zoo, tmp_path):
+    (tmp_path / "long.txt").write_text(f"{'word ' * 99}\n{'x' * 10**6}\n")
+    with pytest.raises(UserError, match=r"2 x the prompt fills the target's context of 256 tokens; shorten it"):
+        tiny.command(f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", f"data.path={tmp_path}/long.txt")
+
+
+@pytest.mark.parametrize("mistake", ["train.max_stepz=3", "target.dtype=half", "target.device=gpu", "data.answers=old"])
+def test_a_bad_setting_is_refused_without_importing_torch(tmp_path, mistake):
+    code = "import sys; sys.modules['torch'] = None; from specalign.stages.cli import main; main()"
+    environment = os.environ | {"PYTHONPATH": str(runs.ROOT)}
+    result = subprocess.run(
+        [sys.executable, "-c", code, mistake], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode and mistake.partition("=")[0] in result.stderr and len(result.stderr.splitlines()) <= 2
