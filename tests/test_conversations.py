@@ -80,6 +80,9 @@ SHAREGPT = [{"from": who, "value": text} for who, text in zip(["system", "Human"
         ({"system": "s", "conversations": SHAREGPT[1:]}, CHAT),
         ({"system": "s", "history": [["a", "b"]], "instruction": "c", "input": "", "output": "dropped"}, CHAT),
         ({"instruction": "Add.", "input": "1 2"}, [user("Add.\n\n1 2")]),
+        ({"instructions": "s", "input": CHAT[1:]}, CHAT),
+        ({"system": [{"type": "text", "text": "s"}], "prompt": json.dumps(CHAT[1:])}, CHAT),
+        ({"question": "Who?", "context": ["a", "b"], "messages": []}, [user("Who?\n\na\nb")]),
         ({"turns": ["a", "later"]}, [user("a")]),
         ({"question": 42, "answer": "dropped"}, [user("42")]),
         ({"prompt": "  def f():\n", "text": "other"}, [user("  def f():\n")]),
@@ -144,6 +147,14 @@ def test_each_turn_of_a_thinking_model_has_one_pair_of_tags(tmp_path, template, 
     assert [("".join(row).count("<think>"), "".join(row).count("</think>")) for row in rows] == [(1, 1)] * 2
 
 
+@pytest.mark.parametrize(
+    ("text", "reason"), [("<think>\nSo", "ends inside"), ("Close with </think>.", "without <think>")]
+)
+def test_an_answer_with_one_tag_is_skipped(tmp_path, text, reason):
+    with pytest.raises(UserError, match=reason):
+        kept(tmp_path, QWEN3, {"messages": [user("a"), assistant(text)]})
+
+
 def test_a_base_model_reads_plain_text(tmp_path):
     assert kept(tmp_path, None, {"question": "Why?", "answer": "So."}) == [("<s>Why?", f"\n\nSo.{END}")]
 
@@ -189,7 +200,7 @@ def test_odd_rows_are_counted_by_reason_with_their_lines(zoo, tmp_path, caplog):
         "unknown role wizard",
         "context of 256",
         "image_url",
-        "no user turn",
+        "is empty",
         "valid JSON",
     ]
     for line, word in enumerate(words, 5):

@@ -75,6 +75,8 @@ SAME = {
     "joined.csv": table().replace("2,", "id,prompt\n2,", 1),
     "old-mac.csv": table(lineterminator="\r"),
     "typed.csv": "question\n" + TEXT,
+    "ragged.csv": table(header=("id", "prompt", "notes")),
+    "columns.json": json.dumps({"prompt": PROMPTS, "tags": ["a"]}),
     "plain.txt": TEXT,
     "spaced.txt": TEXT.replace("\n", " \r\n\r\n").encode("utf-8-sig"),
     "no-extension": TEXT,
@@ -109,9 +111,35 @@ def test_what_is_ambiguous_has_a_setting(tmp_path, caplog):
     assert len(texts(paragraphs)) == 4 and "data.text_rows=paragraphs" in caplog.text
 
 
-def test_a_prompt_that_looks_like_a_header_stays_a_prompt(tmp_path):
-    lines = ["Answer this, question", "Why?", "text", "How?"]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Answer this, question", "Why?", "text"],
+        ["Why?", "Translate: hello, user", "So, next?"],
+        ['["a" or "b"] which?'],
+    ],
+)
+def test_a_prompt_that_looks_like_a_header_or_json_stays_a_prompt(tmp_path, lines):
     assert texts(save(tmp_path, "a.txt", "\n".join(lines))) == lines
+
+
+def test_a_single_row_is_not_taken_apart(tmp_path):
+    assert texts(save(tmp_path, "a.json", '{"question": "Where?", "choices": ["Paris", "Rome"]}')) == ["Where?"]
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    assert [each.messages for each in tiny.conversations(save(tmp_path, "b.json", json.dumps(chat)))] == [chat]
+    assert texts(save(tmp_path, "c.csv", 'prompt\n"Hello" in French?\n')) == ['"Hello" in French?']
+
+
+def test_a_doubtful_column_is_named(tmp_path, caplog):
+    texts(save(tmp_path, "a.csv", "id,user,assistant\n1,Why?,So.\n"))
+    assert "is taken as the prompt" not in caplog.text
+    texts(save(tmp_path, "b.csv", "id,user,request\n1,alice,Why?\n"))
+    assert "the column user is taken as the prompt" in caplog.text
+
+
+def test_sources_of_one_name_stay_apart_in_a_mix(tmp_path):
+    sources = tuple(Source(str(save(tmp_path, f"{folder}/train.txt", TEXT))) for folder in "ab")
+    assert len({conversation.place for conversation in tiny.conversations(Reading(sources))}) == 10
 
 
 @pytest.mark.parametrize(
@@ -126,6 +154,11 @@ def test_a_prompt_that_looks_like_a_header_stays_a_prompt(tmp_path):
         ("a.jsonl", '{"prompt": "a", "question": "b"}\n', "both prompt and question"),
         ("a.csv", table(header=("id", "ask")), r"first row is \['id', 'ask'\]"),
         ("a.txt", table("\t", None), "data.column=1"),
+        ("a.csv", "id,type,request\n1,question,Why?\n2,task,Do.\n", "has no header with"),
+        ("a.csv", "id,role,content\n1,user,Why?\n", "it is one message"),
+        ("a.tsv", 'id\tprompt\n1\t"Hello\n2\tb\n3\ta pipe of 5"\n', "quote that opens on line 2"),
+        ("a.jsonl", '{"questions": ["a", "b"]}\n' * 2, "give each its own row"),
+        ("a.json", '{"prompt": {"0": "a"}}', "orient='records'"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns named prompt"),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n3,c\n', "quote that opens on line 2"),
         ("a.txt", "Почему небо голубое?".encode("cp1251"), "data.encoding"),
@@ -191,7 +224,7 @@ def test_a_mix_follows_its_weights_and_is_remembered(zoo, tmp_path, monkeypatch,
     tiny.command(*common, "stage=generate", mix, "data.max_rows=12")
     corpus = Corpus(tmp_path / "run" / "corpus")
     categories = [row.category for split in corpus.manifest["splits"] for row in corpus.rows(split)]
-    assert (categories.count("a.txt"), categories.count("set")) == (3, 9)
+    assert (categories.count("a.txt"), categories.count("set en")) == (3, 9)
     assert asked[0] == {"path": "org/set", "name": "en", "split": "2024", "streaming": True}
     monkeypatch.chdir(zoo.root)
     tiny.command(*common[:1], "stage=generate")

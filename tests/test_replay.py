@@ -23,7 +23,9 @@ def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
     recording = Recording(target, prompts, 22, sampling, stops, 3, ALONE)
     recording.include(proposer.taps)
     live = [Decoder(target, proposer, shape).decode(prompt, 22, sampling, stops) for prompt in prompts]
-    assert recording.replay(proposer, shape) == [replace(d, prefill_seconds=0, decode_seconds=0) for d in live]
+    assert recording.replay(proposer, shape) == [
+        replace(d, prefill_seconds=0, decode_seconds=0, round_seconds=()) for d in live
+    ]
     return [round_ for decoded in live for round_ in decoded.rounds]
 
 

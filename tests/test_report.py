@@ -73,6 +73,20 @@ def test_the_sampling_test_fails_a_verifier_that_accepts_too_much(zoo):
     assert verdicts == [True, False]
 
 
+def test_the_sampling_test_fails_a_decoder_that_ignores_top_p(zoo):
+    verdict = audit(zoo, Sampling(1.0), claimed=Sampling(1.0, top_p=0.95))["sampling"]
+    assert verdict["p_value"] > verdict["level"] and verdict["num_excluded"] > 5 and not verdict["passed"]
+
+
+def test_measurements_outlive_an_audit_that_cannot_run(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("specalign.stages.inspection.load_weights", lambda *_: torch.empty(1 << 50))
+    copied = shutil.copytree(run, tmp_path / "run")
+    with pytest.raises(RuntimeError, match="allocate"):
+        tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=4", "eval.max_rows=1")
+    (kept,) = copied.glob("earlier-reports/unaudited-*")
+    assert json.loads(kept.read_text())["results"][-1]["name"] == "eagle" and runs.report(copied) == runs.report(run)
+
+
 def test_the_greedy_test_tells_a_near_tie_from_a_fault(zoo):
     model, prompt = zoo.reference("llama"), zoo.rows("llama")[0].prompt_ids
     answer = tiny.reference_answer(model, prompt, 40, repetition_penalty=WARM.repetition_penalty)

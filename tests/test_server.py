@@ -118,7 +118,7 @@ def test_retries_back_off(generate, server, monkeypatch):
 
 def test_an_outage_loses_and_doubles_nothing(generate, server):
     server.reply = lambda request: (200, completion(request)) if len(server.requests) <= 10 else (400, "no")
-    with pytest.raises(UserError, match=r"Row \d+: .* replied 400"):
+    with pytest.raises(UserError, match=r"line \d+: .* replied 400"):
         generate("generate.server.concurrency=1")
     server.reply, answered = lambda request: (200, completion(request)), {r["seed"] for r in server.requests[:10]}
     assert_complete(generate())

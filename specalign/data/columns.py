@@ -11,8 +11,9 @@ PROMPTS = ("prompt", "question", "instruction", "query", "problem", "prompts", "
 # These count only where a row has none of the above.
 LESSER_PROMPTS = ("input", "text", "user", "message", "content")
 CONTEXTS = ("input", "context")
-ANSWERS = ("output", "response", "answer", "completion")
+ANSWERS = ("output", "response", "answer", "completion", "assistant")
 SYSTEMS = ("system", "system_prompt")
+HARMLESS = frozenset(["id", "category", *CONTEXTS, *ANSWERS, *SYSTEMS])  # beside a lesser column, these raise no doubt
 RECOGNISED = frozenset([*CHATS, TURNS, *PROMPTS, *LESSER_PROMPTS])
 
 
@@ -26,3 +27,8 @@ def plain_name(name: object) -> str:
 def by_plain_names(row: dict[Any, Any]) -> dict[str, Any]:
     """Without empty values: Arrow gives every row each key that any row has."""
     return {plain_name(key): value for key, value in row.items() if value is not None}
+
+
+def is_message(value: Any) -> bool:
+    keys = by_plain_names(value).keys() if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"}) and keys.isdisjoint([*CHATS, TURNS, *PROMPTS])

@@ -47,7 +47,7 @@ class Encoder:
             remarks.append("the target's template leaves out its tools or tool calls")
         answer_ids = None
         if answer:
-            written = self._written(messages, tools, answer, text)
+            written = self._written(messages, tools, answer, text)[: _MAX_CHARACTERS_A_TOKEN * self.context]
             require(
                 all(name in written for name in _tool_names([answer], None)), "the template cannot write tool calls"
             )
@@ -73,13 +73,9 @@ class Encoder:
 
     def _written(self, messages: list[Message], tools: list[Any] | None, answer: Message, prompt: str) -> str:
         """The text that follows `prompt`. Thinking templates drop, add or move the tags when a turn is finished."""
-        thinks = _CLOSE in str(self.tokenizer.chat_template)
-        # Everything up to a closing tag is reasoning, whether or not the data opened one.
-        inline = thinks and re.match(rf"\s*(?:{_OPEN})?(.*?{_CLOSE}\s*)", answer["content"], re.DOTALL)
-        thought = inline[1] if inline else ""
-        if not inline and answer.get("reasoning_content") and thinks:
-            thought = f"\n{answer['reasoning_content'].strip()}\n{_CLOSE}\n\n"
-        bare = answer | {"content": answer["content"][inline.end() if inline else 0 :]}
+        tags = re.search(rf"{_OPEN}(\s*)({_CLOSE}\s*)?\Z", prompt)
+        thought, content = self._split_reasoning(answer, is_opened=bool(tags and not tags[2]))
+        bare = answer | {"content": content}
         require(bare["content"].strip() or bare.get("tool_calls"), "the kept answer is empty")
         if not thought:
             finished = self._render([*messages, answer], tools, is_finished=True)
@@ -87,7 +83,6 @@ class Encoder:
                 return finished[len(prompt) :]
         bare.pop("reasoning_content", None)
         finished = self._render([*messages, bare], tools, is_finished=True)
-        tags = re.search(rf"{_OPEN}(\s*)({_CLOSE}\s*)?\Z", prompt)
         stem = prompt[: tags.start()] if tags else prompt
         if not finished.startswith(stem):
             # The prompt ends in tags of another kind, which a finished turn lacks.
@@ -102,6 +97,20 @@ class Encoder:
             return f"{_OPEN}{thought}{rest}" if thought else rest
         # A prompt that has closed the tags asks for no reasoning. One that has opened them needs them closed.
         return rest if tags[2] else (thought.removeprefix(tags[1]) or f"\n{_CLOSE}\n\n") + rest
+
+    def _split_reasoning(self, answer: Message, is_opened: bool) -> tuple[str, str]:
+        """What follows the opening tag, through the closing one, and the rest. Tags are text to other templates."""
+        content = answer["content"]
+        if _CLOSE not in str(self.tokenizer.chat_template):
+            return "", content
+        (before, close, after), opens = content.partition(_CLOSE), content.lstrip().startswith(_OPEN)
+        require(close or not opens, "the kept answer ends inside its reasoning")
+        require(not close or opens or is_opened, f"the kept answer has {_CLOSE} without {_OPEN}")
+        if close:
+            reasoning = before.lstrip().removeprefix(_OPEN) if opens else before
+            return reasoning + close + after[: len(after) - len(after.lstrip())], after.lstrip()
+        reasoning = answer.get("reasoning_content", "").strip()
+        return reasoning and f"\n{reasoning}\n{_CLOSE}\n\n", content
 
     def _answer_ids(self, prompt: str, prompt_ids: list[int], written: str) -> list[int]:
         """Through the token that stops the target. What a template puts after that, the target never writes."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from specalign.data.columns import CHATS, TURNS, by_plain_names
+from specalign.data.columns import RECOGNISED, TURNS, by_plain_names, is_message
 from specalign.data.records import MAX_DEPTH, Record
 from specalign.errors import UserError
 
@@ -44,6 +44,8 @@ def document_records(text: str, name: str) -> Iterator[Record]:
         raise UserError(f"{name} is nested more than {MAX_DEPTH} deep, or holds an enormous number.") from None
     if len(values) == 1 and (rows := _wrapped_rows(values[0][1])):
         return (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+    if values and all(is_message(value) for _, value in values):
+        return iter([Record("row 1", [value for _, value in values])])
     is_one_line = len({line for line, _ in values}) < len(values)
     return (Record(f"row {n}" if is_one_line else f"line {line}", row) for n, (line, row) in enumerate(values, 1))
 
@@ -70,11 +72,10 @@ def _skip(text: str, position: int) -> int:
 def _wrapped_rows(value: Any) -> list[Any] | None:
     if not isinstance(value, dict):
         return None
-    lists = {key: rows for key, rows in by_plain_names(value).items() if isinstance(rows, list) and rows}
-    if len(lists) != 1:
+    row = by_plain_names(value)
+    lists = {key: rows for key, rows in row.items() if isinstance(rows, list) and rows}
+    lists = {key: rows for key, rows in lists.items() if key in RECOGNISED} or lists
+    if len(lists) != 1 or any(isinstance(row.get(key), str) for key in RECOGNISED):
         return None
     ((key, rows),) = lists.items()
-    is_one_chat = key == TURNS or (
-        key in CHATS and isinstance(rows[0], dict) and by_plain_names(rows[0]).keys() & {"role", "from"}
-    )
-    return None if is_one_chat else rows
+    return None if key == TURNS or is_message(rows[0]) else rows

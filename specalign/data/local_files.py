@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 EXTENSIONS = (*_JSON, *_TABLES, ".txt", ".parquet")
 MAX_DOCUMENT_CHARACTERS = 1 << 30
+_JSON_START = re.compile(r'\[\s*(\[?\s*\{|"([^"\\]|\\.)*"\s*[,\]]|\]\s*$)|\{\s*"')
 _HEAD_BYTES = 1 << 20
 _OTHER_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF", b"{\\rtf", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"ARROW1")
 
@@ -91,28 +92,23 @@ def _text_records(file: IO[bytes], start: bytes, path: Path, source: Source) -> 
     return json_files.line_records(lines) if kind == "JSON Lines" else _plain_records(lines, path, source)
 
 
-def _kind(head: str, path: Path, source: Source) -> str | tables.Header:
-    lines = list(itertools.islice((line for line in io.StringIO(head) if line.strip()), 20))
-    suffix, body = (
-        extension(path),
-        "".join(line for line in lines if not line.lstrip().startswith(json_files.ASIDES)).lstrip(),
+def _json_kind(lines: list[str], suffix: str) -> str | None:
+    body = "".join(line for line in lines if not line.lstrip().startswith(json_files.ASIDES)).lstrip()
+    starts_as_json = _JSON_START.match(body) or (suffix in _JSON and body.startswith(("{", "[")))
+    # A list that runs over several lines, or an indented object, has a first line that is no value by itself.
+    is_open = starts_as_json and (re.match(r"\{\s*\n", body) or (body[0] == "[" and not _is_row(lines[0], suffix)))
+    has_rows = 2 * sum(_is_row(line, suffix) for line in lines) >= len(lines) or (
+        starts_as_json and suffix in _JSON[1:]
     )
-    starts_as_document = re.match(r'\[\s*([{"]|\[\s*\{|\]\s*$)|\{\s*"', body)
-    is_list = starts_as_document and body[0] == "[" and not _is_row(lines[0], suffix)
-    # The first line of an indented document is no value by itself.
-    is_indented = re.match(r"[{\[]\s*\n", body)
-    if (
-        len(lines) > 1
-        and not (is_list or is_indented)
-        and 2 * sum(_is_row(line, suffix) for line in lines) >= len(lines)
-    ):
+    if len(lines) > 1 and has_rows and not is_open:
         return "JSON Lines"
-    if starts_as_document or (suffix in _JSON and body.startswith(("{", "["))):
-        return "JSON Lines" if suffix in _JSON[1:] and len(lines) > 1 and not (is_list or is_indented) else "JSON"
-    header = tables.find_header(head, source.column)
-    # In a text file, a prompt that is just "question" is no header.
-    if header and (suffix in _TABLES or (header.is_regular and (len(header.names) > 1 or _is_first(header, lines)))):
-        return header
+    return "JSON" if starts_as_json else None
+
+
+def _kind(head: str, path: Path, source: Source) -> str | tables.Header:
+    lines, suffix = list(itertools.islice(filter(str.strip, io.StringIO(head)), 20)), extension(path)
+    if kind := _json_kind(lines, suffix) or tables.find_header(head, source.column, suffix in _TABLES):
+        return kind
     is_tabbed = len(lines) > 1 and all("\t" in line.strip() for line in lines)
     if lines and (suffix in _TABLES or is_tabbed or source.column):
         wanted = f"the column {source.column}" if source.column else "a column such as prompt, question or messages"
@@ -122,10 +118,6 @@ def _kind(head: str, path: Path, source: Source) -> str | tables.Header:
         )
     require(not lines or suffix not in _JSON, f"{path} is not JSON. If it holds a prompt on each line, name it .txt.")
     return "text, a prompt to a line" if source.text_rows == "lines" else "text, a prompt to a paragraph"
-
-
-def _is_first(header: tables.Header, lines: list[str]) -> bool:
-    return header.names[0].strip() == lines[0].strip().strip('"')
 
 
 def _is_row(line: str, suffix: str) -> bool:

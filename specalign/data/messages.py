@@ -2,13 +2,14 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from specalign.data import columns
-from specalign.data.columns import by_plain_names, plain_name
+from specalign.data.columns import by_plain_names, is_message, plain_name
 from specalign.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS
 from specalign.data.settings import Source
 from specalign.errors import UserError, require
@@ -29,38 +30,51 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     category: str | None
+    doubt: str | None
 
 
 def to_chat(value: Any, source: Source) -> Chat:
+    require(source.column or not is_message(value), f"it is one message; name its text with {source.section}.column")
     row = by_plain_names(value) if isinstance(value, dict) else {plain_name(source.column or "prompt"): value}
-    # A request in OpenAI's batch format.
+    # A request in OpenAI's batch format, and one to its Responses API.
     row |= by_plain_names(row["body"]) if isinstance(row.get("body"), dict) else {}
-    messages, tools = _messages(row, source), _tools(row.get("tools") or row.get("functions"))
-    _require_sound([messages, tools])
+    if isinstance(row.get("instructions"), str) and _is_chat(row.get("input")):
+        row["system"] = row.pop("instructions")
+    key = _prompt_column(row, source)
+    messages, tools = _messages(row, key, source), _tools(row.get("tools") or row.get("functions"))
     roles = [message["role"] for message in messages if message["role"] not in ("system", "developer")]
     require("user" in roles, "no user turn")
     require(roles[0] == "user", f"it opens with a turn of the {roles[0]}")
-    system = _first_text(row, columns.SYSTEMS)
+    system, category = _first_content(row, columns.SYSTEMS), _first_text(row, ["category"])
     if system and messages[0]["role"] == "user":
         messages.insert(0, {"role": "system", "content": system})
-    category = _first_text(row, ["category"])
-    _require_sound([system, category])
-    return Chat(messages, tools, category and category.strip().casefold())
+    _require_sound([messages, tools, category])
+    doubt = None
+    if not source.column and key in columns.LESSER_PROMPTS and row.keys() - columns.HARMLESS - {key}:
+        doubt = f"the column {key} is taken as the prompt; name another with {source.section}.column"
+    return Chat(messages, tools, category and category.strip().casefold(), doubt)
 
 
-def _messages(row: dict[str, Any], source: Source) -> list[Message]:
-    key = _prompt_column(row, source)
-    value = _nested(row[key], key) if key in (*columns.CHATS, columns.TURNS) else row[key]
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def _messages(row: dict[str, Any], key: str, source: Source) -> list[Message]:
+    value, holds_turns = row[key], key in (*columns.CHATS, columns.TURNS)
+    if holds_turns or (isinstance(value, str) and re.match(r"\s*\[\s*\{\s*.(role|from|content|value)\b", value)):
+        value = _nested(value, key)
+    require(not isinstance(value, dict), f"{key} is an object, not text; from pandas, save with orient='records'")
     if isinstance(value, list):
         if value and all(isinstance(turn, str) for turn in value):
+            require(holds_turns, f"{key} holds several texts; give each its own row")
             # MT-Bench holds no answers, so its later turns have nothing to follow. Elsewhere the speakers alternate.
             turns = value[:1] if key == columns.TURNS else value
             return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
-        return [_message(turn) for turn in value] + _answer(row, is_text_allowed=key not in columns.CHATS)
-    context = _first_text(row, [name for name in columns.CONTEXTS if name != key and not source.column])
+        return [_message(turn) for turn in value] + ([] if holds_turns else _answer(row))
+    context = _first_content(row, [name for name in columns.CONTEXTS if name != key and not source.column])
     require(_text(value, key).strip(), "the prompt is empty")
     prompt = _text(value, key) + (f"\n\n{context}" if context else "")
-    return [*_history(row.get("history")), {"role": "user", "content": prompt}, *_answer(row, is_text_allowed=True)]
+    return [*_history(row.get("history")), {"role": "user", "content": prompt}, *_answer(row)]
 
 
 def _prompt_column(row: dict[str, Any], source: Source) -> str:
@@ -69,7 +83,7 @@ def _prompt_column(row: dict[str, Any], source: Source) -> str:
         return plain_name(source.column)
     for names in ((*columns.CHATS, columns.TURNS), columns.PROMPTS, columns.LESSER_PROMPTS):
         present = [name for name in names if name in row]
-        filled = [name for name in present if row[name] != ""]
+        filled = [name for name in present if row[name] not in ("", [])]
         if len({str(row[name]) for name in filled}) > 1:
             raise UserError(f"both {' and '.join(filled)} could be the prompt; name one with {source.section}.column")
         if filled:
@@ -89,6 +103,13 @@ def _first_text(row: dict[str, Any], names: Any) -> str | None:
     return next((text for text in texts if text.strip()), None)
 
 
+def _first_content(row: dict[str, Any], names: Any) -> str | None:
+    """For what belongs to the prompt, and so may not be passed over for its type."""
+    # pandas writes an empty cell as NaN, which differs from itself.
+    texts = (_content(row[name], name)[0] for name in names if name in row and row[name] == row[name])
+    return next((text for text in texts if text.strip()), None)
+
+
 def _nested(value: Any, key: str) -> Any:
     """A table's cell holds a list as JSON or, from pandas, as Python writes it."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
@@ -99,10 +120,8 @@ def _nested(value: Any, key: str) -> Any:
     raise UserError(f"{key} is not valid JSON")
 
 
-def _answer(row: dict[str, Any], is_text_allowed: bool) -> list[Message]:
-    if not is_text_allowed:
-        return []
-    if isinstance(row.get("completion"), list):
+def _answer(row: dict[str, Any]) -> list[Message]:
+    if _is_chat(row.get("completion")):
         return [_message(turn) for turn in row["completion"]]
     answer = _first_text(row, columns.ANSWERS)
     return [{"role": "assistant", "content": answer}] if answer else []
@@ -137,10 +156,10 @@ def _message(turn: Any) -> Message:
     return message
 
 
-def _content(content: Any) -> tuple[str, str]:
+def _content(content: Any, what: str = "a message's content") -> tuple[str, str]:
     """Its text, and any reasoning among its typed parts."""
     if not isinstance(content, list):
-        return _text("" if content is None else content, "a message's content"), ""
+        return _text("" if content is None else content, what), ""
     texts: list[str] = []
     thoughts: list[str] = []
     for part in content:

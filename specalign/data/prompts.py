@@ -6,7 +6,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from specalign.data.encoding import Encoder
@@ -46,17 +45,19 @@ def open_ledger(reading: Reading) -> Ledger:
 
 def stream_conversations(reading: Reading, ledger: Ledger | None = None) -> Iterator[Conversation]:
     ledger, row_ids = ledger or open_ledger(reading), itertools.count()
-    for source, record in read_records(reading):
+    for part, record in read_records(reading):
         ledger.num_rows += 1
         try:
             require(not record.fault, str(record.fault))
-            chat = to_chat(record.value, source)
+            chat = to_chat(record.value, reading.sources[part])
             ends = _prompt_ends(chat, reading.every_turn)
         except UserError as reason:
             ledger.skip(record.place, str(reason))
             next(row_ids)
             continue
-        category = chat.category or (Path(source.path).name if len(reading.sources) > 1 else "general")
+        if chat.doubt:
+            ledger.note(record.place, chat.doubt)
+        category = chat.category or (reading.labels[part] if len(reading.sources) > 1 else "general")
         for end in ends:
             answers = [turn for turn in chat.messages[end : end + 1] if turn["role"] == "assistant"]
             answer = answers[0] if answers and reading.keeps_answers else None

@@ -2,6 +2,8 @@
 
 import codecs
 from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from specalign.errors import UserError, require, require_choice, require_positive
@@ -38,6 +40,12 @@ class Reading:
     @classmethod
     def of(cls, path: str, max_rows: int | None = None, **options: Any) -> "Reading":
         return cls((Source(path, **options),), max_rows)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """A short name for each source, and no two alike."""
+        names = [" ".join(filter(None, [Path(source.path).name, source.subset])) for source in self.sources]
+        return [name if names.count(name) == 1 else f"{name} (part {part})" for part, name in enumerate(names, 1)]
 
     @property
     def name(self) -> str:

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|dataset_infos?|state)(\..*)?", re.IGNORECASE)
 
 
-def read_records(reading: Reading) -> Iterator[tuple[Source, Record]]:
-    """A mix takes rows in proportion to the weights, and ends with the first source that runs out."""
+def read_records(reading: Reading) -> Iterator[tuple[int, Record]]:
+    """With the index of their source. A mix follows the weights, and ends with the first source that runs out."""
     sources = reading.sources
     streams, taken = [_source_records(source, reading.max_rows) for source in sources], [0] * len(sources)
     while sum(taken) != reading.max_rows:
@@ -36,7 +36,7 @@ def read_records(reading: Reading) -> Iterator[tuple[Source, Record]]:
                 log.warning("The mix ends where %s runs out, with these rows: %s.", source.path, counts)
             return
         taken[turn] += 1
-        yield source, record._replace(place=f"{Path(source.path).name} {record.place}") if sources[1:] else record
+        yield turn, record._replace(place=f"{reading.labels[turn]} {record.place}") if sources[1:] else record
 
 
 def download_rows(reading: Reading) -> None:

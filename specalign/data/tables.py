@@ -3,13 +3,14 @@
 import csv
 import io
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from specalign.data.columns import RECOGNISED, plain_name
 from specalign.data.records import MAX_ROW_CHARACTERS, Record
-from specalign.errors import UserError, require
+from specalign.errors import require
 
 SEPARATORS = ",;\t|"
 _NONE = "\x1f"  # for a single column, in which a comma is just a comma
@@ -21,7 +22,6 @@ class Header:
     separator: str
     names: list[str]
     line: int  # the last one that it takes up; 0 where a file has no header
-    is_regular: bool = True  # the rows below have as many cells
 
     def __str__(self) -> str:
         layout = "one column" if self.separator == _NONE else f"columns separated by {self.separator!r}"
@@ -36,22 +36,32 @@ def _first_rows(head: str, separator: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def find_header(head: str, column: str | None) -> Header | None:
-    """The first row that names the prompts' column, below any title. `column` may also be a number, from 1."""
+def find_header(head: str, column: str | None, is_table: bool) -> Header | None:
+    """The row that names the prompts' column. `column` may also be a number, from 1.
+
+    Unless the file `is_table` by its name, a line that merely holds such a word is a prompt.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     separator, width = _likeliest_layout(head)
     if column in (numbers := [str(number) for number in range(1, width + 1)]):
         return Header(separator, numbers, 0)
-    wanted, found = {plain_name(column)} if column else RECOGNISED, []
+    wanted, found = {plain_name(column)} if column else RECOGNISED, {}
     for separator in SEPARATORS:
         rows = _first_rows(head, separator)
+        filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
         for index, (line, cells) in enumerate(rows):
-            below = [len(row) for _, row in rows[index + 1 :]]
-            is_regular = 2 * below.count(len(cells)) > len(below)
-            if wanted & set(map(plain_name, cells)):
-                found.append(Header(separator if len(cells) > 1 else _NONE, cells, line, is_regular or len(cells) == 1))
-    # A title may itself be a word such as "Prompts", and the widest row beats it.
-    return max(found, key=lambda header: (header.is_regular and len(header.names), -header.line), default=None)
+            # A title fills fewer cells than the header below it.
+            if wanted.isdisjoint(map(plain_name, cells)) or max(filled[:index], default=0) >= max(filled[index], 2):
+                continue
+            regular = [len(row) == len(cells) or len(cells) == 1 for _, row in rows[index + 1 :]]
+            if is_table:
+                is_header = index == 0 or 2 * sum(regular) > len(regular)
+            else:
+                is_header = bool(regular) and all(regular) and (index == 0 or (separator == "\t" and filled[index] > 1))
+            if is_header:
+                found[filled[index], -line, len(cells)] = Header(separator if cells[1:] else _NONE, cells, line)
+    # A title may itself be a word such as "Prompts", and a fuller row beats it.
+    return found[max(found)] if found else None
 
 
 def _likeliest_layout(head: str) -> tuple[str, int]:
@@ -66,24 +76,36 @@ def first_row(head: str) -> list[str]:
 
 def table_records(lines: Iterable[str], header: Header, name: str) -> Iterator[Record]:
     names = [plain_name(cell) for cell in header.names]
-    repeated = sorted({cell for cell in names if names.count(cell) > 1} & RECOGNISED)
+    repeated = sorted(cell for cell, count in Counter(names).items() if count > 1 and cell in RECOGNISED)
     require(not repeated, f"{name} has two columns named {', '.join(repeated)}. Rename one.")
-    unread = itertools.islice(lines, header.line, None)
-    reader = csv.reader(unread, delimiter=header.separator, skipinitialspace=True, strict=True)
-    while True:
-        first = header.line + reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if header.line + reader.line_num > first or "limit" in str(error):
-                raise UserError(f"In {name}, a quote that opens on line {first} is not closed as CSV needs.") from None
-            yield Record(f"line {first}", None, "its quotes are not as CSV needs them")
-            continue
-        if cells is None:
-            return
+    for line, cells in _rows(itertools.islice(lines, header.line, None), header, name):
         # Indentation matters only in a cell of several lines.
-        cells = [cell if "\n" in cell.strip() else cell.strip() for cell in cells]
-        if any(cells[len(names) :]):
-            yield Record(f"line {first}", None, f"more cells than the header; is a {header.separator!r} unquoted?")
-        elif any(cells) and [plain_name(cell) for cell in cells if len(cell) < 200] != names:
-            yield Record(f"line {first}", {key: cell for key, cell in zip(names, cells, strict=False) if key})
+        texts = [cell if "\n" in cell.strip() else cell.strip() for cell in cells or ()]
+        if cells is None:
+            yield Record(f"line {line}", None, "its quotes are not as CSV needs them")
+        elif any(texts[len(names) :]):
+            yield Record(f"line {line}", None, f"more cells than the header; is a {header.separator!r} unquoted?")
+        elif any(texts) and [plain_name(text) for text in texts if len(text) < 200] != names:
+            yield Record(f"line {line}", {key: text for key, text in zip(names, texts, strict=False) if key})
+
+
+def _rows(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row's first line, and its cells if it can be read."""
+    parsed, raw = itertools.tee(lines)
+    reader = csv.reader(parsed, delimiter=header.separator, skipinitialspace=True, strict=True)
+    while True:
+        start = reader.line_num
+        try:
+            cells: list[str] | None = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = None
+        first, *later = itertools.islice(raw, reader.line_num - start)
+        # Tab-separated files are often written without quoting, so a stray quote would swallow whole rows.
+        are_rows = header.separator == "\t" and all(row.lstrip().count("\t") == len(header.names) - 1 for row in later)
+        require(
+            not later or not (cells is None or are_rows),
+            f"In {name}, a quote that opens on line {header.line + start + 1} is not closed as CSV needs.",
+        )
+        yield header.line + start + 1, [first] if cells is None and header.separator == _NONE else cells

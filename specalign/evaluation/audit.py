@@ -20,6 +20,7 @@ from specalign.decoding.sampling import Sampling
 LEVEL = 0.001  # how often the sampling test fails a sound decoder, at most
 _COOLING, _NUM_SIMULATIONS = 0.75, 200
 _TOKENS_AN_ANSWER = 64
+_SMALLEST_SCALE = 8  # a logit near zero is still a sum of large terms, and has their rounding
 
 Answer = tuple[list[int], list[int]]  # a prompt, and what was written after it
 Reference = Callable[[list[int], int], Tensor]  # a text and a count -> the logits [count, vocabulary] that end it
@@ -57,7 +58,7 @@ def draw_samples(
 
 @torch.inference_mode()
 def judge(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
-    greedy, sampling = _greedy_test(evidence, reference, dtype), _sampling_test(evidence, reference)
+    greedy, sampling = _greedy_test(evidence, reference, dtype), _sampling_test(evidence, reference, dtype)
     return {"passed": greedy["passed"] and sampling["passed"], "greedy": greedy, "sampling": sampling}
 
 
@@ -81,8 +82,8 @@ def _greedy_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -
         scores, tokens = _scores(reference, answer, sampling), torch.tensor(answer[1])
         best = scores.max(-1)
         gaps = best.values - scores.gather(1, tokens[:, None])[:, 0]
-        # A few steps of the arithmetic's grid at the logits' size, and room for the order of fp32 sums.
-        allowed = max(4 * torch.finfo(dtype).eps, 1e-4) * scores.abs().amax(-1).clamp(min=1)
+        # A few steps of the arithmetic's grid at the best logit's size, and room for the order of fp32 sums.
+        allowed = max(4 * torch.finfo(dtype).eps, 1e-4) * best.values.abs().clamp(min=_SMALLEST_SCALE)
         if positions := (best.indices != tokens).nonzero()[:, 0].tolist():
             first = {"prompt": index, "position": positions[0], "logit_gap": float(gaps[positions[0]])}
             differences.append(first | {"largest_gap": float(gaps.max()), "is_near_tie": bool((gaps <= allowed).all())})
@@ -95,12 +96,13 @@ def _greedy_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -
     }
 
 
-def _sampling_test(evidence: Evidence, reference: Reference) -> dict[str, Any]:
+def _sampling_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
     """Each token becomes the mass of all likelier ones, plus a random part of its own.
 
     Those numbers are independent and uniform if every token came from the reference's distribution in its context.
     """
     generator, observed, simulated = torch.Generator().manual_seed(0), [], []
+    num_excluded = 0
 
     def uniforms(probabilities: Tensor, ranks: Tensor) -> Tensor:
         own, through = probabilities.gather(1, ranks), probabilities.cumsum(-1).gather(1, ranks)
@@ -110,13 +112,17 @@ def _sampling_test(evidence: Evidence, reference: Reference) -> dict[str, Any]:
         scores, order = _scores(reference, answer, evidence.sampling).double().sort(descending=True, stable=True)
         probabilities, ranks = scores.softmax(-1), (order == torch.tensor(answer[1])[:, None]).nonzero()[:, 1:]
         cooled = (scores / _COOLING).softmax(-1).multinomial(_NUM_SIMULATIONS, replacement=True, generator=generator)
+        num_excluded += int(scores.gather(1, ranks).isneginf().sum())
         observed.append(uniforms(probabilities, ranks))
         simulated.append(uniforms(probabilities, cooled))
-    p_value = float(_p_values(torch.cat(observed)))
+    p_value, num_tokens = float(_p_values(torch.cat(observed))), sum(map(len, observed))
+    # A few tokens that top-k or top-p exclude hardly move that test. Rounding at the cut lets only so many through.
+    num_forgiven = 1 + num_tokens * (0.02 if dtype.itemsize == 2 else 0.001)
     return {
-        "passed": p_value > LEVEL,
+        "passed": p_value > LEVEL and num_excluded <= num_forgiven,
         **asdict(evidence.sampling),
-        "num_tokens": sum(map(len, observed)),
+        "num_tokens": num_tokens,
+        "num_excluded": num_excluded,
         "p_value": p_value,
         "level": LEVEL,
         "power": float((_p_values(torch.cat(simulated)) <= LEVEL).double().mean()),

@@ -112,6 +112,8 @@ def audit_lines(audit: dict[str, Any]) -> list[str]:
         f"distribution (p = {sampling['p_value']:.2g}; the test fails below {sampling['level']:g}). Its estimated "
         f"power against {sampling['power_against']} is {sampling['power']:.0%}."
     )
+    if sampling["num_excluded"]:
+        lines.append(f"{sampling['num_excluded']} of those tokens lie outside what top-k and top-p allow.")
     return lines + ["That is a weak test. Raise eval.audit_tokens."] * (sampling["power"] < 0.5)
 
 

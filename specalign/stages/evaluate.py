@@ -31,6 +31,7 @@ from specalign.training.checkpoints import best_checkpoint
 
 log = logging.getLogger(__name__)
 
+_ARCHIVE = "earlier-reports"
 _TRACKED = (
     "name",
     "step",
@@ -102,10 +103,15 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
     results = compare(run.target, entrants, workload, settings.max_loaded)
     results += trial.results(answers, workload, results) if trial else []
     choice, kernel_path = recommend(selection, results), Decoder(run.target).kernel_path
+    try:
+        inspected = inspect_drafter(run, *_most_promising(choice, entrants, results), workload)
+    except Exception:
+        _keep_unaudited(run, {"results": results, "validation_results": selection, **conditions})
+        raise
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "recommendation": choice,
-        **inspect_drafter(run, *_most_promising(choice, entrants, results), workload),
+        **inspected,
         "results": results,
         "validation_results": selection,
         **conditions,
@@ -136,6 +142,13 @@ def _most_promising(
     )
 
 
+def _keep_unaudited(run: Run, measured: dict[str, Any]) -> None:
+    if run.world.is_main:
+        path = run.folder / _ARCHIVE / f"unaudited-{digest(measured)}.json"
+        write_json(path, measured | {"format_version": FORMAT_VERSION})
+        log.warning("The audit did not finish, so there is no report. The measurements are kept in %s.", path)
+
+
 def _describe_data(run: Run) -> dict[str, Any] | None:
     if not (corpus := run.corpus):
         return None
@@ -159,7 +172,7 @@ def _write_report(run: Run, report: dict[str, Any]) -> None:
     with run.lock("report") as lock:
         lock.acquire(write=True, wait=True)
         if earlier := read_report(run):
-            archived = run.folder / "earlier-reports" / f"report-{digest(earlier)}.json"
+            archived = run.folder / _ARCHIVE / f"report-{digest(earlier)}.json"
             write_json(archived, earlier)
             log.info("The earlier report is kept as %s.", archived)
         write_json(run.report_file, report)
