@@ -18,8 +18,8 @@ from specalign import UserError
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
+from specalign.decoding.tally import tally
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.figures import tally
 
 PREFILL_SECONDS, ROUND_SECONDS = 0.5, 0.01
 

@@ -27,11 +27,12 @@ def test_imports_point_down():
 
 def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
     code = (
-        "import specalign.api, specalign.training.loop\n"
+        "import specalign.api, specalign.training.loop, specalign.evaluation.comparison\n"
+        "sys.path += ['tests']; import conftest\n"
         "from specalign.drafters.registry import get_method, method_names\n"
         "print(len([get_method(name) for name in method_names()]))"
     )
-    result = run_without(["hydra", "omegaconf", "datasets", "wandb"], code)
+    result = run_without(["hydra", "omegaconf", "datasets", "wandb", "pyarrow", "gguf"], code)
     assert result.stdout == "3\n", result.stderr
 
 

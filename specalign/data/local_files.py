@@ -12,9 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from specalign.data import json_files, tables
 from specalign.data.records import MAX_ROW_CHARACTERS, Record
 from specalign.data.settings import Source
@@ -44,7 +41,7 @@ def file_records(path: Path, source: Source) -> Iterator[Record]:
                 f"{path} is a spreadsheet, a document or an archive. Save its prompts as CSV, JSON Lines or text.",
             )
             yield from _parquet_records(file) if head.startswith(b"PAR1") else _text_records(file, head, path, source)
-    except (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowException, UnicodeError) as error:
+    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
         raise UserError(f"{path} is damaged or cut short: {summary(error)}. Save or fetch it again.") from error
 
 
@@ -55,8 +52,14 @@ def _open(path: Path) -> Any:
 
 
 def _parquet_records(file: IO[bytes]) -> Iterator[Record]:
-    rows = (row for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
-    return (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        rows = (row for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
+        yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+    except pa.ArrowException as error:
+        raise EOFError(summary(error)) from error
 
 
 def _encoding(head: bytes, path: Path, section: str) -> str:

@@ -60,8 +60,7 @@ def local_files(location: str) -> list[Path] | None:
         require(path.is_file(), f"{location} is a pipe or a device, and prompts are read more than once. Give a file.")
         return [path]
     if is_glob(location):
-        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207  (Path.glob refuses absolute patterns)
-        files = sorted(file for file in map(Path, matches) if file.is_file())
+        files = _matches(path)
         require(files, f"No file matches {location}.")
         return files
     could_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and extension(path) not in EXTENSIONS
@@ -69,6 +68,17 @@ def local_files(location: str) -> list[Path] | None:
         could_be_hub_id, f"{location} does not exist. Give a file, a folder, a glob, or a Hub data set as ORG/NAME."
     )
     return None
+
+
+def is_gone(location: str) -> bool:
+    """For a location that a run remembers, which is absolute unless it is on the Hub."""
+    path = Path(location)
+    return path.is_absolute() and not (path.exists() or (is_glob(location) and _matches(path)))
+
+
+def _matches(pattern: Path) -> list[Path]:
+    names = glob.glob(str(pattern), recursive=True)  # noqa: PTH207  (Path.glob refuses absolute patterns)
+    return sorted(file for file in map(Path, names) if file.is_file())
 
 
 def _source_records(source: Source, max_rows: int | None) -> Iterator[Record]:

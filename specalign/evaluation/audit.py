@@ -7,7 +7,7 @@ steps. So it shares no kernel, cache or sampler with the decoder.
 import inspect
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -63,27 +63,36 @@ def judge(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[
 
 
 def _scores(reference: Reference, answer: Answer, sampling: Sampling) -> Tensor:
-    """[answer tokens, vocabulary], from which transformers' `generate` would pick each token."""
-    (prompt, tokens), steps = answer, transformers.LogitsProcessorList()
-    if sampling.repetition_penalty != 1:
-        steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
-    if not sampling.is_greedy:
-        steps.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
-        steps += [transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
-        steps += [transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p else []
+    """[answer tokens, vocabulary]: the logits after the repetition penalty."""
+    prompt, tokens = answer
     logits, text = reference(prompt + tokens[:-1], len(tokens)).float().cpu(), torch.tensor([prompt + tokens])
-    return torch.cat([steps(text[:, : len(prompt) + index], row[None]) for index, row in enumerate(logits)])
+    if sampling.repetition_penalty == 1:
+        return logits
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+    return torch.cat([penalise(text[:, : len(prompt) + index], row[None]) for index, row in enumerate(logits)])
+
+
+def _warped(scores: Tensor, sampling: Sampling) -> Tensor:
+    """What transformers' `generate` would sample from. These steps do not read the text."""
+    steps = [transformers.TemperatureLogitsWarper(float(sampling.temperature))]
+    steps += [transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
+    steps += [transformers.TopPLogitsWarper(sampling.top_p)] if sampling.top_p else []
+    return transformers.LogitsProcessorList(steps)(None, scores)
+
+
+def _rounding(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each row, a few steps of the arithmetic's grid at the best logit's size, or room for the order of sums."""
+    return max(4 * torch.finfo(dtype).eps, 1e-4) * scores.amax(-1).abs().clamp(min=_SMALLEST_SCALE)
 
 
 def _greedy_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
     """Every token is checked, also those after a first difference."""
-    differences, sampling = [], replace(evidence.sampling, temperature=0.0)
+    differences = []
     for index, answer in enumerate(evidence.greedy):
-        scores, tokens = _scores(reference, answer, sampling), torch.tensor(answer[1])
+        scores, tokens = _scores(reference, answer, evidence.sampling), torch.tensor(answer[1])
         best = scores.max(-1)
         gaps = best.values - scores.gather(1, tokens[:, None])[:, 0]
-        # A few steps of the arithmetic's grid at the best logit's size, and room for the order of fp32 sums.
-        allowed = max(4 * torch.finfo(dtype).eps, 1e-4) * best.values.abs().clamp(min=_SMALLEST_SCALE)
+        allowed = _rounding(scores, dtype)
         if positions := (best.indices != tokens).nonzero()[:, 0].tolist():
             first = {"prompt": index, "position": positions[0], "logit_gap": float(gaps[positions[0]])}
             differences.append(first | {"largest_gap": float(gaps.max()), "is_near_tie": bool((gaps <= allowed).all())})
@@ -109,14 +118,16 @@ def _sampling_test(evidence: Evidence, reference: Reference, dtype: torch.dtype)
         return through - own * torch.rand(ranks.shape, generator=generator, dtype=own.dtype)
 
     for answer in evidence.sampled:
-        scores, order = _scores(reference, answer, evidence.sampling).double().sort(descending=True, stable=True)
-        probabilities, ranks = scores.softmax(-1), (order == torch.tensor(answer[1])[:, None]).nonzero()[:, 1:]
+        whole, tokens = _scores(reference, answer, evidence.sampling), torch.tensor(answer[1])[:, None]
+        scores, order = _warped(whole, evidence.sampling).double().sort(descending=True, stable=True)
+        probabilities, ranks = scores.softmax(-1), (order == tokens).nonzero()[:, 1:]
+        lowest_kept = whole.gather(1, order).masked_fill(scores.isneginf(), torch.inf).amin(-1)
+        num_excluded += int((whole.gather(1, tokens)[:, 0] < lowest_kept - _rounding(whole, dtype)).sum())
         cooled = (scores / _COOLING).softmax(-1).multinomial(_NUM_SIMULATIONS, replacement=True, generator=generator)
-        num_excluded += int(scores.gather(1, ranks).isneginf().sum())
         observed.append(uniforms(probabilities, ranks))
         simulated.append(uniforms(probabilities, cooled))
     p_value, num_tokens = float(_p_values(torch.cat(observed))), sum(map(len, observed))
-    # A few tokens that top-k or top-p exclude hardly move that test. Rounding at the cut lets only so many through.
+    # A few tokens that top-k or top-p exclude hardly move that test. Rounding seldom moves the cut past a token.
     num_forgiven = 1 + num_tokens * (0.02 if dtype.itemsize == 2 else 0.001)
     return {
         "passed": p_value > LEVEL and num_excluded <= num_forgiven,

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specalign.decoding.loop import Decoded
+from specalign.decoding.tally import Tally, tally
 from specalign.evaluation.metrics import Acceptance, bootstrap
 from specalign.files import digest
-from specalign.serving.meters import Tally
 
 _UNKNOWN: tuple[float | None, list[float] | None] = (None, None)
 DEFINITIONS = {
@@ -36,12 +36,6 @@ DEFINITIONS = {
 
 def _ratio_of_ratios(a: NDArray, b: NDArray, c: NDArray, d: NDArray) -> NDArray:
     return (a / b) / (c / d)
-
-
-def tally(decoded: Decoded) -> Tally:
-    offered, accepted = (sum(getattr(round_, key) for round_ in decoded.rounds) for key in ("offered", "accepted"))
-    seconds = decoded.prefill_seconds, decoded.decode_seconds
-    return Tally(decoded.token_ids, len(decoded.rounds), offered, accepted, *seconds)
 
 
 def _decoding(outputs: Sequence[Tally]) -> tuple[list[int], list[float]]:

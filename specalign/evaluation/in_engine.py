@@ -10,11 +10,12 @@ from tqdm import tqdm
 
 from specalign.decoding.connection import RowRefused
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.decoding.tally import Tally
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
 from specalign.evaluation.comparison import Workload
 from specalign.evaluation.figures import tallied_figures
-from specalign.serving.meters import Meter, Tally
+from specalign.serving.meters import Meter
 
 log = logging.getLogger(__name__)
 

@@ -6,26 +6,16 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from specalign.decoding.connection import Connection
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.server import completion_request
 from specalign.decoding.shapes import DraftShape
+from specalign.decoding.tally import Tally
 from specalign.errors import UserError, require
 
 _METRICS_DELAY_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Tally:
-    token_ids: list[int]
-    num_rounds: int  # passes of the target after the prefill
-    offered: int
-    accepted: int
-    prefill_seconds: float
-    decode_seconds: float
 
 
 def _uncached() -> dict[str, str]:

@@ -9,6 +9,7 @@ import traceback
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from tqdm import tqdm
 
@@ -55,6 +56,8 @@ def _explain(error: Exception) -> str:
 def _fail(message: str) -> None:
     """Hydra's submitit launcher would log nothing, exit with 0, and report only rank 0's result."""
     print(message, file=sys.stderr)
+    if HydraConfig.get().mode == RunMode.RUN:
+        sys.exit(1)  # outside a sweep, Hydra would only add a line of its own
     if os.environ.get("RANK", "0") == "0":
         raise JobFailed(message, os.getpid()) from None
     if "SUBMITIT_EXECUTOR" in os.environ:

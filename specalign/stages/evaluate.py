@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from specalign.data.prompts import Prompt, spread_over_categories
 from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
 from specalign.evaluation.advice import BEYOND_TRAINING, advise
@@ -23,11 +21,11 @@ from specalign.evaluation.page import render_page
 from specalign.evaluation.report import FORMAT_VERSION, recommend, render
 from specalign.evaluation.results import Result, is_of
 from specalign.files import digest, read_versioned, write_json, write_text
-from specalign.serving.engines import OWN, Route
-from specalign.stages.engine import how_to_serve, route
+from specalign.serving.engines import OWN
+from specalign.stages.engine import how_to_serve
+from specalign.stages.entrants import choose_entrants
 from specalign.stages.inspection import inspect_drafter
 from specalign.stages.run import Run
-from specalign.training.checkpoints import best_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +74,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
 
     if not drafters:
         log.info("The run has no trained drafter, so only what needs no training is measured.")
-    entrants, finalists = _entrants(run, drafters, untimed_because is None, trial)
+    entrants, finalists = choose_entrants(run, drafters, untimed_because is None, trial)
     workload = Workload(
         Path(settings.path).name if settings.path else "held-out",
         [prompt.token_ids for prompt in prompts],
@@ -134,9 +132,9 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
 def _most_promising(
     choice: Result | None, entrants: list[Entrant], results: list[Result]
 ) -> tuple[Entrant, DraftShape]:
-    """The recommended drafter or, without one, the most accepted."""
+    """The recommended drafter or, without one, the most accepted checkpoint; lookup only if there is none."""
     drafted = [result for result in results if result["method"] != "plain" and result["backend"] == OWN]
-    result = choice or max(drafted, key=lambda result: result["accepted_length"])
+    result = choice or max(drafted, key=lambda result: (result["step"] is not None, result["accepted_length"]))
     return next(entrant for entrant in entrants if is_of(result, vars(entrant))), DraftShape.parse(
         result["draft_shape"]
     )
@@ -177,59 +175,6 @@ def _write_report(run: Run, report: dict[str, Any]) -> None:
             log.info("The earlier report is kept as %s.", archived)
         write_json(run.report_file, report)
         write_text(run.page_file, render_page(report))
-
-
-def _entrants(
-    run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool, trial: EngineTrial | None
-) -> tuple[list[Entrant], list[Entrant]]:
-    """All that is measured, and the part of it that may be recommended: those try every shape, and are timed."""
-    replays, shapes = run.config.eval.replay, _shapes(run, drafters)
-    finalist, chains = partial(Entrant, is_replayed=replays and not is_timed), [s for s in shapes if not s.is_tree]
-    entrants, untrained = [finalist("lookup", "lookup", None, LookupProposer, chains)], {}
-    # Each engine's n-gram drafter follows another rule, so there ours is only a baseline.
-    finalists = list(entrants) if run.config.serve == OWN else []
-    if run.draft:
-        draft = StoredDrafter.open(run.draft.adapter or run.draft.folder)
-        entrants.append(finalist(draft.method, draft.method, 0, draft.load, chains))
-        untrained[run.draft.fingerprint] = entrants[-1]
-        finalists += entrants[-1:] if isinstance(route(run, draft), Route) else []
-    served = _served_checkpoint(drafters, trial) if trial else None
-    for checkpoints in drafters.values():
-        found = route(run, checkpoints[-1])
-        runnable = shapes if isinstance(found, Route) and found.drafts_trees else chains
-        for stored in checkpoints:
-            origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
-            identity = stored.name, stored.method, stored.step, stored.load
-            length = stored.manifest.get("longest_row")
-            beside_engine = [trial.shape] if trial and stored is served else []
-            if stored is best_checkpoint(checkpoints):
-                finalists.append(finalist(*identity, runnable + beside_engine, origin, trained_length=length))
-                entrants.append(finalists[-1])
-            else:
-                entrants.append(Entrant(*identity, chains[:1] + beside_engine, origin, replays, length))
-    return entrants, finalists
-
-
-def _shapes(run: Run, drafters: dict[str, list[StoredDrafter]]) -> list[DraftShape]:
-    """The first is the chain at which all checkpoints are compared."""
-    shapes = [DraftShape.chain(run.config.eval.chain_length), *map(DraftShape.parse, run.config.eval.shapes)]
-    if not drafters or not any(shape.is_tree for shape in shapes):
-        return shapes
-    routes = [route(run, checkpoints[-1]) for checkpoints in drafters.values()]
-    if not any(isinstance(found, Route) and found.drafts_trees for found in routes):
-        log.info("Only chains are measured: serve=%s runs no tree with these drafters.", run.config.serve)
-    elif run.target.tree_obstacle:
-        log.warning("Only chains are measured for this target: %s.", run.target.tree_obstacle)
-    else:
-        return shapes
-    return [shape for shape in shapes if not shape.is_tree]
-
-
-def _served_checkpoint(drafters: dict[str, list[StoredDrafter]], trial: EngineTrial) -> StoredDrafter:
-    export = trial.export
-    found = [stored for stored in drafters.get(export.name, ()) if export.manifest.items() >= stored.manifest.items()]
-    require(found, f"The checkpoint of {export.folder} is no longer in the run. Export again, and serve that.")
-    return found[0]
 
 
 def _corpus_prompts(run: Run, split: str, count: int | None) -> list[Prompt]:

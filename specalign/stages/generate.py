@@ -1,12 +1,10 @@
 """stage=generate: the target answers the prompts."""
 
-import glob
 import logging
 import shutil
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from specalign.data.corpus import FEATURES, FORMAT_VERSION, Corpus, write_corpus
@@ -19,9 +17,10 @@ from specalign.data.prompts import (
     stream_conversations,
 )
 from specalign.data.rows import Row
+from specalign.data.sources import is_gone
 from specalign.data.splits import TEST, TRAIN, assign_splits
 from specalign.errors import require
-from specalign.files import digest, free_bytes, is_glob, read_versioned, remove_leftovers, replace_folder, write_json
+from specalign.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
 from specalign.stages.answering import Caching, answer_locally, answer_remotely
 from specalign.stages.configuration import corpus_settings
 from specalign.stages.run import Run, describe_changes
@@ -32,11 +31,6 @@ log = logging.getLogger(__name__)
 _PROMPTS = "the prompts (data.path, data.max_rows)"
 _LOCATIONS = ("data.path", "data.mix")
 _PLAN = "plan.json"
-
-
-def _is_gone(location: str) -> bool:
-    path = Path(location)
-    return path.is_absolute() and not (path.exists() or (is_glob(location) and glob.glob(location, recursive=True)))  # noqa: PTH207
 
 
 def _kept_entry(prompt: Prompt, stop_ids: Collection[int]) -> Entry:
@@ -56,7 +50,7 @@ class Generate:
             f"{run.corpus_folder} holds files but no corpus manifest. Set corpus.path to a new or empty folder.",
         )
         self.recipe, self.ledger = self._recipe(), open_ledger(reading)
-        gone = [path for source in reading.sources if _is_gone(path := source.path)]
+        gone = [path for source in reading.sources if is_gone(path := source.path)]
         locations = {key: value for key, value in corpus_settings(run.config).items() if key in _LOCATIONS}
         if corpus and gone and all(corpus.manifest["settings"].get(key, []) == locations[key] for key in locations):
             log.warning("%s is gone, so the corpus is taken to be up to date with it.", gone[0])

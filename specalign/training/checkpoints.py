@@ -19,6 +19,7 @@ from specalign.drafters.base import DrafterModule
 from specalign.drafters.registry import Method
 from specalign.drafters.stored import CHECKSUMS, MANIFEST, RESUME, StoredDrafter, write_manifest
 from specalign.errors import UserError
+from specalign.evaluation.results import merit
 from specalign.files import (
     checksum,
     read_json,
@@ -111,8 +112,7 @@ def find_checkpoints(folder: Path, name: str | None = None) -> dict[str, list[St
 
 
 def best_checkpoint(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter:
-    """By accepted length on the validation rows; the later one wins a tie."""
-    return max(checkpoints, key=lambda stored: (stored.manifest["validation"]["accepted_length"], stored.step))
+    return max(checkpoints, key=lambda stored: merit(stored.manifest))
 
 
 def resume_point(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter | None:

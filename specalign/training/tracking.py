@@ -1,5 +1,6 @@
 """Logging to wandb. It never prompts, and its failures never stop a stage."""
 
+import functools
 import logging
 import netrc
 import os
@@ -29,6 +30,12 @@ def flatten(values: dict[str, Any], separator: str = ".") -> dict[str, Any]:
     return flat
 
 
+@functools.cache
+def _say_offline(run_dir: Path) -> None:
+    """Once, and not for each stage."""
+    log.info("wandb has no key, so it logs offline to %s.", run_dir / "wandb")
+
+
 class Tracker:
     """One wandb run for one stage; with `enabled` off it does nothing.
 
@@ -44,7 +51,7 @@ class Tracker:
         mode: Any = os.environ.get("WANDB_MODE", "online")
         if mode == "online" and not _has_key():
             mode = "offline"
-            log.info("wandb has no key, so it logs offline to %s.", run_dir / "wandb")
+            _say_offline(run_dir)
         if mode != "online":
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         with self._guarded():
