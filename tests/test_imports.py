@@ -195,6 +195,8 @@ def test_an_import_is_evaluated_converted_and_trained_on(zoo, tmp_path, command,
         command("stage=eagle", "train.max_steps=2", "eagle.vocab_size=150")
     with pytest.raises(UserError, match="was eagle, now import"):
         command(*importing, "name=eagle")
+    with pytest.raises(UserError, match="of another target"):
+        command(*importing, f"target.model={zoo.folder('qwen2')}")
     with pytest.raises(UserError, match="one of its checkpoints"):
         command("stage=eagle", f"train.warm_start={run}/checkpoints/eagle/step-2", "overwrite=true")
     with pytest.raises(UserError, match="this command trains medusa"):

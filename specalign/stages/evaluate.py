@@ -135,9 +135,8 @@ def _most_promising(
     """The recommended drafter or, without one, the most accepted checkpoint; lookup only if there is none."""
     drafted = [result for result in results if result["method"] != "plain" and result["backend"] == OWN]
     result = choice or max(drafted, key=lambda result: (result["step"] is not None, result["accepted_length"]))
-    return next(entrant for entrant in entrants if is_of(result, vars(entrant))), DraftShape.parse(
-        result["draft_shape"]
-    )
+    entrant = next(entrant for entrant in entrants if is_of(result, vars(entrant)))
+    return entrant, DraftShape.parse(result["draft_shape"])
 
 
 def _keep_unaudited(run: Run, measured: dict[str, Any]) -> None:

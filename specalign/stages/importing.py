@@ -28,6 +28,10 @@ def import_drafter(run: Run) -> None:
         get_method(stored.method).published,
         f"{settings.model} is not an EAGLE or Medusa drafter. If it is a language model, give it as draft.model.",
     )
+    require(
+        not (corpus := run.corpus) or corpus.manifest["target"]["fingerprint"] == run.source.fingerprint,
+        f"The corpus in {run.corpus_folder} is of another target than {run.source.name}. Use another run_dir.",
+    )
     folder = run.checkpoints_folder / name
     recipe = {"stage": "import", "the imported drafter (imported.model's weights or config)": stored.fingerprint}
     recipe["the target (target.model's weights or config)"] = run.source.fingerprint

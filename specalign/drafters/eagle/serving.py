@@ -17,6 +17,7 @@ from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
 
+_LLAMA_CPP_NOTE = "EAGLE-3 needs llama.cpp b9606 or later."
 _NOT_OF_THE_LAYER = (
     *NORMS,
     TAPS_KEY,
@@ -43,7 +44,7 @@ def routes(config: dict[str, Any], target: ModelSource) -> Routes:
             "vllm": Route("eagle3"),
             "sglang": _sglang_obstacle(config) or Route("EAGLE3", drafts_trees=True, flags=flags),
             "llamacpp": _llama_cpp_obstacle(config)
-            or gguf_route("draft-eagle3", config, target, "It needs b9606 or later.", "--target-model-dir TARGET "),
+            or gguf_route("draft-eagle3", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
         }
         return needing_inner_layers(found, family)
     # The same models of SGLang's keep their embedding and head to themselves.
