@@ -23,10 +23,10 @@ from specalign.data.encoding import Encoder
 from specalign.data.prompts import read_prompts, stream_conversations
 from specalign.data.settings import Reading
 from specalign.data.splits import TEST, TRAIN, VALIDATION
-from specalign.decoding.loop import through_first_stop
 from specalign.stages.configuration import build_config
 from specalign.stages.pipeline import run_pipeline
 from specalign.target.architecture import context_length
+from specalign.target.chat import through_first_stop
 from specalign.target.sizes import count_weights
 from specalign.target.source import ModelSource
 

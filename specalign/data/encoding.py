@@ -13,7 +13,7 @@ from typing import Any
 from specalign.data.messages import Message
 from specalign.errors import UserError, require
 from specalign.files import digest
-from specalign.target.chat import render_chat, tokenize_chat
+from specalign.target.chat import render_chat, through_first_stop, tokenize_chat
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _MAX_CHARACTERS_A_TOKEN = 256  # no tokenizer averages this, so a longer text need not be tokenised to be refused
@@ -121,7 +121,7 @@ class Encoder:
             ids = self.tokenizer(written, add_special_tokens=False)["input_ids"]
         if not self.tokenizer.chat_template:
             ids += sorted(self.stop_ids)[:1]
-        return next((ids[: index + 1] for index, token in enumerate(ids) if token in self.stop_ids), ids)
+        return through_first_stop(ids, self.stop_ids)
 
 
 def _tool_names(messages: list[Message], tools: list[Any] | None) -> list[str]:

@@ -22,7 +22,7 @@ class Record(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, name: str, section: str = "data", max_skipped: float = 1.0) -> None:
+    def __init__(self, name: str, section: str, max_skipped: float) -> None:
         self._name, self._section, self._max_skipped = name, section, max_skipped
         self.num_rows = 0
         # By reason, the places of the rows; a dict, so that a row with several turns counts once.

@@ -15,6 +15,7 @@ from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.errors import require
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.kernels.verify import VerifyInputs, choose_verifier, verify_reference
+from specalign.target.chat import through_first_stop
 from specalign.target.model import LAST, LanguageModel
 
 
@@ -128,7 +129,3 @@ class Decoder:
         if self.target.device.type == "cuda":
             torch.cuda.synchronize(self.target.device)
         return self.clock()
-
-
-def through_first_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
-    return next((tokens[: index + 1] for index, token in enumerate(tokens) if token in stop_ids), tokens)

@@ -6,10 +6,10 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from specalign.decoding.connection import Connection
-from specalign.decoding.loop import through_first_stop
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.settings import ServerSettings
 from specalign.errors import UserError, require
+from specalign.target.chat import through_first_stop
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)

@@ -154,7 +154,7 @@ def _recipe(manifest: dict[str, Any]) -> Iterator[str]:
         f" It started from {_code(start['model'])}." for key in ("draft", "start") if (start := manifest.get(key))
     ]
     yield (
-        f"Step {manifest['step']} of {manifest['num_steps']}, on answers that the target wrote, in rows of up to "
+        f"Step {manifest['step']} of {manifest['num_steps']}, on the run's corpus, in rows of up to "
         f"{manifest['longest_row']} tokens; acceptance may fall beyond that.{''.join(starts)} Software: {versions}."
     )
     yield _table(["Setting", "Value"], *([_code(key), _code(value)] for key, value in manifest["recipe"].items()))

@@ -79,10 +79,9 @@ class EngineTrial:
         drafting, *rest = (list(column) for column in zip(*answers.values(), strict=True))
         plain, export, is_greedy = rest[0] if rest else None, self.export, workload.sampling.is_greedy
         rows = [(("plain", "plain", None, NO_DRAFT), plain)] if plain else []
-        results = []
+        ours, results = [own[0]["per_prompt"][index]["answer"] for index in answers], []
         for identity, tallies in [*rows, ((export.name, export.method, export.step, self.shape), drafting)]:
             result = workload.label(*identity, self.drafting.engine) | tallied_figures(tallies, plain, is_greedy)
-            ours = [own[0]["per_prompt"][index]["answer"] for index in answers]
             same = [answer == counts["answer"] for answer, counts in zip(ours, result["per_prompt"], strict=True)]
             result["matches_specalign"] = sum(same) / len(same) if is_greedy else None
             results.append(result | {"replayed": False} | dict.fromkeys(_UNFILLED))

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from specalign.errors import require, require_choice
 from specalign.kernels.arena import Arena
 from specalign.kernels.native import NativeKernel, load_native
-from specalign.kernels.path import KernelPath
+from specalign.kernels.path import LINEAR_KERNELS, KernelPath
 
 _SLABS, _RUN = 4, 2  # as in c/linear.h
 
@@ -108,7 +108,7 @@ class LinearPath(KernelPath):
 
 
 def choose_linear_path(requested: str, device: torch.device, dtype: torch.dtype) -> LinearPath:
-    require_choice("target.linear_kernel", requested, ["auto", "native", "onednn", "stock"])
+    require_choice("target.linear_kernel", requested, LINEAR_KERNELS)
     reason = None
     for name in ("native", "onednn") if requested == "auto" else (requested,):
         obstacle = _obstacle(name, device, dtype)

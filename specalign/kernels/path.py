@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from specalign.errors import summary
 
+LINEAR_KERNELS = ("auto", "native", "onednn", "stock")
+
 
 @dataclass(frozen=True)
 class KernelPath:

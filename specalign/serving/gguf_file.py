@@ -1,6 +1,5 @@
 """A drafter as llama.cpp reads it. Other architectures and tokenizers are left to llama.cpp's own converter."""
 
-import json
 import logging
 import re
 from pathlib import Path
@@ -17,6 +16,7 @@ from specalign.target.source import ModelSource
 GGUF_PATH = "llamacpp/drafter.gguf"
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_TOKENIZER_OBSTACLES = {"sentencepiece": "a SentencePiece tokenizer", "other": "a tokenizer other than byte-level BPE"}
 _NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -44,12 +44,7 @@ def gguf_obstacle(config: dict[str, Any], target: ModelSource) -> str | None:
     scalings = ("default", "linear", "llama3") if architecture == "llama" else ("default",)
     if rope.get("rope_type") not in scalings or rope.get("partial_rotary_factor", 1) != 1:
         return f"{rope.get('rope_type')} RoPE"
-    folder = target.tokenizer_folder
-    if not (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists():
-        return "a SentencePiece tokenizer"
-    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    is_byte_level = tokenizer["model"].get("type") == "BPE" and "ByteLevel" in json.dumps(tokenizer["decoder"])
-    return None if is_byte_level else "a tokenizer other than byte-level BPE"
+    return _TOKENIZER_OBSTACLES.get(target.tokenizer_kind)
 
 
 def gguf_route(algorithm: str, config: dict[str, Any], target: ModelSource, note: str = "", options: str = "") -> Route:

@@ -1,6 +1,6 @@
-"""From chat messages to the token ids that the model reads."""
+"""From chat messages to the token ids that the model reads, and where its turn ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -45,3 +45,7 @@ def tokenize_chat(tokenizer: Any, text: str) -> list[int]:
 
 def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> list[int]:
     return tokenize_chat(tokenizer, render_chat(tokenizer, messages))
+
+
+def through_first_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+    return next((tokens[: index + 1] for index, token in enumerate(tokens) if token in stop_ids), tokens)

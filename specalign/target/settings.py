@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from specalign.errors import require, require_choice
+from specalign.kernels.path import LINEAR_KERNELS
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
-LINEAR_KERNELS = ("auto", "native", "onednn", "stock")
 LAYER_KERNELS = ("auto", "native", "compiled", "stock")
 
 

@@ -142,6 +142,16 @@ class ModelSource:
         return tokenizer
 
     @functools.cached_property
+    def tokenizer_kind(self) -> str:
+        """One of sentencepiece, byte-level and other. The file that tells is large, so it is read once."""
+        folder = self.tokenizer_folder
+        if not (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists():
+            return "sentencepiece"
+        layout = read_json(folder / "tokenizer.json")
+        is_byte_level = layout["model"].get("type") == "BPE" and "ByteLevel" in json.dumps(layout["decoder"])
+        return "byte-level" if is_byte_level else "other"
+
+    @functools.cached_property
     def generation_config(self) -> Any:
         folder = self._folder_with("generation_config.json")
         return GenerationConfig.from_pretrained(folder) if folder else GenerationConfig.from_model_config(self.config)

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
-
 from specalign.drafters.distill.settings import Settings
+from specalign.drafters.published import read_tensors
 from specalign.drafters.stored import ADAPTER
 from specalign.files import read_json
 from specalign.serving.engines import Route, Routes, sglang_context_flags
@@ -41,6 +40,5 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
     config, layouts = read_json(folder / "config.json"), {ADAPTER: "the PEFT adapter alone"}
     if gguf_obstacle(config, target):
         return layouts
-    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-    write_gguf(folder / GGUF_PATH, config, tensors, target)
+    write_gguf(folder / GGUF_PATH, config, read_tensors(folder), target)
     return layouts | {GGUF_PATH: "for llama.cpp"}
