@@ -34,6 +34,9 @@ target:
 draft:
   model: null
   revision: null
+  layers: null
+  num_layers: null
+  quantise: false
 
 imported:
   model: null
@@ -80,6 +83,7 @@ hydra:
         stage=distill    trains a small model as the draft    stage=distill draft.model=ORG/SMALL
         stage=medusa     trains heads on the target           stage=medusa medusa.num_heads=3
         stage=eagle      trains one layer on its features     stage=eagle name=eagle-long eagle.epochs=10
+        stage=dspark     trains a one-pass block drafter      stage=dspark dspark.block_size=7
         stage=import     reads a published drafter            stage=import imported.model=ORG/BIG-eagle3
         stage=evaluate   measures, audits and recommends      stage=evaluate eval.path=other.jsonl
         stage=export     writes drafters for serving          stage=export name=eagle

@@ -35,6 +35,7 @@ Work = Callable[[], list[float]]
 
 def open_run(run_dir: str, num_steps: int) -> tuple[Run, RowTable, Schedule]:
     settings = [f"run_dir={run_dir}", f"train.max_steps={num_steps}", "target.device=cpu", "train.precision=fp32"]
+    settings += ["distill.loss=kl", "train.loss_vocab_size=null"]  # the plain loop's loss
     run = Run(build_config(["stage=distill", *settings])[0])
     rows = Corpus(run.corpus_folder).rows(TRAIN)
     return run, rows, Schedule(run.config.train, run.config.method("distill"), len(rows), 0)
@@ -45,7 +46,9 @@ def with_specalign(run_dir: str, num_steps: int, is_cached: bool) -> Work:
     target, features = run.target, FeatureCache(run.corpus_folder / FEATURES if is_cached else None)
     torch.manual_seed(0)
     module = LoraDraft(schedule.method, run.draft, target)
-    trainer = Trainer(get_method("distill"), module, target, features, run.config.train)
+    trainer = Trainer(
+        get_method("distill"), module, target, features, run.config.train, torch.arange(target.vocab_size)
+    )
     return lambda: [metrics["loss"] for _, metrics in trainer.steps(rows, schedule)]
 
 

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from benchmarking import bandwidth, print_table, seconds
 
-from specalign.kernels.divergence import kl_reference
-from specalign.kernels.divergence_triton import kl_fused
+from specalign.kernels.divergence import Chunk, divergence_reference
+from specalign.kernels.divergence_triton import divergence_fused
+from specalign.kernels.loss import Loss
 from specalign.kernels.verify import VerifyInputs, verify_reference
 from specalign.kernels.verify_triton import verify_fused
 
@@ -41,13 +42,14 @@ def main() -> None:
     device = torch.device(args.device)
     student, teacher = (4 * torch.randn(2, args.rows, args.vocab, device=device)).bfloat16()
     chain, tree = list(range(-1, 5)), [(node - 1) // 2 for node in range(min(64, args.rows))]
-    loss = student, teacher, torch.ones(args.rows, device=device), teacher.argmax(-1)
+    chunk = Chunk.plain(student, teacher, torch.ones(args.rows, device=device), teacher.argmax(-1))
+    reference, fused = (partial(run, chunk, Loss(lk_mix=1)) for run in (divergence_reference, divergence_fused))
     cases: dict[str, Case] = {
         "verify a chain of 5, greedy": verifying(teacher, chain, 0.0, False),
         "verify a chain of 5, sampled": verifying(teacher, chain, 1.0, True),
         f"verify a tree of {len(tree) - 1}, greedy": verifying(teacher, tree, 0.0, False),
         f"verify a tree of {len(tree) - 1}, sampled": verifying(teacher, tree, 1.0, False),
-        f"KL of {args.rows} tokens": (partial(kl_reference, *loss), partial(kl_fused, *loss), 3 * student.nbytes),
+        f"the loss of {args.rows} tokens": (reference, fused, 3 * student.nbytes),
     }
     table, limit = [], bandwidth(device)
     for name, (*runs, num_bytes) in cases.items():

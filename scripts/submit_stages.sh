@@ -21,7 +21,7 @@ submit() { # a stage, and the jobs that must succeed first
 
 generate=$(submit generate "")
 trained=$generate
-for method in ${METHODS:-eagle medusa}; do
+for method in ${METHODS:-eagle dspark medusa}; do
     trained+=:$(submit "$method" "$generate")
 done
 evaluate=$(submit evaluate "$trained")

@@ -7,7 +7,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from specalign.kernels.divergence_triton import divergence_kernel
+from specalign.kernels.divergence_triton import CONSTANTS, divergence_kernel
+from specalign.kernels.loss import Loss
 from specalign.kernels.verify_triton import block_stats_kernel, residual_kernel, walk_kernel
 
 TYPES = {"inverse_temperature": "fp32"}
@@ -21,7 +22,8 @@ SIZES = [{"BLOCKS": 64, "NODES": 8}, {"BLOCKS": 1, "NODES": 1, "num_nodes": 1, "
 MODES = [(True, False, False), *((False, *flags) for flags in itertools.product([False, True], repeat=2))]
 
 TYPES |= dict.fromkeys(["student", "teacher", "gradient"], "*bf16")
-TYPES |= {"weights": "*fp32", "losses": "*fp32", "labels": "*i64", "ranks": "*i64"}
+TYPES |= dict.fromkeys(["offsets", "coverage", "weights", "losses", "overlaps"], "*fp32")
+TYPES |= dict.fromkeys(Loss._fields, "fp32") | {"labels": "*i64", "ranks": "*i64"}
 
 
 def build(kernel, values, **options):
@@ -38,5 +40,5 @@ for kernel in (block_stats_kernel, residual_kernel, walk_kernel):
             sizes = {"BLOCKS": 1, "NODES": 2, "num_blocks": 1}
         build(kernel, sizes | {"BLOCK": 2048, "GREEDY": greedy, "TRUNCATED": truncated, "RATIO_TEST": ratio_test})
     print(kernel.__name__)
-build(divergence_kernel, {"BLOCK": 4096, "NUM_BLOCKS": 32}, num_warps=16)
+build(divergence_kernel, CONSTANTS | {"BLOCK": 4096, "NUM_BLOCKS": 32}, num_warps=16)
 print(divergence_kernel.__name__)

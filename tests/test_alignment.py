@@ -12,10 +12,11 @@ from specalign.data.features import FeatureCache
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.base import LossContext
 from specalign.drafters.medusa.proposer import best_tree
+from specalign.drafters.scoring import LossContext
 from specalign.drafters.stored import StoredDrafter, write_manifest
 from specalign.evaluation.metrics import Acceptance
+from specalign.kernels.loss import Loss
 from specalign.target.model import FINAL
 
 DEPTH = 4
@@ -27,12 +28,13 @@ def training_logits(trainer, rows):
     seen = []
 
     class Recorder(LossContext):
-        def kl_to_target(self, batch, states, weights, head):
-            seen.extend([torch.stack([head.apply(rows, depth) for depth, rows in enumerate(states)]), head.token_ids])
-            return super().kl_to_target(batch, states, weights, head)
+        def score(self, batch, states, weights, head, **options):
+            logits = [head.apply(rows, depth, head.tensors) for depth, rows in enumerate(states)]
+            seen.extend([torch.stack(logits), head.token_ids])
+            return super().score(batch, states, weights, head, **options)
 
     batch = make_batch(rows, trainer.module.taps, trainer.target, FeatureCache())
-    trainer.method.objective(trainer.module.eval(), batch, Recorder(trainer.target, 64, DEPTH))
+    trainer.method.objective(trainer.module.eval(), batch, Recorder(trainer.target, Loss(kl=1), 64, DEPTH))
     return seen[0].expand(DEPTH, -1, -1), seen[1]
 
 
@@ -108,7 +110,6 @@ def test_features_and_teacher_logits_are_the_targets_own(zoo, family):
     torch.testing.assert_close([features[1], features[3]], list(expected.hidden_states[1:4:2]), **close)
     torch.testing.assert_close(target.logits(features[FINAL]), expected.logits, **close)
     torch.testing.assert_close(target.logits_for(subset)(features[FINAL]), expected.logits[..., subset], **close)
-    torch.testing.assert_close(target.logits(features[FINAL].requires_grad_()), expected.logits, **close)
 
 
 def test_logits_that_cannot_be_rebuilt_are_refused(zoo):
@@ -119,7 +120,7 @@ def test_logits_that_cannot_be_rebuilt_are_refused(zoo):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("drafter", ["eagle3", "eagle1"])
+@pytest.mark.parametrize("drafter", ["eagle3", "eagle1", "dspark", "dflash"])
 def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
     """Against a best-first search that scores every path with a fresh chain."""
     with torch.enable_grad():

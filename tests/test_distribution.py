@@ -29,6 +29,9 @@ CASES = [
     ("eagle3", "chain:2"),
     ("eagle3", "tree:4x2"),
     ("eagle1", "chain:2"),
+    ("dspark", "chain:2"),
+    ("dspark", "tree:4x2"),
+    ("dflash", "chain:2"),
     ("published", "chain:2"),
     ("lookup", "chain:2"),
 ]
@@ -53,7 +56,7 @@ class World:
             return StoredDrafter.open(folder).load(self.target)
         rows = tiny.answered(self.target, tiny.random_prompts(4, vocab=VOCAB), 8, FULL)
         # Barely trained, and with a token missing where the vocabulary can be reduced: a poor q tests the most.
-        options = {"vocab_size": 3} if drafter in ("eagle3", "medusa-own") else {}
+        options = {"vocab_size": 3} if drafter in ("eagle3", "medusa-own", "dspark") else {}
         _, folder = tiny.train(self.root, drafter, self.target, rows, self.draft, 2, method_options=options)
         return StoredDrafter.open(folder).load(self.target)
 

@@ -13,16 +13,17 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.rows import Row
-from specalign.drafters.eagle.config import choose_taps, rotary_frequencies
+from specalign.drafters.eagle.config import choose_taps
 from specalign.drafters.eagle.settings import Settings
+from specalign.drafters.layer_config import rotary_frequencies
 from specalign.drafters.stored import StoredDrafter
-from specalign.drafters.vocabulary import frequent_tokens
+from specalign.drafters.vocabulary import likeliest_tokens, rank_tokens
 
 
-def block(prefix, inputs):
-    shapes = {"q_proj": [128, inputs], "k_proj": [64, inputs], "v_proj": [64, inputs], "o_proj": [64, 128]}
+def block(prefix, inputs, keys=64, inner=96):
+    shapes = {"q_proj": [128, inputs], "k_proj": [keys, inputs], "v_proj": [keys, inputs], "o_proj": [64, 128]}
     shapes = {f"self_attn.{name}": shape for name, shape in shapes.items()}
-    shapes |= {"mlp.gate_proj": [96, 64], "mlp.up_proj": [96, 64], "mlp.down_proj": [64, 96]}
+    shapes |= {"mlp.gate_proj": [inner, 64], "mlp.up_proj": [inner, 64], "mlp.down_proj": [64, inner]}
     return {f"{prefix}.{name}.weight": shape for name, shape in (shapes | {"post_attention_layernorm": [64]}).items()}
 
 
@@ -31,7 +32,22 @@ def medusa_blocks(depth):
     return {f"blocks.{k}.layers.{j}.{kind}": kinds[kind] for k in range(4) for j in range(depth) for kind in kinds}
 
 
+def qwen3_blocks(depth, **sizes):
+    norms = {"input_layernorm": [64], "self_attn.q_norm": [32], "self_attn.k_norm": [32]}
+    shapes = {"fc.weight": [64, 192], "hidden_norm.weight": [64], "norm.weight": [64]}
+    for index in range(depth):
+        shapes |= block(f"layers.{index}", 64, **sizes) | {
+            f"layers.{index}.{name}.weight": norms[name] for name in norms
+        }
+    return shapes
+
+
 LAYOUTS = {
+    "dflash": qwen3_blocks(1, keys=128, inner=64),
+    "dspark": qwen3_blocks(2)
+    | {"lm_head.weight": [150, 64], "d2t": [150], "t2d": [260]}
+    | {"markov_head.markov_w1.weight": [260, 16], "markov_head.markov_w2.weight": [150, 16]}
+    | {"confidence_head.proj.weight": [1, 80], "confidence_head.proj.bias": [1]},
     "eagle3": block("midlayer", 128)
     | {"fc.weight": [64, 192], "lm_head.weight": [150, 64], "d2t": [150], "t2d": [260], "norm.weight": [64]}
     | {"midlayer.input_layernorm.weight": [64], "midlayer.hidden_norm.weight": [64]},
@@ -58,7 +74,7 @@ def test_eagle3_config_names_its_layers_for_each_engine(zoo):
     assert (config["draft_vocab_size"], config["head_dim"], config["max_position_embeddings"]) == (150, 32, 256)
 
 
-@pytest.mark.parametrize(("depth", "taps"), [(2, (1,)), (3, (1, 2)), (6, (1, 3, 5)), (7, (2, 3, 4)), (32, (2, 16, 29))])
+@pytest.mark.parametrize(("depth", "taps"), [(2, (1,)), (3, (1, 2)), (6, (1, 3, 5)), (7, (2, 5, 6)), (32, (2, 23, 31))])
 def test_taps_are_valid_at_any_depth(depth, taps):
     settings, config = Settings(**tiny.defaults("method/eagle.yaml")), AutoConfig.for_model("llama")
     config.num_hidden_layers = depth
@@ -70,7 +86,7 @@ def test_taps_are_valid_at_any_depth(depth, taps):
 
 def test_the_vocabulary_map_holds_offsets(zoo):
     row = Row(0, "train", "", [7, 7, 7, 9, 2, 5, 9, 5, 2, 4], [0, 0, 0] + [1] * 7, "length")
-    assert frequent_tokens([row.input_ids[3:]], 260, 3).tolist() == [2, 5, 9]
+    assert likeliest_tokens(rank_tokens([row.input_ids[3:]], 260), 3).tolist() == [2, 5, 9]
     module = tiny.make_trainer("eagle3", zoo.target("llama"), [row], method_options={"vocab_size": 3})[0].module
     assert module.d2t.tolist() == [2, 4, 7] and module.t2d.nonzero().flatten().tolist() == [2, 5, 9]
 
@@ -92,7 +108,7 @@ def edit_config(folder, **changes):
 def test_old_and_new_readers_rebuild_the_trained_rope(tmp_path, family, layout):
     target = tiny.load(edit_config(tiny.make_model(tmp_path / "target", family), **layout))
     trainer, folder = tiny.train(tmp_path, "eagle3", target, tiny.answered(target, [[4, 5]], 6), steps=1)
-    trained = trainer.module.midlayer.self_attn.frequencies
+    trained = trainer.module.rotary._frequencies.chunk(2)[1]
     if family == "llama":
         assert torch.equal(trained, target.model.model.rotary_emb.inv_freq)
     for unread in (["rope_parameters"], ["rope_theta", "rope_scaling"]):
@@ -180,7 +196,7 @@ def test_a_missing_tensor_is_an_error(zoo, tmp_path, drafter):
         StoredDrafter.open(folder).load(zoo.target("llama"))
 
 
-@pytest.mark.parametrize("drafter", ["medusa", "eagle3"])
+@pytest.mark.parametrize("drafter", ["medusa", "eagle3", "dspark"])
 def test_another_target_is_a_warning_or_an_error(zoo, tmp_path, drafter, caplog):
     stored = StoredDrafter.open(zoo.trained("llama", drafter)[1])
     stored.load(tiny.load(shutil.copytree(zoo.folder("llama"), tmp_path / "moved")))

@@ -64,6 +64,12 @@ def test_the_vocabulary_mask_may_be_left_out(zoo, tmp_path):
     assert torch.equal(logits(zoo, folder), logits(zoo, zoo.trained("llama", "eagle3")[1]))
 
 
+def test_deepspec_counts_layer_outputs(zoo, tmp_path):
+    config = EAGLE3 | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [0, 1, 2]}
+    folder = publish(tmp_path / "theirs", config, weights(zoo, "eagle3"))
+    assert torch.equal(logits(zoo, folder), logits(zoo, zoo.trained("llama", "eagle3")[1]))
+
+
 def test_a_config_without_layer_ids_gets_the_usual_three(tmp_path):
     target = tiny.load(tiny.make_model(tmp_path / "target", num_hidden_layers=8))
     _, ours = tiny.train(tmp_path, "eagle3", target, tiny.answered(target, [[4, 5]], 6), steps=1)
@@ -151,7 +157,7 @@ def test_a_pickle_that_would_run_code_is_refused(zoo, tmp_path):
         ({"hidden_size": 32}, {}, "trained for a target with"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, {}, "RoPE is not supported"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "only the target's final state"),
-        ({"speculators_model_type": "dflash"}, {}, "of the kind dflash"),
+        ({"speculators_model_type": "peagle"}, {}, "of the kind peagle"),
         ({}, {"d2t": torch.zeros(150, dtype=torch.long)}, "vocabulary map"),
         ({}, {"mask_hidden": torch.ones(3)}, "extra or misshapen tensors: mask_hidden"),
     ],
@@ -190,7 +196,7 @@ def test_an_import_is_evaluated_converted_and_trained_on(zoo, tmp_path, command,
     command(*training)
     trained, start = (load_file(path / "model.safetensors") for path in (run / "checkpoints/eagle/step-2", export))
     frozen = {name for name in start if torch.equal(trained[name], start[name])}
-    assert frozen == {"d2t", "t2d", "embed_tokens.weight"}
+    assert frozen == {"d2t", "t2d", "embed_tokens.weight", "lm_head.weight"}
     with pytest.raises(UserError, match=r"the start .*: changed"):
         command("stage=eagle", "train.max_steps=2", "eagle.vocab_size=150")
     with pytest.raises(UserError, match="was eagle, now import"):
@@ -213,6 +219,7 @@ def test_a_warm_start_on_other_data_begins_where_the_checkpoint_ended(zoo, tmp_p
     (earlier, folder), target = zoo.trained(family, drafter), zoo.target(family)
     others = tiny.answered(target, tiny.random_prompts(3, seed=5))
     shapes = {"distill": {"rank": 2}, "medusa": {"num_heads": 1, "vocab_size": 9}, "eagle": {"vocab_size": 9}}
+    shapes["dspark"] = {"vocab_size": 9, "block_size": 2}
     options = {
         "method_options": shapes[earlier.method.name],
         "start": tiny.export(earlier, folder, tmp_path / "export"),

@@ -6,6 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from specalign import UserError
+from specalign.kernels.int8 import rounded
 from specalign.kernels.linear import LinearPath, OneDnnLinear, PanelLinear, choose_linear_path
 from specalign.kernels.native import load_native
 
@@ -13,13 +14,19 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("kernel", [*RUNNABLE, "onednn"])
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("stored", [torch.int8, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("width", "depth"), [(1, 1), (17, 3), (33, 65), (96, 40), (20, 15), (50, 9001)])
 def test_packed_layers_equal_the_reference(kernel, stored, width, depth):
     torch.manual_seed(0)
-    weight, bias = torch.randn(width, depth).to(stored).float(), torch.randn(width)
-    layer = OneDnnLinear(weight, bias) if kernel == "onednn" else PanelLinear(weight, bias, load_native(kernel))
-    assert torch.equal(layer.weight, weight)
+    weight, bias = torch.randn(width, depth), torch.randn(width)
+    weight, options = (
+        rounded(weight) if stored is torch.int8 else weight.to(stored).float(),
+        {"int8": stored is torch.int8},
+    )
+    layer = (
+        OneDnnLinear(weight, bias) if kernel == "onednn" else PanelLinear(weight, bias, load_native(kernel), **options)
+    )
+    assert torch.equal(layer.weight, weight) and getattr(layer, "dtype", stored) == stored
     for num_rows in [*range(15), 25, 131]:
         x = torch.randn(depth, num_rows, 1).permute(2, 1, 0)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
@@ -34,10 +41,11 @@ def test_a_row_does_not_depend_on_its_batch():
 
 @needs_x86
 def test_weights_are_narrowed_only_without_loss():
-    weight = torch.randn(8, 8).bfloat16().float()
-    assert PanelLinear(weight, None, load_native()).is_bf16
+    weight = rounded(torch.randn(8, 8))
+    assert PanelLinear(weight, None, load_native(), int8=True).dtype == torch.int8
+    assert PanelLinear(weight, None, load_native()).dtype == torch.bfloat16
     weight[5, 5] = 1 + 2**-20
-    assert not PanelLinear(weight, None, load_native()).is_bf16
+    assert PanelLinear(weight, None, load_native(), int8=True).dtype == torch.float32
 
 
 @needs_x86

@@ -98,16 +98,19 @@ def test_the_distilled_export_is_accepted_as_in_our_decoder(zoo, tmp_path, capsy
     assert re.search(r"llama\.cpp +0\.\d\d", capsys.readouterr().out)
 
 
-def test_the_eagle3_export_is_accepted_as_in_our_decoder(zoo, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "length", "first_build"), [("eagle3", 3, 9606), ("dspark", 4, 10467), ("dflash", 4, 10467)]
+)
+def test_a_feature_drafter_is_accepted_as_in_our_decoder(zoo, tmp_path, name, length, first_build):
     build = int(re.search(r"(?:build |version: )(\d+)(?![\d.])", runs.execute("llama-server", "--version"))[1])
-    if 0 < build < 9606:
-        pytest.skip("needs llama.cpp b9606 or later")
+    if 0 < build < first_build:
+        pytest.skip(f"needs llama.cpp b{first_build} or later")
     run, target = zoo.exported()
-    decoder = SpeculativeDecoder.from_pretrained(target, run / "export" / "eagle3", 3, device="cpu")
+    decoder = SpeculativeDecoder.from_pretrained(target, run / "export" / name, length, device="cpu")
     # Training rows, since a random target's other answers cannot be guessed.
     prompts = [row.prompt_ids for row in Corpus(run / "corpus").rows("train")]
-    with serving(target, tmp_path, runs.card_command(run / "export" / "eagle3", "llama.cpp")) as url:
-        theirs = [Meter(url, None, 60).answer(p, 16, Sampling(), (), 0, DraftShape.chain(3)) for p in prompts]
+    with serving(target, tmp_path, runs.card_command(run / "export" / name, "llama.cpp")) as url:
+        theirs = [Meter(url, None, 60).answer(p, 16, Sampling(), (), 0, DraftShape.chain(length)) for p in prompts]
     ours = [decoder.generate(prompt, 16) for prompt in prompts]
     num_rounds = sum((len(answer.token_ids) - 1) / answer.accepted_length for answer in ours)
     assert [answer.token_ids for answer in theirs] == [answer.token_ids for answer in ours]

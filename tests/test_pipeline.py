@@ -19,6 +19,7 @@ from specalign.training.tracking import Tracker
 
 SMALL = ["generate.max_new_tokens=12", "train.max_steps=4", "eval.max_new_tokens=8", "eval.max_rows=3"]
 SMALL += tiny.SHORT_AUDIT
+METHODS = ["distill", "medusa", "eagle", "dspark"]
 
 
 def specalign(*arguments, cwd):
@@ -63,7 +64,7 @@ def test_the_run_folder(finished):
     table = pq.read_table(part)
     assert table.column_names[:6] == ["row_id", "split", "category", "input_ids", "loss_mask", "finish_reason"]
     assert table["row_id"].to_pylist() == list(range(24))
-    for name in ("distill", "medusa", "eagle"):
+    for name in METHODS:
         assert sorted(path.name for path in (run / "checkpoints" / name).iterdir()) == ["step-2", "step-4"]
         assert any((run / "checkpoints" / name / "step-4").glob("*.safetensors"))
         assert (run / "export" / name / "model.safetensors").exists()
@@ -73,10 +74,10 @@ def test_the_run_folder(finished):
 def test_the_report(finished):
     data = report(finished[0])
     chains = {(r["method"], r["step"]): r for r in data["results"] if not r["draft_shape"].startswith("tree")}
-    trained = {(method, step) for method in ("distill", "medusa", "eagle") for step in (2, 4)}
+    trained = {(method, step) for method in METHODS for step in (2, 4)}
     assert set(chains) == {("plain", None), ("lookup", None), ("distill", 0)} | trained
     trees = [result for result in data["results"] if result["draft_shape"].startswith("tree")]
-    assert sorted(tree["method"] for tree in trees) == ["eagle", "medusa"]
+    assert sorted(tree["method"] for tree in trees) == ["dspark", "eagle", "medusa"]
     for result in data["results"]:
         assert result["matches_plain"] == 1 and (result["batch_size"], result["backend"]) == (1, "specalign")
         assert result["speedup"] == pytest.approx(
@@ -90,11 +91,12 @@ def test_the_report(finished):
             assert low - 1e-9 <= result[key] <= high + 1e-9 and key in data["definitions"]
     assert data["format_version"] == 1 and data["hardware"]["device"] and data["kernel_path"]["linear"]
     assert "accepted_length_gain_interval" in chains["distill", 4]
+    assert {key[0] for key, result in chains.items() if result["calibration_error_by_position"]} == {"dspark"}
     test_rows = {row.row_id for row in Corpus(finished[0] / "corpus").rows("test")}
     assert {prompt["row_id"] for prompt in data["prompts"]} == test_rows
 
 
-@pytest.mark.parametrize("name", ["distill", "medusa", "eagle"])
+@pytest.mark.parametrize("name", METHODS)
 def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
     run, folder = finished[0], finished[0] / "export" / name
     manifest = json.loads((folder / "specalign.json").read_text())
@@ -141,7 +143,7 @@ def test_a_variant_shares_the_run_and_the_old_report_is_kept(run):
         ("generate.max_new_tokens=13", "generate.max_new_tokens: was 12, now 13"),
         ("data.max_rows=10", "the prompts"),
         ("train.max_length=60", "train.max_length: was 2048, now 60"),
-        ("eagle.vocab_size=100", "eagle.vocab_size: was 32000, now 100"),
+        ("eagle.vocab_size=100", "eagle.vocab_size: was 16384, now 100"),
         ("distill.rank=4", "distill.rank: was 16, now 4"),
         ("seed=3", "seed: was 0, now 3"),
     ],
@@ -345,6 +347,7 @@ def test_the_process_exits_with_a_few_lines(tmp_path, mistake):
     assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) <= 5
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_each_job(run, tmp_path):
     sweep = ["-m", "stage=medusa", "medusa.num_heads=1,2", "name=m${medusa.num_heads}", "tracker=none"]
     result = specalign(*sweep, f"run_dir={run}", "train.max_steps=1", cwd=tmp_path)

@@ -33,7 +33,7 @@ def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
         "print(len([get_method(name) for name in method_names()]))"
     )
     result = run_without(["hydra", "omegaconf", "datasets", "wandb", "pyarrow", "gguf"], code)
-    assert result.stdout == "3\n", result.stderr
+    assert result.stdout == "4\n", result.stderr
 
 
 def test_help_needs_no_torch():

@@ -20,7 +20,8 @@ from specalign.data.corpus import Corpus
 from specalign.ranks import ALONE
 
 pytestmark = pytest.mark.slow
-NAMES = ["distill", "medusa", "eagle", "eagle1"]
+NAMES = ["distill", "medusa", "eagle", "eagle1", "dspark"]
+EXTRAS = ["train.loss_vocab_size=100", "distill.on_policy_fraction=0.2", "dspark.markov_rank=8"]
 SPLIT = ["train.batch_size=2", "train.accumulation_steps=3"]
 
 
@@ -33,7 +34,7 @@ def base(zoo, tmp_path_factory):
     tiny.edit_json(target / "generation_config.json", eos_token_id=list(range(2, 16)))
     models = [f"target.model={target}", f"draft.model={zoo.draft('llama')}", f"data.path={data}", "target.device=cpu"]
     small = ["generate.max_new_tokens=16", "generate.batch_size=5", "eval.max_new_tokens=8", "eval.selection_rows=1"]
-    return [*models, *small, "train.max_steps=6", "train.learning_rate=1e-3", "train.weight_decay=0.1"]
+    return [*models, *small, "train.max_steps=6", "train.learning_rate=1e-3", "train.weight_decay=0.1", *EXTRAS]
 
 
 def everything(run, *settings):
@@ -116,7 +117,7 @@ def test_checkpoints_load_without_deepspeed(zoo, base, tmp_path):
         "    print(SpeculativeDecoder.from_pretrained(sys.argv[1], folder).generate([5, 6, 7], 8).token_ids)"
     )
     printed = execute(sys.executable, "-c", code, zoo.folder("llama"), *tmp_path.glob("checkpoints/*/step-6"))
-    assert printed.count(str(tiny.reference_answer(zoo.reference("llama"), [5, 6, 7], 8))) == 3
+    assert printed.count(str(tiny.reference_answer(zoo.reference("llama"), [5, 6, 7], 8))) == 4
 
 
 def test_each_rank_holds_at_most_60_percent_of_a_sharded_target(zoo, tmp_path):

@@ -23,9 +23,10 @@ def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
     recording = Recording(target, prompts, 22, sampling, stops, 3, ALONE)
     recording.include(proposer.taps)
     live = [Decoder(target, proposer, shape).decode(prompt, 22, sampling, stops) for prompt in prompts]
-    assert recording.replay(proposer, shape) == [
-        replace(d, prefill_seconds=0, decode_seconds=0, round_seconds=()) for d in live
-    ]
+    untimed = {"prefill_seconds": 0, "decode_seconds": 0, "round_seconds": ()}
+    for replayed, decoded in zip(recording.replay(proposer, shape), live, strict=True):
+        close = [pytest.approx(confidences, abs=1e-4) for confidences in decoded.confidences]
+        assert replayed == replace(decoded, **untimed, confidences=close)
     return [round_ for decoded in live for round_ in decoded.rounds]
 
 

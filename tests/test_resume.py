@@ -59,6 +59,7 @@ def test_an_interrupted_run_equals_an_unbroken_one(base, tmp_path, method, caplo
     assert_same(tmp_path / "b", tmp_path / "a")
 
 
+@pytest.mark.slow
 def test_wandb_continues_one_run_with_every_step_once(base, tmp_path):
     settings = [f"run_dir={tmp_path}", *base, "methods=[medusa]", "tracker=wandb", "track_exports=true"]
     stop_at(4, *settings)
@@ -102,6 +103,7 @@ def test_a_tracker_that_breaks_midway_does_not_end_training(base, unbroken, tmp_
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["TERM", "USR1"])
+@pytest.mark.slow
 def test_a_signal_saves_and_stops_the_process(base, tmp_path, number):
     command = [sys.executable, "-m", "specalign", f"run_dir={tmp_path}", *base, "stage=medusa", "tracker=none"]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SLURM")}

@@ -43,6 +43,8 @@ def test_each_engine_that_needs_another_layout_has_a_folder(zoo):
         "distill": ["adapter", "llamacpp"],
         "eagle3": ["llamacpp", "speculators"],
         "eagle1": ["sglang"],
+        "dspark": ["llamacpp", "speculators"],
+        "dflash": ["llamacpp", "speculators"],
         "medusa": ["original"],
         "medusa-own": ["original", "vllm"],
     }
@@ -58,8 +60,10 @@ def test_each_engine_that_needs_another_layout_has_a_folder(zoo):
         ("serve=llamacpp eagle.layers=[1,3]", "exactly three"),
         ("serve=llamacpp target.model={qwen2}", "inner layers of a qwen2 target"),
         ("serve=vllm target.model={gpt2}", "inner layers of a gpt2 target"),
+        ("serve=llamacpp eagle.norm_output=true", "would ignore norm_output"),
+        ("serve=sglang dspark.vocab_size=100", "no reduced vocabulary"),
         ("serve=sglang eagle.layers=[2]", "would skip fc"),
-        ("serve=sglang eagle.variant=eagle1 target.model={gpt2}", "no EAGLE with a gpt2 target"),
+        ("serve=sglang stage=eagle eagle.variant=eagle1 target.model={gpt2}", "no EAGLE with a gpt2 target"),
         ("stage=export export.step=2", "names a checkpoint, and .* has none"),
         ("serve=sglang stage=medusa", "SGLang .* no medusa drafters"),
         ("serve=llamacpp methods=[eagle,medusa]", "no medusa drafters"),
@@ -77,14 +81,20 @@ def test_what_the_engine_would_not_run_is_refused_before_any_work(zoo, fresh, tm
     assert not (tmp_path / "run").exists()
 
 
+def test_eagle_31s_norms_come_with_a_warning_about_who_ignores_them(fresh, caplog):
+    tiny.command(*fresh, "stage=plan")
+    assert "ignore" not in caplog.text
+    tiny.command(*fresh, "stage=plan", "eagle.fc_norm=true", "eagle.norm_output=true")
+    assert "eagle in llama.cpp: it would ignore fc_norm and norm_output" in caplog.text and "vLLM" not in caplog.text
+
+
 def test_a_run_for_vllm_takes_medusa_only_by_name_and_drafts_chains(fresh, tmp_path, caplog, capsys):
     tiny.command(*fresh, "serve=vllm")
     report, output = runs.report(tmp_path / "run"), capsys.readouterr().out
-    assert [path.name for path in (tmp_path / "run" / "export").iterdir()] == [
-        "eagle"
-    ] and "0.33 removed" in caplog.text
-    assert {result["draft_shape"] for result in report["results"]} == {"none", "chain:3"}
-    assert (report["recommendation"]["name"], report["recommendation"]["backend"]) == ("eagle", "specalign")
+    assert sorted(path.name for path in (tmp_path / "run" / "export").iterdir()) == ["dspark", "eagle"]
+    shapes = {("plain", "none"), ("lookup", "chain:3"), ("eagle", "chain:3"), ("dspark", "chain:4")}
+    assert {(result["name"], result["draft_shape"]) for result in report["results"]} == shapes
+    assert report["recommendation"]["backend"] == "specalign" and "0.33 removed" in caplog.text
     assert "not vLLM's" in output and "times plain speed in specalign's decoder" in output
     tiny.command(*fresh, "stage=medusa")
     tiny.command(*fresh, "stage=export", "serve=specalign")
@@ -98,7 +108,7 @@ def test_sglang_gets_trees_and_its_cards_the_fastest_shape_that_each_engine_runs
     tiny.command(f"run_dir={run}", "stage=evaluate", "serve=sglang", "eval.shapes=['chain:2','tree:5x2']", *SMALL)
     report = runs.report(run)
     assert {r["name"] for r in report["results"] if r["draft_shape"] == "tree:5x2"} == {"eagle3", "eagle1"}
-    assert {r["name"] for r in report["validation_results"]} == {"plain", "distill", "eagle3", "eagle1"}
+    assert {r["name"] for r in report["validation_results"]} == {"plain", "distill", "eagle3", "eagle1", "dflash"}
     with pytest.raises(UserError, match="serve=specalign"):
         tiny.command(f"run_dir={run}", "stage=export", "name=medusa")
 

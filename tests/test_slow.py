@@ -35,6 +35,7 @@ def smollm(tmp_path_factory):
     tiny.command(*small, "stage=medusa", "train.max_steps=12")
     tiny.command(*small, "stage=eagle", "train.max_steps=20")
     tiny.command(*small, "stage=eagle", "train.max_steps=20", "name=eagle1", "eagle.variant=eagle1")
+    tiny.command(*small, "stage=dspark", "train.max_steps=20")
     tiny.command(*small, "stage=export")
     chat = [{"role": "user", "content": "Repeat this twice: the quick brown fox jumps over the lazy dog."}]
     new = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
@@ -46,7 +47,7 @@ def smollm(tmp_path_factory):
 @pytest.mark.parametrize(
     ("drafter", "shape"),
     [(None, None), ("lookup", 3), ("distill", 3)]
-    + [(name, shape) for name in ("medusa", "eagle", "eagle1") for shape in (3, "tree:10x3")],
+    + [(name, shape) for name in ("medusa", "eagle", "eagle1", "dspark") for shape in (3, "tree:10x3")],
 )
 def test_smollm2_output_equals_transformers(smollm, drafter, shape):
     run, cases = smollm
@@ -71,8 +72,8 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
     small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]
     python("-m", "specalign", "run_dir=run", *models, *small, cwd=tmp_path, path=site)
     results = json.loads((tmp_path / "run" / "report.json").read_text())["results"]
-    assert {result["method"] for result in results} == {"plain", "lookup", "distill", "medusa", "eagle"}
-    assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 3
+    assert {result["method"] for result in results} == {"plain", "lookup", "distill", "medusa", "eagle", "dspark"}
+    assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 4
 
 
 def test_the_oldest_supported_transformers(tmp_path, monkeypatch):

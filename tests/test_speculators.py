@@ -1,4 +1,4 @@
-"""EAGLE-3 against the vLLM project's own implementation, in both directions."""
+"""EAGLE-3, DSpark and DFlash against the vLLM project's own implementation, in both directions."""
 
 import json
 import os
@@ -17,18 +17,26 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="needs SPE
 DEPTH, ROWS = 4, (4, 5, 9, 17, 20)
 
 
+@torch.no_grad()
+def features_of(zoo, layout, key):
+    """From transformers, so that the layer ids are checked too."""
+    ids = torch.tensor([zoo.rows("llama")[0].input_ids])
+    states = zoo.reference("llama")(ids, output_hidden_states=True).hidden_states
+    return torch.cat([states[tap][0] for tap in json.loads((layout / "config.json").read_text())[key]], dim=-1)
+
+
+def run_peer(script, export, inputs, folder):
+    save_file(inputs, folder / "inputs.safetensors")
+    arguments = Path(__file__).with_name(script), export / "speculators", folder / "inputs.safetensors", folder
+    runs.execute(PYTHON, *arguments, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
+
+
 @pytest.fixture(scope="module")
 def peer(zoo, tmp_path_factory):
     folder, ids = tmp_path_factory.mktemp("speculators"), zoo.rows("llama")[0].input_ids
     export = tiny.export(*zoo.trained("llama", "eagle3"), folder / "export")
-    # The features come from transformers too, so that the layer ids are checked.
-    with torch.no_grad():
-        states = zoo.reference("llama")(torch.tensor([ids]), output_hidden_states=True).hidden_states
-    taps = json.loads((export / "speculators" / "config.json").read_text())["eagle_aux_hidden_state_layer_ids"]
-    features = torch.cat([states[tap][0, :-1] for tap in taps], dim=-1)
-    save_file({"features": features, "input_ids": torch.tensor(ids[1:])}, folder / "inputs.safetensors")
-    script, eager = Path(__file__).with_name("speculators_peer.py"), os.environ | {"TORCHDYNAMO_DISABLE": "1"}
-    runs.execute(PYTHON, script, export / "speculators", folder / "inputs.safetensors", folder, env=eager)
+    features = features_of(zoo, export / "speculators", "eagle_aux_hidden_state_layer_ids")
+    run_peer("speculators_peer.py", export, {"features": features[:-1], "input_ids": torch.tensor(ids[1:])}, folder)
     return folder
 
 
@@ -60,3 +68,24 @@ def test_its_drafters_import_and_match(zoo, peer, name):
     # At later depths its training keeps the first step's window, where engines and specalign move it along.
     print(largest := difference(zoo, peer, peer / name, name, 1 if name == "window" else DEPTH))
     assert largest < 1e-3
+
+
+@pytest.mark.parametrize("name", ["dspark", "dflash"])
+def test_block_drafters_match_in_both_directions(zoo, tmp_path, name):
+    target, ids, anchors = zoo.target("llama"), zoo.rows("llama")[0].input_ids, [row + 1 for row in ROWS]
+    export = tiny.export(*zoo.trained("llama", name), tmp_path / "export")
+    features = features_of(zoo, export / "speculators", "aux_hidden_state_layer_ids")
+    inputs = {"features": features, "input_ids": torch.tensor(ids), "anchors": torch.tensor(anchors)}
+    run_peer("speculators_block_peer.py", export, inputs, tmp_path)
+    assert not any(json.loads((tmp_path / "keys.json").read_text()).values())
+    for folder, file in ((export, "ours"), (tmp_path / "theirs", "theirs")):
+        proposer, theirs = StoredDrafter.open(folder).load(target), load_file(tmp_path / f"{file}.safetensors")
+        ours, token_ids = tiny.forced_logits(proposer, target, ids, anchors, DEPTH), proposer.module.token_ids
+        # DFlash's first slot drafts nothing.
+        ours, logits = ours[..., slice(None) if token_ids is None else token_ids], theirs["logits"][:, -DEPTH:]
+        print(largest := float((ours - logits).abs().max()))
+        assert largest < 1e-3 and logits.std() > 0.5
+        if name == "dspark":
+            proposer.module.config.pop("confidence_calibration", None)
+            confidences = [draft.confidences for draft in tiny.forced_drafts(proposer, target, ids, anchors, DEPTH)[0]]
+            torch.testing.assert_close(torch.stack(confidences), theirs["confidence"].sigmoid(), atol=1e-4, rtol=0)

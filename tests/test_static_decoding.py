@@ -21,7 +21,7 @@ from specalign.evaluation.timing import race
 from specalign.kernels.graphs import Graphs
 
 CASES = [(None, 3), ("lookup", 3), ("distill", 3), ("medusa", "tree:8x3")]
-CASES += [("eagle3", 3), ("eagle3", "tree:8x3"), ("eagle1", 3)]
+CASES += [("eagle3", 3), ("eagle3", "tree:8x3"), ("eagle1", 3), ("dspark", 3), ("dspark", "tree:8x3")]
 SAMPLED = Sampling(1.0, top_k=40, top_p=0.9, repetition_penalty=1.1)
 
 
@@ -149,7 +149,8 @@ def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
         with HostReads() as reads:
             rounds = decoder.decode(prompt, length, sampling, seed=0).rounds
         counts.append(reads.calls)
-    assert counts[1] - counts[0] == {"tolist": len(rounds)}
+    # Confidences are read once, after the last round.
+    assert counts[1] - counts[0] == {"tolist": len(rounds) + (drafter == "dspark")}
 
 
 @pytest.mark.gpu

@@ -47,6 +47,15 @@ def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_p
     assert not passes
 
 
+@pytest.mark.parametrize("loss", ["kl", "reverse_kl", "tv", "lk_log", "lk_mix", "ce"])
+@pytest.mark.parametrize("drafter", ["distill", "medusa", "eagle3", "dspark"])
+def test_every_loss_trains_every_method_on_a_sampled_vocabulary(zoo, rows, drafter, loss):
+    common = drafter, zoo.target("llama"), rows, zoo.draft("llama"), {"loss": loss}
+    trainer, schedule = tiny.make_trainer(*common, max_steps=5, loss_vocab_size=100)
+    before = trainer.validate(rows, 3)["loss"]
+    assert curve(trainer, schedule, rows)[0] != before > trainer.validate(rows, 3)["loss"]
+
+
 def test_the_feature_cache_survives_damage(tmp_path, caplog):
     for row_id in range(2):
         write_features(tmp_path, row_id, {FINAL: torch.ones(10, 100)})
@@ -100,7 +109,8 @@ def test_bf16_keeps_fp32_master_weights_that_all_move(zoo, rows, drafter, dtype)
     list(trainer.steps(rows, schedule))
     for name, old in before.items():
         new = trainer.module.get_parameter(name)
-        assert new.dtype == torch.float32 and (new != old).float().mean() > 0.9, name
+        # An embedding moves only in the rows of the tokens that it has read.
+        assert new.dtype == torch.float32 and (new != old).float().mean() > (0.1 if "markov_w1" in name else 0.9), name
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
@@ -126,7 +136,7 @@ def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, 
     common = drafter, zoo.target(family), rows, zoo.draft(family)
     trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3)
     expected, validation = curve(trainer, schedule, rows), trainer.validate(rows, 3)
-    monkeypatch.setattr("specalign.drafters.eagle.unrolled_attention.BLOCK_ROWS", 7)
+    monkeypatch.setattr("specalign.drafters.anchors.BLOCK_ANCHORS", 7)
     saving = {"packing": True, "max_length": 60, "gradient_checkpointing": True}
     trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3, **saving)
     assert 1 < len(trainer._batch(rows).lines) < len(rows)
@@ -161,6 +171,7 @@ class Sizes(TorchDispatchMode):
         return self.largest, sum(self.saved.values())
 
 
+@pytest.mark.slow
 def test_a_row_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
     sizes = {"hidden_size": 16, "head_dim": 8, "num_attention_heads": 2, "intermediate_size": 16}
     target = tiny.load(tiny.make_model(tmp_path, max_position_embeddings=8192, num_hidden_layers=2, **sizes))
@@ -170,7 +181,7 @@ def test_a_row_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
     assert largest < 8000**2 / 10 and saved < 8000**2
 
 
-@pytest.mark.parametrize("drafter", ["distill", "eagle3"])
+@pytest.mark.parametrize("drafter", ["distill", "eagle3", "dspark"])
 def test_gradient_checkpointing_keeps_less(zoo, rows, drafter):
     usual, recomputing = (make(zoo, drafter, rows, max_steps=1, gradient_checkpointing=on) for on in (False, True))
     assert Sizes().of(*recomputing, rows)[1] < 0.9 * Sizes().of(*usual, rows)[1]

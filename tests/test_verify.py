@@ -81,6 +81,7 @@ def test_greedy_ties_go_to_the_first_token(fused):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow
 def test_kernels_compile_for(fused, architecture, tmp_path):
     # The interpreter replaces the kernels at import, so compiling takes a process without it.
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

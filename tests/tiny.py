@@ -26,6 +26,7 @@ from specalign.drafters.base import Setup
 from specalign.drafters.portable import read_portable, write_portable
 from specalign.drafters.registry import get_method, settings_class
 from specalign.drafters.stored import StoredDrafter, write_manifest
+from specalign.drafters.vocabulary import rank_tokens
 from specalign.files import bundled
 from specalign.kernels import native
 from specalign.target.chat import encode_chat
@@ -67,12 +68,18 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2"]
+TARGETS_LAYER = {"mlp_width": 96, "grouped_attention": True}
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),
     "medusa": ("medusa", {"learning_rate": 2e-2}),
     "medusa-own": ("medusa", {"learning_rate": 1e-2, "own_projections": True, "num_layers": 2, "vocab_size": 150}),
-    "eagle3": ("eagle", {"learning_rate": 1e-2, "vocab_size": 150}),
-    "eagle1": ("eagle", {"learning_rate": 1e-2, "variant": "eagle1"}),
+    "eagle3": ("eagle", {"learning_rate": 1e-2, "vocab_size": 150} | TARGETS_LAYER),
+    "eagle1": ("eagle", {"learning_rate": 1e-2, "variant": "eagle1"} | TARGETS_LAYER),
+    "dspark": (
+        "dspark",
+        {"learning_rate": 1e-2, "num_layers": 2, "markov_rank": 16, "vocab_size": 150} | TARGETS_LAYER,
+    ),
+    "dflash": ("dspark", {"learning_rate": 1e-2, "variant": "dflash", "block_size": 5}),
 }
 
 
@@ -192,10 +199,11 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
         settings = replace(settings, **method.adopt(settings, start, target.source, source))
     method.prepare(settings, target.source, source)
     torch.manual_seed(0)
-    answers = [row.input_ids[len(row.prompt_ids) :] for row in rows]
-    setup = Setup(target, source, lambda: answers, lambda taps: make_batch(rows, taps, target, features), start)
+    ranking = rank_tokens([row.input_ids[len(row.prompt_ids) :] for row in rows], target.vocab_size)
+    setup = Setup(target, source, ranking, lambda taps: make_batch(rows, taps, target, features), start)
     module = method.build(settings, setup)
-    return Trainer(method, module, target, features, train_settings), Schedule(train_settings, settings, len(rows), 0)
+    trainer = Trainer(method, module, target, features, train_settings, ranking)
+    return trainer, Schedule(train_settings, settings, len(rows), 0)
 
 
 def train(folder, drafter, target, rows, draft=None, steps=30, **options):
@@ -238,18 +246,22 @@ class Forced(Sampler):
         return torch.tensor([next(self.truth)]), None
 
 
+def forced_logits(*arguments):
+    return forced_drafts(*arguments)[1]
+
+
 @torch.no_grad()
-def forced_logits(proposer, target, ids, anchors, depth):
-    """[anchors, depths, vocabulary], drafting along `ids` from each of these ascending positions."""
+def forced_drafts(proposer, target, ids, anchors, depth):
+    """The drafts along `ids` from each of these ascending positions, and their logits [anchors, depths, vocabulary]."""
     features = {tap: states[0] for tap, states in target(torch.tensor([ids]), taps=proposer.taps).features.items()}
     sampler, read = Forced(Sampling(), target.device), anchors[0] - 1
-    sampler.seen = []
+    sampler.seen, drafts = [], []
     proposer.start(ids[: read + 1], {tap: states[:read] for tap, states in features.items()}, sampler)
     for anchor in anchors:
         sampler.truth = iter(ids[anchor + 1 :])
         fresh, read = {tap: states[read:anchor] for tap, states in features.items()}, anchor
-        proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(depth))
-    return torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
+        drafts.append(proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(depth)))
+    return drafts, torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
 
 
 def conversations(path, max_rows=None, **options):

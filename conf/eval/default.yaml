@@ -14,7 +14,7 @@ top_p: null
 chain_length: 3
 shapes: ["tree:7x3"]
 selection_rows: 8
-max_loaded: 8
+max_loaded: 10
 timed: true
 replay: false
 audit_prompts: 8

@@ -23,6 +23,8 @@ medusa:
   learning_rate: 3.0e-4
 eagle:
   learning_rate: 1.0e-4
+dspark:
+  learning_rate: 1.5e-4
 eval:
   timed: false
   max_loaded: 4

@@ -16,6 +16,9 @@ eagle:
   epochs: 3
   vocab_size: 8192
   unroll_steps: 3
+dspark:
+  epochs: 2
+  block_size: 3
 eval:
   max_rows: 16
   max_new_tokens: 32

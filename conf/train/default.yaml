@@ -10,6 +10,7 @@ weight_decay: 0.0
 max_grad_norm: 1.0
 precision: auto
 loss_chunk_size: 256
+loss_vocab_size: 2048
 save_every: null
 num_checkpoints: 2
 save_minutes: 15

@@ -33,29 +33,31 @@ class Batch:
         return self.label_columns if self.positions is None else self.positions[self.label_lines, self.label_columns]
 
     @property
+    def rows(self) -> list[Row]:
+        return [row for line in self.lines for row in line]
+
+    @property
     def labels_per_row(self) -> list[int]:
-        return [sum(row.loss_mask) for line in self.lines for row in line]
+        return [sum(row.loss_mask) for row in self.rows]
 
     def at_labels(self, states: Tensor, back: int = 0) -> Tensor:
         """states [lines, columns, width] -> [labels, width], read `back` positions before each label."""
-        return states[self.before_labels(back)]
-
-    def before_labels(self, back: int) -> tuple[Tensor, Tensor]:
-        return self.label_lines, self.label_columns - self.label_positions.clamp(max=back)
+        return states[self.label_lines, self.label_columns - self.label_positions.clamp(max=back)]
 
     def depth_weights(self, weights: Sequence[float]) -> Tensor:
-        """[depths, labels], for a drafter whose guess at depth k (from 0) starts k + 1 positions before the label."""
-        return torch.stack([(self.label_positions > depth) * weight for depth, weight in enumerate(weights)])
+        """[depths, labels]. An answer's first token comes from the prefill, so depth k (from 0) skips k + 1 labels."""
+        places = torch.cat([torch.arange(count) for count in self.labels_per_row]).to(self.labels.device)
+        return torch.stack([(places > depth) * float(weight) for depth, weight in enumerate(weights)])
 
     def uniforms(self, width: int, seed: int) -> Tensor:
-        """Random [lines, columns, width]. A row's numbers do not depend on its batch, or on the rank that has it."""
+        """Random [tokens, width], row after row. A row's do not depend on its batch, or on the rank that has it."""
         generator = torch.Generator(self.input_ids.device)
 
         def draw(row: Row) -> Tensor:
             generator.manual_seed(derive_seed(seed, row.row_id))
             return torch.rand((len(row.input_ids) - 1, width), generator=generator, device=generator.device)
 
-        return _laid_out(self.lines, draw)
+        return torch.cat([draw(row) for row in self.rows])
 
 
 def _laid_out(lines: Sequence[Sequence[Row]], values: Callable[[Row], Tensor]) -> Tensor:

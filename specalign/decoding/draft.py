@@ -21,6 +21,7 @@ class Draft:
     parents: Tensor  # [nodes]; -1 for the root, and a parent comes before its children
     ancestry: Tensor | None = None  # [nodes, nodes]: each node's ancestors and itself. None for a chain.
     logits: Tensor | None = None  # [nodes - 1, vocabulary]: what a sampled chain was drawn from
+    confidences: Tensor | None = None  # [nodes - 1]: each token's chance, once those before it in a chain are accepted
 
     @classmethod
     def chain(cls, tokens: Tensor, logits: Tensor | None = None) -> "Draft":

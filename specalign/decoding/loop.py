@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,14 @@ class Decoded:
     prefill_seconds: float
     decode_seconds: float
     round_seconds: Sequence[float] = ()
+    confidences: Sequence[list[float]] = ()  # each round's `Draft.confidences`, or none
+
+
+def as_lists(confidences: Sequence[Tensor | None]) -> list[list[float]]:
+    """With one read from the device."""
+    given = [chances for chances in confidences if chances is not None]
+    values = iter(torch.cat(given).tolist() if given else ())
+    return [[] if chances is None else list(islice(values, len(chances))) for chances in confidences]
 
 
 class Decoder:
@@ -73,6 +81,7 @@ class Decoder:
         end = min(len(prompt) + max_new_tokens, target.context_length)
         taps = proposer.taps if proposer else ()
         sampler, cache, rounds = Sampler(sampling, target.device, seed), self._cache, []
+        confidences = []
 
         started = self.now()
         cache.clear()
@@ -98,11 +107,12 @@ class Decoder:
             emitted = through_first_stop(emitted, stop_ids)
             sequence += emitted
             rounds.append(Round(offered, min(len(path) - 1, len(emitted)), len(emitted)))
+            confidences.append(draft.confidences)
             ends.append(self.clock())
 
         reason = "stop" if sequence[-1] in stop_ids else "length"
         seconds = ends[0] - started, self.now() - ends[0], [end - start for start, end in pairwise(ends)]
-        return Decoded(sequence[len(prompt) :], reason, rounds, *seconds)
+        return Decoded(sequence[len(prompt) :], reason, rounds, *seconds, as_lists(confidences))
 
     def _verify(
         self, logits: Tensor, draft: Draft, sequence: list[int], sampler: Sampler

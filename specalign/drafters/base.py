@@ -3,20 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from specalign.data.batches import Batch
-from specalign.kernels.vocabulary_loss import Projection, chunked_kl
-from specalign.target.model import FINAL, LanguageModel
+from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource
 
 
 class DrafterModule(nn.Module):
     """A drafter's weights while it trains. Those that need a gradient are fp32."""
 
+    settings: Any  # its method's, which `build` sets
     taps: tuple[int, ...] = ()
     max_length: int = 1 << 30
     may_be_zero: tuple[str, ...] = ()  # prefixes of the weights that start at zero, and work so
@@ -32,8 +31,8 @@ class DrafterModule(nn.Module):
     def require_packing(self) -> None:
         """Raises `UserError` if rows that share a line would see each other."""
 
-    def calibrate(self, ranks: Tensor) -> None:
-        """Hears, before each checkpoint, the validation ranks [depths, labels] of `Outcome`."""
+    def calibrate(self, evidence: Tensor) -> None:
+        """Hears, before each checkpoint, the `Outcome.evidence` of all validation rows."""
 
 
 @dataclass(frozen=True)
@@ -54,27 +53,9 @@ class Footprint:
 class Setup:
     target: LanguageModel
     draft: ModelSource | None
-    answer_tokens: Callable[[], Iterable[ArrayLike]]  # what the target wrote in the training rows, in pieces
+    ranking: Tensor  # every token id, the likeliest in the training rows first
     sample: Callable[[Sequence[int]], Batch]  # a few training rows, with the features at these taps
     start: Path | None = None  # a checkpoint or export to continue from, which `adopt` has checked
-
-
-@dataclass(frozen=True)
-class LossContext:
-    target: LanguageModel
-    chunk_size: int
-    min_depth: int = 1  # ranks are wanted this deep, if the drafter reaches that far
-    seed: int = 0  # differs from step to step; for `Batch.uniforms`
-
-    def kl_to_target(self, batch: Batch, states: Tensor, weights: Tensor, head: Projection) -> tuple[Tensor, Tensor]:
-        final, logits = batch.at_labels(batch.features[FINAL]), self.target.logits_for(head.token_ids)
-
-        def teacher(rows: slice) -> Tensor:
-            # Autocast is for the student; the teacher keeps the target's own precision.
-            with torch.autocast(final.device.type, enabled=False):
-                return logits(final[rows])
-
-        return chunked_kl(states, weights, batch.labels, head, teacher, self.chunk_size)
 
 
 @dataclass(frozen=True)
@@ -82,3 +63,4 @@ class Outcome:
     loss: Tensor  # summed over the labels; the loop divides, so accumulation equals a larger batch
     ranks: Tensor  # [depths, labels]: where the draft at each depth ranks the token that the target wrote, from 0
     terms: dict[str, Tensor] = field(default_factory=dict)  # further sums to log
+    evidence: Tensor | None = None  # [..., labels], for `DrafterModule.calibrate`

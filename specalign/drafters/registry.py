@@ -25,8 +25,9 @@ from specalign.errors import require_choice
 if TYPE_CHECKING:
     from specalign.data.batches import Batch
     from specalign.decoding.draft import Proposer
-    from specalign.drafters.base import DrafterModule, Footprint, LossContext, Outcome, Setup
+    from specalign.drafters.base import DrafterModule, Footprint, Outcome, Setup
     from specalign.drafters.portable import Weights
+    from specalign.drafters.scoring import LossContext
     from specalign.serving.engines import Routes
     from specalign.target.model import LanguageModel
     from specalign.target.source import ModelSource

@@ -3,15 +3,37 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from specalign.errors import require_positive
+from specalign.errors import require_choice, require_positive
+from specalign.kernels.loss import Loss
 
 
 @dataclass
 class MethodSettings:
     learning_rate: float
     epochs: int
+    loss: str
 
     needs_draft_model: ClassVar[bool] = False
 
     def check(self, section: str) -> None:
         require_positive(section, self, "learning_rate", "epochs")
+        Loss.parse(self.loss, f"{section}.loss")
+
+
+@dataclass
+class FeatureSettings(MethodSettings):
+    """Those of a drafter that runs decoder layers over the target's features."""
+
+    layers: list[int] | None
+    vocab_size: int | None
+    mlp_width: int | None
+    grouped_attention: bool
+    init: str
+    decay: float
+    rope: str
+
+    def check(self, section: str) -> None:
+        super().check(section)
+        require_choice(f"{section}.init", self.init, ["fitted", "random"])
+        require_choice(f"{section}.rope", self.rope, ["target", "plain"])
+        require_positive(section, self, "vocab_size", "mlp_width", "decay")

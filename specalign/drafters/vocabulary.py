@@ -10,17 +10,27 @@ from torch import Tensor
 from specalign.target.model import LanguageModel
 
 
-def frequent_tokens(answers: Iterable[ArrayLike], vocab_size: int, size: int | None) -> Tensor | None:
-    """The `size` ids that the target wrote most often, ascending; None if that is all of them.
+def rank_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
+    """Every id, those that the target wrote most often first.
 
     Ties go to the lower id. A small corpus leaves most ids unseen, and BPE numbers common tokens first.
     """
-    if size is None or size >= vocab_size:
-        return None
     counts = torch.zeros(vocab_size, dtype=torch.long)
     for tokens in answers:
         counts += torch.from_numpy(np.bincount(tokens, minlength=vocab_size))
-    return counts.argsort(descending=True, stable=True)[:size].sort().values
+    return counts.argsort(descending=True, stable=True)
+
+
+def likeliest_tokens(ranking: Tensor, size: int | None) -> Tensor | None:
+    """Ascending; None if that is all of them."""
+    return None if size is None or size >= len(ranking) else ranking[:size].sort().values
+
+
+def widened(logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> Tensor:
+    """logits [rows, draft vocabulary] over the target's."""
+    if token_ids is None:
+        return logits
+    return logits.new_full((len(logits), vocab_size), -torch.inf).index_copy_(1, token_ids, logits)
 
 
 def are_distinct_ids(token_ids: Tensor, vocab_size: int) -> bool:

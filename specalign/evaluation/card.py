@@ -41,7 +41,7 @@ def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[s
 def recommended_shape(export: StoredDrafter, route: Route) -> DraftShape:
     fastest = export.manifest["draft_shape"]
     shape = fastest if fastest and route.drafts_trees else export.manifest["draft_length"]
-    return DraftShape.parse(shape).at_most(route.max_depth)
+    return route.fit(DraftShape.parse(shape))
 
 
 def render_card(export: StoredDrafter, target: ModelSource, place: str, repository: str | None = None) -> str:
@@ -124,6 +124,9 @@ def _commands(export: StoredDrafter, target: ModelSource, place: str) -> Iterato
             yield f"Not supported: {route}."
             continue
         yield route.note
+        yield "The command asks for the whole block, since the drafter was trained on no shorter one." * bool(
+            route.block
+        )
         yield _block(engine_command(key, target, place, route, recommended_shape(export, route)))
         watch = f"Watch the {engine.watch}. A drafter that stops being accepted only slows the server down."
         yield "\n".join(f"- {line}" for line in (*engine.advice, watch, engine.checked))

@@ -108,7 +108,7 @@ def compare(
             result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
         if not measurement.shape.is_tree:
             by_position[entrant] = result["acceptance_by_position"]
-        result["chain_acceptance_by_position"] = by_position[entrant]
+        result["chain_acceptance_by_position"] = by_position.get(entrant)
         if entrant.untrained in chains and outputs is chains[entrant]:
             result |= gain(outputs, chains[entrant.untrained])
         results.append(result)

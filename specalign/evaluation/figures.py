@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from specalign.decoding.loop import Decoded
 from specalign.decoding.tally import Tally, tally
-from specalign.evaluation.metrics import Acceptance, bootstrap
+from specalign.evaluation.calibration import calibration_errors
+from specalign.evaluation.metrics import Acceptance, bootstrap, is_looping
 from specalign.files import digest
 
 _UNKNOWN: tuple[float | None, list[float] | None] = (None, None)
@@ -18,6 +19,10 @@ DEFINITIONS = {
     "acceptance_by_position": "of the rounds that offered position k, the share that accepted it (cumulative)",
     "conditional_acceptance_by_position": "the same, among the rounds that also accepted every earlier position",
     "chain_acceptance_by_position": "acceptance_by_position of this checkpoint drafting a chain",
+    "calibration_error_by_position": "a chain with confidences only: the mean gap, in ten bins, between the foretold "
+    "and the observed share of drafts accepted through position k",
+    "looping_share": "the share of answers in which over a quarter of the runs of 8 tokens repeat an earlier one",
+    "accepted_length_without_loops": "accepted_length over the other answers",
     "tokens_per_second": "measured, prefill and its one token excluded",
     "speedup": "tokens_per_second over plain decoding's: same kernels, same prompts, taking turns in one run",
     "end_to_end_speedup": "the same with the prefill included, the drafter's too",
@@ -60,6 +65,7 @@ def figures(outputs: Sequence[Decoded], plain: Sequence[Decoded], is_greedy: boo
     return tallied_figures(tallies, tallies if outputs is plain else list(map(tally, plain)), is_greedy) | {
         "acceptance_by_position": acceptance.by_position,
         "conditional_acceptance_by_position": acceptance.conditional_by_position,
+        "calibration_error_by_position": calibration_errors(outputs),
     }
 
 
@@ -68,6 +74,8 @@ def tallied_figures(outputs: Sequence[Tally], plain: Sequence[Tally] | None, is_
     accepted, offered = [output.accepted for output in outputs], [output.offered for output in outputs]
     length, length_interval = bootstrap(np.divide, *_passes(outputs))
     has_rounds = length is not None
+    others = [output for output in outputs if not is_looping(output.token_ids)]
+    num_tokens, num_rounds = map(sum, _passes(others))
     speedup = end_to_end = _UNKNOWN
     matches = None
     if plain:
@@ -80,6 +88,8 @@ def tallied_figures(outputs: Sequence[Tally], plain: Sequence[Tally] | None, is_
         **_with_interval("tokens_per_second", bootstrap(np.divide, *_decoding(outputs)) if has_rounds else _UNKNOWN),
         **_with_interval("speedup", speedup),
         **_with_interval("end_to_end_speedup", end_to_end),
+        "looping_share": 1 - len(others) / len(outputs),
+        "accepted_length_without_loops": num_tokens / num_rounds if num_rounds else None,
         "verdict": _verdict(speedup[1]) if plain and outputs is not plain else None,
         "matches_plain": sum(matches) / len(matches) if matches and is_greedy else None,
         "num_prompts": len(outputs),

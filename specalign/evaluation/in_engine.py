@@ -25,6 +25,7 @@ _UNFILLED = (
     "acceptance_by_position",
     "conditional_acceptance_by_position",
     "chain_acceptance_by_position",
+    "calibration_error_by_position",
     "by_category",
     "by_context_length",
     "by_trained_length",

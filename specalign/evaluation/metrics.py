@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from specalign.decoding.loop import Round
 
 _NUM_RESAMPLES = 4000
+_LOOP_RUN, _LOOP_SHARE = 8, 0.25
 
 
 def _share(part: float, whole: float) -> float | None:
@@ -50,6 +51,11 @@ def replay_chain(hits: Sequence[Sequence[bool]]) -> list[Round]:
         rounds.append(Round(offered, accepted, accepted + 1))
         position += accepted + 1
     return rounds
+
+
+def is_looping(token_ids: Sequence[int]) -> bool:
+    runs = [tuple(token_ids[start : start + _LOOP_RUN]) for start in range(len(token_ids) - _LOOP_RUN + 1)]
+    return len(runs) - len(set(runs)) > _LOOP_SHARE * len(runs)
 
 
 def bootstrap(statistic: Callable[..., NDArray], *columns: Sequence[float]) -> tuple[float | None, list[float] | None]:

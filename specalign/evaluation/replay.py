@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 from specalign.decoding.batch import Answer, Request, answer_all
-from specalign.decoding.draft import Proposer, tree_depth
-from specalign.decoding.loop import Decoded, Round
+from specalign.decoding.draft import Draft, Proposer, tree_depth
+from specalign.decoding.loop import Decoded, Round, as_lists
 from specalign.decoding.sampling import Sampler, Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.ranks import World
@@ -36,7 +36,8 @@ class Recording:
         """The target answers again only if a tap is new."""
         if self._taps is None or not self._taps.issuperset(taps):
             self._taps = {*(self._taps or ()), *taps}
-            indices, requests = list(self._prompts), [Request(p, 0, sorted(self._taps)) for p in self._prompts.values()]
+            indices = list(self._prompts)
+            requests = [Request(prompt, index, sorted(self._taps)) for index, prompt in self._prompts.items()]
             with self._target.uneven_passes():
                 answers = answer_all(self._target, requests, *self._options)
                 self._answers = {indices[index]: answer for index, answer in answers}
@@ -47,16 +48,18 @@ class Recording:
         # A drafter that reads the target's head may run it once, to check it.
         with self._target.uneven_passes():
             for index, answer in self._answers.items():
-                rounds = self._rounds(self._prompts[index], answer, proposer, shape)
-                own[index] = Decoded(answer.token_ids, answer.finish_reason, rounds, 0.0, 0.0)
+                rounds, confidences = self._rounds(self._prompts[index], answer, proposer, shape)
+                own[index] = Decoded(answer.token_ids, answer.finish_reason, rounds, 0.0, 0.0, (), confidences)
         outputs = {index: decoded for part in self._world.gather(own) for index, decoded in part.items()}
         return [outputs[index] for index in range(len(outputs))]
 
     @torch.inference_mode()
-    def _rounds(self, prompt: list[int], answer: Answer, proposer: Proposer | None, shape: DraftShape) -> list[Round]:
+    def _rounds(
+        self, prompt: list[int], answer: Answer, proposer: Proposer | None, shape: DraftShape
+    ) -> tuple[list[Round], list[list[float]]]:
         target, text = self._target, prompt + answer.token_ids
         if proposer is None:
-            return [Round(0, 0, 1)] * (len(answer.token_ids) - 1)
+            return [Round(0, 0, 1)] * (len(answer.token_ids) - 1), []
 
         def features(start: int, stop: int) -> Features:
             return {tap: answer.features[tap][start:stop].to(target.device) for tap in drafter.taps}
@@ -64,15 +67,17 @@ class Recording:
         drafter, end = proposer.for_replay(text), min(len(prompt) + self._max_new_tokens, target.context_length)
         drafter.start(prompt, features(0, len(prompt) - 1), Sampler(self._sampling, target.device))
         rounds, before, length = [], len(prompt), len(prompt) + 1
+        confidences = []
         while length < len(text):
-            tokens, parents = [text[length - 1]], [-1]
+            draft = Draft.chain(target.tensor([text[length - 1]]))
             if (room := shape.at_most(end - length - 1)).depth:
                 draft = drafter.propose(text[:length], features(before - 1, length - 1), room)
-                tokens, parents = torch.stack([draft.tokens, draft.parents]).tolist()
+            tokens, parents = torch.stack([draft.tokens, draft.parents]).tolist()
+            confidences.append(draft.confidences)
             accepted = _count_accepted(tokens, parents, text[length:])
             rounds.append(Round(tree_depth(parents), accepted, min(accepted + 1, len(text) - length)))
             before, length = length, length + rounds[-1].emitted
-        return rounds
+        return rounds, as_lists(confidences)
 
 
 def _count_accepted(tokens: list[int], parents: list[int], truth: list[int]) -> int:

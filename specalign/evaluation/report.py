@@ -133,6 +133,21 @@ def notes(results: Sequence[Result]) -> list[str]:
     ]
     if results[0]["matches_plain"] and not differing:
         lines.append("Every decoded answer equals plain decoding's, token for token.")
+    looping = [result for result in results if result["method"] != "plain" and result.get("looping_share")]
+    if most := max(looping, key=lambda result: result["accepted_length"], default=None):
+        others = most["accepted_length_without_loops"]
+        lines.append(
+            f"{most['looping_share']:.0%} of the answers repeat themselves, which flatters a drafter."
+            + (
+                f" On the others, {label(most)} as {most['draft_shape']} has accepted length {others:.2f}."
+                if others
+                else ""
+            )
+        )
+    confident = [result for result in results if result.get("calibration_error_by_position")]
+    for result in {result["name"]: result for result in confident}.values():
+        worst = max(result["calibration_error_by_position"])
+        lines.append(f"The confidence of {label(result)} has a calibration error of up to {worst:.1%}.")
     if any(result.get("estimated_speedup") for result in results):
         lines.append("~ marks an estimate: that checkpoint's acceptance was replayed, and its speed was not timed.")
     return lines

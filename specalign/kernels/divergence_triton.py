@@ -1,6 +1,6 @@
-"""The fused KL divergence in Triton; divergence.py holds the reference. No GPU has run this code.
+"""The fused loss in Triton; divergence.py holds the reference. No GPU has run this code.
 
-One program reads a row of each model's logits twice, and writes only the gradient.
+One program reads a row of each model's logits three times, and writes only the gradient.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -9,20 +9,25 @@ One program reads a row of each model's logits twice, and writes only the gradie
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from specalign.kernels.divergence import Chunk, Scored
+from specalign.kernels.loss import LOG_FLOOR, MIN_OVERLAP, MIX_RATE, Loss
+
+CONSTANTS = {"MIX_RATE": MIX_RATE, "LOG_FLOOR": LOG_FLOOR, "MIN_OVERLAP": MIN_OVERLAP}
 
 
 @triton.jit
-def _load_logits(row, ids, vocab):
-    return tl.load(row + ids, mask=ids < vocab, other=-float("inf")).to(tl.float32)
+def _load_logits(row, offsets, ids, vocab):
+    logits = tl.load(row + ids, mask=ids < vocab, other=-float("inf")).to(tl.float32)
+    return logits + tl.load(offsets + ids, mask=ids < vocab, other=0.0)
 
 
 @triton.jit
-def _log_sum_exp(row, vocab, BLOCK: tl.constexpr, NUM_BLOCKS: tl.constexpr):
+def _log_sum_exp(row, offsets, vocab, BLOCK: tl.constexpr, NUM_BLOCKS: tl.constexpr):
     # A finite start, so that a block of -inf gives no NaN.
     peak, total = tl.full((), -1e38, tl.float32), tl.full((), 0.0, tl.float32)
     for block in range(NUM_BLOCKS):
-        logits = _load_logits(row, block * BLOCK + tl.arange(0, BLOCK), vocab)
+        logits = _load_logits(row, offsets, block * BLOCK + tl.arange(0, BLOCK), vocab)
         new_peak = tl.maximum(peak, tl.max(logits, 0))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(logits - new_peak), 0)
         peak = new_peak
@@ -30,35 +35,59 @@ def _log_sum_exp(row, vocab, BLOCK: tl.constexpr, NUM_BLOCKS: tl.constexpr):
 
 
 @triton.jit
+def _log_ratio(log_q, log_p, LOG_FLOOR: tl.constexpr):
+    return tl.where(tl.exp(log_q) == 0, 0.0, log_q - tl.maximum(log_p, LOG_FLOOR))
+
+
+@triton.jit
 def divergence_kernel(
-    student, teacher, weights, labels, losses, ranks, gradient, vocab, BLOCK: tl.constexpr, NUM_BLOCKS: tl.constexpr
-):
+    student, teacher, offsets, coverage, weights, labels, losses, overlaps, ranks, gradient,
+    kl, reverse_kl, tv, lk_log, lk_mix, ce, vocab,
+    MIX_RATE: tl.constexpr, LOG_FLOOR: tl.constexpr, MIN_OVERLAP: tl.constexpr,
+    BLOCK: tl.constexpr, NUM_BLOCKS: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0)
     start = row.to(tl.int64) * vocab
-    student_norm = _log_sum_exp(student + start, vocab, BLOCK, NUM_BLOCKS)
-    teacher_norm = _log_sum_exp(teacher + start, vocab, BLOCK, NUM_BLOCKS)
-    weight, bar = tl.load(weights + row), tl.load(student + start + tl.load(labels + row)).to(tl.float32)
-    terms, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    student_norm = _log_sum_exp(student + start, offsets, vocab, BLOCK, NUM_BLOCKS)
+    teacher_norm = _log_sum_exp(teacher + start, offsets, vocab, BLOCK, NUM_BLOCKS)
+    weight, covered, label = tl.load(weights + row), tl.load(coverage + row), tl.load(labels + row)
+    bar, zero = tl.load(student + start + label).to(tl.float32), tl.full((), 0.0, tl.float32)
+    forward, reverse, overlap, short, above = zero, zero, zero, zero, tl.full((), 0, tl.int32)
     for block in range(NUM_BLOCKS):
         ids = block * BLOCK + tl.arange(0, BLOCK)
-        logits = _load_logits(student + start, ids, vocab)
-        log_q, log_p = logits - student_norm, _load_logits(teacher + start, ids, vocab) - teacher_norm
-        p = tl.exp(log_p)
-        terms += p * (tl.where(p == 0, 0.0, log_p) - tl.where(p == 0, 0.0, log_q))
-        above += tl.where((logits <= bar) | (ids >= vocab), 0, 1)
-        tl.store(gradient + start + ids, ((tl.exp(log_q) - p) * weight).to(gradient.dtype.element_ty), mask=ids < vocab)
-    tl.store(losses + row, tl.sum(terms, 0) * weight)
-    tl.store(ranks + row, tl.sum(above, 0).to(tl.int64))
+        log_q = _load_logits(student + start, offsets, ids, vocab) - student_norm
+        log_p = _load_logits(teacher + start, offsets, ids, vocab) - teacher_norm
+        q, p = tl.exp(log_q), tl.exp(log_p)
+        forward += tl.sum(p * (tl.where(p == 0, 0.0, log_p) - tl.where(p == 0, 0.0, log_q)), 0)
+        reverse += tl.sum(q * _log_ratio(log_q, log_p, LOG_FLOOR), 0)
+        overlap += tl.sum(tl.minimum(q, covered * p), 0)
+        short += tl.sum(tl.where(q < covered * p, q, 0.0), 0)
+        logits = tl.load(student + start + ids, mask=ids < vocab, other=0.0).to(tl.float32)
+        above += tl.sum(tl.where((logits <= bar) | (ids >= vocab), 0, 1), 0)
+    overlap = tl.maximum(overlap, MIN_OVERLAP)
+    share = tl.exp(-MIX_RATE * overlap)
+    of_kl, of_tv = kl + lk_mix * share, tv + lk_mix * (1 - share)
+    for block in range(NUM_BLOCKS):
+        ids = block * BLOCK + tl.arange(0, BLOCK)
+        log_q = _load_logits(student + start, offsets, ids, vocab) - student_norm
+        log_p = _load_logits(teacher + start, offsets, ids, vocab) - teacher_norm
+        q, p = tl.exp(log_q), tl.exp(log_p)
+        slope = of_kl * (q - p) + ce * (q - tl.where(ids == label, 1.0, 0.0))
+        slope += reverse_kl * q * (_log_ratio(log_q, log_p, LOG_FLOOR) - reverse)
+        slope -= (of_tv + lk_log / overlap) * q * (tl.where(q < covered * p, 1.0, 0.0) - short)
+        tl.store(gradient + start + ids, (slope * weight).to(gradient.dtype.element_ty), mask=ids < vocab)
+    loss = of_kl * forward + reverse_kl * reverse + of_tv * (1 - overlap) - lk_log * tl.log(overlap)
+    tl.store(losses + row, (loss - ce * (bar + tl.load(offsets + label) - student_norm)) * weight)
+    tl.store(overlaps + row, overlap)
+    tl.store(ranks + row, above.to(tl.int64))
 
 
-def kl_fused(
-    student: Tensor, teacher: Tensor, weights: Tensor, labels: Tensor, block: int = 4096
-) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = [tensor.contiguous() for tensor in (student, teacher, weights.float(), labels.long())]
-    losses, ranks, gradient = (torch.empty_like(inputs[index]) for index in (2, 3, 0))
-    num_rows, vocab = student.shape
-    with torch.cuda.device_of(student):
-        divergence_kernel[(num_rows,)](
-            *inputs, losses, ranks, gradient, vocab, BLOCK=block, NUM_BLOCKS=triton.cdiv(vocab, block), num_warps=16
-        )
-    return losses, ranks, gradient
+def divergence_fused(chunk: Chunk, loss: Loss, block: int = 4096) -> Scored:
+    tensors = *chunk[:2], *(tensor.float() for tensor in chunk[2:-1]), chunk.labels.long()
+    inputs = [tensor.contiguous() for tensor in tensors]
+    scored = Scored(*(torch.empty_like(inputs[index]) for index in (4, 4, 5, 0)))
+    num_rows, vocab = chunk.student.shape
+    sizes = {"BLOCK": block, "NUM_BLOCKS": triton.cdiv(vocab, block), "num_warps": 16}
+    with torch.cuda.device_of(chunk.student):
+        divergence_kernel[(num_rows,)](*inputs, *scored, *map(float, loss), vocab, **CONSTANTS, **sizes)
+    return scored

@@ -6,6 +6,7 @@ On a CPU the stock layer costs about three times as much for four tokens as for 
 import ctypes
 import functools
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from specalign.errors import require, require_choice
 from specalign.kernels.arena import Arena
+from specalign.kernels.int8 import to_int8
 from specalign.kernels.native import NativeKernel, load_native
 from specalign.kernels.path import LINEAR_KERNELS, KernelPath
 
@@ -23,8 +25,8 @@ class Matrix(ctypes.Structure):
     """As in c/linear.h."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "bias")),
-        *((name, ctypes.c_int64) for name in ("depth", "width", "is_bf16")),
+        *((name, ctypes.c_void_p) for name in ("panels", "bias", "scales")),
+        *((name, ctypes.c_int64) for name in ("depth", "width", "weight_bytes")),
     )
 
 
@@ -33,26 +35,33 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 class PanelLinear(nn.Module):
-    """The native kernel. Weights are kept in bf16 when that loses nothing, and in fp32 otherwise."""
+    """The native kernel. Weights are kept in the narrowest form that loses nothing: int8 if allowed, bf16 or fp32."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, kernel: NativeKernel, arena: Arena | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, kernel: NativeKernel, arena: Arena | None = None, int8: bool = False
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.bias, self.kernel = None if bias is None else bias.float().contiguous(), kernel
-        weight, num_threads = weight.float().contiguous(), torch.get_num_threads()
-        self.is_bf16 = bool(kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads))
-        line, dtype = ((kernel.lanes, 2), torch.bfloat16) if self.is_bf16 else ((2, kernel.lanes), torch.float32)
+        weight, num_threads, self._scales = weight.float().contiguous(), torch.get_num_threads(), None
+        if int8 and torch.equal(torch.mul(*(parts := to_int8(weight))), weight):
+            weight, self._scales, self.dtype = parts[0].float(), parts[1], torch.int8
+        else:
+            is_bf16 = kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads)
+            self.dtype = torch.bfloat16 if is_bf16 else torch.float32
+        line = (kernel.lanes, 2) if self.dtype is torch.bfloat16 else (2, kernel.lanes)
         counts = math.ceil(self.out_features / (2 * kernel.lanes)), math.ceil(self.in_features / (_SLABS * _RUN))
-        self._panels = (arena or Arena()).empty((_SLABS, *counts, _RUN, *line), dtype)
-        sizes = self.in_features, self.out_features
-        self.matrix = Matrix(address(self._panels), address(self.bias), *sizes, self.is_bf16)
+        self._panels = (arena or Arena()).empty((_SLABS, *counts, _RUN, *line), self.dtype)
+        sizes = self.in_features, self.out_features, self.dtype.itemsize
+        self.matrix = Matrix(*map(address, (self._panels, self.bias, self._scales)), *sizes)
         kernel.library.pack(ctypes.byref(self.matrix), weight.data_ptr(), num_threads)
 
     @functools.cached_property
     def weight(self) -> Tensor:
-        halves = self._panels.transpose(4, 5) if self.is_bf16 else self._panels
+        halves = self._panels.transpose(4, 5) if self.dtype is torch.bfloat16 else self._panels
         padded = halves.permute(1, 4, 5, 2, 0, 3).flatten(3).flatten(0, 2)
-        return padded[: self.out_features, : self.in_features].float().contiguous()
+        weight = padded[: self.out_features, : self.in_features].float().contiguous()
+        return weight if self._scales is None else weight * self._scales
 
     def forward(self, x: Tensor) -> Tensor:
         # The kernel takes raw pointers, so nothing below this line would notice a wrong input.
@@ -85,7 +94,10 @@ class OneDnnLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self._packed, self.bias, "none", [], "")
 
 
+@dataclass(frozen=True)
 class LinearPath(KernelPath):
+    takes_int8: bool = False  # for a draft whose weights fit
+
     def pack(self, module: nn.Module, arena: Arena | None = None) -> None:
         """Swaps every plain linear layer below `module`, in place."""
         if self.name == "stock":
@@ -103,7 +115,7 @@ class LinearPath(KernelPath):
         weight = parameters["weight"].T if isinstance(layer, Conv1D) else parameters["weight"]
         kernel = load_native() if self.name == "native" else None
         if isinstance(kernel, NativeKernel):
-            return PanelLinear(weight, parameters.get("bias"), kernel, arena)
+            return PanelLinear(weight, parameters.get("bias"), kernel, arena, self.takes_int8)
         return OneDnnLinear(weight, parameters.get("bias"))
 
 

@@ -18,7 +18,7 @@ _INSTRUCTION_SETS = {"AVX512": (16, "-mavx512f"), "AVX2": (8, "-mavx2")}
 
 
 # Each function's numbers of pointer and then of integer arguments, the last of which is the number of threads.
-_SIGNATURES = {"fits_bf16": (1, 2), "pack": (2, 1), "linear": (3, 2), "decoder_layer": (4, 1), "divergence": (7, 3)}
+_SIGNATURES = {"fits_bf16": (1, 2), "pack": (2, 1), "linear": (3, 2), "decoder_layer": (4, 1), "divergence": (11, 3)}
 
 
 @dataclass(frozen=True)

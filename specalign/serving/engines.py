@@ -9,6 +9,7 @@ from typing import Any
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
 
 OWN = "specalign"
+IGNORES = "it would ignore"  # starts the reason, where an engine loads a drafter and runs it wrongly without a word
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,13 @@ class Route:
     path: str | None = ""  # what the engine reads, inside the export; None if the user must make it, as the note says
     drafts_trees: bool = False
     max_depth: int = 1 << 30
+    block: int | None = None  # asked for fewer tokens than this, it would show the drafter a block that it never saw
     flags: tuple[str, ...] = ()
     note: str = ""
     is_retired: bool = False  # the current release has dropped it; the note says which have it
+
+    def fit(self, shape: DraftShape) -> DraftShape:
+        return DraftShape.chain(self.block) if self.block else shape.at_most(self.max_depth)
 
 
 Routes = dict[str, Route | str]
@@ -70,8 +75,7 @@ def _sglang(launch: Launch) -> list[str]:
     options = {
         "algorithm": launch.route.algorithm,
         "draft-model-path": launch.drafter,
-        "num-steps": shape.depth,
-        "eagle-topk": branching,
+        **({} if launch.route.block else {"num-steps": shape.depth, "eagle-topk": branching}),
         "num-draft-tokens": min(shape.num_nodes, num_candidates) + 1,
     }
     flags = [word for key, value in options.items() for word in (f"--speculative-{key}", str(value))]

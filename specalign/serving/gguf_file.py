@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specalign.kernels.int8 import INT8_KEY
 from specalign.serving.engines import Route
 from specalign.target.architecture import layer_sizes, rotary_frequencies
 from specalign.target.source import ModelSource
@@ -27,11 +28,16 @@ _NAMES = {
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-    # EAGLE-3
     "fc": "fc",
-    "hidden_norm": "attn_norm_2",
-    "input_norm": "enc.output_norm",
     "d2t": "d2t",
+}
+_OWN_NAMES = {
+    "eagle3": {"hidden_norm": "attn_norm_2", "input_norm": "enc.output_norm"},
+    "dflash": {
+        "hidden_norm": "enc.output_norm",
+        **{f"markov_head.markov_{part}": f"markov_{part}" for part in ("w1", "w2")},
+        "confidence_head.proj": "conf_proj",
+    },
 }
 
 
@@ -65,7 +71,7 @@ def write_gguf(
     architecture: str | None = None,
     extra_keys: dict[str, Any] | None = None,
 ) -> None:
-    """Tensors have transformers' names. Matrices keep their dtype, and vectors become fp32."""
+    """Tensors have transformers' names. Matrices keep their dtype unless they fit 8 bits, and vectors become fp32."""
     import gguf
 
     architecture = architecture or _ARCHITECTURES[config["model_type"]]
@@ -93,19 +99,24 @@ def write_gguf(
     for key, value in (keys | (extra_keys or {})).items():
         adders[type(value)](f"{architecture}.{key}", value)
     _add_vocabulary(writer, target, config["vocab_size"])
+    if architecture == "dflash":
+        writer.add_mask_token_id(config["mask_token_id"])
 
-    named = {_rename(name): tensor for name, tensor in tensors.items()}
+    named = {_rename(name, _NAMES | _OWN_NAMES.get(architecture, {})): tensor for name, tensor in tensors.items()}
     if rope["rope_type"] != "default":
         plain = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         unscaled, scaled = (rotary_frequencies(r, head_dim, keys["context_length"])[0] for r in (plain, rope))
         named["rope_freqs.weight"] = unscaled / scaled
     for name, tensor in named.items():
-        if not architecture.startswith("qwen") and re.search(r"\.attn_[qk]\.", name):
+        if architecture in ("llama", "eagle3") and re.search(r"\.attn_[qk]\.", name):
             # These architectures rotate neighbouring channels together, and transformers the two halves of a head.
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if tensor.is_floating_point() and (tensor.ndim == 1 or tensor.dtype.itemsize != 2):
             tensor = tensor.float()
-        if tensor.dtype == torch.bfloat16:
+        if config.get(INT8_KEY) and tensor.ndim == 2 and tensor.shape[1] % 32 == 0:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
+        elif tensor.dtype == torch.bfloat16:
             raw = tensor.contiguous().view(torch.uint8).numpy()
             writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
@@ -116,11 +127,11 @@ def write_gguf(
     writer.close()
 
 
-def _rename(name: str) -> str:
+def _rename(name: str, names: dict[str, str]) -> str:
     parts = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?", name)
     assert parts is not None
     layer, module, kind = parts.groups("")
-    return f"{layer and f'blk.{layer}.'}{_NAMES[module]}{kind}"
+    return f"{layer and f'blk.{layer}.'}{names[module]}{kind}"
 
 
 def _add_vocabulary(writer: Any, target: ModelSource, size: int) -> None:

@@ -11,7 +11,7 @@ from specalign.evaluation.card import recommended_shape
 from specalign.evaluation.in_engine import EngineTrial
 from specalign.evaluation.results import Result, is_of
 from specalign.serving.commands import MERGE_FIRST, engine_command, own_command
-from specalign.serving.engines import ENGINES, OWN, Route, Routes, route_of
+from specalign.serving.engines import ENGINES, IGNORES, OWN, Route, Routes, route_of
 from specalign.serving.meters import Meter
 from specalign.stages.run import Run
 
@@ -43,13 +43,17 @@ def _cannot_run(run: Run, name: str, reason: str) -> str:
 
 def worth_training(run: Run, names: dict[str, str]) -> dict[str, str]:
     """Skips a method that the engine lacks, and refuses settings under which it would not run what was trained."""
-    if run.config.serve == OWN:
-        return names
     kept = {}
     for name, method in names.items():
         serving, start = get_method(method).serving, run.start_of(method)
         config = start.config if start else serving.outline(run.config.method(method), run.source)
         routes = serving.routes(config, run.source)
+        if run.config.serve == OWN:
+            kept[name] = method
+            for engine, reason in routes.items():
+                if isinstance(reason, str) and reason.startswith(IGNORES):
+                    log.warning("Do not serve %s in %s: %s.", name, ENGINES[engine].title, reason)
+            continue
         found = _choose(run, method, routes)
         if isinstance(found, Route):
             kept[name] = method
@@ -97,7 +101,8 @@ def how_to_serve(run: Run, choice: Result, drafters: dict[str, list[StoredDrafte
     found = get_method(choice["method"]).serving.routes((stored and stored.config) or merged, run.source)[engine]
     assert isinstance(found, Route)  # only what the engine runs is recommended
     if not stored and found.path:
-        found = replace(found, path=None, note="That file stands for a GGUF of the untrained draft.")
+        kind = "Q8_0 GGUF" if run.config.draft.quantise else "GGUF"
+        found = replace(found, path=None, note=f"That file stands for a {kind} of the untrained draft.")
     notes = export, found.note, MERGE_FIRST * bool(run.source.adapter)
     command = engine_command(engine, run.source, place, found, DraftShape.parse(choice["draft_shape"]))
     return {"serve_command": command, "serve_note": " ".join(filter(None, notes))}
@@ -125,7 +130,7 @@ def connect(run: Run) -> EngineTrial | None:
         raise UserError(f"{title} cannot run {export.name}: {found}.")
     shape = DraftShape.parse(settings.draft_shape) if settings.draft_shape else recommended_shape(export, found)
     require(
-        shape.depth <= found.max_depth and (found.drafts_trees or not shape.is_tree),
+        shape == found.fit(shape) and (found.drafts_trees or not shape.is_tree),
         f"{title} cannot draft {shape} (eval.server.draft_shape) with {export.name}.",
     )
     return EngineTrial(export, shape, drafting, plain)

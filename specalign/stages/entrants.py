@@ -35,6 +35,8 @@ def choose_entrants(
     for checkpoints in drafters.values():
         found = route(run, checkpoints[-1])
         runnable = shapes if isinstance(found, Route) and found.drafts_trees else chains
+        if isinstance(found, Route) and found.block:
+            runnable = [found.fit(chains[0])]
         for stored in checkpoints:
             origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
             identity = stored.name, stored.method, stored.step, stored.load
@@ -44,7 +46,7 @@ def choose_entrants(
                 finalists.append(finalist(*identity, runnable + beside_engine, origin, trained_length=length))
                 entrants.append(finalists[-1])
             else:
-                entrants.append(Entrant(*identity, chains[:1] + beside_engine, origin, replays, length))
+                entrants.append(Entrant(*identity, runnable[:1] + beside_engine, origin, replays, length))
     return entrants, finalists
 
 

@@ -26,7 +26,7 @@ def import_drafter(run: Run) -> None:
     stored = StoredDrafter.find(str(settings.model), settings.revision)
     require(
         get_method(stored.method).published,
-        f"{settings.model} is not an EAGLE or Medusa drafter. If it is a language model, give it as draft.model.",
+        f"{settings.model} is not a drafter that specalign reads. If it is a language model, give it as draft.model.",
     )
     require(
         not (corpus := run.corpus) or corpus.manifest["target"]["fingerprint"] == run.source.fingerprint,

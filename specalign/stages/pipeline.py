@@ -156,10 +156,11 @@ def _names_to_train(run: Run) -> dict[str, str]:
             )
             return {config.name: config.name}
     methods = method_names() if config.methods is None else config.methods
-    if config.methods is None and not run.draft:
+    if config.methods is None and not (config.draft.model or config.draft.layers or config.draft.num_layers):
         skipped = [method for method in methods if config.method(method).needs_draft_model]
         methods = [method for method in methods if method not in skipped]
-        log.info("Skipping %s: draft.model is not set.", ", ".join(skipped))
+        reason = "a rounded copy of the target has little to learn" if run.draft else "draft.model is not set"
+        log.info("Skipping %s: %s.", ", ".join(skipped), reason)
     require(
         config.name is None or len(methods) == 1,
         "name is for one drafter, and stage=all trains several. Give a method as the stage, or methods=[one].",

@@ -16,6 +16,7 @@ from specalign.errors import UserError, require
 from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
 from specalign.stages.configuration import corpus_folder
+from specalign.stages.draft import find_draft
 from specalign.stages.locks import Lock
 from specalign.stages.schema import Config, SamplingSettings
 from specalign.target.architecture import context_length, require_attention_only
@@ -37,7 +38,7 @@ class Run:
         self.checkpoints_folder = self.folder / "checkpoints"
         self.exports_folder = self.folder / "export"
         self.report_file, self.page_file = self.folder / "report.json", self.folder / "report.html"
-        target, draft = config.target, config.draft
+        target = config.target
         require(not self.folder.is_file(), f"run_dir={self.folder} is a file. Give a folder.")
         require(
             not self.folder.resolve().is_relative_to(self.corpus_folder.resolve()),
@@ -45,12 +46,11 @@ class Run:
         )
         if not target.model:
             raise UserError("target.model is empty. Give a Hub id or a folder.")
-        options = target.trust_remote_code, config.stage != "plan"
-        self.source = ModelSource.find(target.model, target.revision, *options)
+        self.source = ModelSource.find(target.model, target.revision, target.trust_remote_code, config.stage != "plan")
         require_attention_only(self.source.name, self.source.config)
         warn_about_defaults(self.source)
         self.context_length = context_length(self.source.text_config)
-        self.draft = ModelSource.find(draft.model, draft.revision, *options) if draft.model else None
+        self.draft = find_draft(self)
 
     @cached_property
     def placement(self) -> Placement:

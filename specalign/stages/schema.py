@@ -30,6 +30,21 @@ class SourceSettings:
 
 
 @dataclass
+class DraftSettings(SourceSettings):
+    layers: list[int] | None
+    num_layers: int | None
+    quantise: bool
+
+    @property
+    def is_derived(self) -> bool:
+        return self.layers is not None or bool(self.num_layers or self.quantise)
+
+    def check(self, section: str) -> None:
+        require_positive(section, self, "num_layers")
+        require(self.layers is None or not self.num_layers, f"Give {section}.layers or {section}.num_layers, not both.")
+
+
+@dataclass
 class ExportSettings:
     step: int | None
     push_to: str | None
@@ -116,7 +131,7 @@ class Config:
     track_exports: bool
     max_requeues: int
     target: TargetSettings
-    draft: SourceSettings
+    draft: DraftSettings
     imported: SourceSettings
     plan: PlanSettings
     corpus: CorpusSettings
@@ -134,6 +149,11 @@ class Config:
         require_choice("stage", self.stage, stages)
         require_choice("serve", self.serve, [OWN, *ENGINES])
         self._check_stage_settings()
+        require(
+            not self.draft.quantise or self.serve in (OWN, "llamacpp"),
+            f"serve={self.serve} would run the draft of draft.quantise in 16 bits. Give a checkpoint that is quantised "
+            "for that engine as draft.model.",
+        )
         require_choice("tracker", self.tracker, ["wandb", "none"])
         require(self.tracker == "wandb" or not self.track_exports, "track_exports needs tracker=wandb.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
@@ -144,7 +164,7 @@ class Config:
             self.name is None or (re.fullmatch(r"\w[\w.+=-]*", self.name) and self.name not in ("plain", "lookup")),
             f"name={self.name} cannot name a drafter. Use letters, digits, '.', '-' and '_', but not plain or lookup.",
         )
-        for section in ("target", "plan", "data", "generate", "train", "eval", "export", *method_names()):
+        for section in ("target", "draft", "plan", "data", "generate", "train", "eval", "export", *method_names()):
             getattr(self, section).check(section)
 
     def _check_stage_settings(self) -> None:

@@ -17,6 +17,7 @@ from specalign.data.table import RowTable
 from specalign.drafters.base import Setup
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import RESUME
+from specalign.drafters.vocabulary import rank_tokens
 from specalign.errors import require
 from specalign.evaluation.machine import describe_software
 from specalign.kernels.divergence import choose_divergence
@@ -140,9 +141,10 @@ class Train:
         sample = list(rows[:: max(1, len(rows) // _NUM_SAMPLE_ROWS)][:_NUM_SAMPLE_ROWS])
         sample = [row.truncated(len(row.prompt_ids) + _NUM_SAMPLE_LABELS) for row in sample]
         make_sample = partial(make_batch, sample, target=target, cache=features)
-        setup = Setup(target, self.draft, rows.answer_tokens, make_sample, self.start.folder if self.start else None)
+        ranking = rank_tokens(rows.answer_tokens(), target.vocab_size)
+        setup = Setup(target, self.draft, ranking, make_sample, self.start.folder if self.start else None)
         module = self.method.build(self.settings, setup)
-        return Trainer(self.method, module, target, features, run.config.train, run.world)
+        return Trainer(self.method, module, target, features, run.config.train, ranking, run.world)
 
     def _resume(self, trainer: Trainer) -> None:
         if start := self.run.world.on_main(lambda: resume_point(self.current)):

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.errors import require
@@ -182,14 +181,15 @@ class LanguageModel:
         """Whether a token's logits have the same bits whatever else is in its pass."""
         return self.layer_path.name == "native"
 
+    def head(self, final: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(final.to(self.placement.dtype))
+
     def logits(self, final: Tensor) -> Tensor:
-        """The model's own logits, rebuilt from final states."""
-        head, final = self.model.get_output_embeddings(), final.to(self.placement.dtype)
-        # A packed head has no backward pass.
-        return self.logit_transform(F.linear(final, head.weight, head.bias) if final.requires_grad else head(final))
+        """The model's own logits, rebuilt from final states, with no gradient."""
+        return self.logit_transform(self.head(final))
 
     def logits_for(self, token_ids: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """`logits` for these tokens alone, with no gradient. Their rows of the head are kept for the next call."""
+        """`logits` for these tokens alone. Their rows of the head are kept for the next call."""
         if token_ids is None:
             return self.logits
         if self._reduced_head is None or not torch.equal(self._reduced_head[0], token_ids):

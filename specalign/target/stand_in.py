@@ -23,4 +23,7 @@ class StandIn(LanguageModel):
         self._mixing = torch.randn(rows.shape[1], self.hidden_size, generator=generator)
 
     def logits(self, final: Tensor) -> Tensor:
+        return self.head(final)
+
+    def head(self, final: Tensor) -> Tensor:
         return F.linear(F.linear(final, self._mixing), self.embedding_weight.float())

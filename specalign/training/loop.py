@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from specalign.data.batches import Batch, make_batch
 from specalign.data.features import FeatureCache
 from specalign.data.rows import Row
-from specalign.drafters.base import DrafterModule, LossContext, Outcome
+from specalign.drafters.base import DrafterModule, Outcome
 from specalign.drafters.registry import Method
+from specalign.drafters.scoring import LossContext, sample_vocabulary, sampling_chances
 from specalign.errors import UserError
 from specalign.evaluation.metrics import Acceptance, replay_chain
 from specalign.files import derive_seed
+from specalign.kernels.loss import Loss
 from specalign.ranks import ALONE, World
 from specalign.target import probes
 from specalign.target.loading import stored_dtype
@@ -57,12 +59,16 @@ class Trainer:
     target: LanguageModel
     features: FeatureCache
     settings: TrainSettings
+    ranking: Tensor  # `Setup.ranking`
     world: World = ALONE
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
         self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
         self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        self._context = LossContext(self.target, Loss.parse(self.module.settings.loss), self.settings.loss_chunk_size)
+        size = self.settings.loss_vocab_size
+        self._chances = sampling_chances(self.ranking, size) if size and size < len(self.ranking) else None
         if self.settings.packing:
             probes.require_packing(self.target)
             self.module.require_packing()
@@ -84,7 +90,10 @@ class Trainer:
             started, rate = time.perf_counter(), schedule.learning_rate(step)
             seed = derive_seed(schedule.seed, step)
             torch.manual_seed(seed ^ self.world.rank)
-            metrics = self._accumulate([rows[index] for index in schedule.rows(step)], seed)
+            chosen = [rows[index] for index in schedule.rows(step)]
+            sample = None if self._chances is None else sample_vocabulary(self._chances, chosen, seed)
+            context = replace(self._context, seed=seed, progress=step / schedule.num_steps, sample=sample)
+            metrics = self._accumulate(chosen, context)
             norm = self.optimiser.step(rate, math.isfinite(metrics["loss"]))
             progress.step = step
             self._count(math.isnan(norm), min(self.settings.max_skipped_steps, schedule.num_steps))
@@ -108,7 +117,7 @@ class Trainer:
     def _num_passes(self) -> int:
         return math.ceil(self.settings.accumulation_steps / self.world.size)
 
-    def _accumulate(self, rows: Sequence[Row], seed: int) -> dict[str, float]:
+    def _accumulate(self, rows: Sequence[Row], context: LossContext) -> dict[str, float]:
         """Every rank gets all the rows of the step, and takes its share."""
         self.module.train()
         ordered, world = _by_length(rows), self.world
@@ -120,7 +129,7 @@ class Trainer:
             with self.target.uneven_passes():
                 batch = self._batch(own or ordered[:1])
             outcome = self.optimiser.accumulate(
-                functools.partial(self._outcome, batch, 1, seed), bool(own) / num_labels
+                functools.partial(self._outcome, batch, context), bool(own) / num_labels
             )
             measured = {"loss": outcome.loss, "accuracy": (outcome.ranks[0] == 0).sum()} | outcome.terms
             for name, value in measured.items():
@@ -137,12 +146,13 @@ class Trainer:
         with self.target.uneven_passes():
             for start in range(0, len(ordered), size)[world.rank :: world.size]:
                 batch = self._batch(ordered[start : start + size])
-                outcome = self._outcome(batch, chain_length, 0)
-                own.append((float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_row))
+                outcome = self._outcome(batch, replace(self._context, min_depth=chain_length))
+                evidence = None if outcome.evidence is None else outcome.evidence.cpu().numpy()
+                own.append((float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_row, evidence))
         results = [result for results in world.gather(own) for result in results]
-        answers = [row for _, ranks, counts in results for row in torch.from_numpy(ranks).split(counts, dim=1)]
-        # An answer's first token is never drafted.
-        self.module.calibrate(torch.cat([ranks[:, 1:] for ranks in answers], dim=1))
+        answers = [row for _, ranks, counts, _ in results for row in torch.from_numpy(ranks).split(counts, dim=1)]
+        if results[0][3] is not None:
+            self.module.calibrate(torch.cat([torch.from_numpy(result[3]) for result in results], dim=-1))
         rounds = [round_ for ranks in answers for round_ in replay_chain((ranks[:chain_length] == 0).tolist())]
         acceptance, loss = Acceptance.of(rounds), sum(r[0] for r in results) / sum(ranks.shape[1] for ranks in answers)
         return {
@@ -173,8 +183,7 @@ class Trainer:
         pack_to = self.settings.max_length if self.settings.packing else None
         return make_batch(rows, self.module.taps, self.target, self.features, pack_to)
 
-    def _outcome(self, batch: Batch, min_depth: int, seed: int) -> Outcome:
-        context = LossContext(self.target, self.settings.loss_chunk_size, min_depth, seed)
+    def _outcome(self, batch: Batch, context: LossContext) -> Outcome:
         with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.uses_bf16):
             return self.method.objective(self.module, batch, context)
 

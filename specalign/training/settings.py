@@ -19,6 +19,7 @@ class TrainSettings:
     max_grad_norm: float
     precision: str
     loss_chunk_size: int
+    loss_vocab_size: int | None
     save_every: int | None
     num_checkpoints: int
     save_minutes: float
@@ -42,7 +43,8 @@ class TrainSettings:
         )
         require_choice(f"{section}.precision", self.precision, ["auto", "fp32", "bf16"])
         require_positive(section, self, "max_steps", "epochs", "learning_rate", "batch_size", "accumulation_steps")
-        require_positive(section, self, "max_length", "max_grad_norm", "loss_chunk_size", "save_every")
+        require_positive(section, self, "max_length", "max_grad_norm", "loss_chunk_size", "loss_vocab_size")
+        require_positive(section, self, "save_every")
         require_positive(section, self, "num_checkpoints", "save_minutes", "keep_checkpoints", "max_skipped_steps")
         require(0 <= self.warmup_fraction < 1, f"{section}.warmup_fraction must be from 0 to below 1.")
         require(self.weight_decay >= 0, f"{section}.weight_decay must be 0 or more.")

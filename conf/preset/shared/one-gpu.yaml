@@ -10,6 +10,7 @@ train:
   batch_size: 2
   accumulation_steps: 8
   loss_chunk_size: 1024
+  loss_vocab_size: null
   num_checkpoints: 4
 distill:
   learning_rate: 2.0e-4
@@ -20,7 +21,13 @@ medusa:
   own_projections: true
 eagle:
   learning_rate: 2.0e-4
+  vocab_size: 32000
   unroll_steps: 5
+dspark:
+  learning_rate: 3.0e-4
+  block_size: 7
+  num_layers: 2
+  markov_rank: 256
 eval:
   max_rows: 80
   max_new_tokens: 256

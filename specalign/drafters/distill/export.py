@@ -1,7 +1,6 @@
 """A checkpoint is a PEFT adapter. The export is the merged model, with the adapter in a folder inside it."""
 
 import copy
-import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict
-from transformers import GenerationConfig
 
 from specalign.drafters.distill.alignment import Alignment
 from specalign.drafters.distill.model import BASE_FILE, LoraDraft
 from specalign.drafters.stored import ADAPTER, CHECKSUMS, RESUME
 from specalign.errors import require
 from specalign.files import read_json, write_json, write_tensors
+from specalign.target.derived import DERIVED_FOLDER, round_if_marked, save_model
 from specalign.target.loading import attach_adapter, stored_dtype
 from specalign.target.source import ModelSource
 
@@ -35,13 +34,17 @@ def save(module: LoraDraft, folder: Path) -> None:
 def merged_model(checkpoint: Path, trust_remote_code: bool) -> tuple[Any, ModelSource]:
     """On the CPU in fp32, with values rounded to the base's dtype: a checkpoint drafts exactly as its export will."""
     base = read_json(checkpoint / BASE_FILE)
-    source = ModelSource.find(base["model"], base["revision"], trust_remote_code)
+    # A draft that was made inside the run has moved with it.
+    inside = checkpoint.parent.parent.parent.joinpath(*Path(base["model"]).parts[-2:])
+    is_inside = inside.parent.name == DERIVED_FOLDER and inside.is_dir()
+    source = ModelSource.find(str(inside) if is_inside else base["model"], base["revision"], trust_remote_code)
     require(
         source.fingerprint == base["fingerprint"],
         f"{source.name} has changed since the adapter in {checkpoint} was trained on it. Restore it, or train again.",
     )
     model = Alignment(**base["alignment"]).load(source, torch.device("cpu"), torch.float32)
     model = attach_adapter(model, checkpoint).merge_and_unload().requires_grad_(False)
+    round_if_marked(model)
     for parameter in model.parameters():
         parameter.copy_(parameter.to(stored_dtype(source)))
     return model, source
@@ -49,23 +52,5 @@ def merged_model(checkpoint: Path, trust_remote_code: bool) -> tuple[Any, ModelS
 
 def export(checkpoint: Path, folder: Path, target: ModelSource) -> None:
     model, source = merged_model(checkpoint, target.trust_remote_code)
-    # Engines compare these between draft and target, and a base model's differ from its chat fine-tune's.
-    special_ids = _special_ids(target)
-    model.config.update(special_ids)
-    # The base's sampling defaults may be ones that transformers loads but refuses to save.
-    model.generation_config = GenerationConfig(**special_ids)
-    # Saving imports DeepSpeed, which otherwise warns that it found no GPU.
-    if not torch.cuda.is_available():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    model.to(stored_dtype(source)).save_pretrained(folder)
-    target.tokenizer.save_pretrained(folder)
+    save_model(model.to(stored_dtype(source)), target, folder)
     shutil.copytree(checkpoint, folder / ADAPTER, ignore=shutil.ignore_patterns(RESUME, CHECKSUMS))
-
-
-def _special_ids(target: ModelSource) -> dict[str, Any]:
-    stops, config = sorted(target.stop_ids), target.generation_config
-    return {
-        "bos_token_id": config.bos_token_id,
-        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
-        "pad_token_id": config.pad_token_id if (config.pad_token_id or 0) >= 0 else None,
-    }

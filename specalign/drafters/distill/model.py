@@ -35,7 +35,7 @@ BASE_FILE = "base.json"
 class LoraDraft(DrafterModule):
     def __init__(self, settings: Settings, source: ModelSource, target: LanguageModel) -> None:
         super().__init__()
-        self.source = source
+        self.settings, self.source = settings, source
         self.alignment = Alignment.between(target.source, source, target.vocab_size)
         model = self.alignment.load(source, target.device, target.placement.dtype)
         self.draft = LanguageModel(model, source, target.placement)
@@ -61,7 +61,10 @@ class LoraDraft(DrafterModule):
 
     def projection(self) -> Projection:
         head = self.draft.model.get_output_embeddings()
-        return Projection(lambda states, _: self._transform(head(states)), list(head.parameters()))
+        if type(head) is nn.Linear:
+            return Projection.linear(head, then=self._transform)
+        # PEFT has wrapped it, to train the rows of added tokens.
+        return Projection(lambda states, *_: self._transform(head(states)), list(head.parameters()), is_by_row=False)
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -94,7 +97,7 @@ def _ends(model: Any) -> list[tuple[str, Any]]:
 
 def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
     if draft is None:
-        raise UserError("distill needs a small model to train. Set draft.model.")
+        raise UserError("distill needs a small model to train. Set draft.model, or draft.num_layers to make one.")
     require(
         draft.adapter is None,
         f"The draft {draft.name} is an adapter, and a new one cannot be stacked on it. Merge it into its base first.",

@@ -1,6 +1,7 @@
 """A language model drafts a chain, token by token."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from specalign.decoding.draft import Draft, Proposer
@@ -11,6 +12,7 @@ from specalign.drafters.distill.export import merged_model
 from specalign.drafters.distill.model import BASE_FILE
 from specalign.drafters.portable import require_filled
 from specalign.drafters.stored import MANIFEST
+from specalign.kernels.int8 import INT8_KEY
 from specalign.target.loading import resize_vocabulary
 from specalign.target.model import NONE, Features, LanguageModel
 from specalign.target.source import ModelSource
@@ -79,6 +81,10 @@ def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
         model = alignment.load(source, target.device, placement.dtype, is_strict=is_export)
         # Some models keep a norm's weight as its distance from one.
         require_filled(((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder)
+    if getattr(model.config, INT8_KEY, False):
+        placement = replace(placement, linear=replace(placement.linear, takes_int8=True))
+        if placement.linear.name != "native":
+            log.warning("%s is no faster for fitting 8 bits: only the native CPU kernel reads them.", source.name)
     draft = LanguageModel.for_inference(model, source, placement)
     if draft.layer_path.name == "stock" != target.layer_path.name:
         log.warning("Decoder layers of %s: %s.", source.name, draft.layer_path)

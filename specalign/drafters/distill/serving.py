@@ -7,6 +7,7 @@ from specalign.drafters.distill.settings import Settings
 from specalign.drafters.published import read_tensors
 from specalign.drafters.stored import ADAPTER
 from specalign.files import read_json
+from specalign.kernels.int8 import INT8_KEY
 from specalign.serving.engines import Route, Routes, sglang_context_flags
 from specalign.serving.gguf_file import GGUF_PATH, gguf_obstacle, gguf_route, write_gguf
 from specalign.target.architecture import context_length
@@ -28,9 +29,10 @@ def routes(config: dict[str, Any], target: ModelSource) -> Routes:
     flags = sglang_context_flags(config, target.text_config.to_dict())
     note = f"The draft's context is {reach} tokens, and the target's {context}." if reach < context else ""
     llama_cpp = gguf_route("draft-simple", config, target, note) if config else Route("draft-simple")
+    unfit = mismatch if padding else config.get(INT8_KEY) and "it would run this 8-bit draft in 16 bits"
     return {
-        "vllm": mismatch if padding else Route("draft_model", note=note),
-        "sglang": mismatch if padding else Route("STANDALONE", flags=flags, note=note),
+        "vllm": unfit or Route("draft_model", note=note),
+        "sglang": unfit or Route("STANDALONE", flags=flags, note=note),
         "llamacpp": mismatch if padding > _MAX_LLAMA_CPP_PADDING else llama_cpp,
         "transformers": Route("assisted", note=note),
     }

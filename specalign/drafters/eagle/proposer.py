@@ -3,19 +3,22 @@
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.sampling import Sampler
-from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
-from specalign.drafters.eagle.config import require_target, window
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.eagle.config import require_target
 from specalign.drafters.eagle.model import Eagle, from_config
+from specalign.drafters.layer_config import window
+from specalign.drafters.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.portable import Weights, load_for_drafting, read_portable
+from specalign.drafters.trees import grow_tree
+from specalign.drafters.vocabulary import widened
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.masks import chain_ancestry, visible_slots
-from specalign.target.model import Features, LanguageModel
+from specalign.target.model import ALL, LAST, Features, LanguageModel
 from specalign.target.static_cache import Window, make_cache
 
 
@@ -58,45 +61,27 @@ class EagleProposer(Proposer):
         if self._window:
             visible = visible & (torch.arange(width, device=tokens.device) > positions[:, None] - self._window)
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            keys, values = cache.update(keys, values, 0)
-            return F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+        wanted = LAST if ancestry is None else ALL
 
-        states = self.module(states[None], tokens[None], positions, attend)[0]
-        states = states[-1:] if ancestry is None else states
+        def attend(queries: Tensor, entries: KeysAndValues) -> Tensor:
+            return attend_to_cache(queries, cache.update(*map(as_cached, entries), 0), visible[wanted])
+
+        states = self.module(states, tokens, positions, attend, wanted)
         return states, self.module.logits(states)
 
     def _full_logits(self, logits: Tensor) -> Tensor:
-        if self._token_ids is None:
-            return logits
-        return logits.new_full((1, self.target.vocab_size), -torch.inf).index_copy_(1, self._token_ids, logits)
+        return widened(logits, self._token_ids, self.target.vocab_size)
 
     def _tree(self, states: Tensor, logits: Tensor, anchor: Tensor, shape: DraftShape) -> Draft:
-        """Expands the likeliest nodes of each level, then keeps the likeliest of all.
-
-        Children are chosen, not sampled, so the tree is verified by sample-and-match and may be pruned freely.
-        """
-        tokens, parents, scores = anchor, anchor.new_full((1,), -1), torch.zeros(1, device=anchor.device)
-        frontier = anchor.new_zeros(1)
         visible = anchor.new_ones((1, 0), dtype=torch.bool)
-        for level in range(shape.depth):
-            log_q = logits.float().nan_to_num().log_softmax(-1)
-            width = min(MAX_BRANCHING, shape.num_nodes, log_q.shape[-1])
-            best = log_q.topk(width)
-            children = best.indices.flatten() if self._token_ids is None else self._token_ids[best.indices.flatten()]
-            child_scores = (scores[frontier, None] + best.values).flatten()
-            expanded = child_scores.topk(width).indices
-            parents = torch.cat([parents, frontier[:, None].expand(-1, width).flatten()])
-            frontier = len(tokens) + expanded
-            tokens, scores = torch.cat([tokens, children]), torch.cat([scores, child_scores])
-            if level + 1 < shape.depth:
-                rows = expanded // width
-                visible = torch.cat([visible[rows], torch.eye(width, dtype=torch.bool, device=anchor.device)], dim=1)
-                states, logits = self._cache.step(self._step, children[expanded], states[rows], visible)
-        # No child outscores its parent, and a stable sort breaks ties in the parent's favour: the result is connected.
-        kept = scores.argsort(descending=True, stable=True)[: shape.num_nodes + 1].sort().values
-        renumbered = torch.searchsorted(kept, parents[kept]).masked_fill(kept == 0, -1)
-        return Draft.tree(tokens[kept], renumbered, shape.depth)
+
+        def expand(tokens: Tensor, rows: Tensor) -> Tensor:
+            nonlocal states, visible
+            visible = torch.cat([visible[rows], torch.eye(len(rows), dtype=torch.bool, device=rows.device)], dim=1)
+            states, logits = self._cache.step(self._step, tokens, states[rows], visible)
+            return logits
+
+        return grow_tree(anchor, logits, expand, self._token_ids, shape)
 
 
 def load(folder: Path, target: LanguageModel) -> EagleProposer:

@@ -4,13 +4,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from specalign.drafters.eagle.config import NORMS, OWN_EMBEDDING, TAPS_KEY, choose_rope, choose_taps, window
+from specalign.drafters.eagle.config import NORMS, TAPS_KEY, choose_taps, chosen_norms
 from specalign.drafters.eagle.settings import Settings
+from specalign.drafters.layer_config import OWN_EMBEDDING, choose_rope, window
+from specalign.drafters.layouts import with_absolute_ids, write_speculators
 from specalign.drafters.portable import read_portable, write_portable
-from specalign.serving.engines import ENGINES, Route, Routes, needing_inner_layers, sglang_context_flags
+from specalign.serving.engines import ENGINES, IGNORES, Route, Routes, needing_inner_layers, sglang_context_flags
 from specalign.serving.gguf_file import GGUF_PATH, gguf_route, write_gguf
 from specalign.target.loading import read_embedding
 from specalign.target.source import ModelSource
@@ -18,21 +19,14 @@ from specalign.target.source import ModelSource
 log = logging.getLogger(__name__)
 
 _LLAMA_CPP_NOTE = "EAGLE-3 needs llama.cpp b9606 or later."
-_NOT_OF_THE_LAYER = (
-    *NORMS,
-    TAPS_KEY,
-    OWN_EMBEDDING,
-    "architectures",
-    "draft_vocab_size",
-    "eagle_config",
-    "num_aux_hidden_states",
-    "num_target_layers",
-    "target_hidden_size",
-)
 
 
 def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
-    config = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": choose_rope(settings, target.text_config)}
+    config = {
+        "model_type": "llama",
+        "hidden_act": "silu",
+        "rope_parameters": choose_rope("eagle", settings.rope, target.text_config),
+    } | chosen_norms(settings)
     return config | ({TAPS_KEY: choose_taps(settings, target.text_config)} if settings.variant == "eagle3" else {})
 
 
@@ -50,7 +44,7 @@ def routes(config: dict[str, Any], target: ModelSource) -> Routes:
     # The same models of SGLang's keep their embedding and head to themselves.
     is_closed = family in ENGINES["sglang"].untapped and f"it runs no EAGLE with a {family} target"
     return {
-        "vllm": "it would ignore the bias of fc" if config.get("bias") else Route("eagle"),
+        "vllm": f"{IGNORES} the bias of fc" if config.get("bias") else Route("eagle"),
         "sglang": is_closed or _sglang_obstacle(config) or Route("EAGLE", "sglang", drafts_trees=True, flags=flags),
         "llamacpp": "it has EAGLE-3 only (eagle.variant=eagle3)",
     }
@@ -58,7 +52,7 @@ def routes(config: dict[str, Any], target: ModelSource) -> Routes:
 
 def _would_ignore(features: dict[str, object]) -> str | None:
     present = [name for name, value in features.items() if value]
-    return f"it would ignore {' and '.join(present)}" if present else None
+    return f"{IGNORES} {' and '.join(present)}" if present else None
 
 
 def _sglang_obstacle(config: dict[str, Any]) -> str | None:
@@ -90,11 +84,9 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
     if TAPS_KEY in config:
         layouts |= _write_speculators(folder, config, tensors, target, draft_length)
     if GGUF_PATH in paths:
-        if tensors.pop("t2d", None) is not None:
-            tensors["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
         keys = {"target_layers": config[TAPS_KEY], "target_hidden_size": config["target_hidden_size"]}
         keys |= {key: bool(config.get(key)) for key in ("norm_before_residual", "norm_before_fc")}
-        write_gguf(folder / GGUF_PATH, config, tensors, target, "eagle3", keys)
+        write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, "eagle3", keys)
         layouts[GGUF_PATH] = "for llama.cpp"
     return layouts
 
@@ -108,22 +100,6 @@ def _write_speculators(
         return {}
     # Without a stored embedding, the library drafts from uninitialised memory and reports nothing missing.
     whole = {"embed_tokens.weight": embedding} | tensors
-    write_portable(folder / "speculators", _speculators_config(config, target, draft_length), whole)
-    return {"speculators": "the format of the `speculators` library, which vLLM reads too"}
-
-
-def _speculators_config(config: dict[str, Any], target: ModelSource, draft_length: int) -> dict[str, Any]:
-    return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_length}],
-            "verifier": {"name_or_path": target.name, "architectures": target.config.architectures or []},
-        },
-        "transformer_layer_config": {key: value for key, value in config.items() if key not in _NOT_OF_THE_LAYER},
-        **{key: config[key] for key in ("draft_vocab_size", "target_hidden_size", TAPS_KEY, "dtype")},
-        # Every flag is stated, because vLLM and the library differ in their defaults.
-        **{key: bool(config.get(key)) for key in NORMS},
-    }
+    keys = {"architectures": ["Eagle3DraftModel"]} | {key: config[key] for key in ("target_hidden_size", TAPS_KEY)}
+    keys |= {key: bool(config.get(key)) for key in NORMS}
+    return write_speculators(folder, "eagle3", config, keys, whole, target, draft_length)

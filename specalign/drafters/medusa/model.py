@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from specalign.drafters.base import DrafterModule, Footprint, Setup
 from specalign.drafters.medusa.settings import Settings
 from specalign.drafters.portable import fill, read_start, require_target_shape, serving_dtype
-from specalign.drafters.vocabulary import are_distinct_ids, frequent_tokens, head_rows
+from specalign.drafters.vocabulary import are_distinct_ids, head_rows, likeliest_tokens
 from specalign.files import read_json
 from specalign.target.model import FINAL, LanguageModel
 from specalign.target.sizes import head_shape
@@ -34,7 +34,6 @@ class ResidualBlock(nn.Module):
 class Medusa(DrafterModule):
     taps = (FINAL,)
     token_map: Tensor | None
-    decay = 1.0
     may_be_zero = ("blocks.",)
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -48,7 +47,7 @@ class Medusa(DrafterModule):
             self.lm_heads = nn.ModuleList(nn.Linear(width, size, bias=False) for _ in range(num_heads))
         self.register_buffer("token_map", torch.zeros(size, dtype=torch.long) if size < config["vocab_size"] else None)
 
-    def projections(self) -> list[nn.Module]:
+    def projections(self) -> list[Any]:
         return [self.lm_head] * len(self.blocks) if self.config["original_lm_head"] else list(self.lm_heads)
 
     def logits(self, final: Tensor, num_heads: int) -> Tensor:
@@ -127,7 +126,7 @@ def build(settings: Settings, setup: Setup) -> Medusa:
         module = Medusa(config)
         fill(module, tensors, setup.start)
     else:
-        token_ids = frequent_tokens(setup.answer_tokens(), target.vocab_size, settings.vocab_size)
+        token_ids = likeliest_tokens(setup.ranking, settings.vocab_size)
         head = _SOFTENING * head_rows(target, token_ids)
         module = Medusa(
             make_config(target, len(head), settings.num_heads, settings.num_layers, settings.own_projections)
@@ -137,5 +136,5 @@ def build(settings: Settings, setup: Setup) -> Medusa:
             parameter.zero_()
         for projection in module.projections():
             projection.get_parameter("weight").copy_(head)
-    module.decay = settings.decay
+    module.settings = settings
     return module.to(target.device)

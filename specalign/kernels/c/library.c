@@ -14,7 +14,8 @@ int fits_bf16(const uint32_t *weight, int64_t count, int64_t num_threads)
     return !(bits & 0xffff);
 }
 
-/* Fills the panels from fp32 weights [width][depth]. Columns past the width become zeros. */
+/* Fills the panels from fp32 weights [width][depth]. Columns past the width become zeros.
+ * For int8 panels they are whole numbers. */
 void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
 {
     const Strides strides = strides_of(matrix);
@@ -24,8 +25,13 @@ void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
             uint32_t line[COLUMNS];
             for (int64_t c = 0; c < COLUMNS; c++)
                 line[c] = column + c < matrix->width ? weight[(column + c) * matrix->depth + k] : 0;
-            for (int lane = 0; matrix->is_bf16 && lane < LANES; lane++)
+            for (int lane = 0; matrix->weight_bytes == 2 && lane < LANES; lane++)
                 line[lane] = line[lane] >> 16 | line[LANES + lane];
+            for (int c = 0; matrix->weight_bytes == 1 && c < COLUMNS; c++) {
+                float whole;
+                memcpy(&whole, line + c, sizeof whole);
+                ((int8_t *)line)[c] = whole;
+            }
             const int64_t at = column / COLUMNS * strides.panel + line_offset(k, strides.line, strides.slab);
             memcpy((char *)matrix->panels + at, line, strides.line);
         }
@@ -45,13 +51,15 @@ int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int
     return 0;
 }
 
-void divergence(const float *student, const float *teacher, const float *weights, const int64_t *labels, float *losses,
+void divergence(const Loss *loss, const float *student, const float *teacher, const float *offsets,
+                const float *coverage, const float *weights, const int64_t *labels, float *losses, float *overlaps,
                 int64_t *ranks, float *gradient, int64_t num_rows, int64_t size, int64_t num_threads)
 {
 #pragma omp parallel for schedule(guided) num_threads(num_threads)
     for (int64_t row = 0; row < num_rows; row++)
-        losses[row] = row_divergence(student + row * size, teacher + row * size, size, weights[row], labels[row],
-                                     gradient + row * size, ranks + row);
+        losses[row] = row_divergence(loss, normalised(student + row * size, offsets, size),
+                                     normalised(teacher + row * size, offsets, size), coverage[row], weights[row],
+                                     labels[row], overlaps + row, ranks + row, gradient + row * size);
 }
 
 int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y, int64_t num_threads)

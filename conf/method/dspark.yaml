@@ -1,0 +1,15 @@
+learning_rate: 1.0e-3
+epochs: 3
+loss: kl
+variant: dspark
+block_size: 4
+num_layers: 1
+layers: null
+vocab_size: null
+mlp_width: null
+grouped_attention: false
+init: fitted
+markov_rank: 128
+decay: 0.8
+rope: target
+confidence_weight: 1.0

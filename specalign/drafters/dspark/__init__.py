@@ -1,0 +1,1 @@
+"""DSpark and DFlash: one pass over the target's features drafts a whole block."""
