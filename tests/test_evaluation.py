@@ -13,7 +13,7 @@ from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import figures, gain
 from specalign.evaluation.metrics import Acceptance, bootstrap
-from specalign.evaluation.report import decision, headline, recommend
+from specalign.evaluation.report import decision, headline, notes, recommend
 from specalign.evaluation.timing import race
 
 
@@ -101,3 +101,15 @@ def test_a_difference_comes_with_its_position_and_logit_gap(zoo):
     other = replace(plain, token_ids=[*plain.token_ids[:4], int(best.indices[1]), 0])
     (difference,) = first_differences(target, [prompt] * 2, [plain, other], [plain] * 2)
     assert difference == {"prompt": 1, "position": 4, "logit_gap": pytest.approx(float(-best.values.diff()), abs=0.05)}
+
+
+def test_looping_answers_are_counted_and_set_apart():
+    fresh = Decoded(list(range(41)), "length", [Round(3, 1, 2)] * 20, 1, 1)
+    looping = Decoded([*range(11), *[*range(6)] * 5], "length", [Round(3, 3, 4)] * 10, 1, 1)
+    outputs = [fresh, fresh, fresh, looping]
+    result = figures(outputs, outputs, False) | {"name": "a", "method": "eagle", "step": 1, "draft_shape": "chain:3"}
+    assert (result["looping_share"], result["accepted_length_without_loops"]) == (0.25, 2) and result[
+        "accepted_length"
+    ] > 2.2
+    (note,) = notes([result])
+    assert note.startswith("25% of the answers repeat") and note.endswith("2.00.")

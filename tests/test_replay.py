@@ -90,3 +90,20 @@ def test_a_report_marks_what_it_did_not_time(zoo, tmp_path, capsys):
     assert all(r["replayed"] and r["speedup"] is r["estimated_speedup"] is None for r in untimed)
     with pytest.raises(UserError, match="temperature=0"):
         results("stage=evaluate", "eval.replay=true", "eval.temperature=1")
+
+
+def test_a_tree_replayed_along_sampled_answers_is_accepted_as_often_as_live(zoo):
+    target, prompts = zoo.target("llama"), [row.prompt_ids for row in zoo.rows("llama")] * 40
+    proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
+
+    def replayed(sampling):
+        recording = Recording(target, prompts, 6, sampling, (), 32, ALONE)
+        recording.include(proposer.taps)
+        return recording.replay(proposer, TREE)
+
+    decoder = Decoder(target, proposer, TREE)
+    live = [decoder.decode(prompt, 6, Sampling(1.0), seed=1000 + seed) for seed, prompt in enumerate(prompts)]
+    ours, theirs, greedy = (
+        sum(len(d.rounds) for d in way) for way in (replayed(Sampling(1.0)), live, replayed(Sampling()))
+    )
+    assert ours == pytest.approx(theirs, rel=0.08) and greedy < 0.8 * theirs

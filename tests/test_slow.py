@@ -97,9 +97,11 @@ def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("with_adapter", [False, True], ids=["quantised", "qlora"])
-def test_a_quantised_target_is_used_as_it_is(zoo, tmp_path, with_adapter):
+def test_a_quantised_target_is_used_as_it_is(zoo, tmp_path, monkeypatch, with_adapter):
     from transformers import BitsAndBytesConfig
 
+    # With those instructions it computes in 16 bits, and cannot pack layers this narrow.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     folder, options = tmp_path / "nf4", {"device_map": "cpu", "dtype": torch.float32}
     quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     AutoModelForCausalLM.from_pretrained(
