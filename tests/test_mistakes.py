@@ -1,9 +1,11 @@
 """A new user's likeliest mistakes get a few lines with the remedy. The Hub here is a mock on loopback."""
 
+import json
 import os
 import subprocess
 import sys
 import threading
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -47,14 +49,18 @@ attempt("org/model")
 """
 
 
-def test_a_model_that_the_hub_does_not_supply(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+def ask(handler, code, home):
+    with HTTPServer(("127.0.0.1", 0), handler) as hub:
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         # A process of its own, because the client reads these when it is imported.
-        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        code = LOCATE.format(closed=f"http://127.0.0.1:{runs.free_port()}")
-        lines = runs.execute(sys.executable, "-c", code, env=environment, cwd=runs.ROOT).splitlines()
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+        output = runs.execute(sys.executable, "-c", code, env=environment, cwd=runs.ROOT)
         hub.shutdown()
+    return output
+
+
+def test_a_model_that_the_hub_does_not_supply(tmp_path):
+    lines = ask(Hub, LOCATE.format(closed=f"http://127.0.0.1:{runs.free_port()}"), tmp_path).splitlines()
     remedies = [
         "Ask for access",
         "Check the spelling",
@@ -63,6 +69,42 @@ def test_a_model_that_the_hub_does_not_supply(tmp_path):
         "HF_HUB_OFFLINE is set",
     ]
     assert all(remedy in line for remedy, line in zip(remedies, lines[:5], strict=True)), lines
+
+
+class Mirror(Hub):
+    """It names one commit, and holds the files of another."""
+
+    named, held, files = "a" * 40, "b" * 40, ("config.json", "model.safetensors")
+
+    def do_GET(self):
+        if self.named in self.path:
+            return super().do_GET()
+        answer = {"id": "org/model", "sha": self.named, "siblings": [{"rfilename": name} for name in self.files]}
+        if "/tree/" in self.path:
+            answer = [
+                {"type": "file", "path": name, "size": 2, "oid": sha1(name.encode()).hexdigest()} for name in self.files
+            ]
+        body = json.dumps({} if "/resolve/" in self.path else answer).encode()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", self.held)
+        self.send_header("ETag", sha1(self.path.rpartition("/")[2].encode()).hexdigest())
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+def test_a_mirror_that_names_a_commit_which_it_lacks_still_supplies_the_model(tmp_path):
+    code = """
+from specalign.target.source import constants, locate
+
+online = locate("org/model")
+constants.HF_HUB_OFFLINE = True
+assert locate("org/model") == online
+"""
+    ask(Mirror, code, tmp_path)
+    assert {file.name for file in tmp_path.glob(f"**/snapshots/{Mirror.held}/*")} == set(Mirror.files)
 
 
 def test_a_target_beyond_the_memory_is_refused_before_it_is_loaded(zoo, tmp_path, monkeypatch):

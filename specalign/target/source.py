@@ -3,13 +3,14 @@
 import functools
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from specalign.errors import UserError, require, summary
@@ -19,6 +20,8 @@ _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tikt
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "base_model_name_or_path", "peft_version"}
 _SAMPLE_BYTES = 1 << 16
+
+log = logging.getLogger(__name__)
 
 
 def locate(
@@ -38,9 +41,26 @@ def locate(
         if subfolder:
             wanted, ignored = [f"{subfolder}/*"], []
         ignored += [] if with_weights else ["*.safetensors"]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=ignored))
+        return _download(name, revision, allow_patterns=wanted, ignore_patterns=ignored)
     except Exception as error:  # the Hub client raises whatever its HTTP library does
         raise UserError(_why_not_supplied(name, revision, error)) from error
+
+
+def _download(name: str, revision: str | None, **patterns: Any) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, **patterns))
+    except Exception as error:
+        # A mirror may name a commit that it does not hold. transformers asks for single files, and never notices.
+        if not any(response.status_code == 404 and "/tree/" in str(response.url) for response in _responses(error)):
+            raise
+    commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    log.info("The Hub cannot list the commit that it names for %s. Using %s, whose files it serves.", name, commit)
+    return Path(snapshot_download(name, revision=commit, **patterns))
+
+
+def _responses(error: BaseException) -> list[Any]:
+    found = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
+    return [response for response in found if response is not None]
 
 
 def _why_not_supplied(name: str, revision: str | None, error: BaseException) -> str:
@@ -49,8 +69,7 @@ def _why_not_supplied(name: str, revision: str | None, error: BaseException) -> 
         return f"{name} is gated. Ask for access on its page on the Hub, and then run `hf auth login`."
     if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
         return f"{name} has no revision {revision}. Give a branch, a tag or a commit of it, or none."
-    statuses = [getattr(getattr(cause, "response", None), "status_code", None) for cause in causes]
-    if {401, 403, 404} & set(statuses):
+    if any(response.status_code in (401, 403, 404) for response in _responses(error)):
         return (
             f"{name} is not a folder, and the Hub has no such model for you. Check the spelling; if it is private, "
             "run `hf auth login`."
