@@ -2,8 +2,9 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -11,26 +12,30 @@ import jobs
 import measuring
 import recipes
 import tables
+from measuring import Results
+from recipes import NUM_NEW_TOKENS as LENGTH
 
 from specalign.data.corpus import Corpus
 from specalign.data.splits import VALIDATION
+from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.results import merit
 from specalign.files import read_json, write_json
 
-PARTS = ("screen", "train", "acceptance", "speed", "adapt")
+PARTS = ("screen", "train", "acceptance", "speed", "adapt", "align")
 
 
 class Comparison:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.run = options, options.folder / "run"
-        data = [f"target.model={recipes.TARGET}", f"data.path={options.data / 'train' / 'prompts.jsonl'}"]
-        jobs.command(self.run, "corpus", [*recipes.CORPUS, *data])
-        self.corpus = Corpus(self.run / "corpus")
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return self._generate(self.run, "prompts.jsonl", recipes.CORPUS)
 
     def screen(self) -> None:
-        run = self.options.folder / "screen"
-        jobs.train(run, self.corpus.folder, recipes.SCREEN, self.options.jobs)
-        tables.training(run, self.corpus, list(recipes.SCREEN))
+        run, chosen = self.options.folder / "screen", {name: recipes.SCREEN[name] for name in self.options.recipes}
+        jobs.train(run, self.corpus.folder, chosen, self.options.jobs)
+        tables.training(run, self.corpus, list(chosen))
 
     def train(self) -> None:
         jobs.train(self.run, self.corpus.folder, recipes.TRAINED, self.options.jobs)
@@ -38,44 +43,58 @@ class Comparison:
         tables.plot(self.run, self.corpus, self.options.folder / "comparison.svg")
 
     def acceptance(self) -> None:
-        if not (file := self.options.folder / "acceptance.json").exists():
-            drafters, sets = measuring.best_checkpoints(self.run), self._sets(is_timed=False)
+        def measure() -> Results:
+            drafters, sets = measuring.best_checkpoints(self.run), self._sets(self.run)
             screened = measuring.best_checkpoints(self.options.folder / "screen")
             paper = max(recipes.TUNED, key=lambda name: merit(screened[name].manifest))
             entrants = drafters | {name: screened[name] for name in ("ours", paper)}, drafters
-            measure = partial(measuring.acceptance, self.run, sets, recipes.NUM_NEW_TOKENS)
+            replay = partial(measuring.acceptance, self.run, sets, LENGTH)
             # Nothing is timed, so the two temperatures share the cores.
             threads = measuring.use_threads, (max(1, os.cpu_count() // 2),)
             with ProcessPoolExecutor(2, get_context("spawn"), *threads) as pool:
-                write_json(
-                    file, {"results": [result for part in pool.map(measure, (0.0, 1.0), entrants) for result in part]}
-                )
-        tables.acceptance(read_json(file)["results"])
+                return [result for part in pool.map(replay, (0.0, 1.0), entrants) for result in part]
+
+        tables.acceptance(self._kept("acceptance", measure))
 
     def speed(self) -> None:
-        if not (file := self.options.folder / "speed.json").exists():
-            sets, length = self._sets(is_timed=True), recipes.NUM_NEW_TOKENS
-            write_json(
-                file, {"results": measuring.speed(self.run, recipes.SHAPES, sets, length, recipes.SELECTION_ROWS)}
-            )
-        tables.speed([result for result in read_json(file)["results"] if result["dataset"] != VALIDATION])
+        sets = self._sets(self.run, recipes.TIMED_PROMPTS)
+        measure = partial(measuring.speed, self.run, recipes.SHAPES, sets, LENGTH, recipes.SELECTION_ROWS)
+        tables.speed([result for result in self._kept("speed", measure) if result["dataset"] != VALIDATION])
 
     def adapt(self) -> None:
         run, general = self.options.folder / "adapted", measuring.best_checkpoints(self.run)["eagle"]
-        data = [f"target.model={recipes.TARGET}", f"data.path={self.options.data / 'train' / 'gsm8k_train.jsonl'}"]
-        jobs.command(run, "corpus", [*recipes.DOMAIN_CORPUS, *data])
-        jobs.train(run, run / "corpus", {"adapted": [*recipes.ADAPTED, f"train.warm_start={general.folder}"]}, 1)
-        tables.training(run, Corpus(run / "corpus"), ["adapted"])
-        drafters, sets = {"general": general} | measuring.best_checkpoints(run), self._sets(is_timed=False)
-        results = measuring.acceptance(run, {"GSM8K": sets["GSM8K"]}, recipes.NUM_NEW_TOKENS, 0.0, drafters)
+        corpus = self._generate(run, "gsm8k_train.jsonl", recipes.DOMAIN_CORPUS, self.options.dtype)
+        jobs.train(run, corpus.folder, {"adapted": [*recipes.ADAPTED, f"train.warm_start={general.folder}"]}, 1)
+        tables.training(run, corpus, ["adapted"])
+        drafters, sets = {"general": general} | measuring.best_checkpoints(run), {"GSM8K": self._sets(run)["GSM8K"]}
+        results = self._kept("adapt", partial(measuring.acceptance, run, sets, LENGTH, 0.0, drafters))
         tables.acceptance(results)
         tables.gain(*results)
 
-    def _sets(self, is_timed: bool) -> dict[str, list[list[int]]]:
+    def align(self) -> None:
+        run, shape = self.options.folder / "large", DraftShape.chain(recipes.ALIGNED_CHAIN)
+        corpus = self._generate(run, "prompts.jsonl", recipes.LARGE_CORPUS, self.options.dtype)
+        jobs.command(run, "distill", recipes.ALIGNED)
+        tables.training(run, corpus, ["distill"])
+        measure = partial(measuring.against_untrained, run, self._sets(run, recipes.ALIGNED_PROMPTS), LENGTH, shape)
+        tables.speed(self._kept("align", measure), "step 0")
+
+    def _generate(self, run: Path, file: str, recipe: list[str], dtype: str = "auto") -> Corpus:
+        jobs.command(
+            run, "corpus", [*recipe, f"data.path={self.options.data / 'train' / file}", f"target.dtype={dtype}"]
+        )
+        return Corpus(run / "corpus")
+
+    def _sets(self, run: Path, limit: int | None = None) -> dict[str, list[list[int]]]:
         return {
-            name: measuring.prompts_of(self.run, self.options.data / "eval" / file, counts[is_timed])
-            for name, (file, *counts) in recipes.SETS.items()
+            name: measuring.prompts_of(run, self.options.data / "eval" / file, limit or count)
+            for name, (file, count) in recipes.SETS.items()
         }
+
+    def _kept(self, part: str, measure: Callable[[], Results]) -> Results:
+        if not (file := self.options.folder / f"{part}.json").exists():
+            write_json(file, {"results": measure()})
+        return read_json(file)["results"]
 
 
 def main() -> None:
@@ -84,6 +103,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the runs, the results and the plot; it needs 25 GB")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=2, help="trainings at once, each on one core")
+    parser.add_argument("--recipes", nargs="+", choices=recipes.SCREEN, default=list(recipes.SCREEN), help="to screen")
+    parser.add_argument("--dtype", default="auto", help="in which the target writes the corpora of adapt and align")
     options = parser.parse_args()
     comparison = Comparison(options)
     for part in options.parts:

@@ -9,12 +9,14 @@ import torch
 
 from specalign.data.prompts import spread_over_categories
 from specalign.data.splits import VALIDATION
+from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import figures, without_times
 from specalign.evaluation.replay import Recording
+from specalign.evaluation.timing import race
 from specalign.stages.configuration import build_config
 from specalign.stages.evaluate import unseen_prompts
 from specalign.stages.run import Run
@@ -60,6 +62,19 @@ def acceptance(
                 outputs = recording.replay(proposer, shape)
                 label = {"name": name, "dataset": dataset, "temperature": temperature, "draft_shape": str(shape)}
                 results.append(label | without_times(figures(outputs, outputs, False)))
+    return results
+
+
+def against_untrained(folder: Path, sets: dict[str, list[list[int]]], length: int, shape: DraftShape) -> Results:
+    """The distilled draft's speedup is over its own step 0, with which it takes turns."""
+    run, results = open_run(folder), []
+    drafts = StoredDrafter.open(run.draft.folder), best_checkpoints(folder)["distill"]
+    decoders = [Decoder(run.target, stored.load(run.target), shape) for stored in drafts]
+    for dataset, prompts in sets.items():
+        outputs = race(decoders, prompts, length, Sampling(), run.source.stop_ids, 0, dataset)
+        for name, own in zip(("step 0", "distill"), outputs, strict=True):
+            label = {"name": name, "dataset": dataset, "temperature": 0.0, "draft_shape": str(shape)}
+            results.append(label | figures(own, outputs[0], True))
     return results
 
 

@@ -1,18 +1,16 @@
 """What is trained. Budgets are in steps, so that a run repeats; the tables give the time that they took."""
 
-TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TARGET, LARGE_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NUM_NEW_TOKENS = 128
+_GENERATE = ["stage=generate", f"generate.max_new_tokens={NUM_NEW_TOKENS}"]
 CORPUS = [
-    *("stage=generate", "data.max_rows=2000", "data.max_held_out=64", f"generate.max_new_tokens={NUM_NEW_TOKENS}"),
+    *(*_GENERATE, f"target.model={TARGET}", "data.max_rows=2000", "data.max_held_out=64"),
     # Every layer that a recipe below reads.
     *("eagle.layers=[2,9,16,23,29,30,31]", "corpus.feature_cache_gb=18"),
 ]
-# File, prompts for acceptance, and prompts for timing.
-SETS = {
-    "MT-Bench": ("mt_bench.jsonl", 80, 4),
-    "GSM8K": ("gsm8k_test.jsonl", 40, 4),
-    "HumanEval": ("humaneval.jsonl", 40, 4),
-}
+# Each set's file, and how many of its prompts are used.
+SETS = {"MT-Bench": ("mt_bench.jsonl", 80), "GSM8K": ("gsm8k_test.jsonl", 40), "HumanEval": ("humaneval.jsonl", 40)}
+TIMED_PROMPTS = 4
 
 # EAGLE-3 as its authors train it, but for their batch size, which would leave this budget a handful of steps.
 PAPER = [
@@ -63,10 +61,16 @@ SHAPES = {
     "distill": ["chain:1", "chain:3"],
 }
 
+# Few rows, since a token costs five times as much.
+LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=256", "data.max_held_out=8"]
+ALIGNED = ["stage=distill", "draft.model=HuggingFaceTB/SmolLM2-135M", "train.num_checkpoints=1"]
+ALIGNED_CHAIN, ALIGNED_PROMPTS = 4, 6
+
 DOMAIN_CORPUS = [
-    "stage=generate",
-    "data.max_rows=640",
+    *_GENERATE,
+    f"target.model={TARGET}",
+    "data.max_rows=1000",
     "data.max_held_out=16",
-    f"generate.max_new_tokens={NUM_NEW_TOKENS}",
+    "generate.batch_size=64",
 ]
 ADAPTED = ["stage=eagle", "train.num_checkpoints=1"]

@@ -72,9 +72,9 @@ def acceptance(results: Results) -> None:
     show(["Drafter", "Temperature", "Shape", *sets, "Mean", "Without loops", "Looping", "Calibration error"], lines)
 
 
-def speed(results: Results) -> None:
+def speed(results: Results, baseline: str = "plain") -> None:
     groups, lines = _groups(results), []
-    plain = {temperature: group for (name, temperature, _), group in groups.items() if name == "plain"}
+    plain = {temperature: group for (name, temperature, _), group in groups.items() if name == baseline}
     for label, group in groups.items():
         columns = *_tokens_and_seconds(group), *_tokens_and_seconds(plain[label[1]])
         pooled, (low, high) = bootstrap(lambda a, b, c, d: (a / b) / (c / d), *columns)
@@ -83,7 +83,7 @@ def speed(results: Results) -> None:
                 *label,
                 *(f"{_mean(group, 'accepted_length'):.2f}", f"{_mean(group, 'tokens_per_second'):.1f}"),
                 *(f"{result['speedup']:.2f}" for result in group),
-                *(f"{_mean(group, 'speedup'):.2f}", f"{pooled:.2f} [{low:.2f}, {high:.2f}]"),
+                *(f"{_mean(group, 'speedup'):.2f}", f"{pooled:.3f} [{low:.3f}, {high:.3f}]"),
                 "" if label[1] else f"{_mean(group, 'matches_plain'):.0%}",
             ]
         )
