@@ -49,6 +49,15 @@ def test_taps_suit_the_depth(depth, taps):
     assert choose_taps(Settings(**tiny.defaults("method/dspark.yaml")), config) == taps
 
 
+def test_the_mask_is_no_token_whose_embedding_is_zero(zoo):
+    def mask():
+        return tiny.make_trainer("dspark", target, zoo.rows("llama"))[0].module.config["mask_token_id"]
+
+    target = tiny.load(zoo.folder("llama"))
+    target.embedding_weight.data[mask()] = 0
+    assert target.embedding_weight[mask()].any()
+
+
 def test_a_deepspec_checkpoint_drafts_as_ours(zoo, tmp_path, caplog):
     ours = as_deepspec(zoo, tmp_path / "theirs")
     assert torch.equal(logits(zoo, tmp_path / "theirs"), logits(zoo, ours)) and "not the target's" not in caplog.text

@@ -141,10 +141,8 @@ def build(settings: Settings, setup: Setup) -> DSpark:
     if setup.start:
         config, tensors = read_start(setup.start, target.source)
     else:
-        # The rarest token that the tokenizer has. Rows beyond its size are padding, and may be zero.
-        mask_token_id = int(setup.ranking[setup.ranking < len(target.source.tokenizer)][-1])
         config = like_target("dspark", settings, target)
-        config |= chosen_keys(settings, target.config, mask_token_id)
+        config |= chosen_keys(settings, target.config, _mask_token(target, setup.ranking))
         config |= {} if token_ids is None else {"draft_vocab_size": len(token_ids)}
     module = DSpark(config, target)
     module.settings, sample = settings, setup.sample(module.taps)
@@ -159,6 +157,13 @@ def build(settings: Settings, setup: Setup) -> DSpark:
         with target.device:
             _fit_start(module.to(target.device), sample, setup.ranking)
     return module.to(target.device)
+
+
+def _mask_token(target: LanguageModel, ranking: Tensor) -> int:
+    """The rarest with a real embedding. Llama 3's reserved tokens are zero, and would make every slot alike."""
+    sizes = target.embedding_weight[: len(target.source.tokenizer)].norm(dim=1).float().cpu()
+    known = ranking[ranking < len(sizes)]
+    return int(known[sizes[known] >= sizes.median() / 2][-1])
 
 
 def _fit_start(module: DSpark, sample: Batch, ranking: Tensor) -> None:
