@@ -53,7 +53,7 @@ def test_a_loss_is_a_name_or_a_sum():
 
 
 @pytest.mark.parametrize("chunk_size", [1, 4, 100])
-@pytest.mark.parametrize("token_ids", [None, torch.tensor([1, 4, 5, 9, 12])])
+@pytest.mark.parametrize("token_ids", [None, torch.tensor([9, 1, 12, 4, 5])])
 def test_chunks_equal_the_whole(chunk_size, token_ids):
     torch.manual_seed(0)
     size = 20 if token_ids is None else len(token_ids)
@@ -111,6 +111,14 @@ def test_the_overlap_counts_the_targets_mass_outside_a_reduced_vocabulary(zoo):
     scores, _, logits = scored_near_the_target(zoo, token_ids, Loss(tv=1))
     expected = torch.minimum((logits[:, token_ids] / 2).softmax(-1), logits.softmax(-1)[:, token_ids]).sum(-1)
     torch.testing.assert_close(scores.overlaps[0], expected, atol=1e-4, rtol=0)
+
+
+def test_the_order_of_a_vocabulary_changes_nothing(zoo):
+    token_ids = torch.arange(zoo.target("llama").vocab_size)
+    forward, backward = (
+        scored_near_the_target(zoo, ids, Loss(tv=1, ce=1))[0] for ids in (token_ids, token_ids.flip(0))
+    )
+    torch.testing.assert_close(forward, backward)
 
 
 @pytest.mark.parametrize("token_ids", [None, torch.arange(10, 250)])

@@ -63,7 +63,7 @@ class LossContext:
         """The target gives logits for the ids `taught`, which include those `drafted`. None is every id."""
         final, logits_of = batch.at_labels(batch.features[FINAL]), self.target.logits_for(taught)
         columns = None
-        if drafted is not None and len(drafted) < len(offsets):
+        if drafted is not None and drafted is not taught:
             columns = drafted if taught is None else torch.searchsorted(taught, drafted)
 
         def teacher(rows: slice) -> tuple[Tensor, Tensor]:

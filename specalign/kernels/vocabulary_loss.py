@@ -26,7 +26,7 @@ class Projection:
     # states [rows, width], their depth, and `tensors` -> logits [rows, draft vocabulary]
     apply: Callable[[Tensor, int, Sequence[Tensor]], Tensor]
     tensors: Sequence[Tensor]  # all that `apply` uses and that needs a gradient
-    token_ids: Tensor | None = None  # a reduced vocabulary: the target's id for each logit, ascending
+    token_ids: Tensor | None = None  # a reduced vocabulary: the target's id for each logit
     is_by_row: bool = True  # logit i comes from row i of `tensors` alone, so a part of the vocabulary can be had
 
     @classmethod
@@ -74,7 +74,9 @@ def chunked_loss(
     """
     columns, covered = labels, torch.ones_like(labels, dtype=torch.bool)
     if projection.token_ids is not None:
-        columns = torch.searchsorted(projection.token_ids, labels).clamp(max=len(projection.token_ids) - 1)
+        # An imported map may be in any order.
+        ascending, order = projection.token_ids.sort()
+        columns = order[torch.searchsorted(ascending, labels).clamp(max=len(order) - 1)]
         covered = projection.token_ids[columns] == labels
     needs_gradient, (divergence, _) = torch.is_grad_enabled(), choose_divergence(states.device)
     parameters = [tensor for tensor in projection.tensors if tensor.requires_grad]
