@@ -7,6 +7,7 @@ import pytest
 import runs
 import tiny
 import torch
+from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.batches import make_batch
@@ -14,8 +15,10 @@ from specalign.data.features import FeatureCache
 from specalign.drafters.distill.on_policy import drafted_batch
 from specalign.drafters.scoring import LossContext
 from specalign.drafters.stored import StoredDrafter
+from specalign.kernels.int8 import rounded
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.loss import Loss
+from specalign.stages.configuration import build_config
 from specalign.target.derived import write_derived
 
 
@@ -51,9 +54,10 @@ def test_a_rounded_copy_runs_in_8_bits_and_is_nearly_always_right(zoo, tmp_path,
     assert result.token_ids == tiny.reference_answer(zoo.reference(family), prompt, 40) and result.accepted_length > 2.5
 
 
-def test_a_rounded_copy_is_measured_untrained_and_says_where_it_gains_nothing(command, tmp_path, caplog):
+def test_a_rounded_copy_is_measured_untrained_and_says_where_it_gains_nothing(command, tmp_path, caplog, capsys):
     command("stage=plan", "draft.quantise=true")
     assert not (tmp_path / "run").exists() and "little to learn" in caplog.text
+    assert "derived draft" in capsys.readouterr().out
     command("stage=evaluate", "draft.quantise=true", "target.linear_kernel=stock")
     (result,) = [result for result in runs.report(tmp_path / "run")["results"] if result["method"] == "distill"]
     assert (result["step"], result["matches_plain"]) == (0, 1) and result["accepted_length"] > 2
@@ -68,6 +72,10 @@ def test_a_derived_draft_is_distilled_and_exported_after_its_run_has_moved(zoo, 
     export = moved / "export" / "distill"
     assert StoredDrafter.open(export).config["num_hidden_layers"] == 2 and len(list(moved.glob("drafts/*"))) == 1
     assert weight_types(export, zoo.target("llama")) == {torch.int8}
+    # Trained from rounded weights, the changes would mostly round back to nothing.
+    (base,) = [load_file(file)["model.layers.0.mlp.up_proj.weight"] for file in moved.glob("drafts/*/*.safetensors")]
+    assert not torch.equal(base, rounded(base))
+    tiny.command(f"run_dir={moved}", "stage=plan", "name=more", "methods=[distill]", f"train.warm_start={export}")
     assert "in 16 bits" in (export / "README.md").read_text() and not runs.card_command(export, "vLLM")
     tensors = gguf.GGUFReader(export / "llamacpp" / "drafter.gguf").tensors
     assert {tensor.tensor_type.name for tensor in tensors if len(tensor.shape) == 2} == {"Q8_0"}
@@ -81,6 +89,7 @@ def test_a_derived_draft_is_distilled_and_exported_after_its_run_has_moved(zoo, 
         ("draft.num_layers=5", "has 4"),
         ("draft.num_layers=2 draft.layers=[1]", "not both"),
         ("draft.quantise=true serve=vllm", "in 16 bits"),
+        ("draft.quantise=true data.path=typo.jsonl", "typo.jsonl"),
         ("distill.on_policy_fraction=2", "from 0 to 1"),
     ],
 )
@@ -88,6 +97,25 @@ def test_a_draft_that_cannot_be_made_is_refused(command, tmp_path, settings, mes
     with pytest.raises(UserError, match=message):
         command(*settings.split())
     assert not (tmp_path / "run").exists()
+
+
+def test_a_layer_cannot_take_the_place_of_another_kind(command, tmp_path):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16, "mlp_only_layers": [0, 1]}
+    target = tiny.make_model(tmp_path / "mixed", "qwen3_moe", **experts)
+    command("stage=plan", f"target.model={target}", "draft.num_layers=3")
+    with pytest.raises(UserError, match=r"Layer 3 of .* cannot be the draft's layer 1"):
+        command("stage=plan", f"target.model={target}", "draft.num_layers=2")
+
+
+def test_remembered_layers_give_way_to_another_draft(zoo, command, tmp_path):
+    def draft(*more):
+        settings = build_config([f"run_dir={tmp_path}/run", *more])[0].draft
+        return settings.layers, settings.num_layers, settings.quantise
+
+    command("stage=generate", "draft.num_layers=2", "draft.quantise=true")
+    assert draft() == (None, 2, True) and not (tmp_path / "run" / "drafts").exists()
+    assert draft("draft.layers=[0,1]") == ([0, 1], None, True)
+    assert draft(f"draft.model={zoo.draft('llama')}") == (None, None, False)
 
 
 def test_on_policy_answers_are_the_drafts_and_their_labels_the_targets(zoo):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-INT8_KEY = "weights_fit_int8"  # in the config of a model that has been rounded so
+INT8_KEY = "drafts_in_int8"  # in the config of a model that is rounded so whenever it drafts
 
 
 def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,8 +54,10 @@ def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
         preset = "quickstart"
     if preset and "preset" not in given:
         composed = _compose([f"preset={preset}", *overrides])
-    # A revision or a subset belongs to the model or the data that it was given with.
+    # A revision, a subset or a choice of layers belongs to the model or the data that it was given with.
     stale = {f"{key.partition('.')[0]}.{detail}" for key in replaced for detail in ("revision", *_FILE_DETAILS)}
+    stale |= {"draft.layers", "draft.num_layers", "draft.quantise"} if "draft.model" in replaced else set()
+    stale |= {"draft.layers", "draft.num_layers"} if given.keys() & {"draft.layers", "draft.num_layers"} else set()
     # One file takes the place of a mix, and a mix that of a file.
     for key, other in (("data.path", "data.mix"), ("data.mix", "data.path")):
         if key in given and other not in given and OmegaConf.select(composed, key):

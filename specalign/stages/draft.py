@@ -7,9 +7,20 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from specalign.errors import require
-from specalign.files import digest, staged_folder
-from specalign.target.derived import DERIVED_FOLDER, choose_layers, derived_config, require_derivable, write_derived
+from specalign.files import digest, free_bytes, staged_folder
+from specalign.target.derived import (
+    DERIVED_FOLDER,
+    choose_layers,
+    derived_config,
+    require_derivable,
+    require_same_layers,
+    write_derived,
+)
+from specalign.target.loading import stored_dtype
+from specalign.target.sizes import device_bytes, weight_bytes
 from specalign.target.source import ModelSource
 
 if TYPE_CHECKING:
@@ -18,36 +29,63 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def find_draft(run: "Run") -> ModelSource | None:
-    config, settings, trusted = run.config, run.config.draft, run.config.target.trust_remote_code
-    given = (
-        ModelSource.find(settings.model, settings.revision, trusted, config.stage != "plan") if settings.model else None
-    )
-    if not settings.is_derived or config.stage == "download":
-        return given
-    source, layers = given or run.source, settings.layers
-    if settings.num_layers:
-        depth = source.text_config.num_hidden_layers
-        require(
-            settings.num_layers <= depth, f"draft.num_layers is {settings.num_layers}, and {source.name} has {depth}."
+class DraftRecipe:
+    """Making one checks the settings, and reads no weights."""
+
+    def __init__(self, run: "Run") -> None:
+        self._run, settings, stage = run, run.config.draft, run.config.stage
+        trusted, self._is_derived = run.config.target.trust_remote_code, settings.is_derived and stage != "download"
+        given = (
+            ModelSource.find(settings.model, settings.revision, trusted, stage != "plan") if settings.model else None
         )
-        layers = choose_layers(depth, settings.num_layers)
-    require_derivable(source, layers)
-    if config.stage == "plan":
-        # A plan needs no weights, and writes nothing into the run.
+        # The draft's config and tokenizer, and perhaps no more.
+        self.outline = given
+        if not self._is_derived:
+            return
+        self._source, self._layers = source, layers = given or run.source, settings.layers
+        if count := settings.num_layers:
+            depth = source.text_config.num_hidden_layers
+            require(count <= depth, f"draft.num_layers is {count}, and {source.name} has {depth}.")
+            self._layers = layers = choose_layers(depth, count)
+        require_derivable(source, layers)
         atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp()), ignore_errors=True)
         derived_config(source, source.config, layers, settings.quantise).save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
-        return ModelSource(f"the draft made from {source.name}", folder, None, trusted)
-    folder = run.folder / DERIVED_FOLDER / digest([source.fingerprint, layers, settings.quantise])
+        self.outline = ModelSource(f"the draft made from {source.name}", folder, None, trusted)
+        require_same_layers(source, self.outline, layers or ())
 
-    def make() -> None:
-        with run.lock(f"draft-{folder.name}") as lock:
-            lock.acquire(write=True, wait=True)
-            if not folder.exists():
-                log.info("Making a draft from %s (layers: %s), in %s.", source.name, layers or "all", folder)
-                with staged_folder(folder) as staging:
-                    write_derived(source, layers, settings.quantise, staging)
+    @property
+    def disk_bytes(self) -> float:
+        return weight_bytes(self.outline, stored_dtype(self._source)) if self.outline and self._is_derived else 0.0
 
-    run.world.on_main(make)
-    return ModelSource.find(str(folder), trust_remote_code=trusted)
+    def make(self) -> ModelSource | None:
+        """Every rank calls it."""
+        run, is_rounded = self._run, self._run.config.draft.quantise
+        if not self._is_derived or run.config.stage == "plan":
+            return self.outline
+        source, layers = self._source, self._layers
+        folder = run.folder / DERIVED_FOLDER / digest([source.fingerprint, layers, is_rounded])
+
+        def write() -> None:
+            with run.lock(f"draft-{folder.name}") as lock:
+                lock.acquire(write=True, wait=True)
+                if not folder.exists():
+                    self._require_room()
+                    log.info("Making a draft from %s (layers: %s), in %s.", source.name, layers or "all", folder)
+                    with staged_folder(folder) as staging:
+                        write_derived(source, layers, is_rounded, staging)
+
+        run.world.on_main(write)
+        return ModelSource.find(str(folder), trust_remote_code=source.trust_remote_code)
+
+    def _require_room(self) -> None:
+        source = self._source
+        for what, needed, found in (
+            ("the host's memory", weight_bytes(source, stored_dtype(source)), device_bytes(torch.device("cpu"), 1)),
+            ("disk", self.disk_bytes, free_bytes(self._run.folder)),
+        ):
+            require(
+                needed < found,
+                f"Making a draft from {source.name} needs {needed / 1e9:.1f} GB of {what}, and there are "
+                f"{found / 1e9:.1f} GB. Give a smaller model as draft.model.",
+            )

@@ -67,6 +67,7 @@ class Estimate:
     target: ModelSource
     volume: Volume
     drafters: Sequence[Drafter]
+    draft: ModelSource | None = None  # evaluated untrained
 
     def schedule(self, drafter: Drafter) -> Schedule:
         return Schedule(self.config.train, self.config.method(drafter.method), self.volume.num_train_rows, 0)
@@ -166,10 +167,9 @@ class Estimate:
         return weights + features + max(backward, self._pass(num_tokens, size))
 
     def _evaluating(self, hardware: Hardware) -> float:
-        loaded = []
+        loaded = [count_weights(self.draft).total] if self.draft else []
         for drafter in self.drafters:
-            has_untrained = self.config.method(drafter.method).needs_draft_model
-            loaded += [drafter.footprint.exported] * (self.num_checkpoints(drafter) + has_untrained)
+            loaded += [drafter.footprint.exported] * self.num_checkpoints(drafter)
         loaded, size = sorted(loaded)[-self.config.eval.max_loaded :], hardware.dtype.itemsize
         # Packing saves a part, but an embedding stays as it is.
         weights = sum(loaded) * (3 if hardware.packs_bf16 else size) + max(loaded, default=0) * 6 * (

@@ -159,7 +159,9 @@ def _names_to_train(run: Run) -> dict[str, str]:
     if config.methods is None and not (config.draft.model or config.draft.layers or config.draft.num_layers):
         skipped = [method for method in methods if config.method(method).needs_draft_model]
         methods = [method for method in methods if method not in skipped]
-        reason = "a rounded copy of the target has little to learn" if run.draft else "draft.model is not set"
+        reason = (
+            "a rounded copy of the target has little to learn" if config.draft.quantise else "draft.model is not set"
+        )
         log.info("Skipping %s: %s.", ", ".join(skipped), reason)
     require(
         config.name is None or len(methods) == 1,
@@ -179,7 +181,8 @@ def _adopt_start(run: Run, names: dict[str, str]) -> None:
         f"Training {heirs[0]} would replace train.warm_start, which is one of its checkpoints. Give another name.",
     )
     settings = run.config.method(start.method)
-    fixed = get_method(start.method).adopt(settings, start.folder, run.source, run.draft)
+    draft = run.draft if settings.needs_draft_model else None
+    fixed = get_method(start.method).adopt(settings, start.folder, run.source, draft)
     log.info("%s continues from %s, whose weights fix its shape and vocabulary.", heirs[0], start.folder)
     setattr(run.config, start.method, replace(settings, **fixed))
 

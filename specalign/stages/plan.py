@@ -31,13 +31,13 @@ def _gb(size: float) -> str:
 
 
 def _estimate(run: Run, volume: Volume, names: dict[str, str]) -> Estimate:
-    drafters = []
+    drafters, draft = [], run.draft_recipe.outline
     for name, kind in names.items():
         method, settings = get_method(kind), run.config.method(kind)
-        models = run.source, run.draft if settings.needs_draft_model else None
+        models = run.source, draft if settings.needs_draft_model else None
         taps = method.prepare(settings, *models)
         drafters.append(Drafter(name, kind, method.footprint(settings, *models), taps))
-    return Estimate(run.config, run.source, volume, drafters)
+    return Estimate(run.config, run.source, volume, drafters, draft)
 
 
 def _volume(run: Run, sample: Sequence[Prompt], num_rows: int) -> Volume:
@@ -103,13 +103,15 @@ def _line(label: str, value: str, note: str = "") -> str:
 def _disk_lines(run: Run, estimate: Estimate, hardware: Hardware) -> list[str]:
     wanted, disk = estimate.all_features(hardware.dtype), estimate.drafters_disk(with_exports=True)
     cached = 0.0 if run.config.generate.server.url else min(wanted, run.config.corpus.feature_cache_gb * 1e9)
-    corpus = estimate.corpus_disk() + cached
+    derived = run.draft_recipe.disk_bytes
+    inputs = estimate.corpus_disk() + cached + derived
     return [
         _line("corpus", _gb(estimate.corpus_disk())),
         _line("hidden states", _gb(cached), f"of {_gb(wanted)}; the rest are recomputed" if cached < wanted else ""),
+        *([_line("derived draft", _gb(derived))] if derived else []),
         _line("checkpoints", _gb(estimate.drafters_disk(with_exports=False).final)),
         _line("exports", _gb(sum(map(estimate.export_disk, estimate.drafters)))),
-        _line("total", _gb(corpus + disk.final), f"and up to {_gb(corpus + disk.peak)} while it trains"),
+        _line("total", _gb(inputs + disk.final), f"and up to {_gb(inputs + disk.peak)} while it trains"),
         _line("free", _gb(free_bytes(run.folder))),
     ]
 

@@ -16,7 +16,7 @@ from specalign.errors import UserError, require
 from specalign.memory import release_memory
 from specalign.ranks import ALONE, World
 from specalign.stages.configuration import corpus_folder
-from specalign.stages.draft import find_draft
+from specalign.stages.draft import DraftRecipe
 from specalign.stages.locks import Lock
 from specalign.stages.schema import Config, SamplingSettings
 from specalign.target.architecture import context_length, require_attention_only
@@ -50,7 +50,12 @@ class Run:
         require_attention_only(self.source.name, self.source.config)
         warn_about_defaults(self.source)
         self.context_length = context_length(self.source.text_config)
-        self.draft = find_draft(self)
+        self.draft_recipe = DraftRecipe(self)
+
+    @cached_property
+    def draft(self) -> ModelSource | None:
+        """The first use must be on every rank."""
+        return self.draft_recipe.make()
 
     @cached_property
     def placement(self) -> Placement:

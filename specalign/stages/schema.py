@@ -151,8 +151,8 @@ class Config:
         self._check_stage_settings()
         require(
             not self.draft.quantise or self.serve in (OWN, "llamacpp"),
-            f"serve={self.serve} would run the draft of draft.quantise in 16 bits. Give a checkpoint that is quantised "
-            "for that engine as draft.model.",
+            f"serve={self.serve} would run the draft of draft.quantise in 16 bits. Set draft.quantise=false, or give "
+            "a checkpoint that is quantised for that engine as draft.model.",
         )
         require_choice("tracker", self.tracker, ["wandb", "none"])
         require(self.tracker == "wandb" or not self.track_exports, "track_exports needs tracker=wandb.")

@@ -15,6 +15,7 @@ from specalign.errors import require
 from specalign.kernels.int8 import INT8_KEY, rounded
 from specalign.target.architecture import decoder_layers
 from specalign.target.loading import load_weights, stored_dtype
+from specalign.target.sizes import skeleton
 from specalign.target.source import ModelSource
 
 DERIVED_FOLDER = "drafts"  # in a run
@@ -46,6 +47,20 @@ def require_derivable(source: ModelSource, layers: Sequence[int] | None) -> None
     )
 
 
+def require_same_layers(source: ModelSource, derived: ModelSource, layers: Sequence[int]) -> None:
+    """Some configs choose a layer's kind by its number, as those with a few dense layers before the experts do."""
+    old, new = (
+        [{name: p.shape for name, p in layer.named_parameters()} for layer in decoder_layers(skeleton(each), each.name)]
+        for each in (source, derived)
+    )
+    for place, index in enumerate(layers):
+        require(
+            old[index] == new[place],
+            f"Layer {index} of {source.name} cannot be the draft's layer {place}, where its config has another kind of "
+            "layer. Keep more of the first layers.",
+        )
+
+
 def write_derived(source: ModelSource, layers: Sequence[int] | None, is_rounded: bool, folder: Path) -> None:
     model = load_weights(source, torch.device("cpu"), stored_dtype(source))
     if layers:
@@ -53,7 +68,7 @@ def write_derived(source: ModelSource, layers: Sequence[int] | None, is_rounded:
         for index in sorted(set(range(len(stack))) - set(layers), reverse=True):
             del stack[index]
     model.config = derived_config(source, model.config, layers, is_rounded)
-    round_if_marked(model)
+    # Not rounded yet: from weights on the grid, rounding would undo every small change that training makes.
     save_model(model, source, folder)
 
 

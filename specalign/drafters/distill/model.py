@@ -146,7 +146,8 @@ def _adapter_in(folder: Path) -> Path:
 
 def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
     base, lora_config = (read_json(_adapter_in(start) / name) for name in (BASE_FILE, "adapter_config.json"))
-    if draft is None or draft.fingerprint != base["fingerprint"]:
+    # A plan has no weights to compare.
+    if draft is None or (any(draft.folder.glob("*.safetensors")) and draft.fingerprint != base["fingerprint"]):
         raise UserError(f"{start} is an adapter for {base['model']}. Give that model, unchanged, as draft.model.")
     require(
         base["alignment"] == asdict(Alignment.between(target, draft, head_shape(target)[0])),

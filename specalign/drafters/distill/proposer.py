@@ -13,6 +13,7 @@ from specalign.drafters.distill.model import BASE_FILE
 from specalign.drafters.portable import require_filled
 from specalign.drafters.stored import MANIFEST
 from specalign.kernels.int8 import INT8_KEY
+from specalign.target.derived import round_if_marked
 from specalign.target.loading import resize_vocabulary
 from specalign.target.model import NONE, Features, LanguageModel
 from specalign.target.source import ModelSource
@@ -81,6 +82,7 @@ def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
         model = alignment.load(source, target.device, placement.dtype, is_strict=is_export)
         # Some models keep a norm's weight as its distance from one.
         require_filled(((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder)
+        round_if_marked(model)
     if getattr(model.config, INT8_KEY, False):
         placement = replace(placement, linear=replace(placement.linear, takes_int8=True))
         if placement.linear.name != "native":
