@@ -46,7 +46,7 @@ class Comparison:
         def measure() -> Results:
             drafters, sets = measuring.best_checkpoints(self.run), self._sets(self.run)
             screened = measuring.best_checkpoints(self.options.folder / "screen")
-            paper = max(recipes.TUNED, key=lambda name: merit(screened[name].manifest))
+            paper = max(recipes.TUNED.keys() & screened, key=lambda name: merit(screened[name].manifest))
             entrants = drafters | {name: screened[name] for name in ("ours", paper)}, drafters
             replay = partial(measuring.acceptance, self.run, sets, LENGTH)
             # Nothing is timed, so the two temperatures share the cores.
@@ -63,7 +63,7 @@ class Comparison:
 
     def adapt(self) -> None:
         run, general = self.options.folder / "adapted", measuring.best_checkpoints(self.run)["eagle"]
-        corpus = self._generate(run, "gsm8k_train.jsonl", recipes.DOMAIN_CORPUS, self.options.dtype)
+        corpus = self._generate(run, "gsm8k_train.jsonl", recipes.DOMAIN_CORPUS)
         jobs.train(run, corpus.folder, {"adapted": [*recipes.ADAPTED, f"train.warm_start={general.folder}"]}, 1)
         tables.training(run, corpus, ["adapted"])
         drafters, sets = {"general": general} | measuring.best_checkpoints(run), {"GSM8K": self._sets(run)["GSM8K"]}
@@ -73,16 +73,14 @@ class Comparison:
 
     def align(self) -> None:
         run, shape = self.options.folder / "large", DraftShape.chain(recipes.ALIGNED_CHAIN)
-        corpus = self._generate(run, "prompts.jsonl", recipes.LARGE_CORPUS, self.options.dtype)
+        corpus = self._generate(run, "prompts.jsonl", recipes.LARGE_CORPUS)
         jobs.command(run, "distill", recipes.ALIGNED)
         tables.training(run, corpus, ["distill"])
         measure = partial(measuring.against_untrained, run, self._sets(run, recipes.ALIGNED_PROMPTS), LENGTH, shape)
         tables.speed(self._kept("align", measure), "step 0")
 
-    def _generate(self, run: Path, file: str, recipe: list[str], dtype: str = "auto") -> Corpus:
-        jobs.command(
-            run, "corpus", [*recipe, f"data.path={self.options.data / 'train' / file}", f"target.dtype={dtype}"]
-        )
+    def _generate(self, run: Path, file: str, recipe: list[str]) -> Corpus:
+        jobs.command(run, "corpus", [*recipe, f"data.path={self.options.data / 'train' / file}"])
         return Corpus(run / "corpus")
 
     def _sets(self, run: Path, limit: int | None = None) -> dict[str, list[list[int]]]:
@@ -104,7 +102,6 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=2, help="trainings at once, each on one core")
     parser.add_argument("--recipes", nargs="+", choices=recipes.SCREEN, default=list(recipes.SCREEN), help="to screen")
-    parser.add_argument("--dtype", default="auto", help="in which the target writes the corpora of adapt and align")
     options = parser.parse_args()
     comparison = Comparison(options)
     for part in options.parts:

@@ -62,7 +62,7 @@ SHAPES = {
 }
 
 # Few rows, since a token costs five times as much.
-LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=256", "data.max_held_out=8"]
+LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=200", "data.max_held_out=8"]
 ALIGNED = ["stage=distill", "draft.model=HuggingFaceTB/SmolLM2-135M", "train.num_checkpoints=1"]
 ALIGNED_CHAIN, ALIGNED_PROMPTS = 4, 6
 
