@@ -7,6 +7,10 @@ from transformers import AutoModelForCausalLM
 
 from specalign import UserError
 from specalign.decoding.draft import Draft
+from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.eagle.model import Eagle3
+from specalign.drafters.eagle.proposer import EagleProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.native import load_native
 from specalign.target import native_layers
@@ -106,3 +110,34 @@ def test_the_kernel_refuses_what_it_cannot_read(zoo, wrong):
     assert fused(**inputs).isfinite().all()
     with pytest.raises(TypeError):
         fused(**inputs | wrong)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"norm_output": True}, {"model_type": "qwen3"}, {"sliding_window": 5, "layer_types": ["sliding_attention"]}],
+)
+def test_eagles_native_layer_drafts_as_its_own(zoo, changes):
+    target, ids = zoo.target("llama"), zoo.rows("llama")[0].input_ids
+    config = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).config | changes
+    torch.manual_seed(0)
+    module = Eagle3(config, target)
+    for weight in module.requires_grad_(False).parameters():
+        weight.normal_(*(1.0, 0.3) if weight.ndim == 1 else (0.0, 0.1))
+    target.placement.linear.pack(module)
+    native, stock, logits = EagleProposer(module, target), EagleProposer(module, target), []
+    assert native._native
+    stock._native = None
+    module.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
+    features = target(torch.tensor([ids]), taps=module.taps).features
+    for proposer in (native, stock):
+        sampler = Sampler(Sampling(), target.device)
+        proposer.start(ids[:9], {tap: states[0, :8] for tap, states in features.items()}, sampler)
+        for start, end, shape in ((8, 9, "tree:7x3"), (9, 12, "chain:3"), (12, 14, "tree:5x2")):
+            fresh = {tap: states[0, start:end] for tap, states in features.items()}
+            proposer.propose(ids[: end + 1], fresh, DraftShape.parse(shape))
+    torch.testing.assert_close(logits[: len(logits) // 2], logits[len(logits) // 2 :], atol=1e-4, rtol=1e-4)
+
+
+def test_eagle_1_keeps_its_layer_and_says_so(zoo, caplog):
+    StoredDrafter.open(zoo.trained("llama", "eagle1")[1]).load(zoo.target("llama"))
+    assert "EAGLE's layer: stock (the native one covers EAGLE-3" in caplog.text

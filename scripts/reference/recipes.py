@@ -55,8 +55,8 @@ TRAINED = {
 # The shapes that are timed on the validation rows, to choose one.
 SELECTION_ROWS = 6
 SHAPES = {
-    "eagle": ["chain:2", "chain:3", "tree:5x3", "tree:7x3"],
-    "dspark": ["chain:3", "tree:5x3", "tree:7x3"],
+    "eagle": ["chain:2", "chain:3", "tree:3x2", "tree:5x2", "tree:5x3", "tree:7x3"],
+    "dspark": ["chain:2", "tree:3x2", "tree:5x3"],
     "medusa": ["tree:3x2", "tree:5x3"],
     "distill": ["chain:1", "chain:3"],
 }

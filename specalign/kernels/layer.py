@@ -36,17 +36,20 @@ class FusedLayer:
     def __init__(
         self, linears: Sequence[PanelLinear], norms: Sequence[Tensor | None], head_size: int, epsilon: float
     ) -> None:
-        """linears: q, k, v, o, gate, up, down. norms: before attention, before the feed-forward, of q, and of k."""
+        """linears: q, k, v, o, gate, up, down. norms: before attention, before the feed-forward, of q, and of k.
+
+        If q reads several times the width that o writes, each such part is normed alone, and the last is the residual.
+        """
         self.head_size, self.num_key_heads = head_size, linears[1].out_features // head_size
         self._width, self._call = linears[0].in_features, linears[0].kernel.library.decoder_layer
-        self._owners = linears, norms
+        self._owners, self._output_width = (linears, norms), linears[3].out_features
         matrices = tuple(linear.matrix for linear in linears)
         self._layer = _Layer(matrices, tuple(map(address, norms)), head_size, epsilon, head_size**-0.5)
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, keys: Tensor, values: Tensor, end: int
     ) -> Tensor:
-        """x [batch, tokens, width] -> the same. Its keys and values go to the slots that end at `end`.
+        """x [batch, tokens, width] -> the next states. Its keys and values go to the slots that end at `end`.
 
         cos and sin are [batch or 1, tokens, head size]. The mask [batch or 1, 1, tokens, end] is boolean or
         additive, and None is causal. keys and values are [batch, heads, capacity, head size].
@@ -71,7 +74,7 @@ class FusedLayer:
             raise TypeError(f"the fused layer cannot read {x.dtype} {x.shape} with these rotations, mask and cache")
         rotary, cache = (cos.data_ptr(), sin.data_ptr(), _row_stride(cos)), (keys.data_ptr(), values.data_ptr())
         inputs = _Pass(batch_size, num_tokens, *rotary, *masking, *cache, *strides[:2], end - num_tokens)
-        y = torch.empty_like(x)
+        y = x.new_empty(batch_size, num_tokens, self._output_width)
         if self._call(
             ctypes.byref(self._layer), ctypes.byref(inputs), x.data_ptr(), y.data_ptr(), torch.get_num_threads()
         ):

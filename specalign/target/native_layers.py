@@ -27,7 +27,7 @@ def fuse_layers(model: "LanguageModel") -> str | None:
     modules = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
     if type(model.model.get_decoder()).__module__ not in modules or model.config.hidden_act != "silu":
         return f"native layers cover {', '.join(_FAMILIES)} with SiLU"
-    if not all(isinstance(linear, PanelLinear) for layer in model.layers for linear in _linears(layer)):
+    if not all(isinstance(linear, PanelLinear) for layer in model.layers for linear in linears_of(layer)):
         return "native layers cannot run quantised or adapted linear layers"
     tokens = probes.tokens(model)[None]
     expected = model(tokens).logits
@@ -44,7 +44,7 @@ def fuse_layers(model: "LanguageModel") -> str | None:
     return f"native layers {fault}"
 
 
-def _linears(layer: Any) -> list[Any]:
+def linears_of(layer: Any) -> list[Any]:
     attention, mlp = layer.self_attn, layer.mlp
     return [*(getattr(attention, f"{name}_proj") for name in "qkvo"), mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
@@ -53,7 +53,7 @@ def _fused(layer: Any) -> FusedLayer:
     attention, norms = layer.self_attn, [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
     weights = [None if norm is None else norm.weight.detach().contiguous() for norm in norms]
-    return FusedLayer(_linears(layer), weights, attention.head_dim, layer.input_layernorm.variance_epsilon)
+    return FusedLayer(linears_of(layer), weights, attention.head_dim, layer.input_layernorm.variance_epsilon)
 
 
 def _forward(
@@ -67,9 +67,15 @@ def _forward(
 ) -> Tensor:
     cache = others["cache"] if "cache" in others else others["past_key_values"]
     entries = CacheLayer() if cache is None else cache.layer(index)
-    batch_size, num_tokens, _ = hidden_states.shape
+    return run_cached(fused, hidden_states, position_embeddings, attention_mask, entries)
+
+
+def run_cached(
+    fused: FusedLayer, states: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, entries: CacheLayer
+) -> Tensor:
+    batch_size, num_tokens, _ = states.shape
     if not entries.is_initialized:
-        nothing = hidden_states.new_empty(batch_size, fused.num_key_heads, 0, fused.head_size)
+        nothing = states.new_empty(batch_size, fused.num_key_heads, 0, fused.head_size)
         entries.lazy_initialization(nothing, nothing)
     end = entries.extend(num_tokens)
-    return fused(hidden_states, *position_embeddings, attention_mask, entries.keys, entries.values, end)
+    return fused(states, *rotation, mask, entries.keys, entries.values, end)

@@ -50,13 +50,13 @@ class Eagle(FeatureDrafter):
         cos, sin = self.rotary(positions)
         queries = layer.self_attn.queries(inputs[wanted], (cos[wanted], sin[wanted]))
         states = layer(residual[wanted], attend(queries, layer.self_attn.keys_and_values(inputs, (cos, sin))))
-        return self._leave(states)
+        return self.leave(states)
 
     def _enter(self, states: Tensor, embedded: Tensor) -> tuple[Layer, Tensor, Tensor]:
         """The layer, its residual stream, and its attention's input."""
         raise NotImplementedError
 
-    def _leave(self, states: Tensor) -> Tensor:
+    def leave(self, states: Tensor) -> Tensor:
         return states
 
     def first_state(self, features: Features) -> Tensor:
@@ -101,7 +101,7 @@ class Eagle3(Eagle):
         residual = normed if self.config.get("norm_before_residual") else states
         return layer, residual, torch.cat([layer.input_layernorm(embedded), normed], dim=-1)
 
-    def _leave(self, states: Tensor) -> Tensor:
+    def leave(self, states: Tensor) -> Tensor:
         return self.norm(states) if self.config.get("norm_output") else states
 
     def head_input(self, states: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Drafts a chain, or EAGLE-2's dynamic tree."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.eagle.config import require_target
 from specalign.drafters.eagle.model import Eagle, from_config
+from specalign.drafters.eagle.native import fuse
 from specalign.drafters.layer_config import window
 from specalign.drafters.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.portable import Weights, load_for_drafting, read_portable
@@ -21,6 +23,8 @@ from specalign.target.masks import chain_ancestry, visible_slots
 from specalign.target.model import ALL, LAST, Features, LanguageModel
 from specalign.target.static_cache import Window, make_cache
 
+log = logging.getLogger(__name__)
+
 
 class EagleProposer(Proposer):
     drafts_trees = True
@@ -28,7 +32,12 @@ class EagleProposer(Proposer):
     def __init__(self, module: Eagle, target: LanguageModel) -> None:
         self.module, self.target, self.taps = module, target, module.taps
         self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
-        self._window = window(module.config)
+        self._window, self._native = window(module.config), None
+        if target.layer_path.name == "native":
+            if isinstance(native := fuse(module), str):
+                log.info("EAGLE's layer: stock (%s).", native)
+            else:
+                self._native = native
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
         self._sampler, self._num_kept = sampler, len(prompt) - 1
@@ -66,7 +75,11 @@ class EagleProposer(Proposer):
         def attend(queries: Tensor, entries: KeysAndValues) -> Tensor:
             return attend_to_cache(queries, cache.update(*map(as_cached, entries), 0), visible[wanted])
 
-        states = self.module(states, tokens, positions, attend, wanted)
+        # The native layer finishes every row, and a prompt's need only their keys and values.
+        if self._native and start and isinstance(cache, KVCache):
+            states = self._native(states, tokens, positions, visible, cache.layer(0))[wanted]
+        else:
+            states = self.module(states, tokens, positions, attend, wanted)
         return states, self.module.logits(states)
 
     def _full_logits(self, logits: Tensor) -> Tensor:

@@ -34,11 +34,13 @@ static void normalise(const float *x, const float *weight, int64_t width, float 
         y[i] = weight[i] * (x[i] * scale);
 }
 
-static void normalise_rows(const float *x, const float *weight, int64_t num_rows, int64_t width, float epsilon, float *y)
+/* A row has `num_parts` of that width, each with a norm of its own. */
+static void normalise_rows(const float *x, const float *weight, int64_t num_rows, int64_t num_parts, int64_t width,
+                           float epsilon, float *y)
 {
 #pragma omp for schedule(static)
-    for (int64_t row = 0; row < num_rows; row++)
-        normalise(x + row * width, weight, width, epsilon, y + row * width);
+    for (int64_t part = 0; part < num_rows * num_parts; part++)
+        normalise(x + part * width, weight + part % num_parts * width, width, epsilon, y + part * width);
 }
 
 static void rotate(const Layer *layer, float *head, const float *norm, const float *cos, const float *sin)

@@ -62,11 +62,12 @@ void divergence(const Loss *loss, const float *student, const float *teacher, co
                                      labels[row], overlaps + row, ranks + row, gradient + row * size);
 }
 
+/* A row of x may be several times as wide as one of y, as EAGLE-3's is. Its last part is then the residual. */
 int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y, int64_t num_threads)
 {
-    const int64_t num_rows = pass->batch_size * pass->num_tokens, width = layer->q.depth, inner = layer->up.width;
+    const int64_t num_rows = pass->batch_size * pass->num_tokens, width = layer->o.width, inner = layer->up.width;
     const int64_t attention_width = layer->q.width + 2 * layer->k.width;
-    const int64_t widest = width > inner ? width : inner;
+    const int64_t depth = layer->q.depth, widest = depth > inner ? depth : inner;
     const int64_t part = num_rows * (widest > attention_width ? widest : attention_width);
     const int64_t num_slots = pass->start + pass->num_tokens + 2 * LANES;
     float *tiles = malloc((3 * part + 2 * num_threads * num_slots) * sizeof(float));
@@ -74,11 +75,13 @@ int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y
         return 1;
     float *first = tiles + part, *second = first + part;
     float *q = second, *k = q + num_rows * layer->q.width, *v = k + num_rows * layer->k.width;
+    for (int64_t row = 0; depth > width && row < num_rows; row++)
+        memcpy(y + row * width, x + (row + 1) * depth - width, width * sizeof(float));
 #pragma omp parallel num_threads(num_threads)
     {
         float *scores = second + part + 2 * omp_get_thread_num() * num_slots;
-        normalise_rows(x, layer->attention_norm, num_rows, width, layer->epsilon, first);
-        make_tiles(first, num_rows, width, tiles);
+        normalise_rows(x, layer->attention_norm, num_rows, depth / width, width, layer->epsilon, first);
+        make_tiles(first, num_rows, depth, tiles);
         multiply(&layer->q, tiles, num_rows, NULL, q);
         multiply(&layer->k, tiles, num_rows, NULL, k);
         multiply(&layer->v, tiles, num_rows, NULL, v);
@@ -86,9 +89,9 @@ int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y
         place(layer, pass, q, k, v);
         attend_all(layer, pass, q, (int32_t *)(scores + num_slots), scores, first);
         make_tiles(first, num_rows, layer->q.width, tiles);
-        multiply(&layer->o, tiles, num_rows, x, y);
+        multiply(&layer->o, tiles, num_rows, depth > width ? y : x, y);
 #pragma omp barrier
-        normalise_rows(y, layer->feed_forward_norm, num_rows, width, layer->epsilon, first);
+        normalise_rows(y, layer->feed_forward_norm, num_rows, 1, width, layer->epsilon, first);
         make_tiles(first, num_rows, width, tiles);
         multiply(&layer->gate, tiles, num_rows, NULL, first);
         multiply(&layer->up, tiles, num_rows, NULL, second);

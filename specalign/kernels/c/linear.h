@@ -16,7 +16,7 @@
 #define TILE_ROWS (LANES == 16 ? 12 : 6) /* two accumulators a row must fit in the vector registers */
 #define COLUMNS (2 * LANES)
 #define BLOCK_BYTES (256 * 1024) /* this much of x stays in L2 while the panels pass */
-#define PREFETCH_BYTES 1024
+#define PREFETCH_BYTES (128 * LANES) /* 32 lines of bf16 weights */
 #define SLABS 4
 #define RUN 2
 #define DEAL (SLABS * RUN)
