@@ -16,12 +16,12 @@ from measuring import Results
 from recipes import NUM_NEW_TOKENS as LENGTH
 
 from specalign.data.corpus import Corpus
-from specalign.data.splits import VALIDATION
+from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.results import merit
 from specalign.files import read_json, write_json
 
-PARTS = ("screen", "train", "acceptance", "speed", "adapt", "align")
+PARTS = ("screen", "train", "acceptance", "calibration", "speed", "adapt", "align")
 
 
 class Comparison:
@@ -55,6 +55,13 @@ class Comparison:
                 return [result for part in pool.map(replay, (0.0, 1.0), entrants) for result in part]
 
         tables.acceptance(self._kept("acceptance", measure))
+
+    def calibration(self) -> None:
+        """On the corpus's test rows; the fit saw only its validation rows."""
+        sets = {TEST: [row.prompt_ids for row in self.corpus.rows(TEST)]}
+        drafters = {"dspark": measuring.best_checkpoints(self.run)["dspark"]}
+        measure = partial(measuring.acceptance, self.run, sets, LENGTH, 0.0, drafters)
+        tables.acceptance(self._kept("calibration", measure))
 
     def speed(self) -> None:
         sets = self._sets(self.run, recipes.TIMED_PROMPTS)
