@@ -13,8 +13,8 @@ class NativeLayer:
     def __init__(self, module: Eagle3) -> None:
         layer, attention = module.midlayer, module.midlayer.self_attn
         others = layer.post_attention_layernorm, attention.q_norm, attention.k_norm
-        norms = [torch.cat([layer.input_layernorm.weight, layer.hidden_norm.weight])]
-        norms += [norm.weight if hasattr(norm, "weight") else None for norm in others]
+        input_norms = torch.cat([layer.input_layernorm.weight, layer.hidden_norm.weight])
+        norms = [input_norms, *(getattr(norm, "weight", None) for norm in others)]
         self._module = module
         self._fused = FusedLayer(linears_of(layer), norms, attention.head_dim, module.config["rms_norm_eps"])
         # The kernel gives the sines their signs itself.
