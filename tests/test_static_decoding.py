@@ -149,8 +149,8 @@ def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
         with HostReads() as reads:
             rounds = decoder.decode(prompt, length, sampling, seed=0).rounds
         counts.append(reads.calls)
-    # Confidences are read once, after the last round.
-    assert counts[1] - counts[0] == {"tolist": len(rounds) + (drafter == "dspark")}
+    # Only DSpark's chains have confidences, which are read once, after the last round.
+    assert counts[1] - counts[0] == {"tolist": len(rounds) + (drafter == "dspark" and not decoder.shape.is_tree)}
 
 
 @pytest.mark.gpu
