@@ -133,6 +133,11 @@ class HostReads(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def expected_waits(drafter, decoder, rounds):
+    """Only DSpark's chains have confidences, which are read once, after the last round."""
+    return len(rounds) + (drafter == "dspark" and not decoder.shape.is_tree)
+
+
 @pytest.mark.parametrize("sampling", [Sampling(), SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
@@ -149,8 +154,7 @@ def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
         with HostReads() as reads:
             rounds = decoder.decode(prompt, length, sampling, seed=0).rounds
         counts.append(reads.calls)
-    # Only DSpark's chains have confidences, which are read once, after the last round.
-    assert counts[1] - counts[0] == {"tolist": len(rounds) + (drafter == "dspark" and not decoder.shape.is_tree)}
+    assert counts[1] - counts[0] == {"tolist": expected_waits(drafter, decoder, rounds)}
 
 
 @pytest.mark.gpu
@@ -171,4 +175,5 @@ def test_cuda_graphs_are_exact_and_sync_once_a_round(zoo, drafter, shape, sampli
             torch.cuda.set_sync_debug_mode("default")
         counts.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
     assert (replayed.token_ids, replayed.rounds) == (expected.token_ids, expected.rounds)
-    assert counts[1] - counts[0] == len(replayed.rounds) and Graphs.num_captures == num_captures
+    assert counts[1] - counts[0] == expected_waits(drafter, graphed, replayed.rounds)
+    assert Graphs.num_captures == num_captures
