@@ -66,11 +66,9 @@ LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=200",
 ALIGNED = ["stage=distill", "draft.model=HuggingFaceTB/SmolLM2-135M", "train.num_checkpoints=1"]
 ALIGNED_CHAIN, ALIGNED_PROMPTS = 4, 6
 
+# As many answer tokens as the general corpus has, at most.
 DOMAIN_CORPUS = [
-    *_GENERATE,
-    f"target.model={TARGET}",
-    "data.max_rows=1000",
-    "data.max_held_out=16",
-    "generate.batch_size=64",
+    *(*_GENERATE, f"target.model={TARGET}", "data.max_rows=1500", "data.max_held_out=16"),
+    *("generate.batch_size=64", "corpus.feature_cache_gb=8"),
 ]
 ADAPTED = ["stage=eagle", "train.num_checkpoints=1"]
