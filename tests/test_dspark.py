@@ -100,6 +100,7 @@ def test_what_cannot_be_imported_is_named(zoo, tmp_path, changes, message):
         logits(zoo, tmp_path / "theirs")
 
 
+@pytest.mark.slow
 def test_engines_are_asked_for_the_whole_block(zoo):
     dspark, dflash = (zoo.exported()[0] / "export" / name for name in ("dspark", "dflash"))
     for export in (dspark, dflash):

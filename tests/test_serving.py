@@ -88,6 +88,7 @@ def test_eagle_31s_norms_come_with_a_warning_about_who_ignores_them(fresh, caplo
     assert "eagle in llama.cpp: it would ignore fc_norm and norm_output" in caplog.text and "vLLM" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_for_vllm_takes_medusa_only_by_name_and_drafts_chains(fresh, tmp_path, caplog, capsys):
     tiny.command(*fresh, "serve=vllm")
     report, output = runs.report(tmp_path / "run"), capsys.readouterr().out
@@ -104,6 +105,7 @@ def test_a_run_for_vllm_takes_medusa_only_by_name_and_drafts_chains(fresh, tmp_p
     assert "up to 0.32" in (tmp_path / "run" / "export" / "medusa" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_sglang_gets_trees_and_its_cards_the_fastest_shape_that_each_engine_runs(run, caplog):
     tiny.command(f"run_dir={run}", "stage=evaluate", "serve=sglang", "eval.shapes=['chain:2','tree:5x2']", *SMALL)
     report = runs.report(run)
