@@ -8,7 +8,6 @@ import os
 import random
 import shutil
 import time
-from collections import Counter
 
 import pytest
 import runs
@@ -39,33 +38,36 @@ def test_kills(zoo, tmp_path):
         "train.keep_checkpoints=2",
     ]
 
-    def run(folder, kill_after=None):
+    def has_ended(phase, folder):
+        return (folder / "corpus").exists() if phase == "generate" else 24 in runs.steps(folder, "medusa")
+
+    def run(folder, phase="generate", kill_after=None):
+        """Returns how long each phase took, from `phase` on. The kill is timed from that phase's start."""
         process = context.Process(target=train_all, args=[f"run_dir={folder}", *settings])
         process.start()
-        runs.wait_for(lambda: (folder / "run.json").exists())
+        runs.wait_for((folder / ("run.json" if phase == "generate" else "corpus")).exists)
         started = time.monotonic()
+        if kill_after is None:
+            runs.wait_for((folder / "corpus").exists)
+        generated = time.monotonic()
         process.join(kill_after)
         process.kill()
         process.join()
         assert process.exitcode == 0 or (kill_after is not None and process.exitcode == -9)
-        return time.monotonic() - started
+        return {"generate": generated - started, "training": time.monotonic() - generated}
 
-    expected, landed, num_kills = tmp_path / "unbroken", Counter(), int(os.environ.get("KILLS", 5))
-    run(tmp_path / "warm-up")
+    expected, num_kills = tmp_path / "unbroken", int(os.environ.get("KILLS", 5))
     seconds = run(expected)
     for seed in range(num_kills):
-        # One moment in each equal part of the run.
-        folder, moment = tmp_path / str(seed), seconds * (seed + random.Random(seed).random()) / num_kills
-        while True:
-            run(folder, kill_after=moment)
-            if 24 not in runs.steps(folder, "medusa"):
-                break
+        # A quarter of the kills are aimed at generating, whatever its share of the time on this machine.
+        folder, phase = tmp_path / str(seed), "training" if seed % 4 else "generate"
+        moment = seconds[phase] * random.Random(seed).random()
+        run(folder, phase, moment)
+        while has_ended(phase, folder):
             # The machine was faster this time, and the kill came too late to count.
             shutil.rmtree(folder)
-            moment *= 0.85
-        landed["training" if (folder / "corpus").exists() else "generate"] += 1
+            moment *= 0.7
+            run(folder, phase, moment)
         run(folder)
         assert Corpus(folder / "corpus").id == Corpus(expected / "corpus").id
         torch.testing.assert_close(runs.weights(folder), runs.weights(expected), rtol=0, atol=0)
-    print(dict(landed))
-    assert len(landed) == 2
