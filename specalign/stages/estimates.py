@@ -85,11 +85,8 @@ class Estimate:
         return share * self.volume.num_tokens * len(taps) * self.target.text_config.hidden_size * dtype.itemsize
 
     def checkpoint_disk(self, drafter: Drafter) -> Disk:
-        count, weights, state = (
-            self.num_checkpoints(drafter),
-            4 * drafter.footprint.saved,
-            12 * drafter.footprint.trained,
-        )
+        count = self.num_checkpoints(drafter)
+        weights, state = 4 * drafter.footprint.saved, 12 * drafter.footprint.trained
         # Those that can be resumed from are kept until the next is whole.
         num_resumable = min(NUM_RESUMABLE + 1, self.schedule(drafter).num_steps - 1)
         return Disk(count * weights + state * (count > 1), count * weights + num_resumable * (weights + state))
@@ -99,10 +96,8 @@ class Estimate:
 
     def drafters_disk(self, with_exports: bool) -> Disk:
         checkpoints = [self.checkpoint_disk(drafter) for drafter in self.drafters]
-        trained, exports = (
-            sum(disk.final for disk in checkpoints),
-            with_exports * sum(map(self.export_disk, self.drafters)),
-        )
+        trained = sum(disk.final for disk in checkpoints)
+        exports = with_exports * sum(map(self.export_disk, self.drafters))
         return Disk(trained + exports, trained + max([exports, *(disk.peak - disk.final for disk in checkpoints)]))
 
     def is_sharded(self, hardware: Hardware) -> bool:
@@ -172,8 +167,8 @@ class Estimate:
             loaded += [drafter.footprint.exported] * self.num_checkpoints(drafter)
         loaded, size = sorted(loaded)[-self.config.eval.max_loaded :], hardware.dtype.itemsize
         # Packing saves a part, but an embedding stays as it is.
-        weights = sum(loaded) * (3 if hardware.packs_bf16 else size) + max(loaded, default=0) * 6 * (
-            hardware.kind == "cpu"
-        )
+        weights = sum(loaded) * (3 if hardware.packs_bf16 else size)
+        if hardware.kind == "cpu":
+            weights += 6 * max(loaded, default=0)  # while one loads: its 16-bit file, and its fp32 form
         prompt = self.volume.longest_prompt
         return weights + self._cache(prompt + self.config.eval.max_new_tokens, size) + self._pass(prompt, size)

@@ -23,7 +23,7 @@ from specalign.errors import require
 from specalign.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
 from specalign.stages.answering import Caching, answer_locally, answer_remotely
 from specalign.stages.configuration import corpus_settings
-from specalign.stages.run import Run, describe_changes
+from specalign.stages.run import TARGET_INPUT, Run, describe_changes
 from specalign.target.model import FINAL
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Generate:
         """Whatever would change the corpus. A template may write the date, so its text counts, not its output."""
         config, source = self.run.config, self.run.source
         recipe: dict[str, Any] = {
-            "the target (target.model's weights or config)": source.fingerprint,
+            TARGET_INPUT: source.fingerprint,
             "the target's tokenizer": digest(source.tokenizer.get_vocab()),
             "the target's chat template": digest(source.tokenizer.chat_template),
             "the target's stop tokens": sorted(source.stop_ids),
@@ -218,12 +218,13 @@ class Generate:
             "target": run.source.identity(),
             "recipe": self.recipe,
             "settings": corpus_settings(run.config),
+            "reading": self.ledger.summary(),
+            "answered_by": ("a server, text allowed" if allows_text else "a server") if server.url else "specalign",
+            "left_out": sorted(prompts.keys() - answered),
         }
-        description["reading"] = self.ledger.summary()
-        origin = ("a server, text allowed" if allows_text else "a server") if server.url else "specalign"
         for place in (folder, folder / FEATURES):
             remove_leftovers(place)
-        write_corpus(folder, rows, description | {"answered_by": origin, "left_out": sorted(prompts.keys() - answered)})
+        write_corpus(folder, rows, description)
         replace_folder(run.corpus_folder, folder)
         shutil.rmtree(self.work, ignore_errors=True)
 

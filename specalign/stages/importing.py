@@ -11,14 +11,14 @@ from specalign.evaluation.machine import describe_software
 from specalign.evaluation.trial import try_drafter
 from specalign.files import remove_folder
 from specalign.stages.engine import require_servable
-from specalign.stages.run import Run
+from specalign.stages.run import TARGET_INPUT, Run
 from specalign.target.source import hub_revision
 from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
 
 log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "imported"
-_USELESS = 1.05
+_USELESS_LENGTH = 1.05
 
 
 def import_drafter(run: Run) -> None:
@@ -33,8 +33,11 @@ def import_drafter(run: Run) -> None:
         f"The corpus in {run.corpus_folder} is of another target than {run.source.name}. Use another run_dir.",
     )
     folder = run.checkpoints_folder / name
-    recipe = {"stage": "import", "the imported drafter (imported.model's weights or config)": stored.fingerprint}
-    recipe["the target (target.model's weights or config)"] = run.source.fingerprint
+    recipe = {
+        "stage": "import",
+        "the imported drafter (imported.model's weights or config)": stored.fingerprint,
+        TARGET_INPUT: run.source.fingerprint,
+    }
     with run.lock(f"checkpoints-{name}") as lock:
         require(lock.acquire(write=True), f"Another command is writing {folder}. Wait for it, or give another name.")
         earlier = read_checkpoints(folder)
@@ -44,7 +47,12 @@ def import_drafter(run: Run) -> None:
         (config, tensors), accepted_length = _best_reading(run, stored)
         origin = str(stored.folder) if Path(str(settings.model)).expanduser().is_dir() else settings.model
         manifest = {
-            **{"name": name, "method": stored.method, "step": 0, "num_steps": 0, "draft": None, "corpus": None},
+            "name": name,
+            "method": stored.method,
+            "step": 0,
+            "num_steps": 0,
+            "draft": None,
+            "corpus": None,
             "target": run.source.identity(),
             "imported": {"model": origin, "revision": hub_revision(stored.folder)},
             "recipe": recipe,
@@ -77,6 +85,6 @@ def _best_reading(run: Run, stored: StoredDrafter) -> tuple[Weights, float]:
             "import: the config's layer ids are ambiguous. By log-likelihood (%s), they are %s.", scores, list(taps)
         )
     log.info("import: its accepted length is %.2f on a few trial prompts.", trial.accepted_length)
-    if trial.accepted_length < _USELESS:
+    if trial.accepted_length < _USELESS_LENGTH:
         log.warning("%s accepts almost none of its drafts. Was it trained for that model?", run.source.name)
     return weights, trial.accepted_length

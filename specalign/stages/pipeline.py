@@ -74,7 +74,7 @@ class _Work:
     def __init__(self, run: Run, names: dict[str, str], corpus_lock: Lock) -> None:
         self.run, self.corpus_lock, stage = run, corpus_lock, run.config.stage
         self.basis = _basis(run, names)
-        _ = run.placement
+        _ = run.placement  # choosing it checks the device settings
         needs_no_corpus = stage == "export" or (stage == "evaluate" and run.config.eval.path and not _has_trained(run))
         generate = Generate(run, bool(names)) if names or run.corpus or not needs_no_corpus else None
         if stage in ("all", "evaluate"):

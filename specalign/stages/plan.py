@@ -131,7 +131,7 @@ def _advice(run: Run, estimate: Estimate, hardware: Hardware) -> list[str]:
 
 
 def _remedies(config: Config, stage: str) -> Iterator[dict[str, Any]]:
-    """For the stage that needs most, cheapest first. None changes what the run computes."""
+    """For the stage that needs most, cheapest first. No remedy changes what the run computes."""
     if stage == "generate" and config.generate.batch_size > 1:
         yield {"generate.batch_size": config.generate.batch_size // 2}
     if stage == "evaluate":
@@ -184,9 +184,8 @@ def require_disk(run: Run, generate: Generate | None, trainings: Sequence[Train]
         return 0.0
     estimate = _estimate(run, volume, {training.name: training.method.name for training in unfinished})
     files = [file for training in unfinished for stored in training.current for file in stored.folder.rglob("*")]
-    for_drafters = estimate.drafters_disk(run.config.stage in ("all", "export")).peak - sum(
-        f.stat().st_size for f in files
-    )
+    written = sum(file.stat().st_size for file in files)
+    for_drafters = estimate.drafters_disk(run.config.stage in ("all", "export")).peak - written
     shortage = _disk_shortage(run, estimate.corpus_disk(), for_drafters)
     require(not shortage, str(shortage))
     return estimate.corpus_disk() + for_drafters

@@ -28,6 +28,8 @@ from specalign.training.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
+TARGET_INPUT = "the target (target.model's weights or config)"  # a key of every stored recipe
+
 
 class Run:
     """Making one checks the models but loads no weights; the target is loaded when a stage first needs it."""
@@ -84,10 +86,8 @@ class Run:
     @cached_property
     def target(self) -> LanguageModel:
         placement = self.placement
-        needed, memory = (
-            weight_bytes(self.source, placement.dtype),
-            device_bytes(placement.device, self.world.local_size),
-        )
+        needed = weight_bytes(self.source, placement.dtype)
+        memory = device_bytes(placement.device, self.world.local_size)
         # On a CPU, the system would kill the process without a word.
         require(
             placement.sharded_over or needed < memory,
@@ -193,7 +193,7 @@ class Run:
 
 
 def describe_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """A line for each input that differs between two recipes."""
+    """A line for each input that differs between two recipes. A key that starts with "the" has no value to show."""
     return "".join(
         f"\n  {key}: changed" if key.startswith("the ") else f"\n  {key}: was {stored[key]}, now {wanted[key]}"
         for key in wanted

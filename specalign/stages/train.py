@@ -22,7 +22,7 @@ from specalign.errors import require
 from specalign.evaluation.machine import describe_software
 from specalign.kernels.divergence import choose_divergence
 from specalign.stages.generate import Generate
-from specalign.stages.run import Run, describe_changes
+from specalign.stages.run import TARGET_INPUT, Run, describe_changes
 from specalign.target.model import FINAL
 from specalign.training.checkpoints import STATE, CheckpointWriter, read_checkpoints, resume_point
 from specalign.training.fitting import fit
@@ -91,7 +91,7 @@ class Train:
             "stage": self.method.name,
             "seed": config.seed,
             "the corpus": corpus and corpus.id,
-            "the target (target.model's weights or config)": self.run.source.fingerprint,
+            TARGET_INPUT: self.run.source.fingerprint,
             "the draft (draft.model's weights or config)": self.draft and self.draft.fingerprint,
             "the start (train.warm_start's weights)": self.start and self.start.fingerprint,
         }
