@@ -68,7 +68,8 @@ def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[We
 
 
 def _drop_shared(folder: Path, tensors: dict[str, Tensor], name: str, target: LanguageModel) -> None:
-    if name in tensors and not is_copy(
-        tensors.pop(name), target.head_weight if "head" in name else target.embedding_weight
-    ):
+    if name not in tensors:
+        return
+    shared = target.head_weight if name == "lm_head.weight" else target.embedding_weight
+    if not is_copy(tensors.pop(name), shared):
         log.warning("%s of %s is not the target's. The target's is used, as in SGLang and llama.cpp.", name, folder)

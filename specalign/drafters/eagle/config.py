@@ -16,10 +16,6 @@ TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
-def usual_taps(depth: int) -> tuple[int, ...]:
-    return 2, depth // 2, depth - 3
-
-
 def choose_taps(settings: Settings, target_config: Any) -> tuple[int, ...]:
     if settings.variant == "eagle1":
         return (FINAL,)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specalign.drafters.eagle.config import NORMS, TAPS_KEY, eagle3_keys, usual_taps
+from specalign.drafters.eagle.config import NORMS, TAPS_KEY, eagle3_keys
 from specalign.drafters.eagle.proposer import from_weights
 from specalign.drafters.layer_config import OWN_EMBEDDING, window
 from specalign.drafters.portable import Weights
@@ -45,7 +45,7 @@ def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[We
             config[OWN_EMBEDDING] = True
     if any("hidden_norm" in name for name in tensors):
         tensors = {re.sub(r"^layers\.0\.", "midlayer.", name): tensor for name, tensor in tensors.items()}
-        configs = _eagle3_configs(folder, stored | {"layer": layer}, config, tensors, target)
+        configs = _eagle3_configs(folder, stored, config, tensors, target)
     else:
         tensors.pop("lm_head.weight", None)  # every engine uses the target's
         bias = tensors.setdefault("fc.bias", torch.zeros(config["hidden_size"]))
@@ -56,7 +56,7 @@ def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[We
 def _eagle3_configs(
     folder: Path, stored: dict[str, Any], config: dict[str, Any], tensors: dict[str, Tensor], target: LanguageModel
 ) -> list[dict[str, Any]]:
-    layer, nested = stored["layer"], stored.get("eagle_config") or {}
+    layer, nested = stored.get(NESTED, stored), stored.get("eagle_config") or {}
     require(
         nested.get("use_aux_hidden_state", True),
         f"The EAGLE-3 drafter in {folder} reads only the target's final state, which specalign cannot run.",
@@ -82,4 +82,6 @@ def _readings(stored: dict[str, Any], nested: list[int] | None, depth: int) -> l
     """Ids under eagle_config alone count layer outputs for SGLang and SpecForge, and inputs for some others."""
     if taps := stored.get(TAPS_KEY) or [id_ + 1 for id_ in stored.get("target_layer_ids") or ()]:
         return [taps]
-    return [[id_ + 1 for id_ in nested], nested] if nested else [list(usual_taps(depth))]
+    if nested:
+        return [[id_ + 1 for id_ in nested], nested]
+    return [[2, depth // 2, depth - 3]]  # the paper's
