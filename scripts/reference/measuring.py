@@ -12,6 +12,7 @@ from specalign.data.splits import VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.dspark.config import CALIBRATION
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import figures, without_times
@@ -57,7 +58,7 @@ def acceptance(
         recording = Recording(run.target, prompts, length, Sampling(temperature), run.source.stop_ids, 32, run.world)
         recording.include([tap for proposer in proposers.values() for tap in proposer.taps])
         for name, proposer in proposers.items():
-            wants_chain = not proposer.drafts_trees or "confidence_calibration" in drafters[name].config
+            wants_chain = not proposer.drafts_trees or CALIBRATION in drafters[name].config
             for shape in [TREE] * proposer.drafts_trees + [CHAIN] * (wants_chain and not temperature):
                 outputs = recording.replay(proposer, shape)
                 label = {"name": name, "dataset": dataset, "temperature": temperature, "draft_shape": str(shape)}

@@ -15,14 +15,8 @@ TIMED_PROMPTS = 4
 # EAGLE-3 as its authors train it, but for their batch size, which would leave this budget a handful of steps.
 PAPER = [
     *("stage=eagle", "eagle.init=random", "eagle.train_head=true", "eagle.layers=[2,16,29]", "eagle.mlp_width=2560"),
-    *(
-        "eagle.vocab_size=32000",
-        "eagle.unroll_steps=7",
-        "eagle.decay=0.8",
-        "eagle.loss=kl",
-        "eagle.grouped_attention=true",
-    ),
-    *("train.loss_vocab_size=null", "train.max_grad_norm=0.5"),
+    *("eagle.vocab_size=32000", "eagle.unroll_steps=7", "eagle.decay=0.8", "eagle.loss=kl"),
+    *("eagle.grouped_attention=true", "train.loss_vocab_size=null", "train.max_grad_norm=0.5"),
 ]
 
 _SHORT = ["train.num_checkpoints=1", "train.max_steps=100"]
