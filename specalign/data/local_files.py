@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from specalign.data import json_files, tables
+from specalign.data import csv_files, json_files
 from specalign.data.records import MAX_ROW_CHARACTERS, Record
 from specalign.data.settings import Source
 from specalign.errors import UserError, require, summary
@@ -88,8 +88,8 @@ def _text_records(file: IO[bytes], start: bytes, path: Path, source: Source) -> 
     text.seek(0)
     kind, lines = _kind(head, path, source), _lines(text, path)
     log.info("Reading %s as %s.", path, kind)
-    if isinstance(kind, tables.Header):
-        return tables.table_records(lines, kind, str(path))
+    if isinstance(kind, csv_files.Header):
+        return csv_files.table_records(lines, kind, str(path))
     if kind == "JSON":
         return json_files.document_records(_whole(text, path), str(path))
     return json_files.line_records(lines) if kind == "JSON Lines" else _plain_records(lines, path, source)
@@ -108,15 +108,15 @@ def _json_kind(lines: list[str], suffix: str) -> str | None:
     return "JSON" if starts_as_json else None
 
 
-def _kind(head: str, path: Path, source: Source) -> str | tables.Header:
+def _kind(head: str, path: Path, source: Source) -> str | csv_files.Header:
     lines, suffix = list(itertools.islice(filter(str.strip, io.StringIO(head)), 20)), extension(path)
-    if kind := _json_kind(lines, suffix) or tables.find_header(head, source.column, suffix in _TABLES):
+    if kind := _json_kind(lines, suffix) or csv_files.find_header(head, source.column, suffix in _TABLES):
         return kind
     is_tabbed = len(lines) > 1 and all("\t" in line.strip() for line in lines)
     if lines and (suffix in _TABLES or is_tabbed or source.column):
         wanted = f"the column {source.column}" if source.column else "a column such as prompt, question or messages"
         raise UserError(
-            f"{path} has no header with {wanted}. Its first row is {str(tables.first_row(head))[:200]}.\nGive "
+            f"{path} has no header with {wanted}. Its first row is {str(csv_files.first_row(head))[:200]}.\nGive "
             f"{source.section}.column=NAME, or a number such as {source.section}.column=1 if it has no header."
         )
     require(not lines or suffix not in _JSON, f"{path} is not JSON. If it holds a prompt on each line, name it .txt.")
