@@ -28,9 +28,7 @@ def write_features(folder: Path, row_id: int, features: Features) -> None:
 class FeatureCache:
     def __init__(self, folder: Path | None = None) -> None:
         self._files: dict[str, Path] = {}
-        for path in (
-            sorted(folder.glob("from-*.safetensors"), key=lambda path: path.stat().st_mtime_ns) if folder else ()
-        ):
+        for path in folder.glob("from-*.safetensors") if folder else ():
             try:
                 with safe_open(path, "pt") as file:
                     if file.metadata() == _FORMAT:
