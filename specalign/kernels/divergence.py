@@ -33,6 +33,11 @@ class Scored(NamedTuple):
     ranks: Tensor  # [rows]: the label's, from 0; last under NaN
     gradient: Tensor  # of the summed losses by the student's logits, in their dtype
 
+    @classmethod
+    def empty_for(cls, chunk: Chunk) -> "Scored":
+        """For a kernel to fill."""
+        return cls(*map(torch.empty_like, (chunk.weights, chunk.weights, chunk.labels, chunk.student)))
+
 
 Divergence = Callable[[Chunk, Loss], Scored]
 
@@ -62,8 +67,8 @@ def divergence_native(kernel: NativeKernel, chunk: Chunk, loss: Loss) -> Scored:
     shapes = [tensor.shape for tensor in chunk]
     if shapes != [(num_rows, size)] * 2 + [(size,)] + [(num_rows,)] * 3 or not ((labels >= 0) & (labels < size)).all():
         raise TypeError(f"a label is out of range, or these shapes do not go together: {shapes}")
-    inputs = [*(tensor.float().contiguous() for tensor in chunk[:-1]), labels.long().contiguous()]
-    scored = Scored(*(torch.empty_like(inputs[index]) for index in (4, 4, 5, 0)))
+    inputs = Chunk._make([*(tensor.float().contiguous() for tensor in chunk[:-1]), labels.long().contiguous()])
+    scored = Scored.empty_for(inputs)
     terms = torch.tensor([*loss, MIX_RATE, LOG_FLOOR, MIN_OVERLAP], dtype=torch.float32)
     pointers = (tensor.data_ptr() for tensor in (terms, *inputs, *scored))
     kernel.library.divergence(*pointers, num_rows, size, torch.get_num_threads())

@@ -84,8 +84,8 @@ def divergence_kernel(
 
 def divergence_fused(chunk: Chunk, loss: Loss, block: int = 4096) -> Scored:
     tensors = *chunk[:2], *(tensor.float() for tensor in chunk[2:-1]), chunk.labels.long()
-    inputs = [tensor.contiguous() for tensor in tensors]
-    scored = Scored(*(torch.empty_like(inputs[index]) for index in (4, 4, 5, 0)))
+    inputs = Chunk._make(tensor.contiguous() for tensor in tensors)
+    scored = Scored.empty_for(inputs)
     num_rows, vocab = chunk.student.shape
     sizes = {"BLOCK": block, "NUM_BLOCKS": triton.cdiv(vocab, block), "num_warps": 16}
     with torch.cuda.device_of(chunk.student):

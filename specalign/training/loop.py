@@ -7,9 +7,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,6 +42,15 @@ class Progress:
     step: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
+
+
+class _Validated(NamedTuple):
+    """One batch's `Outcome`, as it travels between ranks."""
+
+    loss: float
+    ranks: NDArray
+    counts: list[int]  # the labels of each row
+    evidence: NDArray | None
 
 
 def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype) -> bool:
@@ -148,13 +158,14 @@ class Trainer:
                 batch = self._batch(ordered[start : start + size])
                 outcome = self._outcome(batch, replace(self._context, min_depth=chain_length))
                 evidence = None if outcome.evidence is None else outcome.evidence.cpu().numpy()
-                own.append((float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_row, evidence))
-        results = [result for results in world.gather(own) for result in results]
-        answers = [row for _, ranks, counts, _ in results for row in torch.from_numpy(ranks).split(counts, dim=1)]
-        if results[0][3] is not None:
-            self.module.calibrate(torch.cat([torch.from_numpy(result[3]) for result in results], dim=-1))
+                own.append(_Validated(float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_row, evidence))
+        results = [result for share in world.gather(own) for result in share]
+        answers = [row for result in results for row in torch.from_numpy(result.ranks).split(result.counts, dim=1)]
+        if results[0].evidence is not None:
+            self.module.calibrate(torch.cat([torch.from_numpy(result.evidence) for result in results], dim=-1))
         rounds = [round_ for ranks in answers for round_ in replay_chain((ranks[:chain_length] == 0).tolist())]
-        acceptance, loss = Acceptance.of(rounds), sum(r[0] for r in results) / sum(ranks.shape[1] for ranks in answers)
+        acceptance = Acceptance.of(rounds)
+        loss = sum(result.loss for result in results) / sum(ranks.shape[1] for ranks in answers)
         return {
             "loss": loss if loss < torch.inf else None,
             "accepted_length": acceptance.accepted_length,
