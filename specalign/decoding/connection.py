@@ -84,8 +84,7 @@ class Connection:
         """A server may repeat the request's headers in an error."""
         text, key = str(value), self._key
         in_json = json.dumps(key)[1:-1]
-        for spelling in (
-            (key, in_json, in_json.replace("/", "\\/"), quote(key, safe=""), html.escape(key)) if key else ()
-        ):
+        spellings = key, in_json, in_json.replace("/", "\\/"), quote(key, safe=""), html.escape(key)
+        for spelling in spellings if key else ():
             text = text.replace(spelling, "[key]")
         return " ".join(text.split())[:300]

@@ -37,8 +37,9 @@ def head_shape(source: ModelSource) -> tuple[int, int]:
     """The vocabulary's size, with an adapter's added tokens, and the width that the head reads."""
     model = skeleton(source)
     rows, width = model.get_output_embeddings().weight.shape
-    has_rows = source.adapter and (source.adapter / "adapter_model.safetensors").exists()
-    return adapter_rows(model, source, source.adapter) if source.adapter and has_rows else rows, width
+    if source.adapter and (source.adapter / "adapter_model.safetensors").exists():
+        rows = adapter_rows(model, source, source.adapter)
+    return rows, width
 
 
 def count_weights(source: ModelSource) -> WeightCounts:

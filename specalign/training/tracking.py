@@ -83,8 +83,10 @@ class Tracker:
                 if error_type is Stopped:
                     self._run.mark_preempting()
                 self._run.finish(exit_code=int(error_type is not None))
-                if self._backlog:
-                    self._backlog.confirm(self._next_step) if error_type else self._backlog.remove()
+                if self._backlog and error_type:
+                    self._backlog.confirm(self._next_step)
+                elif self._backlog:
+                    self._backlog.remove()
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         scalars: dict[str, Any] = {}
