@@ -19,7 +19,8 @@ TYPES |= dict.fromkeys(["num_nodes", "vocab", "num_blocks"], "i32")
 
 # Triton turns an integer argument of 1 into a constant, as with plain decoding or a small vocabulary.
 SIZES = [{"BLOCKS": 64, "NODES": 8}, {"BLOCKS": 1, "NODES": 1, "num_nodes": 1, "num_blocks": 1}]
-MODES = [(True, False, False), *((False, *flags) for flags in itertools.product([False, True], repeat=2))]
+FLAGS = ("GREEDY", "TRUNCATED", "RATIO_TEST", "BLOCKWISE")
+MODES = [(), ("GREEDY",), ("TRUNCATED",), ("RATIO_TEST",), ("RATIO_TEST", "BLOCKWISE"), FLAGS[1:3], FLAGS[1:]]
 
 TYPES |= dict.fromkeys(["student", "teacher", "gradient"], "*bf16")
 TYPES |= dict.fromkeys(["offsets", "coverage", "weights", "losses", "overlaps"], "*fp32")
@@ -35,10 +36,10 @@ def build(kernel, values, **options):
 
 
 for kernel in (block_stats_kernel, residual_kernel, walk_kernel):
-    for sizes, (greedy, truncated, ratio_test) in itertools.product(SIZES, MODES):
-        if ratio_test and sizes["NODES"] == 1:
+    for sizes, mode in itertools.product(SIZES, MODES):
+        if "RATIO_TEST" in mode and sizes["NODES"] == 1:
             sizes = {"BLOCKS": 1, "NODES": 2, "num_blocks": 1}
-        build(kernel, sizes | {"BLOCK": 2048, "GREEDY": greedy, "TRUNCATED": truncated, "RATIO_TEST": ratio_test})
+        build(kernel, sizes | {"BLOCK": 2048} | {flag: flag in mode for flag in FLAGS})
     print(kernel.__name__)
 build(divergence_kernel, CONSTANTS | {"BLOCK": 4096, "NUM_BLOCKS": 32}, num_warps=16)
 print(divergence_kernel.__name__)

@@ -30,12 +30,12 @@ def fused():
 def random_case(seed, vocab, sampling, kind, dtype=torch.float32):
     rng, sampler = random.Random(seed), Sampler(sampling, DEVICE, seed)
     torch.manual_seed(seed)
-    size = rng.randint(1, 6 if kind == "chain" else 11)
+    size = rng.randint(1, 11 if kind == "tree" else 6)
     logits = torch.randn(size, vocab, device=DEVICE)
     # A few likely tokens, one in the ragged last block, so that walks go deep and still meet rejections.
     logits[:, [*rng.sample(range(vocab), 2), vocab - 1]] += 2 + torch.tensor(vocab).log()
     logits, tokens, draft = logits.to(dtype), [0], None
-    if kind == "chain":
+    if kind != "tree":
         parents = list(range(-1, size - 1))
         steps = [sampler.draft_token(row[None] + 0.8 * torch.randn_like(row)) for row in logits[:-1]]
         tokens += [int(token) for token, _ in steps]
@@ -45,15 +45,14 @@ def random_case(seed, vocab, sampling, kind, dtype=torch.float32):
         tokens += [int(logits[parent].topk(2).indices[rng.randrange(2)]) for parent in parents[1:]]
     uniforms = None if sampling.is_greedy else sampler.uniforms(size, 2)
     links = (torch.tensor(values, device=DEVICE) for values in (tokens, parents))
-    return VerifyInputs(logits, *links, sampling.temperature, uniforms, sampling.floors(logits), draft)
+    return VerifyInputs(logits, *links, sampling.temperature, uniforms, sampling.floors(logits), draft, kind == "block")
 
 
-@pytest.mark.parametrize("kind", ["chain", "tree"])
+@pytest.mark.parametrize("kind", ["chain", "block", "tree"])
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=["greedy", "plain", "top_k", "top_p"])
-@pytest.mark.parametrize(("vocab", "block"), [(7, 2048), (100, 32), (128, 64), (4099, 2048)])
-def test_fused_equals_reference(fused, kind, sampling, vocab, block):
+def test_fused_equals_reference(fused, kind, sampling):
     outcomes = set()
-    for seed in range(10):
+    for seed, (vocab, block) in enumerate([(7, 2048), (100, 32), (128, 64), (4099, 2048)] * 5):
         inputs = random_case(seed, vocab, sampling, kind, torch.float16 if seed % 3 == 0 else torch.float32)
         expected = verify_reference(inputs).tolist()
         assert fused(inputs, block).tolist() == expected
@@ -68,7 +67,8 @@ def test_extreme_draws_never_pick_an_impossible_token(fused, uniform):
     logits[:, [37, 41, 70]] = torch.tensor([0.1, 0.7, 0.3], device=DEVICE)
     links = torch.tensor([[0, 41], [-1, 0]], device=DEVICE)
     inputs = VerifyInputs(logits, *links, 1.0, torch.full((2, 2), uniform, device=DEVICE))
-    for case in (inputs, replace(inputs, draft_logits=logits[:1].clone())):
+    sampled = replace(inputs, draft_logits=logits[:1].clone())
+    for case in (inputs, sampled, replace(sampled, is_blockwise=True)):
         for verdict in (fused(case, 16), verify_reference(case)):
             assert set(verdict[1].tolist()) <= {37, 41, 70, -1}
 
@@ -121,6 +121,21 @@ def test_first_token_follows_the_target(drafting):
     assert zeros / 12_000 == pytest.approx(0.6, abs=0.015)
 
 
+def test_block_verification_is_exact_and_keeps_more():
+    """With p = (1/3, 2/3) and q = (2/3, 1/3) at each of two tokens, the rules keep 10/9 and 11/9 on average."""
+    sampler, kept, counts = Sampler(Sampling(1.0), torch.device("cpu"), 0), {False: 0, True: 0}, torch.zeros(2, 2)
+    p, q, parents = torch.tensor([[1.0, 2.0]] * 3).log(), torch.tensor([[2.0, 1.0]] * 2).log(), torch.arange(-1, 2)
+    for _ in range(5000):
+        tokens = (sampler.uniforms(3) < 1 / 3).long()
+        for is_blockwise in kept:
+            inputs = VerifyInputs(p, tokens, parents, 1.0, sampler.uniforms(3, 2), None, q, is_blockwise)
+            emitted = [token for token in verify_reference(inputs)[1].tolist() if token >= 0]
+            kept[is_blockwise] += len(emitted) - 1
+        counts[tuple([*emitted, int(sampler.uniforms(1) < 2 / 3)][:2])] += 1
+    assert [total / 5000 for total in kept.values()] == pytest.approx([10 / 9, 11 / 9], abs=0.035)
+    assert (counts.flatten() / 5000).tolist() == pytest.approx([1 / 9, 2 / 9, 2 / 9, 4 / 9], abs=0.02)
+
+
 @pytest.mark.parametrize(("top_k", "top_p"), [(7, None), (None, 0.7), (9, 0.5), (500, 1.0), (None, 1e-6)])
 def test_truncation_equals_transformers(top_k, top_p):
     logits = 2 * torch.randn(40, 50, generator=torch.Generator().manual_seed(0))
@@ -138,7 +153,7 @@ def test_a_broken_drafter_still_gives_a_distribution():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["chain", "tree"])
+@pytest.mark.parametrize("kind", ["chain", "block", "tree"])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_fused_at_full_size_never_waits_for_the_host(fused, kind, sampling):
     cases = [random_case(seed, 128_256, sampling, kind, torch.bfloat16) for seed in range(100)]

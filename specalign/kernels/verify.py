@@ -5,6 +5,9 @@ root for as long as the picked token is a child.
 
 - With no draft distribution the pick is a plain draw (sample-and-match), which is exact for any tree.
 - For a sampled chain it is the drafted token with probability min(1, p/q), and otherwise a draw from (p - q)+.
+- Block verification (Sun et al., 2024) judges a sampled chain as a whole, so that a likely token can make up for an
+  unlikely one before it. Each prefix has a weight u = min(1, u' p/q), u' being that of the prefix before. The longest
+  prefix that passes its own test is kept, and the next token is a draw from (u p - q)+.
 """
 
 import functools
@@ -26,6 +29,7 @@ class VerifyInputs:
     uniforms: Tensor | None = None  # [nodes, 2] in [0, 1): the acceptance test, then the draw. None when greedy.
     floors: Tensor | None = None  # [nodes]; top-k and top-p drop the logits below these
     draft_logits: Tensor | None = None  # [nodes - 1, vocabulary]; row i drew node i + 1, at `temperature`
+    is_blockwise: bool = False
 
 
 # Returns int64 [2, nodes], padded with -1: the accepted path from the root, and the token picked at each of its nodes.
@@ -65,13 +69,27 @@ def _picks(inputs: VerifyInputs) -> Tensor:
         return draw(p, draws)
     q = probabilities(inputs.draft_logits, inputs.temperature)
     drafted = inputs.tokens[1:, None]
-    accepted = tests[:-1] * q.gather(1, drafted)[:, 0] < p.gather(1, drafted)[:, 0]
-    residual = (p[:-1] - q).clamp(min=0)
+    own_p, own_q = p.gather(1, drafted)[:, 0], q.gather(1, drafted)[:, 0]
+    if inputs.is_blockwise:
+        weights = _prefix_weights(own_p / own_q)
+        residual = (weights[:-1, None] * p[:-1] - q).clamp(min=0)
+        masses = torch.cat([residual.sum(-1)[1:], weights[-1:]])
+        passed = tests[:-1] * (masses + (1 - weights[1:])) < masses
+        accepted = passed.flip(0).cumsum(0).flip(0) > 0
+    else:
+        accepted, residual = tests[:-1] * own_q < own_p, (p[:-1] - q).clamp(min=0)
     # Where p equals q up to rounding there is no residual, and p itself is the right thing to draw from.
     p[:-1] = torch.where(residual.sum(-1, keepdim=True) > 0, residual, p[:-1])
     picks = draw(p, draws)
     picks[:-1] = torch.where(accepted, drafted[:, 0], picks[:-1])
     return picks
+
+
+def _prefix_weights(ratios: Tensor) -> Tensor:
+    weights = [ratios.new_ones(())]
+    for ratio in ratios:
+        weights.append((weights[-1] * ratio).clamp(max=1))
+    return torch.stack(weights)
 
 
 @functools.cache
@@ -93,4 +111,5 @@ def fused_agrees(device: torch.device) -> bool:
     tokens = torch.cat([torch.zeros(1, dtype=torch.long), logits[:2].argmax(-1)])
     greedy = VerifyInputs(logits[:3].to(device), tokens.to(device), torch.arange(-1, 2, device=device))
     sampled = replace(greedy, temperature=1.0, uniforms=uniforms.to(device), draft_logits=logits[3:].to(device))
-    return all(verify_fused(case).tolist() == verify_reference(case).tolist() for case in (greedy, sampled))
+    cases = greedy, sampled, replace(sampled, is_blockwise=True)
+    return all(verify_fused(case).tolist() == verify_reference(case).tolist() for case in cases)

@@ -82,17 +82,41 @@ def block_stats_kernel(
 
 
 @triton.jit
+def _drafted_chances(
+    logits, draft_logits, floors, tokens, peaks, masses, node, num_nodes, vocab, num_blocks, inverse_temperature,
+    TRUNCATED: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """p and q of the token that was drafted after `node`."""
+    place = node.to(tl.int64) * vocab + tl.load(tokens + node + 1)
+    p_peak, p_total, _p = _load_row_stats(peaks, masses, node, num_blocks, inverse_temperature, BLOCKS)
+    q_peak, q_total, _q = _load_row_stats(peaks, masses, num_nodes + node, num_blocks, inverse_temperature, BLOCKS)
+    p_logit, q_logit = tl.load(logits + place).to(tl.float32), tl.load(draft_logits + place).to(tl.float32)
+    p_logit = tl.where(p_logit < _load_floor(floors, node, TRUNCATED), -float("inf"), p_logit)
+    p = _probability(p_logit, p_peak, p_total, inverse_temperature)
+    return p, _probability(q_logit, q_peak, q_total, inverse_temperature)
+
+
+@triton.jit
 def residual_kernel(
-    logits, draft_logits, floors, peaks, masses, residuals, num_nodes, vocab, inverse_temperature,
-    TRUNCATED: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    logits, draft_logits, floors, tokens, peaks, masses, residuals, num_nodes, vocab, inverse_temperature,
+    TRUNCATED: tl.constexpr, BLOCKWISE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     node, block, num_blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    weight, earlier = tl.full((), 1.0, tl.float32), tl.full((), 0, tl.int32)
+    if BLOCKWISE:
+        while earlier < node:
+            own_p, own_q = _drafted_chances(
+                logits, draft_logits, floors, tokens, peaks, masses, earlier, num_nodes, vocab, num_blocks,
+                inverse_temperature, TRUNCATED, BLOCKS,
+            )  # fmt: skip
+            weight = tl.minimum(weight * (own_p / own_q), 1.0)
+            earlier += 1
     row = node.to(tl.int64) * vocab
     p_peak, p_total, _ = _load_row_stats(peaks, masses, node, num_blocks, inverse_temperature, BLOCKS)
     q_peak, q_total, _ = _load_row_stats(peaks, masses, num_nodes + node, num_blocks, inverse_temperature, BLOCKS)
     p = _load_block(logits + row, block, vocab, _load_floor(floors, node, TRUNCATED), BLOCK)
     q = _load_block(draft_logits + row, block, vocab, -float("inf"), BLOCK)
-    excess = _probability(p, p_peak, p_total, inverse_temperature)
+    excess = weight * _probability(p, p_peak, p_total, inverse_temperature)
     excess -= _probability(q, q_peak, q_total, inverse_temperature)
     tl.store(residuals + node * num_blocks + block, tl.sum(tl.maximum(excess, 0.0), 0))
 
@@ -105,9 +129,37 @@ def _pick_greedy(row, peaks, node, vocab, num_blocks, BLOCK: tl.constexpr, BLOCK
 
 
 @triton.jit
+def _judge_chain(
+    logits, draft_logits, floors, tokens, uniforms, peaks, masses, residuals, num_nodes, vocab, num_blocks,
+    inverse_temperature, TRUNCATED: tl.constexpr, BLOCKWISE: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """How many tokens of a sampled chain are kept, and the weight of that prefix."""
+    node, num_kept = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    weight, kept_weight = tl.full((), 1.0, tl.float32), tl.full((), 1.0, tl.float32)
+    blocks = tl.arange(0, BLOCKS)
+    while node < num_nodes - 1:
+        p, q = _drafted_chances(
+            logits, draft_logits, floors, tokens, peaks, masses, node, num_nodes, vocab, num_blocks,
+            inverse_temperature, TRUNCATED, BLOCKS,
+        )  # fmt: skip
+        test = tl.load(uniforms + 2 * node)
+        if BLOCKWISE:
+            weight = tl.minimum(weight * (p / q), 1.0)
+            is_last = node == num_nodes - 2
+            excess = tl.load(residuals + (node + 1) * num_blocks + blocks, mask=blocks < num_blocks, other=0.0)
+            mass = tl.where(is_last, weight, tl.sum(excess, 0))
+            passed = test * (mass + (1 - weight)) < mass
+        else:
+            passed = (test * q < p) & (num_kept == node)
+        node += 1
+        num_kept, kept_weight = tl.where(passed, node, num_kept), tl.where(passed, weight, kept_weight)
+    return num_kept, kept_weight
+
+
+@triton.jit
 def _pick_sampled(
-    logits, draft_logits, tokens, uniforms, peaks, masses, residuals, floor, node, num_nodes, vocab, num_blocks,
-    inverse_temperature, RATIO_TEST: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    logits, draft_logits, tokens, uniforms, peaks, masses, residuals, floor, node, num_kept, weight, num_nodes, vocab,
+    num_blocks, inverse_temperature, RATIO_TEST: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = node.to(tl.int64) * vocab
     uniform = tl.load(uniforms + 2 * node + 1)
@@ -121,19 +173,14 @@ def _pick_sampled(
             q_peak, q_total, _q_blocks = _load_row_stats(
                 peaks, masses, num_nodes + node, num_blocks, inverse_temperature, BLOCKS
             )
-            drafted = tl.load(tokens + node + 1).to(tl.int32)
-            p_logit = tl.load(logits + row + drafted).to(tl.float32)
-            p_logit = tl.where(p_logit < floor, -float("inf"), p_logit)
-            q_logit = tl.load(draft_logits + row + drafted).to(tl.float32)
-            bar = tl.load(uniforms + 2 * node) * _probability(q_logit, q_peak, q_total, inverse_temperature)
             blocks = tl.arange(0, BLOCKS)
             excess = tl.load(residuals + node * num_blocks + blocks, mask=blocks < num_blocks, other=0.0)
-            if bar < _probability(p_logit, p_peak, p_total, inverse_temperature):
-                pick = drafted
+            if node < num_kept:
+                pick = tl.load(tokens + node + 1).to(tl.int32)
             elif tl.sum(excess, 0) > 0:
                 block, point = _invert(excess, uniform * tl.sum(excess, 0), BLOCKS)
                 p = _load_block(logits + row, block, vocab, floor, BLOCK)
-                p = _probability(p, p_peak, p_total, inverse_temperature)
+                p = weight * _probability(p, p_peak, p_total, inverse_temperature)
                 q = _load_block(draft_logits + row, block, vocab, -float("inf"), BLOCK)
                 q = _probability(q, q_peak, q_total, inverse_temperature)
                 offset, _ = _invert(tl.maximum(p - q, 0.0), point, BLOCK)
@@ -145,7 +192,7 @@ def _pick_sampled(
 def walk_kernel(
     logits, draft_logits, floors, tokens, parents, uniforms, peaks, masses, residuals, verdict,
     num_nodes, vocab, num_blocks, inverse_temperature,
-    GREEDY: tl.constexpr, TRUNCATED: tl.constexpr, RATIO_TEST: tl.constexpr,
+    GREEDY: tl.constexpr, TRUNCATED: tl.constexpr, RATIO_TEST: tl.constexpr, BLOCKWISE: tl.constexpr,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, NODES: tl.constexpr,
 ):  # fmt: skip
     nodes = tl.arange(0, NODES)
@@ -155,13 +202,19 @@ def walk_kernel(
     picks = tl.full((NODES,), -1, tl.int32)
     node = tl.full((), 0, tl.int32)
     depth = tl.full((), 0, tl.int32)
+    num_kept, weight = tl.full((), 0, tl.int32), tl.full((), 1.0, tl.float32)
+    if RATIO_TEST:
+        num_kept, weight = _judge_chain(
+            logits, draft_logits, floors, tokens, uniforms, peaks, masses, residuals, num_nodes, vocab, num_blocks,
+            inverse_temperature, TRUNCATED, BLOCKWISE, BLOCKS,
+        )  # fmt: skip
     while node < num_nodes:
         if GREEDY:
             pick = _pick_greedy(logits + node.to(tl.int64) * vocab, peaks, node, vocab, num_blocks, BLOCK, BLOCKS)
         else:
             pick = _pick_sampled(
                 logits, draft_logits, tokens, uniforms, peaks, masses, residuals, _load_floor(floors, node, TRUNCATED),
-                node, num_nodes, vocab, num_blocks, inverse_temperature, RATIO_TEST, BLOCK, BLOCKS,
+                node, num_kept, weight, num_nodes, vocab, num_blocks, inverse_temperature, RATIO_TEST, BLOCK, BLOCKS,
             )  # fmt: skip
         path = tl.where(nodes == depth, node, path)
         picks = tl.where(nodes == depth, pick, picks)
@@ -173,7 +226,7 @@ def walk_kernel(
 
 def verify_fused(inputs: VerifyInputs, block: int = 2048) -> Tensor:
     """The same contract as `verify_reference`. The result stays on the device, and nothing here waits for it."""
-    logits = inputs.logits.contiguous()
+    logits, tokens = inputs.logits.contiguous(), inputs.tokens.contiguous()
     num_nodes, vocab = logits.shape
     num_blocks = triton.cdiv(vocab, block)
     greedy = inputs.uniforms is None
@@ -188,7 +241,8 @@ def verify_fused(inputs: VerifyInputs, block: int = 2048) -> Tensor:
     # The target's rows, then the draft's.
     peaks, masses, residuals = logits.new_empty((3, 2 * num_nodes, num_blocks), dtype=torch.float32)
     verdict = logits.new_empty((2, num_nodes), dtype=torch.int64)
-    sizes = {"BLOCK": block, "BLOCKS": triton.next_power_of_2(num_blocks)}
+    options = {"BLOCK": block, "BLOCKS": triton.next_power_of_2(num_blocks)}
+    options |= {"TRUNCATED": truncated, "BLOCKWISE": ratio_test and inputs.is_blockwise}
 
     with torch.cuda.device_of(logits):
         block_stats_kernel[num_nodes, num_blocks](
@@ -197,12 +251,12 @@ def verify_fused(inputs: VerifyInputs, block: int = 2048) -> Tensor:
         )  # fmt: skip
         if ratio_test:
             residual_kernel[num_nodes - 1, num_blocks](
-                logits, draft_logits, floors, peaks, masses, residuals, num_nodes, vocab, inverse_temperature,
-                TRUNCATED=truncated, **sizes,
+                logits, draft_logits, floors, tokens, peaks, masses, residuals, num_nodes, vocab, inverse_temperature,
+                **options,
             )  # fmt: skip
         walk_kernel[(1,)](
-            logits, draft_logits, floors, inputs.tokens.contiguous(), inputs.parents.contiguous(), uniforms,
+            logits, draft_logits, floors, tokens, inputs.parents.contiguous(), uniforms,
             peaks, masses, residuals, verdict, num_nodes, vocab, num_blocks, inverse_temperature,
-            GREEDY=greedy, TRUNCATED=truncated, RATIO_TEST=ratio_test, NODES=triton.next_power_of_2(num_nodes), **sizes,
+            GREEDY=greedy, RATIO_TEST=ratio_test, NODES=triton.next_power_of_2(num_nodes), **options,
         )  # fmt: skip
     return verdict
