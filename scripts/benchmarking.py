@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from specalign.evaluation.machine import describe_hardware, describe_software
 from specalign.kernels.arena import Arena
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.native import NativeKernel, build, load_native
+from specalign.machine import describe_hardware, describe_software
 from specalign.target.model import LanguageModel
 from specalign.target.sizes import count_weights
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from specalign.errors import UserError
 
 if TYPE_CHECKING:
-    from specalign.api import GenerationResult, SpeculativeDecoder
+    from specalign.api import GenerationResult, SpeculativeDecoder, TextStream
 
 __version__ = "0.1.0"
-__all__ = ["GenerationResult", "SpeculativeDecoder", "UserError"]
+__all__ = ["GenerationResult", "SpeculativeDecoder", "TextStream", "UserError"]
 
 
 def __getattr__(name: str) -> Any:

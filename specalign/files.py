@@ -22,6 +22,10 @@ def bundled(name: str) -> Path:
     return installed if installed.is_dir() else package.parent / name
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specalign"
+
+
 def is_glob(location: str) -> bool:
     return not set("*?[").isdisjoint(location)
 

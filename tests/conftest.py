@@ -38,6 +38,11 @@ def check_in_new_process():
     return real
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_costs(tmp_path_factory):
+    os.environ["SPECALIGN_COSTS"] = str(tmp_path_factory.mktemp("costs"))
+
+
 @pytest.fixture
 def recorded(monkeypatch):
     """Compiled layers are captured and replayed as on a GPU, but not compiled, which a recording would not see into."""

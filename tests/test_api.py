@@ -54,10 +54,31 @@ def test_bad_requests_name_their_cause(decoder, arguments, message):
         decoder.generate(**{"prompt": "Hi"} | arguments)
 
 
-@pytest.mark.parametrize("shape", [0, -2, "tree:3x3", "bush", 2.5, "tree:8x2"])
+@pytest.mark.parametrize("shape", [0, -2, "tree:3x3", "bush", 2.5, "tree:8x2", "chain:3@1.5"])
 def test_bad_shapes_are_refused(zoo, shape):
     with pytest.raises(UserError, match=r"draft shape|only chains"):
-        SpeculativeDecoder.from_pretrained(zoo.folder("llama"), "lookup", shape)
+        SpeculativeDecoder.from_pretrained(zoo.folder("llama"), zoo.draft("llama"), shape)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"drafter": "layers:4"}, "from 1 to 3"),
+        ({"drafter": "layers:two"}, "from 1 to 3"),
+        ({"drafter": 5}, "A drafter is"),
+        ({"drafter": ["lookup", "layers:1"], "draft_shape": 3}, "several drafters"),
+        ({"verification": "fast"}, "block, token, typical"),
+        ({"drafter": "lookup", "ssd": True}, "language model of its own"),
+        ({"ssd": True, "draft_shape": "auto"}, "fixed chain"),
+        ({"ssd": True, "ssd_fan_out": 0}, "ssd_fan_out"),
+        ({"ssd": True, "ssd_damping": 2}, "ssd_damping"),
+        ({"ssd_device": "cpu"}, "needs ssd=True"),
+    ],
+)
+def test_bad_drafters_are_refused_before_any_weights_load(zoo, monkeypatch, arguments, message):
+    monkeypatch.setattr("specalign.api.LanguageModel", None)
+    with pytest.raises(UserError, match=message):
+        SpeculativeDecoder.from_pretrained(zoo.folder("llama"), **{"drafter": zoo.draft("llama")} | arguments)
 
 
 def test_a_chain_beyond_the_last_head_is_cut_and_says_so(zoo, caplog):

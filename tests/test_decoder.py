@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from specalign import UserError
 from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
 from specalign.target.architecture import require_attention_only
 from specalign.target.cache import KVCache
 from specalign.target.model import FINAL, LanguageModel
@@ -60,7 +60,7 @@ class Scripted(Proposer):
     def start(self, prompt, features, sampler):
         pass
 
-    def propose(self, sequence, features, shape):
+    def propose(self, sequence, features, shape, steer=None):
         tokens, parents, depths = sequence[-1:], [-1], [0]
         for node in range(shape.num_nodes):
             candidates = [index for index, depth in enumerate(depths) if depth < shape.depth]
@@ -204,11 +204,3 @@ def test_an_answer_ends_at_the_context(zoo):
     target, prompt = zoo.target("gpt2"), (PROMPT * 50)[:250]
     decoded = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, Sampling())
     assert decoded.token_ids == tiny.reference_answer(zoo.reference("gpt2"), prompt, 6, eos_token_id=None)
-
-
-def test_lookup_continues_the_longest_latest_match(zoo):
-    lookup = LookupProposer(zoo.target("llama"))
-    lookup.start([1, 2, 3, 4], {}, None)
-    assert lookup.propose([1, 2, 3, 4, 9], {}, CHAIN).tokens.tolist() == [9]
-    assert lookup.propose([1, 2, 3, 4, 9, 2, 7, 1, 2], {}, DraftShape.chain(2)).tokens.tolist() == [2, 3, 4]
-    assert lookup.propose([1, 2, 3, 4, 9, 2, 7, 1, 2, 7, 1], {}, CHAIN).tokens.tolist() == [1, 2, 7, 1, 2, 7]

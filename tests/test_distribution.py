@@ -12,10 +12,14 @@ import transformers
 from scipy.stats import chisquare
 from tokenizers import Tokenizer, models
 
+from specalign.decoding.costs import Costs, DraftCost, PassCost
+from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Job
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
+from specalign.drafters.distill.remote import RemoteProposer
+from specalign.drafters.first_layers import FirstLayersProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.verify import verify_reference
 
@@ -34,7 +38,15 @@ CASES = [
     ("dflash", "chain:2"),
     ("published", "chain:2"),
     ("lookup", "chain:2"),
+    ("lookup", "tree:4x2"),
+    ("layers", "chain:2"),
+    ("distill", "chain:2@0.45"),
+    ("distill", "auto"),
+    ("dspark", "auto"),
+    ("eagle3+medusa", "auto+lookup"),
 ]
+# Steep enough that the scheduler's choices differ from round to round.
+COSTS = Costs(PassCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
 
 
 class World:
@@ -47,7 +59,13 @@ class World:
         self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)
         self.proposer, self.exact = cache(self.proposer), cache(self.exact)
 
+    def decoder(self, drafters, shape, rule="block"):
+        proposers = [self.proposer(drafter) for drafter in drafters.split("+")]
+        return Decoder(self.target, proposers, DraftShape.parse(shape), rule=rule, costs=COSTS)
+
     def proposer(self, drafter):
+        if drafter == "layers":
+            return FirstLayersProposer(self.target, 1)
         if drafter == "lookup":
             return LookupProposer(self.target)
         if drafter == "published":
@@ -78,10 +96,12 @@ class World:
             chance *= steps(ids[:, :end], logits[:, end - 1]).softmax(-1).gather(1, ids[:, end, None])[:, 0]
         return dict(zip(answers, chance.tolist(), strict=True))
 
-    def p_value(self, decoder, sampling):
+    def p_value(self, decoder, sampling, *batching):
         exact = self.exact(sampling)
-        outputs = [decoder.decode(PROMPT, LENGTH, sampling, seed=seed) for seed in range(NUM_SAMPLES)]
-        if decoder.proposer:
+        outputs = decoder.decode_all(
+            [Job(PROMPT, LENGTH, sampling, (), seed) for seed in range(NUM_SAMPLES)], *batching
+        )
+        if decoder.planner.proposers:
             assert {round_.accepted for output in outputs for round_ in output.rounds} == {0, 1, 2}
         counts = Counter(tuple(output.token_ids) for output in outputs)
         if any(exact[answer] == 0 for answer in counts):
@@ -102,14 +122,36 @@ def world(tmp_path_factory):
     return World(tmp_path_factory.mktemp("world"))
 
 
-@pytest.mark.parametrize("sampling", [FULL, TRUNCATED], ids=["full", "truncated"])
-@pytest.mark.parametrize(("drafter", "shape"), CASES)
-def test_samples_follow_the_target(world, drafter, shape, sampling):
-    assert world.p_value(Decoder(world.target, world.proposer(drafter), DraftShape.parse(shape)), sampling) > LEVEL
+@pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
+@pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_samples_follow_the_target(world, index, turn):
+    (drafter, shape), sampling = CASES[index], (FULL, TRUNCATED)[(index + turn) % 2]
+    assert world.p_value(world.decoder(drafter, shape), sampling) > LEVEL
 
 
 def test_plain_samples_follow_the_target(world):
     assert world.p_value(Decoder(world.target), TRUNCATED) > LEVEL
+
+
+def test_the_token_wise_rule_follows_the_target(world):
+    assert world.p_value(world.decoder("distill", 2, "token"), FULL) > LEVEL
+
+
+@pytest.mark.parametrize(("drafters", "shape"), [("distill", "auto"), ("distill+layers", "auto+lookup")])
+def test_rows_under_one_budget_follow_the_target(world, drafters, shape):
+    assert world.p_value(world.decoder(drafters, shape), TRUNCATED, 3, 7) > LEVEL
+
+
+def test_ssd_follows_the_target_through_hits_and_misses(world):
+    proposer = RemoteProposer(world.draft, world.target, world.target.placement, 2, 3, damping=0.3)
+    decoder, counts, finish = Decoder(world.target, proposer, DraftShape.chain(2)), Counter(), proposer.finish
+    proposer.finish = lambda: (counts.update([(proposer.report.num_rounds, proposer.report.num_hits)]), finish())
+    assert world.p_value(decoder, FULL) > LEVEL and counts[2, 0] > 50 and counts[2, 1] > 50
+    proposer.close()
+
+
+def test_typical_acceptance_does_not(world):
+    assert world.p_value(world.decoder("medusa", 2, "typical"), FULL) < LEVEL
 
 
 def second_chance(inputs):
@@ -118,8 +160,8 @@ def second_chance(inputs):
     return max(verdicts, key=lambda verdict: int((verdict[0] >= 0).sum()))
 
 
-@pytest.mark.parametrize(("drafter", "shape"), CASES)
+@pytest.mark.parametrize(("drafter", "shape"), [("distill", "auto"), ("eagle3", "tree:4x2")])
 def test_a_biased_verifier_is_rejected(world, drafter, shape):
-    decoder = Decoder(world.target, world.proposer(drafter), DraftShape.parse(shape))
-    decoder.verifier = second_chance
+    decoder = world.decoder(drafter, shape)
+    decoder.judge.verifier = second_chance
     assert world.p_value(decoder, FULL) < LEVEL

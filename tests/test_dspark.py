@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.decoding.loop import Decoded, Decoder, Round
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded, Round
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.dspark import confidence

@@ -1,19 +1,22 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import tiny
 
-from specalign.decoding.loop import Decoded, Decoder, Round
+from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded, Round
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import figures, gain
 from specalign.evaluation.metrics import Acceptance, bootstrap
 from specalign.evaluation.report import decision, headline, notes, recommend
+from specalign.evaluation.sweep import findings, sweep
 from specalign.evaluation.timing import race
 
 
@@ -88,10 +91,10 @@ def test_grouping_for_memory_changes_no_acceptance(zoo):
     entrants.append(Entrant("eagle", "eagle", 1, eagle.load, [chain, tree], untrained=entrants[0]))
     workload = Workload("d", [row.prompt_ids for row in zoo.rows("llama")], 12, Sampling(), (), 0)
     together, apart = (compare(zoo.target("llama"), entrants, workload, size) for size in (8, 1))
-    assert [r["draft_shape"] for r in apart] == ["none", "chain:3", "chain:3", "tree:6x3"]
+    assert [r["draft_shape"] for r in apart] == ["none", *["chain:3", "tree:6x3"] * 2]
     assert [r["accepted_length"] for r in together] == [r["accepted_length"] for r in apart]
-    assert apart[2]["accepted_length_gain"] == pytest.approx(apart[2]["accepted_length"] - apart[1]["accepted_length"])
-    assert apart[3]["chain_acceptance_by_position"] == apart[2]["acceptance_by_position"]
+    assert apart[3]["accepted_length_gain"] == pytest.approx(apart[3]["accepted_length"] - apart[1]["accepted_length"])
+    assert apart[4]["chain_acceptance_by_position"] == apart[3]["acceptance_by_position"]
 
 
 def test_a_difference_comes_with_its_position_and_logit_gap(zoo):
@@ -113,3 +116,29 @@ def test_looping_answers_are_counted_and_set_apart():
     ] > 2.2
     (note,) = notes([result])
     assert note.startswith("25% of the answers repeat") and note.endswith("2.00.")
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "finding"),
+    [
+        (["faster", "faster", "slower"], "stops paying at batch size 16, where it is slower"),
+        (["unclear", "faster", "faster"], "still pays at batch size 16"),
+        (["unclear", "slower", "slower"], "does not pay even at batch size 1, where it is not clearly faster"),
+    ],
+)
+def test_a_sweep_says_where_speculation_stops_paying(verdicts, finding):
+    result = {"name": "a", "method": "eagle", "step": 1, "draft_shape": "auto", "context_length": None}
+    (line,) = findings([result | {"batch_size": 4**index, "verdict": each} for index, each in enumerate(verdicts)])
+    assert finding in line
+
+
+def test_a_sweep_counts_a_shared_pass_once(zoo, monkeypatch):
+    target, passes = tiny.load(zoo.folder("llama")), []
+    target.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr("specalign.evaluation.sweep.Decoder", partial(Decoder, clock=lambda: len(passes)))
+    entrant, workload = (
+        Entrant("a", "lookup", None, LookupProposer, []),
+        Workload("d", [[5], [6, 7]], 9, Sampling(), (), 0),
+    )
+    results = sweep(target, entrant, [], workload, [1, 4], [])
+    assert [(result["tokens_per_second"], result["mean_rows"]) for result in results] == [(1, 1), (4, 4)]

@@ -101,7 +101,7 @@ def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
     run, folder = finished[0], finished[0] / "export" / name
     manifest = json.loads((folder / "specalign.json").read_text())
     timed = [r for r in report(run)["validation_results"] if (r["name"], r["step"]) == (name, manifest["step"])]
-    decoder = SpeculativeDecoder.from_pretrained(zoo.folder("adapter"), folder, device="cpu")
+    decoder = SpeculativeDecoder.from_pretrained(zoo.folder("adapter"), folder, manifest["draft_shape"], device="cpu")
     assert decoder.draft_shape == max(timed, key=lambda result: result["speedup"])["draft_shape"]
     key = (name, manifest["step"], decoder.draft_shape)
     (measured,) = [r for r in report(run)["results"] if (r["name"], r["step"], r["draft_shape"]) == key]
@@ -110,6 +110,27 @@ def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
         result = decoder.generate(rows[prompt["row_id"]].prompt_ids, 8)
         assert result.token_ids == tiny.reference_answer(zoo.reference("adapter"), rows[prompt["row_id"]].prompt_ids, 8)
         assert result.accepted_length == (counts["tokens"] - 1) / counts["rounds"]
+
+
+def test_scheduled_shapes_and_a_sweep_are_reported(run, capsys):
+    shapes, grid = (
+        "eval.shapes=[auto,auto+lookup,'chain:4@0.3']",
+        ["eval.batch_sizes=[3,1]", "eval.context_lengths=[40]"],
+    )
+    tiny.command(f"run_dir={run}", "stage=evaluate", "name=eagle", *SMALL, shapes, *grid)
+    data = report(run)
+    best = [result for result in data["results"] if result["name"] == "eagle" and result["draft_shape"] != "chain:3"]
+    assert [result["draft_shape"] for result in best] == ["auto", "auto+lookup", "chain:4@0.3"]
+    assert all(result["matches_plain"] == 1 for result in data["results"] + data["sweep_results"])
+    swept = [result for result in data["sweep_results"] if result["draft_shape"] == "auto"]
+    assert [(r["batch_size"], r["context_length"], r["mean_rows"] > 1) for r in swept] == [
+        (1, 40, False),
+        (3, 40, True),
+    ]
+    for text in (capsys.readouterr().out, (run / "report.html").read_text()):
+        assert "as auto, with prompts of 40 tokens," in text
+    tiny.command(f"run_dir={run}", "stage=export", "name=eagle")
+    assert json.loads((run / "export" / "eagle" / "specalign.json").read_text())["draft_shape"] == "chain:3"
 
 
 def test_a_tracker_failure_is_only_a_warning(tmp_path, monkeypatch, caplog):
@@ -305,6 +326,8 @@ def test_export_builds_what_it_lacks(fresh, tmp_path):
         ("train.strategy=zero9", "Choose one of: single"),
         ("eagle.layers=[0,9]", "from 1 to 3"),
         ("eval.shapes=[bush]", "not a draft shape"),
+        ("eval.batch_sizes=[0]", "1 or more"),
+        ("eval.context_lengths=[250]", "exceeds the target's context"),
         ("eval.path=/no/such.jsonl", "does not exist"),
         ("draft.model=/no/such", "not a folder"),
         ("data.max_rows=2", "2 distinct"),

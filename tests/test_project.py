@@ -59,5 +59,6 @@ def test_the_public_names():
     assert [getattr(specalign, name).__name__ for name in specalign.__all__] == [
         "GenerationResult",
         "SpeculativeDecoder",
+        "TextStream",
         "UserError",
     ]

@@ -7,10 +7,10 @@ import pytest
 import tiny
 
 from specalign import UserError
+from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.replay import Recording

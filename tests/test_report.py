@@ -11,7 +11,8 @@ import runs
 import tiny
 import torch
 
-from specalign.decoding.loop import Decoded, Decoder, Round
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded, Round
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
@@ -52,7 +53,7 @@ def deployable(report):
 def audit(zoo, sampling=WARM, count=400, verifier=None, greedy=(), dtype=torch.float32, claimed=WARM):
     target = zoo.target("llama")
     decoder = Decoder(target, StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target), DraftShape.chain(2))
-    decoder.verifier = verifier or decoder.verifier
+    decoder.judge.verifier = verifier or decoder.judge.verifier
     sampled = draw_samples(decoder, tiny.random_prompts(4), count, sampling, (), 0)
     return judge(Evidence(list(greedy), sampled, claimed), stock_reference(zoo.reference("llama")), dtype)
 

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from specalign import UserError
+from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.timing import race
 from specalign.kernels.graphs import Graphs
@@ -142,14 +142,14 @@ def expected_waits(drafter, decoder, rounds):
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
     decoder = make_decoder(zoo, static(zoo.folder("llama")), drafter, shape)
-    reference = decoder.verifier
+    reference = decoder.judge.verifier
 
     def on_the_device(inputs):
         # The reference walks the tree on the host, where the fused kernel does not.
         with torch._C.DisableTorchFunction():
             return reference(inputs)
 
-    decoder.verifier, prompt, counts = on_the_device, zoo.rows("llama")[0].prompt_ids, []
+    decoder.judge.verifier, prompt, counts = on_the_device, zoo.rows("llama")[0].prompt_ids, []
     for length in (1, 16):
         with HostReads() as reads:
             rounds = decoder.decode(prompt, length, sampling, seed=0).rounds

@@ -20,6 +20,7 @@ from specalign.data.prompts import open_ledger, stream_conversations
 from specalign.data.rows import Row
 from specalign.data.settings import Reading
 from specalign.decoding.batch import Request, answer_all
+from specalign.decoding.costs import Costs, DraftCost, PassCost
 from specalign.decoding.sampling import Sampler, Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.base import Setup
@@ -67,7 +68,10 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2"]
+# With no scheduled shape, whose rounds would depend on the machine's speed.
+SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2", "eval.shapes=['tree:7x3']"]
+# A tiny model's own would seldom let a draft pay.
+COSTS = Costs(PassCost([1, 4, 64], [1, 1.1, 6]), [DraftCost(0.03, 0.03, 0.001)] * 2)
 TARGETS_LAYER = {"mlp_width": 96, "grouped_attention": True}
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),

@@ -12,7 +12,9 @@ temperature: 0.0
 top_k: null
 top_p: null
 chain_length: 3
-shapes: ["tree:7x3"]
+shapes: ["tree:7x3", auto]
+batch_sizes: []
+context_lengths: []
 selection_rows: 8
 max_loaded: 10
 timed: true

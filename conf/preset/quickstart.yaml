@@ -24,4 +24,4 @@ eval:
   max_new_tokens: 32
   selection_rows: 3
   # Briefly trained drafters are mostly right for one token, and two cores verify that one almost free.
-  shapes: ["chain:1"]
+  shapes: [auto]

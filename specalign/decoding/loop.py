@@ -1,74 +1,58 @@
-"""The draft-and-verify loop. Plain decoding is the same loop with nothing drafted."""
+"""The draft-and-verify loop. Plain decoding drafts nothing, and one request is a batch of one."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Sequence
 
 import torch
-from torch import Tensor
 
-from specalign.decoding.draft import Draft, Proposer, tree_depth
+from specalign.decoding.costs import Costs, load_costs
+from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.planner import Planner
+from specalign.decoding.rows import Decoded, Job, Row, Seat
 from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.scheduler import Scheduler
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.decoding.verification import BLOCK, Judge
 from specalign.errors import require
-from specalign.kernels.graphs import Graphs, Tensors
-from specalign.kernels.verify import VerifyInputs, choose_verifier, verify_reference
-from specalign.target.chat import through_first_stop
 from specalign.target.model import LAST, LanguageModel
-
-
-class Round(NamedTuple):
-    offered: int  # the depth of the draft
-    accepted: int  # drafted tokens that reached the output
-    emitted: int  # those and the target's own token, unless a stop token came first
-
-
-@dataclass(frozen=True)
-class Decoded:
-    token_ids: list[int]  # the first comes from the prefill, the rest from the rounds
-    finish_reason: str
-    rounds: list[Round]
-    prefill_seconds: float
-    decode_seconds: float
-    round_seconds: Sequence[float] = ()
-    confidences: Sequence[list[float]] = ()  # each round's `Draft.confidences`, or none
-
-
-def as_lists(confidences: Sequence[Tensor | None]) -> list[list[float]]:
-    """With one read from the device."""
-    given = [chances for chances in confidences if chances is not None]
-    values = iter(torch.cat(given).tolist() if given else ())
-    return [[] if chances is None else list(islice(values, len(chances))) for chances in confidences]
+from specalign.target.pool import Line, Pool, PoolLine, Step, prefill, read_all
 
 
 class Decoder:
     def __init__(
         self,
         target: LanguageModel,
-        proposer: Proposer | None = None,
+        proposer: Proposer | Sequence[Proposer] | None = None,
         shape: DraftShape = NO_DRAFT,
         clock: Callable[[], float] = time.perf_counter,
+        rule: str = BLOCK,
+        costs: Costs | None = None,
     ) -> None:
+        """Only a scheduled shape takes several proposers. Its costs are measured unless they are given."""
+        proposers = [proposer] if isinstance(proposer, Proposer) else list(proposer or ())
         if shape.is_tree:
-            require(proposer and proposer.drafts_trees, f"This drafter drafts only chains, not {shape}.")
+            require(proposers and proposers[0].drafts_trees, f"This drafter drafts only chains, not {shape}.")
             require(
                 target.tree_obstacle is None,
                 f"{target.source.name} cannot verify {shape}: {target.tree_obstacle}. Use a chain.",
             )
-        self.target, self.proposer, self.clock = target, proposer, clock
-        self.shape = shape.at_most(proposer.max_depth) if proposer else NO_DRAFT
-        self.verifier, verify_path = choose_verifier(target.device)
+        self.target, self.clock, self.judge = target, clock, Judge(target, rule)
+        self.shape = shape.at_most(proposers[0].max_depth) if proposers else NO_DRAFT
         self._cache = target.request_cache
-        self._graphs = Graphs(None if self.verifier is verify_reference else target.capture)
+        self.planner = Planner(target, proposers, self.shape)
+        if self.shape.is_scheduled:
+            models = [each for each in proposers if not isinstance(each, LookupProposer)]
+            looks_up = shape.joins_lookup or len(models) < len(proposers)
+            self.planner = Scheduler(target, models, costs or load_costs(target, models), looks_up)
+        self.taps = tuple(dict.fromkeys(tap for each in proposers for tap in each.taps))
         self.kernel_path = {
             "linear": str(target.placement.linear),
             "layers": str(target.layer_path),
-            "verify": str(verify_path),
+            "verify": str(self.judge.path),
         }
 
-    @torch.inference_mode()
     def decode(
         self,
         prompt: list[int],
@@ -77,65 +61,68 @@ class Decoder:
         stop_ids: Collection[int] = (),
         seed: int | None = None,
     ) -> Decoded:
-        target, proposer = self.target, self.proposer
-        end = min(len(prompt) + max_new_tokens, target.context_length)
-        taps = proposer.taps if proposer else ()
-        sampler, cache, rounds = Sampler(sampling, target.device, seed), self._cache, []
-        confidences = []
+        return self.decode_all([Job(prompt, max_new_tokens, sampling, stop_ids, seed)])[0]
 
-        started = self.now()
-        cache.clear()
-        output = target(target.tensor(prompt)[None], cache, taps=taps, logits_at=LAST)
-        _, first, _ = self._verify(output.logits[0], Draft.chain(target.tensor(prompt[-1:])), prompt, sampler)
-        sequence = prompt + first
-        if proposer:
-            proposer.start(prompt, {tap: states[0, :-1] for tap, states in output.features.items()}, sampler)
-        features = {tap: states[0, -1:] for tap, states in output.features.items()}
-        ends = [self.now()]
+    def decode_all(self, jobs: Sequence[Job], batch_size: int = 1, budget: int | None = None) -> list[Decoded]:
+        answers = {row.index: row.decoded() for row in self.run(jobs, batch_size, budget) if row.finish_reason}
+        return [answers[index] for index in range(len(jobs))]
 
-        while len(sequence) < end and sequence[-1] not in stop_ids:
-            # A round emits one token more than it accepts, so this depth cannot overshoot the end.
-            shape = self.shape.at_most(end - len(sequence) - 1)
-            if proposer and shape.depth:
-                draft = proposer.propose(sequence, features, shape)
-            else:
-                draft = Draft.chain(target.tensor(sequence[-1:]))
-            output = target.read(draft.tokens, cache, draft.ancestry, taps)
-            path, emitted, offered = self._verify(output.logits[0], draft, sequence, sampler)
-            cache.keep(len(sequence) - 1, path)
-            features = {tap: states[0, target.tensor(path)] for tap, states in output.features.items()}
-            emitted = through_first_stop(emitted, stop_ids)
-            sequence += emitted
-            rounds.append(Round(offered, min(len(path) - 1, len(emitted)), len(emitted)))
-            confidences.append(draft.confidences)
-            ends.append(self.clock())
+    @torch.inference_mode()
+    def run(self, jobs: Sequence[Job], batch_size: int = 1, budget: int | None = None) -> Generator[Row, None, None]:
+        """Yields a row whenever it has grown. One that finishes gives its place to the next job.
 
-        reason = "stop" if sequence[-1] in stop_ids else "length"
-        seconds = ends[0] - started, self.now() - ends[0], [end - start for start, end in pairwise(ends)]
-        return Decoded(sequence[len(prompt) :], reason, rounds, *seconds, as_lists(confidences))
+        A scheduler puts at most `budget` tokens into a pass of the target.
+        """
+        pool = Pool() if min(batch_size, len(jobs)) > 1 else None
+        waiting, rows = deque(enumerate(jobs)), list[Row]()
+        self.planner.begin(jobs, budget)
+        try:
+            while waiting or rows:
+                if waiting and len(rows) < batch_size:
+                    rows.append(self._open(*waiting.popleft(), PoolLine(pool) if pool else self._cache))
+                    grown = rows[-1:]
+                    self._prefill(rows[-1])
+                else:
+                    grown = list(rows)
+                    self._round(rows)
+                for row in grown:
+                    if row.finish_reason:
+                        rows.remove(row)
+                        row.close()
+                yield from grown
+        finally:
+            for row in rows:
+                row.close()
 
-    def _verify(
-        self, logits: Tensor, draft: Draft, sequence: list[int], sampler: Sampler
-    ) -> tuple[list[int], list[int], int]:
-        """The accepted path through the draft, the token emitted at each of its nodes, and the draft's depth."""
-        sampling = sampler.sampling
-        if sampling.repetition_penalty != 1.0:
-            history = self.target.tensor(sequence).expand(len(logits), -1)
-            logits = sampling.penalise(logits, torch.cat([history, draft.paths()], dim=1))
-        uniforms = None if sampling.is_greedy else sampler.uniforms(len(logits), 2)
-        inputs = logits, draft.tokens, draft.parents, sampling.temperature, uniforms, sampling.floors(logits)
-        (verdict,) = self._graphs.run(self._verdict, *inputs, draft.logits)
-        # The only place in a round where the host waits for the device.
-        path, tokens, parents = verdict.tolist()
-        length = sum(node >= 0 for node in path)
-        return path[:length], tokens[:length], tree_depth(parents)
+    def _round(self, rows: Sequence[Row]) -> None:
+        started, target = self.clock(), self.target
+        drafts = self.planner.draft(rows)
+        steps = [Step(draft.tokens, row.line, draft.ancestry) for row, draft in zip(rows, drafts, strict=True)]
+        outputs = read_all(target, steps, self.taps)
+        verdicts = self.judge(rows, drafts, [output.logits[0] for output in outputs])
+        self.planner.learn(verdicts)
+        for row, draft, output, verdict in zip(rows, drafts, outputs, verdicts, strict=True):
+            kept = {tap: states[0, target.tensor(verdict.path)] for tap, states in output.features.items()}
+            row.advance(verdict, kept, draft.confidences)
+        seconds = self.clock() - started
+        for row in rows:
+            row.note_time(seconds, len(rows))
 
-    def _verdict(self, *fields: Any) -> Tensors:
-        inputs = VerifyInputs(*fields)
-        verdict = self.verifier(inputs)
-        return (torch.cat([verdict, inputs.parents[None].to(verdict.device)]),)
+    def _open(self, index: int, job: Job, line: Line) -> Row:
+        end = min(len(job.prompt) + job.max_new_tokens, self.target.context_length)
+        seats = [Seat(each.fork(line) if isinstance(line, PoolLine) else each) for each in self.planner.proposers]
+        return Row(index, job, end, Sampler(job.sampling, self.target.device, job.seed), line, seats)
+
+    def _prefill(self, row: Row) -> None:
+        started, prompt = self.now(), row.job.prompt
+        output = prefill(self.target, prompt, row.line, self.taps, LAST)
+        (verdict,) = self.judge([row], [Draft.chain(self.target.tensor(prompt[-1:]))], [output.logits[0]])
+        row.emit(verdict.tokens)
+        for seat in row.seats:
+            seat.proposer.start(prompt, {tap: output.features[tap][0, :-1] for tap in seat.proposer.taps}, row.sampler)
+            seat.hear({tap: states[0, -1:] for tap, states in output.features.items()})
+        row.prefill_seconds = self.now() - started
 
     def now(self) -> float:
-        if self.target.device.type == "cuda":
-            torch.cuda.synchronize(self.target.device)
+        self.target.wait()
         return self.clock()

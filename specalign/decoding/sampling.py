@@ -52,6 +52,10 @@ class Sampling:
         scores = torch.where(scores < 0, scores * self.repetition_penalty, scores / self.repetition_penalty)
         return logits.scatter(1, seen, scores)
 
+    def confidence(self, logits: Tensor) -> Tensor:
+        """For each row of a drafter's logits, the probability of its likeliest token."""
+        return probabilities(logits, 1.0 if self.is_greedy else self.temperature).amax(-1)
+
     def pick(self, logits: Tensor, uniforms: Tensor) -> Tensor:
         if self.is_greedy:
             return logits.argmax(-1)
@@ -73,7 +77,7 @@ class Sampler:
         return torch.rand(shape, generator=self._generator, device=self._generator.device)
 
     def draft_token(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A token [1] from logits [1, vocabulary] and, if it was sampled, the truncated logits that it came from."""
+        """A token for each row of logits and, if they were sampled, the truncated logits that they came from."""
         if self.sampling.is_greedy:
             return logits.argmax(-1), None
         # A drafter that overflows must cost acceptance only, never exactness.
@@ -81,4 +85,4 @@ class Sampler:
         floors = self.sampling.floors(logits)
         if floors is not None:
             logits = logits.masked_fill(logits < floors[:, None], -torch.inf)
-        return draw(probabilities(logits, self.sampling.temperature), self.uniforms(1)), logits
+        return draw(probabilities(logits, self.sampling.temperature), self.uniforms(len(logits))), logits

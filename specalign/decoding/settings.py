@@ -41,7 +41,8 @@ class EngineSettings:
             _check_url(f"{section}.{key}", getattr(self, key))
         require(self.url or not (self.plain_url or self.model or self.draft_shape), f"{section} lacks its url.")
         if self.draft_shape:
-            DraftShape.parse(self.draft_shape)
+            is_fixed = DraftShape.parse(self.draft_shape).is_fixed
+            require(is_fixed, f"{section}.draft_shape must be a fixed chain or tree, not {self.draft_shape}.")
 
 
 def _check_url(key: str, url: str | None) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specalign.decoding.loop import Decoded
+from specalign.decoding.rows import Decoded
 
 
 @dataclass(frozen=True)

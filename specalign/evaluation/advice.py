@@ -62,7 +62,7 @@ def _on_cost(measured: Sequence[Result]) -> Iterator[tuple[str, str]]:
         yield (
             "costly_draft",
             f"The draft costs too much: a round of {what} takes as long as {cost:.1f} plain tokens, and gives "
-            f"{length:.1f}. Try a shorter chain in eval.shapes, or a smaller drafter.",
+            f"{length:.1f}. Try auto or a shorter chain in eval.shapes, or a smaller drafter.",
         )
     elif length < _LOW_ACCEPTANCE:
         yield (

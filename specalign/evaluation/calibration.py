@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specalign.decoding.loop import Decoded
+from specalign.decoding.rows import Decoded
 
 _NUM_BINS = 10
 

@@ -32,9 +32,9 @@ def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[s
         "measured": conditions | {"max_new_tokens": report["settings"]["max_new_tokens"], "results": results}
     }
     if timed := [result for result in own(report["validation_results"]) if result["speedup"]]:
-        shapes = [result["draft_shape"] for result in sorted(timed, key=lambda result: -result["speedup"])]
-        chain = next(shape for shape in map(DraftShape.parse, shapes) if not shape.is_tree)
-        known |= {"draft_shape": shapes[0], "draft_length": chain.depth}
+        shapes = [DraftShape.parse(each["draft_shape"]) for each in sorted(timed, key=lambda each: -each["speedup"])]
+        fixed = [shape for shape in shapes if shape.is_fixed]
+        known |= {"draft_shape": str(fixed[0]), "draft_length": next(each.depth for each in fixed if not each.is_tree)}
     return known
 
 
@@ -106,7 +106,10 @@ def _row(result: Result) -> list[str]:
 
 def _before_serving(export: StoredDrafter, target: ModelSource, place: str, repository: str | None) -> Iterator[str]:
     if export.manifest["draft_shape"]:
-        yield "Each command has the draft shape that was fastest on the validation rows, in specalign's decoder."
+        yield (
+            "Each engine's command has the fixed shape that was fastest on the validation rows, in specalign's "
+            "decoder. That decoder chooses its own shape in each round, unless it is given `draft_shape`."
+        )
     else:
         yield "No draft length has been timed for this checkpoint, so the commands have a default."
     if target.adapter:

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from specalign.decoding.loop import Decoded, Decoder
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded
 from specalign.decoding.sampling import Sampling
 from specalign.evaluation.timing import without_captures
 
@@ -35,17 +36,17 @@ def profile(
     seconds: dict[str, float] = {}
 
     def decode(prompt: list[int]) -> Decoded:
-        seconds.update(propose=0.0, read=0.0)
+        seconds.update(draft=0.0, read=0.0)
         return decoder.decode(prompt, max_new_tokens, sampling, stop_ids)
 
     outputs, drafting, verifying = [], 0.0, 0.0
     with (
-        _timing(decoder.proposer, "propose", decoder.now, seconds),
+        _timing(decoder.planner, "draft", decoder.now, seconds),
         _timing(decoder.target, "read", decoder.now, seconds),
     ):
         for prompt in prompts:
             outputs.append(without_captures(partial(decode, prompt)))
-            drafting, verifying = drafting + seconds["propose"], verifying + seconds["read"]
+            drafting, verifying = drafting + seconds["draft"], verifying + seconds["read"]
     num_rounds, total = sum(len(output.rounds) for output in outputs), sum(output.decode_seconds for output in outputs)
     parts = {"drafting": drafting, "target": verifying, "other": total - drafting - verifying}
     return outputs, {part: 1000 * spent / num_rounds for part, spent in parts.items()} if num_rounds else None

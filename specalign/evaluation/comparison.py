@@ -7,7 +7,8 @@ from typing import Any
 from tqdm import tqdm
 
 from specalign.decoding.draft import Proposer
-from specalign.decoding.loop import Decoded, Decoder
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.evaluation.breakdowns import breakdowns
@@ -106,7 +107,7 @@ def compare(
         result |= breakdowns(workload.prompts, workload.categories, outputs, baseline, entrant.trained_length)
         if is_compared:
             result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
-        if not measurement.shape.is_tree:
+        if measurement.shape.is_fixed and not measurement.shape.is_tree:
             by_position[entrant] = result["acceptance_by_position"]
         result["chain_acceptance_by_position"] = by_position.get(entrant)
         if entrant.untrained in chains and outputs is chains[entrant]:
@@ -134,11 +135,11 @@ def _replay(
     recording = Recording(target, workload.prompts, *options)
     for start in range(0, len(entrants), max_loaded):
         decoders = _decoders(target, entrants[start : start + max_loaded])
-        recording.include([tap for decoder in decoders.values() if decoder.proposer for tap in decoder.proposer.taps])
+        recording.include([tap for decoder in decoders.values() for tap in decoder.taps])
         title, is_hidden = f"replay on {workload.dataset}", not workload.world.is_main
         for entrant, shape in tqdm(list(decoders), title, unit="drafter", mininterval=1, disable=is_hidden):
             # Popped, so that this group's drafters are gone before the next group's are loaded.
-            outputs = recording.replay(decoders.pop((entrant, shape)).proposer, shape)
+            outputs = recording.replay(next(iter(decoders.pop((entrant, shape)).planner.proposers), None), shape)
             yield _Measurement(entrant, shape, outputs, outputs)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from specalign.decoding.loop import Decoded
+from specalign.decoding.rows import Decoded
 from specalign.target.model import LAST, LanguageModel
 
 

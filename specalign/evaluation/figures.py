@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specalign.decoding.loop import Decoded
+from specalign.decoding.rows import Decoded
 from specalign.decoding.tally import Tally, tally
 from specalign.evaluation.calibration import calibration_errors
 from specalign.evaluation.metrics import Acceptance, bootstrap, is_looping
@@ -32,6 +32,8 @@ DEFINITIONS = {
     "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
     "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
     "by_*": "accepted_length and speedup over the rounds of one category, or one range of context lengths",
+    "sweep_results": "tokens_per_second is of all rows together, intervals are over batches, and mean_rows is how many "
+    "rows a pass held, since some finish early",
     "backend": "whose decoder was measured: specalign's own, or a serving engine's by its own counters and clock",
     "matches_specalign": "an engine, greedy only: the share of its answers equal to those of specalign's decoder",
     "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",

@@ -7,6 +7,7 @@ from jinja2 import Environment, StrictUndefined
 
 from specalign.evaluation import report as wording
 from specalign.evaluation.results import alike, decoder_name, estimate, label, number, own_results
+from specalign.evaluation.sweep import findings
 
 
 def render_page(report: dict[str, Any]) -> str:
@@ -25,6 +26,8 @@ def render_page(report: dict[str, Any]) -> str:
         conditions=wording.conditions(report),
         audit_lines=wording.audit_lines(report["audit"]),
         notes=[*wording.notes(own), *wording.engine_notes(report)],
+        swept=report.get("sweep_results", []),
+        findings=list(findings(report.get("sweep_results", []))),
         longest=max(result["accepted_length"] for result in results),
         fastest=1.05 * max(1.5, *speedups),
     )

@@ -6,7 +6,7 @@ import torch
 
 from specalign.decoding.batch import Answer, Request, answer_all
 from specalign.decoding.draft import Draft, Proposer, tree_depth
-from specalign.decoding.loop import Decoded, Round, as_lists
+from specalign.decoding.rows import Decoded, Round, as_lists
 from specalign.decoding.sampling import Sampler, Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.ranks import World

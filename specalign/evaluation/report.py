@@ -5,6 +5,7 @@ from typing import Any
 
 from specalign.evaluation.advice import BEYOND_TRAINING
 from specalign.evaluation.results import Result, alike, decoder_name, estimate, label, number, own_results
+from specalign.evaluation.sweep import findings
 from specalign.serving.engines import ENGINES, OWN
 
 FORMAT_VERSION = 1
@@ -43,6 +44,7 @@ def render(report: dict[str, Any]) -> str:
         conditions(report),
         _table([*header, ""], *lines),
         _beside_engine(report),
+        _swept(report.get("sweep_results", [])),
         [*notes(own_results(report)), *engine_notes(report), *audit_lines(report["audit"])],
         [f"- {piece['text']}" for piece in report["advice"] if piece["kind"] != BEYOND_TRAINING],
         [f"{headline(report)}. {decision(report)}"],
@@ -185,6 +187,18 @@ def _beside_engine(report: dict[str, Any]) -> list[str]:
     ]
     header = [f"{label(last)} as {last['draft_shape']}", "accept rate", "accepted length", "tokens/s", "speedup", ""]
     return _table(header, *lines)
+
+
+def _swept(results: Sequence[Result]) -> list[str]:
+    lines = [
+        [
+            *(str(result["batch_size"]), str(result["context_length"] or "own"), label(result), result["draft_shape"]),
+            *(estimate(result, "accepted_length"), *_speed(result)),
+        ]
+        for result in results
+    ]
+    header = ["batch", "context", "drafter", "shape", "accepted length", "tokens/s", "speedup", ""]
+    return [*_table(header, *lines), *findings(results)] if results else []
 
 
 def _table(*lines: Sequence[str]) -> list[str]:

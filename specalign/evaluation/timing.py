@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import TypeVar
 
 from tqdm import tqdm
 
-from specalign.decoding.loop import Decoded, Decoder
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded
 from specalign.decoding.sampling import Sampling
 from specalign.kernels.graphs import Graphs
 from specalign.ranks import ALONE, World
 
+Answer = TypeVar("Answer")
 
-def without_captures(decode: Callable[[], Decoded]) -> Decoded:
+
+def without_captures(decode: Callable[[], Answer]) -> Answer:
     """An answer that met a new shape has timed a graph's capture, so it is decoded again.
 
     If it also made the cache grow, the second time captures anew what the growth dropped.
@@ -42,6 +46,7 @@ def race(
     for decoder in decoders if warm_up else ():
         # Long enough to meet every shape of pass, the shorter drafts at the end of an answer included.
         decoder.decode(prompts[0], min(max_new_tokens, decoder.shape.depth + 4), sampling, seed=seed)
+        decoder.planner.forget()
     own, outputs = range(len(prompts))[world.rank :: world.size], {}
     bar = {"desc": title, "unit": "answer", "smoothing": 0, "mininterval": 1, "disable": not world.is_main}
     with tqdm(total=len(own) * len(decoders), **bar) as progress, decoders[0].target.uneven_passes():

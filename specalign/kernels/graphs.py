@@ -16,7 +16,7 @@ Thunk = Callable[[], Tensors]
 # Runs a function exactly once. Returns its outputs, and a way to repeat its kernels on the same memory.
 Capture = Callable[[Thunk], tuple[Tensors, Thunk]]
 
-_MAX_GRAPHS = 64
+_MAX_GRAPHS = 128  # a scheduler verifies chains and trees of some thirty sizes each
 
 
 class Graphs:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from specalign.errors import summary
-from specalign.files import digest, hidden_sibling
+from specalign.files import cache_folder, digest, hidden_sibling
 
 _LIBRARY = Path(__file__).with_name("c") / "library.c"
 _INSTRUCTION_SETS = {"AVX512": (16, "-mavx512f"), "AVX2": (8, "-mavx2")}
@@ -49,8 +49,7 @@ def build(source: Path, *flags: str) -> ctypes.CDLL:
     """Compiles again only when the command, the source or a header beside it has changed."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-shared", "-fPIC", "-fopenmp", *flags]
     texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specalign"
-    library = cache / f"{source.stem}-{digest([command, texts])}.so"
+    library = cache_folder() / f"{source.stem}-{digest([command, texts])}.so"
     if not library.exists():
         staging = hidden_sibling(library)
         subprocess.run([*command, str(source), "-o", str(staging), "-lm"], check=True, capture_output=True, text=True)

@@ -3,8 +3,8 @@
 import logging
 from functools import partial
 
+from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.lookup import LookupProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
 from specalign.evaluation.comparison import Entrant
@@ -21,7 +21,7 @@ def choose_entrants(
     run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool, trial: EngineTrial | None
 ) -> tuple[list[Entrant], list[Entrant]]:
     """All that is measured, and the part of it that may be recommended: those try every shape, and are timed."""
-    replays, shapes = run.config.eval.replay, _shapes(run, drafters)
+    replays, shapes = run.config.eval.replay, _shapes(run, drafters, is_timed)
     finalist, chains = partial(Entrant, is_replayed=replays and not is_timed), [s for s in shapes if not s.is_tree]
     entrants, untrained = [finalist("lookup", "lookup", None, LookupProposer, chains)], {}
     # Each engine's n-gram drafter follows another rule, so there ours is only a baseline.
@@ -50,9 +50,12 @@ def choose_entrants(
     return entrants, finalists
 
 
-def _shapes(run: Run, drafters: dict[str, list[StoredDrafter]]) -> list[DraftShape]:
+def _shapes(run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool) -> list[DraftShape]:
     """The first is the chain at which all checkpoints are compared."""
     shapes = [DraftShape.chain(run.config.eval.chain_length), *map(DraftShape.parse, run.config.eval.shapes)]
+    if not (is_timed and run.config.serve == OWN) and not all(shape.is_fixed for shape in shapes):
+        log.info("Only fixed shapes are measured: the others are for timed runs with serve=%s.", OWN)
+        shapes = [shape for shape in shapes if shape.is_fixed]
     if not drafters or not any(shape.is_tree for shape in shapes):
         return shapes
     routes = [route(run, checkpoints[-1]) for checkpoints in drafters.values()]

@@ -16,11 +16,12 @@ from specalign.evaluation.advice import BEYOND_TRAINING, advise
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import DEFINITIONS
 from specalign.evaluation.in_engine import EngineTrial
-from specalign.evaluation.machine import describe_hardware, describe_software
 from specalign.evaluation.page import render_page
 from specalign.evaluation.report import FORMAT_VERSION, recommend, render
 from specalign.evaluation.results import Result, is_of
+from specalign.evaluation.sweep import sweep
 from specalign.files import digest, read_versioned, write_json, write_text
+from specalign.machine import describe_hardware, describe_software
 from specalign.serving.engines import OWN
 from specalign.stages.engine import how_to_serve
 from specalign.stages.entrants import choose_entrants
@@ -101,8 +102,10 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
     results = compare(run.target, entrants, workload, settings.max_loaded)
     results += trial.results(answers, workload, results) if trial else []
     choice, kernel_path = recommend(selection, results), Decoder(run.target).kernel_path
+    promising = _most_promising(choice, entrants, results)
     try:
-        inspected = inspect_drafter(run, *_most_promising(choice, entrants, results), workload)
+        swept = _sweep(run, *promising, workload)
+        inspected = inspect_drafter(run, *promising, workload)
     except Exception:
         _keep_unaudited(run, {"results": results, "validation_results": selection, **conditions})
         raise
@@ -112,6 +115,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
         **inspected,
         "results": results,
         "validation_results": selection,
+        "sweep_results": swept,
         **conditions,
         "data": _describe_data(run),
         "num_seen_prompts": len(run.eval_prompts) - len(unseen),
@@ -139,11 +143,25 @@ def _most_promising(
     return entrant, DraftShape.parse(result["draft_shape"])
 
 
+def _sweep(run: Run, entrant: Entrant, shape: DraftShape, workload: Workload) -> list[Result]:
+    """Its scheduled shapes come too, since the best fixed one for a single request seldom suits a batch."""
+    grid = run.config.eval.batch_sizes, run.config.eval.context_lengths
+    if not any(grid):
+        return []
+    if not workload.is_timed:
+        log.warning("Nothing is timed, so batch sizes and context lengths are not swept.")
+        return []
+    shapes = list(dict.fromkeys([shape, *(each for each in entrant.shapes if each.is_scheduled)]))
+    return run.world.on_main(lambda: sweep(run.target, entrant, shapes, workload, *grid))
+
+
 def _keep_unaudited(run: Run, measured: dict[str, Any]) -> None:
     if run.world.is_main:
         path = run.folder / _ARCHIVE / f"unaudited-{digest(measured)}.json"
         write_json(path, measured | {"format_version": FORMAT_VERSION})
-        log.warning("The audit did not finish, so there is no report. The measurements are kept in %s.", path)
+        log.warning(
+            "The sweep or the audit did not finish, so there is no report. The measurements are kept in %s.", path
+        )
 
 
 def _describe_data(run: Run) -> dict[str, Any] | None:

@@ -7,9 +7,9 @@ from specalign.drafters.portable import Weights, read_portable, write_portable
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import require
-from specalign.evaluation.machine import describe_software
 from specalign.evaluation.trial import try_drafter
 from specalign.files import remove_folder
+from specalign.machine import describe_software
 from specalign.stages.engine import require_servable
 from specalign.stages.run import TARGET_INPUT, Run
 from specalign.target.source import hub_revision

@@ -191,6 +191,12 @@ def _check_evaluation(run: Run, generate: Generate | None) -> None:
     if run.eval_prompts:
         unseen = unseen_prompts(run, generate.seen_keys() if generate else set())
         log.info("%s has %d prompts to evaluate on.", run.config.eval.path, len(unseen))
+    longest = max(run.config.eval.context_lengths, default=0)
+    require(
+        not longest or longest + run.config.eval.max_new_tokens <= run.context_length,
+        f"eval.context_lengths has {longest}, which with eval.max_new_tokens exceeds the target's context of "
+        f"{run.context_length}.",
+    )
     if run.draft:
         require_attention_only(run.draft.name, run.draft.config)
         Alignment.between(run.source, run.draft, run.source.text_config.vocab_size)

@@ -1,4 +1,4 @@
-"""The typed config. Defaults and their explanations are in conf/; nothing here imports torch."""
+"""The typed config. The defaults are in conf/, and docs/configuration.md explains them; nothing here imports torch."""
 
 import re
 from dataclasses import dataclass, make_dataclass
@@ -92,6 +92,8 @@ class EvalSettings(SamplingSettings, FileSettings):
     max_rows: int | None
     chain_length: int
     shapes: list[str]
+    batch_sizes: list[int]
+    context_lengths: list[int]
     selection_rows: int
     max_loaded: int
     timed: bool
@@ -115,6 +117,9 @@ class EvalSettings(SamplingSettings, FileSettings):
         )
         for shape in self.shapes:
             DraftShape.parse(shape)
+        for key in ("batch_sizes", "context_lengths"):
+            require(min(getattr(self, key), default=1) >= 1, f"Each of {section}.{key} must be 1 or more.")
+            require(self.timed or not getattr(self, key), f"{section}.{key} sweeps speed, so it needs {section}.timed.")
         self.server.check(f"{section}.server")
 
 

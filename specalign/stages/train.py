@@ -19,8 +19,8 @@ from specalign.drafters.registry import get_method
 from specalign.drafters.stored import RESUME
 from specalign.drafters.vocabulary import rank_tokens
 from specalign.errors import require
-from specalign.evaluation.machine import describe_software
 from specalign.kernels.divergence import choose_divergence
+from specalign.machine import describe_software
 from specalign.stages.generate import Generate
 from specalign.stages.run import TARGET_INPUT, Run, describe_changes
 from specalign.target.model import FINAL

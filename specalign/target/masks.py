@@ -21,13 +21,18 @@ def visible_slots(ancestry: Tensor, prefix: int | Tensor, width: int) -> Tensor:
 def tree_mask(
     config: Any, ancestry: Tensor, positions: Tensor, prefix: int | Tensor, width: int, dtype: torch.dtype
 ) -> Any:
-    """The additive [1, 1, nodes, width] mask, or one for each kind of layer where the model mixes them.
-
-    ancestry [nodes, nodes] says which nodes each node sees. Windows are measured in positions, not cache slots.
-    """
-    visible, masks = visible_slots(ancestry, prefix, width), {}
-    slots, queries = torch.arange(width, device=positions.device), positions[:, None]
+    """ancestry [nodes, nodes] says which nodes each node sees, besides the first `prefix` slots."""
+    slots = torch.arange(width, device=positions.device)
     keys = torch.where(slots < prefix, slots, positions[(slots - prefix).clamp(0, len(positions) - 1)])
+    return additive_mask(config, visible_slots(ancestry, prefix, width), positions, keys, dtype)
+
+
+def additive_mask(config: Any, visible: Tensor, positions: Tensor, keys: Tensor, dtype: torch.dtype) -> Any:
+    """The [1, 1, queries, slots] mask, or one for each kind of layer where the model mixes them.
+
+    Windows are measured between the `positions` of the queries and those of the `keys`, not between cache slots.
+    """
+    queries, masks = positions[:, None], {}
     for kind in attention_kinds(config):
         seen = visible
         if kind == "sliding_attention":

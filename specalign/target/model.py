@@ -94,7 +94,7 @@ class LanguageModel:
         cache: KVCache | Window | None = None,
         *,
         taps: Sequence[int] = (),
-        logits_at: slice = ALL,
+        logits_at: slice | Tensor = ALL,
         positions: Tensor | None = None,
         mask: Any = None,
     ) -> Pass:
@@ -201,6 +201,11 @@ class LanguageModel:
     def tensor(self, token_ids: Sequence[int]) -> Tensor:
         # A blocking copy would make the host wait for the device.
         return torch.tensor(token_ids, dtype=torch.long).to(self.device, non_blocking=True)
+
+    def wait(self) -> None:
+        """Until the device has done what it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     @property
     def embedding_weight(self) -> Tensor:

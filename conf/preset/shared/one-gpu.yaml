@@ -32,5 +32,5 @@ eval:
   max_rows: 80
   max_new_tokens: 256
   chain_length: 4
-  shapes: ["chain:2", "tree:32x5"]
+  shapes: ["chain:2", "tree:32x5", auto]
   selection_rows: 16

@@ -1,10 +1,13 @@
 """A language model drafts a chain, token by token."""
 
+import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.draft import Call, Chain, Draft, Proposer, Steer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.distill.alignment import Alignment
@@ -13,9 +16,11 @@ from specalign.drafters.distill.model import BASE_FILE
 from specalign.drafters.portable import require_filled
 from specalign.drafters.stored import MANIFEST
 from specalign.kernels.int8 import INT8_KEY
+from specalign.target.cache import KVCache
 from specalign.target.derived import round_if_marked
-from specalign.target.loading import resize_vocabulary
+from specalign.target.loading import Placement, resize_vocabulary
 from specalign.target.model import NONE, Features, LanguageModel
+from specalign.target.pool import Line, Pool, PoolLine, Step, prefill, read_all
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -23,24 +28,48 @@ log = logging.getLogger(__name__)
 
 class DraftModelProposer(Proposer):
     def __init__(self, draft: LanguageModel) -> None:
-        self.draft = draft
+        self.draft, self.drafts_together = draft, draft.tree_obstacle is None
+        self.cost_key = draft.config.to_dict(), draft.placement.linear, draft.layer_path
+        self._line: Line = draft.request_cache
+        self._num_sure = 0
+        self._pools: WeakKeyDictionary[Pool, Pool] = WeakKeyDictionary()  # its own, for each of the target's
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
-        self._cache, self._sampler = self.draft.request_cache, sampler
-        self._cache.clear()
+        self._sampler = sampler
+        self._line.clear()
         if len(prompt) < self.draft.context_length:
-            self.draft(self.draft.tensor(prompt)[None], self._cache, logits_at=NONE)
+            prefill(self.draft, prompt, self._line, (), NONE)
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
-        # The cache holds the last draft. Up to the anchor, that is what the target accepted.
-        self._cache.keep(min(self._cache.length, len(sequence) - 1))
-        unread = self.draft.tensor(sequence[self._cache.length :])
-        anchor, steps = unread[-1:], []
-        for _ in range(min(shape.depth, self.draft.context_length - len(sequence))):
-            logits = self.draft.read(unread, self._cache, last_only=True).logits[0]
-            steps.append(self._sampler.draft_token(logits))
-            unread = steps[-1][0]
-        return Draft.from_steps(anchor, steps)
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+        return self.propose_all([Call(self, sequence, features, shape, steer)])[0]
+
+    def propose_all(self, calls: Sequence[Call]) -> list[Draft]:
+        """The rows take their steps together, and each leaves when its chain is done."""
+        chains, steps = [], []
+        for fork, sequence, _, shape, steer in calls:
+            assert isinstance(fork, DraftModelProposer)
+            # The cache holds the last draft. Up to the anchor, that is what the target accepted.
+            fork._line.keep(min(fork._line.length, len(sequence) - 1))
+            unread, fork._num_sure = self.draft.tensor(sequence[fork._line.length :]), len(sequence)
+            depth = min(shape.depth, self.draft.context_length - len(sequence))
+            chains.append(Chain(unread[-1:], fork._sampler, depth, steer))
+            steps.append(Step(unread, fork._line))
+        while rows := [row for row, chain in enumerate(chains) if chain.is_open]:
+            for row, output in zip(rows, read_all(self.draft, [steps[row] for row in rows], (), True), strict=True):
+                chains[row].add(output.logits[0])
+                steps[row] = Step(chains[row].tokens[-1], steps[row].line)
+        return [chain.draft() for chain in chains]
+
+    def settle(self, num_accepted: int) -> None:
+        self._line.keep(min(self._line.length, self._num_sure + num_accepted))
+
+    def finish(self) -> None:
+        self._line.keep(0)
+
+    def fork(self, line: PoolLine) -> Proposer:
+        fork = copy.copy(self)
+        fork._line = PoolLine(self._pools.setdefault(line.pool, Pool())) if self.drafts_together else KVCache()
+        return fork
 
     def for_replay(self, text: list[int]) -> Proposer:
         return _Foresight(self.draft, text)
@@ -58,7 +87,7 @@ class _Foresight(Proposer):
             tokens = self._draft.tensor(self._text[:-1])[None]
             self._guesses += self._draft(tokens, logits_at=slice(len(prompt) - 1, None)).logits[0].argmax(-1).tolist()
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
         depth = max(0, min(shape.depth, self._draft.context_length - len(sequence)))
         guesses = self._guesses[len(sequence) : len(sequence) + depth]
         # Past a stop token there is nothing to guess, but the live draft is as deep as ever.
@@ -66,20 +95,27 @@ class _Foresight(Proposer):
 
 
 def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
-    placement, trusted = target.placement, target.source.trust_remote_code
+    draft = load_draft(folder, target.source, target.vocab_size, target.placement)
+    if draft.layer_path.name == "stock" != target.layer_path.name:
+        log.warning("Decoder layers of %s: %s.", draft.source.name, draft.layer_path)
+    return DraftModelProposer(draft)
+
+
+def load_draft(folder: Path, target: ModelSource, vocab_size: int, placement: Placement) -> LanguageModel:
+    trusted = target.trust_remote_code
     if (folder / BASE_FILE).exists():
         model, source = merged_model(folder, trusted)
-        alignment = Alignment.between(target.source, source, target.vocab_size)
-        if model.get_output_embeddings().out_features != target.vocab_size:
-            resize_vocabulary(model, target.vocab_size, alignment.num_known)
+        alignment = Alignment.between(target, source, vocab_size)
+        if model.get_output_embeddings().out_features != vocab_size:
+            resize_vocabulary(model, vocab_size, alignment.num_known)
         # Only the parameters are cast: rotary frequencies must stay fp32.
         for parameter in model.parameters():
             parameter.data = parameter.data.to(placement.dtype)
         model.to(placement.device)
     else:
         source = ModelSource.find(str(folder), trust_remote_code=trusted)
-        alignment, is_export = Alignment.between(target.source, source, target.vocab_size), (folder / MANIFEST).exists()
-        model = alignment.load(source, target.device, placement.dtype, is_strict=is_export)
+        alignment, is_export = Alignment.between(target, source, vocab_size), (folder / MANIFEST).exists()
+        model = alignment.load(source, placement.device, placement.dtype, is_strict=is_export)
         # Some models keep a norm's weight as its distance from one.
         require_filled(((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder)
         round_if_marked(model)
@@ -87,7 +123,4 @@ def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
         placement = replace(placement, linear=replace(placement.linear, takes_int8=True))
         if placement.linear.name != "native":
             log.warning("%s is no faster for fitting 8 bits: only the native CPU kernel reads them.", source.name)
-    draft = LanguageModel.for_inference(model, source, placement)
-    if draft.layer_path.name == "stock" != target.layer_path.name:
-        log.warning("Decoder layers of %s: %s.", source.name, draft.layer_path)
-    return DraftModelProposer(draft)
+    return LanguageModel.for_inference(model, source, placement)

@@ -1,12 +1,12 @@
 """One pass gives a block's logits. The Markov head then corrects them from left to right, in a chain or a tree."""
 
-from dataclasses import replace
+import copy
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.draft import Chain, Draft, Proposer, Steer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.dspark.config import CALIBRATION, require_target
@@ -18,6 +18,7 @@ from specalign.drafters.vocabulary import widened
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.model import Features, LanguageModel
+from specalign.target.pool import PoolLine
 from specalign.target.static_cache import Window, make_cache
 
 
@@ -29,7 +30,7 @@ class BlockProposer(Proposer):
     def __init__(self, module: DSpark, target: LanguageModel) -> None:
         self.module, self.target, self.taps, self.max_depth = module, target, module.taps, module.num_drafts
         self._token_ids, self._size = module.token_ids, module.config["block_size"]
-        self._cache = make_cache(target.capture)
+        self._cache, self.cost_key = make_cache(target.capture), module.config
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
         self._sampler, self._num_kept = sampler, len(prompt) - 1
@@ -39,7 +40,7 @@ class BlockProposer(Proposer):
         if len(prompt) > 1:
             self._step(self._cache, self._slots(prompt), *(features[tap] for tap in self.taps))
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
         # The last block gives way to the target's features for the tokens that were kept.
         self._cache.keep(self._num_kept)
         tokens, self._num_kept = self._slots(sequence[self._num_kept :]), len(sequence) - 1
@@ -51,13 +52,17 @@ class BlockProposer(Proposer):
             return base + markov.markov_w2(markov.markov_w1(previous)) if markov else base.expand(len(previous), -1)
 
         if shape.is_tree:
-            return grow_tree(anchor, follow(anchor), follow, self._token_ids, shape)
-        steps: list[tuple[Tensor, Tensor | None]] = []
-        for _ in range(shape.depth):
-            corrected = follow(steps[-1][0] if steps else anchor)
-            steps.append(self._sampler.draft_token(widened(corrected, self._token_ids, self.target.vocab_size)))
-        draft = Draft.from_steps(anchor, steps)
-        return replace(draft, confidences=self._confidences(states[: shape.depth], draft.tokens[:-1]))
+            return grow_tree(anchor, follow(anchor), follow, self._token_ids, shape, steer)
+        chain = Chain(anchor, self._sampler, shape.depth, steer)
+        while chain.is_open:
+            previous, confidence = chain.tokens[-1], self._confidence(states, len(chain.tokens) - 1, chain.tokens[-1])
+            chain.add(widened(follow(previous), self._token_ids, self.target.vocab_size), confidence)
+        return chain.draft()
+
+    def fork(self, line: PoolLine) -> Proposer:
+        fork = copy.copy(self)
+        fork._cache = KVCache()
+        return fork
 
     def _slots(self, through_anchor: list[int]) -> Tensor:
         """A token for each new slot of the cache: the context's, the anchor's and the masks'."""
@@ -76,12 +81,12 @@ class BlockProposer(Proposer):
         states = self.module(list(features), positions[:at], tokens[at : at + 1], positions[at : at + 1], attend)[0]
         return states, self.module.base_logits(states)
 
-    def _confidences(self, states: Tensor, previous: Tensor) -> Tensor | None:
+    def _confidence(self, states: Tensor, slot: int, previous: Tensor) -> Tensor | None:
         if not self.module.confidence_head:
             return None
-        scales, offsets = self._calibration[: len(states)].T
-        logits = self.module.confidence_head.proj(self.module.with_previous(states, previous))[:, 0]
-        return (scales * logits + offsets).sigmoid()
+        scale, offset = self._calibration[slot]
+        logit = self.module.confidence_head.proj(self.module.with_previous(states[slot : slot + 1], previous))[:, 0]
+        return (scale * logit + offset).sigmoid()
 
 
 def load(folder: Path, target: LanguageModel) -> BlockProposer:

@@ -1,12 +1,13 @@
 """Drafts a chain, or EAGLE-2's dynamic tree."""
 
+import copy
 import logging
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.draft import Chain, Draft, Proposer, Steer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.eagle.config import require_target
@@ -21,6 +22,7 @@ from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.masks import chain_ancestry, visible_slots
 from specalign.target.model import ALL, LAST, Features, LanguageModel
+from specalign.target.pool import PoolLine
 from specalign.target.static_cache import Window, make_cache
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ class EagleProposer(Proposer):
     def __init__(self, module: Eagle, target: LanguageModel) -> None:
         self.module, self.target, self.taps = module, target, module.taps
         self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
-        self._window, self._native = window(module.config), None
+        self._window, self._native, self.cost_key = window(module.config), None, module.config
         if target.layer_path.name == "native":
             if isinstance(native := fuse(module), str):
                 log.info("EAGLE's layer: stock (%s).", native)
@@ -45,18 +47,22 @@ class EagleProposer(Proposer):
         if len(prompt) > 1:
             self._step(self._cache, self.target.tensor(prompt[1:]), self.module.first_state(features), None)
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
         # The rows built from guessed states give way to rows built from the target's real ones.
         self._cache.keep(self._num_kept)
         tokens, self._num_kept = self.target.tensor(sequence[self._num_kept + 1 :]), len(sequence) - 1
         state, logits = self._cache.step(self._step, tokens, self.module.first_state(features), None)
         if shape.is_tree:
-            return self._tree(state, logits, tokens[-1:], shape)
-        steps = [self._sampler.draft_token(self._full_logits(logits))]
-        for _ in range(shape.depth - 1):
-            state, logits = self._cache.step(self._step, steps[-1][0], state, None)
-            steps.append(self._sampler.draft_token(self._full_logits(logits)))
-        return Draft.from_steps(tokens[-1:], steps)
+            return self._tree(state, logits, tokens[-1:], shape, steer)
+        chain = Chain(tokens[-1:], self._sampler, shape.depth, steer)
+        while chain.add(widened(logits, self._token_ids, self.target.vocab_size)):
+            state, logits = self._cache.step(self._step, chain.tokens[-1], state, None)
+        return chain.draft()
+
+    def fork(self, line: PoolLine) -> Proposer:
+        fork = copy.copy(self)
+        fork._cache = KVCache()
+        return fork
 
     def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, ancestry: Tensor | None) -> Tensors:
         """The states and logits of a chain's last row, or of each row of a tree's level.
@@ -82,10 +88,7 @@ class EagleProposer(Proposer):
             states = self.module(states, tokens, positions, attend, wanted)
         return states, self.module.logits(states)
 
-    def _full_logits(self, logits: Tensor) -> Tensor:
-        return widened(logits, self._token_ids, self.target.vocab_size)
-
-    def _tree(self, states: Tensor, logits: Tensor, anchor: Tensor, shape: DraftShape) -> Draft:
+    def _tree(self, states: Tensor, logits: Tensor, anchor: Tensor, shape: DraftShape, steer: Steer | None) -> Draft:
         visible = anchor.new_ones((1, 0), dtype=torch.bool)
 
         def expand(tokens: Tensor, rows: Tensor) -> Tensor:
@@ -94,7 +97,7 @@ class EagleProposer(Proposer):
             states, logits = self._cache.step(self._step, tokens, states[rows], visible)
             return logits
 
-        return grow_tree(anchor, logits, expand, self._token_ids, shape)
+        return grow_tree(anchor, logits, expand, self._token_ids, shape, steer)
 
 
 def load(folder: Path, target: LanguageModel) -> EagleProposer:

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.draft import Draft, Proposer, Steer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.medusa.model import NUM_RANKS, Medusa, require_target
 from specalign.drafters.portable import Weights, load_for_drafting, read_portable
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.target.model import FINAL, Features, LanguageModel
+from specalign.target.pool import PoolLine
 
 
 def best_tree(accuracies: list[list[float]], num_nodes: int) -> list[tuple[int, ...]]:
@@ -30,28 +31,33 @@ def best_tree(accuracies: list[list[float]], num_nodes: int) -> list[tuple[int, 
 
 class MedusaProposer(Proposer):
     taps = Medusa.taps
-    drafts_trees = True
+    drafts_trees, samples_chains = True, False
 
     def __init__(self, module: Medusa, target: LanguageModel) -> None:
         self.module, self._tensor, self._graphs = module, target.tensor, Graphs(target.capture)
-        self.max_depth = len(module.blocks)
+        self.max_depth, self.cost_key = len(module.blocks), module.config
         self._num_ranks = min(NUM_RANKS, module.config["truncated_vocab_size"])
         self._layouts: dict[DraftShape, tuple[Tensor, Draft]] = {}
 
     def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
         """The heads keep no state."""
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape) -> Draft:
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
         if shape not in self._layouts:
             self._layouts[shape] = self._layout(shape)
-        (guesses,) = self._graphs.run(self._guess, features[FINAL][-1:], shape)
-        return replace(self._layouts[shape][1], tokens=torch.cat([self._tensor(sequence[-1:]), guesses]))
+        guesses, *confidences = self._graphs.run(self._guess, features[FINAL][-1:], shape, steer is not None)
+        tokens = torch.cat([self._tensor(sequence[-1:]), guesses])
+        return replace(self._layouts[shape][1], tokens=tokens, confidences=confidences[0] if steer else None)
 
-    def _guess(self, final: Tensor, shape: DraftShape) -> Tensors:
-        guesses = (
-            self.module.logits(final, shape.depth).topk(self._num_ranks).indices.flatten()[self._layouts[shape][0]]
-        )
-        return (guesses if self.module.token_map is None else self.module.token_map[guesses],)
+    def fork(self, line: PoolLine) -> Proposer:
+        return self
+
+    def _guess(self, final: Tensor, shape: DraftShape, with_confidences: bool) -> Tensors:
+        logits, slots = self.module.logits(final, shape.depth), self._layouts[shape][0]
+        best = logits.topk(self._num_ranks).indices
+        guesses = best.flatten()[slots]
+        tokens = guesses if self.module.token_map is None else self.module.token_map[guesses]
+        return (tokens, logits.float().softmax(-1).gather(1, best).flatten()[slots]) if with_confidences else (tokens,)
 
     def _layout(self, shape: DraftShape) -> tuple[Tensor, Draft]:
         """Each node's place among the heads' guesses, and the draft with its tokens still blank."""

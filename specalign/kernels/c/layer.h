@@ -87,8 +87,21 @@ static int64_t list_visible(const Pass *pass, int64_t b, int64_t t, int32_t *slo
     return count;
 }
 
-static void attend_all(const Layer *layer, const Pass *pass, const float *q, int32_t *slots, float *scores, float *out)
+/* With a mask each token has a list, which starts with its length. Without one, all use a part of the same list. */
+static void list_all(const Pass *pass, int32_t *lists)
 {
+    const int64_t num_rows = pass->batch_size * pass->num_tokens, stride = 1 + pass->start + pass->num_tokens;
+#pragma omp for schedule(static) nowait
+    for (int64_t row = 0; row < (pass->mask ? num_rows : 1); row++) {
+        const int64_t t = pass->mask ? row % pass->num_tokens : pass->num_tokens - 1;
+        lists[row * stride] = list_visible(pass, row / pass->num_tokens, t, lists + row * stride + 1);
+    }
+}
+
+static void attend_all(const Layer *layer, const Pass *pass, const float *q, const int32_t *lists, float *scores,
+                       float *out)
+{
+    const int64_t stride = pass->mask ? 1 + pass->start + pass->num_tokens : 0;
     const int64_t size = layer->head_size, num_heads = layer->q.width / size, group = layer->q.width / layer->k.width;
 #pragma omp for schedule(guided) collapse(2)
     for (int64_t b = 0; b < pass->batch_size; b++)
@@ -96,8 +109,9 @@ static void attend_all(const Layer *layer, const Pass *pass, const float *q, int
             for (int64_t t = 0; t < pass->num_tokens; t++) {
                 const int64_t at = (b * pass->num_tokens + t) * layer->q.width + head * size;
                 const int64_t cached = b * pass->row_stride + head / group * pass->head_stride;
-                const int64_t count = list_visible(pass, b, t, slots);
-                attend(q + at, pass->keys + cached, pass->values + cached, slots, count, size, layer->scale, scores,
+                const int32_t *list = lists + (b * pass->num_tokens + t) * stride;
+                const int64_t count = pass->mask ? list[0] : pass->start + t + 1;
+                attend(q + at, pass->keys + cached, pass->values + cached, list + 1, count, size, layer->scale, scores,
                        out + at);
             }
 }

@@ -70,16 +70,18 @@ int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y
     const int64_t depth = layer->q.depth, widest = depth > inner ? depth : inner;
     const int64_t part = num_rows * (widest > attention_width ? widest : attention_width);
     const int64_t num_slots = pass->start + pass->num_tokens + 2 * LANES;
-    float *tiles = malloc((3 * part + 2 * num_threads * num_slots) * sizeof(float));
+    float *tiles = malloc((3 * part + (num_threads + (pass->mask ? num_rows : 1)) * num_slots) * sizeof(float));
     if (!tiles)
         return 1;
     float *first = tiles + part, *second = first + part;
+    int32_t *lists = (int32_t *)(second + part + num_threads * num_slots);
     float *q = second, *k = q + num_rows * layer->q.width, *v = k + num_rows * layer->k.width;
     for (int64_t row = 0; depth > width && row < num_rows; row++)
         memcpy(y + row * width, x + (row + 1) * depth - width, width * sizeof(float));
 #pragma omp parallel num_threads(num_threads)
     {
-        float *scores = second + part + 2 * omp_get_thread_num() * num_slots;
+        float *scores = second + part + omp_get_thread_num() * num_slots;
+        list_all(pass, lists);
         normalise_rows(x, layer->attention_norm, num_rows, depth / width, width, layer->epsilon, first);
         make_tiles(first, num_rows, depth, tiles);
         multiply(&layer->q, tiles, num_rows, NULL, q);
@@ -87,7 +89,7 @@ int decoder_layer(const Layer *layer, const Pass *pass, const float *x, float *y
         multiply(&layer->v, tiles, num_rows, NULL, v);
 #pragma omp barrier
         place(layer, pass, q, k, v);
-        attend_all(layer, pass, q, (int32_t *)(scores + num_slots), scores, first);
+        attend_all(layer, pass, q, lists, scores, first);
         make_tiles(first, num_rows, layer->q.width, tiles);
         multiply(&layer->o, tiles, num_rows, depth > width ? y : x, y);
 #pragma omp barrier
