@@ -125,7 +125,7 @@ def test_whether_a_sampled_token_is_verified_ignores_later_confidences():
         return len(share([nodes], [True], prices, 99)[0]) - 1
 
     for _ in range(300):
-        prices = Prices(sorted(3 * rng.random() ** 3 for _ in range(30)), 3.0)
+        prices = Prices(sorted(3 * rng.random() ** 3 for _ in range(30)), rng.choice([3, 30, 300]))
         chances, place = [rng.random() ** 0.3 for _ in range(6)], rng.randint(1, 5)
         others = chances[:place] + [rng.random() for _ in range(rng.randint(0, 4))]
         assert (num_kept(chances, prices) >= place) == (num_kept(others, prices) >= place)

@@ -68,6 +68,7 @@ class Scheduler(Planner):
         curve = self._costs.target.curve([len(row.sequence) for row in rows], limit + LOOKAHEAD + 1)
         self._prices = Prices(curve, self.experience.speedup * len(rows) / curve[0])
         limit = min(limit, self._budget - len(rows)) if self._budget else limit
+        self._plain_seconds = curve[0] / len(rows)  # of a token
         self._plans = plans = [self._plan(row, curve[0] if limit else 0.0) for row in rows]
         for drafter in range(len(self.proposers)):
             if own := [plan for plan in plans if plan.drafter == drafter]:
@@ -104,6 +105,9 @@ class Scheduler(Planner):
         first, step = cost.first, cost.step
         if proposer.drafts_together:
             first, step = (min(each, (each + (len(plans) - 1) * cost.token) / len(plans)) for each in (first, step))
+        # A draft stakes no more than the credit, so that one boast cannot put a drafter in debt for long.
+        level = step + (self._prices.curve[LOOKAHEAD] - self._prices.curve[0]) / LOOKAHEAD
+        reach = max(1, int(experience.credit * self._plain_seconds / max(level, 1e-9)))
         calls, guides = list[Call](), list[Guide]()
         for plan in plans:
             kind, row = plan.kind(drafter), plan.row
@@ -111,7 +115,7 @@ class Scheduler(Planner):
             shape = LARGEST if is_chosen and proposer.drafts_trees and self._takes_trees else LONGEST
             chance = experience.calibrations[kind, DRAFTED].chance
             guides.append(Guide(self._prices, num_others, step, chance, experience.usual_chances[kind]))
-            shape = shape.at_most(min(row.room, proposer.max_depth))
+            shape = shape.at_most(min(row.room, proposer.max_depth, reach))
             calls.append(row.seats[drafter].call(row.sequence, shape, guides[-1]))
         for plan, guide, draft in zip(plans, guides, proposer.propose_all(calls), strict=True):
             plan.seconds = first + guide.num_steps * step + plan.memory.standings[drafter].backlog * cost.token
@@ -125,7 +129,7 @@ class Scheduler(Planner):
     def learn(self, verdicts: Sequence[Verdict]) -> None:
         plans, curve, experience = self._plans, self._prices.curve, self.experience
         num_nodes = sum(len(plan.verified) - 1 for plan in plans)
-        per_node, per_token = (curve[num_nodes] - curve[0]) / max(1, num_nodes), curve[0] / len(plans)
+        per_node = (curve[num_nodes] - curve[0]) / max(1, num_nodes)
         profits = []
         for plan, verdict in zip(plans, verdicts, strict=True):
             experience.observe(plan.found, plan.kind(None), verdict.tokens)
@@ -136,7 +140,7 @@ class Scheduler(Planner):
                 plan.row.seats[plan.drafter].proposer.settle(len(accepted) - accepted.count(FOUND))
                 # What lookup had too is neither the drafter's gain nor its cost.
                 seconds = plan.seconds + per_node * sum(node.source == DRAFTED for node in plan.verified[1:])
-                profits.append(profit := accepted.count(DRAFTED) - seconds / per_token)
+                profits.append(profit := accepted.count(DRAFTED) - seconds / self._plain_seconds)
             for drafter, standing in enumerate(plan.memory.standings):
                 has_drafted = drafter == plan.drafter
                 standing.note(profit if has_drafted else None)
