@@ -28,6 +28,14 @@ def test_decoding_and_generation_give_transformers_answers(zoo, run):
     assert [line[-1] for line in table("generation", *options, "--batch-sizes", "5")] == ["24 of 24"] * 2
 
 
+def test_the_adaptive_contenders_give_the_plain_answers(zoo, run):
+    (run / "code.jsonl").write_text('{"prompt": "def f():", "canonical_solution": " pass"}\n')
+    options = ["--target", zoo.folder("llama"), "--drafter", zoo.draft("llama"), "--max-new-tokens", "6"]
+    options += ["--prompts", run / "prompts.jsonl", "--edits", run / "code.jsonl", "--shapes", "2", "auto"]
+    for experiment, count in (("useless", 3), ("lookup", 4), ("ssd", 4)):
+        assert [line[-1] for line in table("adaptive", experiment, *options)] == ["100%"] * count
+
+
 def test_distillation_follows_the_plain_loops_losses(run):
     plain, *ours = ([float(loss) for loss in line[-2:]] for line in table("distillation", run / "run", "--steps", "3"))
     assert ours == [pytest.approx(plain, rel=1e-3)] * 2

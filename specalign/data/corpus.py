@@ -13,13 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specalign.data.rows import Row
+from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
 from specalign.data.splits import TEST
 from specalign.data.table import RowTable
 from specalign.errors import UserError, require, summary
 from specalign.files import digest, read_versioned, staged_file, write_json
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 FEATURES = "features"
 _MAPPED = "rows.arrow"  # the parts again, uncompressed, so that any row can be read alone
 _ROWS_PER_PART, _ROWS_PER_BATCH = 4096, 256
@@ -39,17 +38,17 @@ _SCHEMA = pa.schema(
 class Corpus:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        self.manifest = read_versioned(folder / CORPUS_MANIFEST, CORPUS_VERSION)
         self.id: str = self.manifest["id"]
         self._remedy = f"Restore it, or delete {folder} to generate it again."
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / MANIFEST).exists()
+        return (folder / CORPUS_MANIFEST).exists()
 
     def foreign_files(self) -> list[str]:
         """What someone else has put into the folder."""
-        ours = {MANIFEST, FEATURES, *self.manifest["parts"]}
+        ours = {CORPUS_MANIFEST, FEATURES, *self.manifest["parts"]}
         return sorted(path.name for path in self.folder.iterdir() if path.name not in ours and _MAPPED not in path.name)
 
     def rows(self, split: str) -> RowTable:
@@ -116,5 +115,5 @@ def write_corpus(folder: Path, rows: Iterable[Row], description: dict[str, Any])
             splits[row.split].update(
                 rows=1, answer_tokens=sum(row.loss_mask), cut_off=int(row.finish_reason == "length")
             )
-    manifest = {"format_version": FORMAT_VERSION, "id": digest(digests), "parts": parts}
-    write_json(folder / MANIFEST, manifest | {"splits": dict(sorted(splits.items()))} | description)
+    manifest = {"format_version": CORPUS_VERSION, "id": digest(digests), "parts": parts}
+    write_json(folder / CORPUS_MANIFEST, manifest | {"splits": dict(sorted(splits.items()))} | description)

@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
 from specalign.drafters.registry import method_names
 from specalign.errors import UserError, summary
 from specalign.files import bundled, is_glob, read_versioned, write_json
@@ -109,9 +110,10 @@ def corpus_folder(run_dir: str, corpus_path: str | None) -> Path:
 def _recall(composed: DictConfig) -> dict[str, Any]:
     """What earlier commands on this run said or, for a new run on a shared corpus, what made that corpus."""
     run_file = Path(composed.run_dir).expanduser() / RUN_FILE
-    for path in (run_file, corpus_folder(composed.run_dir, composed.corpus.path) / "manifest.json"):
+    manifest = corpus_folder(composed.run_dir, composed.corpus.path) / CORPUS_MANIFEST
+    for path, version in ((run_file, FORMAT_VERSION), (manifest, CORPUS_VERSION)):
         if path.exists():
-            settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
+            settings = read_versioned(path, version).get("settings", {})
             return {key: value for key, value in settings.items() if not key.startswith(_NEVER_REMEMBERED)}
     return {}
 

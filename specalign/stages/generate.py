@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from specalign.data.corpus import FEATURES, FORMAT_VERSION, Corpus, write_corpus
+from specalign.data.corpus import FEATURES, Corpus, write_corpus
 from specalign.data.journal import Entry, Journal
 from specalign.data.prompts import (
     Prompt,
@@ -17,6 +17,7 @@ from specalign.data.prompts import (
     stream_conversations,
 )
 from specalign.data.rows import Row
+from specalign.data.settings import CORPUS_VERSION
 from specalign.data.sources import is_gone
 from specalign.data.splits import TEST, TRAIN, assign_splits
 from specalign.errors import require
@@ -184,7 +185,7 @@ class Generate:
     def _can_resume(self) -> bool:
         if not (self.work / _PLAN).exists() or not (self.work / "corpus").exists():
             return False
-        stored, wanted = read_versioned(self.work / _PLAN, FORMAT_VERSION)["recipe"], self._unfinished_recipe()
+        stored, wanted = read_versioned(self.work / _PLAN, CORPUS_VERSION)["recipe"], self._unfinished_recipe()
         if not Journal(self.work / "answers").has_entries():
             return False
         return self.run.can_reuse(f"The unfinished corpus in {self.work}", stored, wanted, "run_dir or corpus.path")
@@ -199,9 +200,9 @@ class Generate:
             )
             plan: dict[str, Any] = {"recipe": self._unfinished_recipe(), "taps": taps, "cache_bytes": budget}
         else:
-            plan = read_versioned(self.work / _PLAN, FORMAT_VERSION)
+            plan = read_versioned(self.work / _PLAN, CORPUS_VERSION)
         plan["allows_text"] = plan.get("allows_text") or self.run.config.generate.server.allow_text
-        write_json(self.work / _PLAN, plan | {"format_version": FORMAT_VERSION})
+        write_json(self.work / _PLAN, plan | {"format_version": CORPUS_VERSION})
         return plan
 
     def _finish(self, journal: Journal, allows_text: bool) -> None:

@@ -1,0 +1,188 @@
+"""The scheduler, lookup, the verification rules and SSD, each against its plainer rival. Prefill is excluded.
+
+python scripts/benchmark_adaptive.py lengths --prompts question.jsonl gsm8k.jsonl --summaries dolly.jsonl
+"""
+
+import argparse
+import copy
+import json
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import torch
+from benchmarking import print_table
+
+from specalign.data.encoding import Encoder
+from specalign.data.prompts import read_prompts, spread_over_categories
+from specalign.data.settings import Reading
+from specalign.decoding.defaults import default_repetition_penalty
+from specalign.decoding.draft import Proposer
+from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.loop import Decoder
+from specalign.decoding.rows import Decoded
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.shapes import AUTO, DraftShape
+from specalign.decoding.verification import BLOCK, TOKEN
+from specalign.drafters.distill.proposer import DraftModelProposer
+from specalign.drafters.distill.remote import RemoteProposer, SSDReport
+from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.figures import figures, gain
+from specalign.evaluation.timing import race
+from specalign.target.chat import encode_chat
+from specalign.target.loading import Placement, load_weights
+from specalign.target.model import LanguageModel
+from specalign.target.source import ModelSource
+
+SUMMARY_TOKENS = range(200, 400)
+EDITS = (
+    "Add a comment above each step of this code",
+    "Rename this function to `solve`",
+    "Remove the docstring from this code",
+    "Make this function raise a ValueError if an argument is None",
+)
+Contenders = dict[str, Decoder]  # the first is the one that the others are compared with
+
+
+def in_shapes(target: LanguageModel, drafter: Proposer, shapes: list[str]) -> Contenders:
+    return {shape: Decoder(target, drafter, DraftShape.parse(shape)) for shape in shapes}
+
+
+def lengths(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+    return {"plain": Decoder(target)} | in_shapes(target, StoredDrafter.find(args.drafter).load(target), args.shapes)
+
+
+def useless(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+    """The draft with its head's rows shuffled: it costs as much and is as sure of itself, and is never right."""
+    source = ModelSource.find(args.drafter)
+    model = load_weights(source, target.placement.device, target.placement.dtype)
+    head = copy.deepcopy(model.get_output_embeddings())
+    head.weight.data = head.weight[torch.randperm(len(head.weight), generator=torch.manual_seed(0))]
+    model.set_output_embeddings(head)
+    drafter = DraftModelProposer(LanguageModel.for_inference(model, source, target.placement))
+    return {"plain": Decoder(target)} | in_shapes(target, drafter, args.shapes)
+
+
+def lookup(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+    contenders = lengths(target, args)
+    return contenders | {"lookup alone": Decoder(target, LookupProposer(target), AUTO)}
+
+
+def rules(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+    drafter, shape = StoredDrafter.find(args.drafter).load(target), DraftShape.parse(args.shapes[0])
+    return {rule: Decoder(target, drafter, shape, rule=rule) for rule in (TOKEN, BLOCK)}
+
+
+class Recorded(RemoteProposer):
+    reports: list[SSDReport]
+
+    def finish(self) -> None:
+        super().finish()
+        self.reports.append(replace(self.report))
+
+
+def ssd(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+    contenders, shape = lengths(target, args), DraftShape.parse(args.shapes[0])
+    for fan_out in args.fan_outs:
+        remote = Recorded(StoredDrafter.find(args.drafter).folder, target, target.placement, shape.depth, fan_out, 1.0)
+        remote.reports = []
+        contenders[f"SSD, fan-out {fan_out}"] = Decoder(target, remote, shape)
+    return contenders
+
+
+EXPERIMENTS = {experiment.__name__: experiment for experiment in (lengths, useless, lookup, rules, ssd)}
+
+
+def read_sets(target: LanguageModel, args: argparse.Namespace) -> dict[str, list[list[int]]]:
+    tokenizer = target.source.tokenizer
+
+    def read(path: Path) -> list[list[int]]:
+        prompts = read_prompts(Reading.of(str(path)), Encoder(tokenizer, target.context_length))
+        return [prompt.token_ids for prompt in spread_over_categories(prompts, None)]
+
+    sets = {path.stem: read(path) for path in args.prompts}
+    if args.summaries:
+        long = [prompt for prompt in read(args.summaries) if len(prompt) in SUMMARY_TOKENS]
+        sets["summaries"] = [prompt for prompt in long if "summar" in tokenizer.decode(prompt[:60]).lower()]
+    if args.edits:
+        rows = map(json.loads, args.edits.read_text(encoding="utf-8").splitlines())
+        codes = [(row["prompt"] + row["canonical_solution"]).strip() for row in rows]
+        texts = [
+            f"{edit}. Reply with the whole code.\n\n```python\n{code}\n```" for code, edit in zip(codes, cycle(EDITS))
+        ]
+        sets["edits"] = [encode_chat(tokenizer, [{"role": "user", "content": text}]) for text in texts]
+    return {name: prompts[args.skip : args.skip + args.num_prompts] for name, prompts in sets.items()}
+
+
+def with_interval(result: dict, key: str, digits: int = 2) -> str:
+    if result[key] is None:
+        return ""
+    bounds = result[f"{key}_interval"]
+    return f"{result[key]:.{digits}f}" + (" [{:.{d}f}, {:.{d}f}]".format(*bounds, d=digits) if bounds else "")
+
+
+def print_results(target: LanguageModel, answers: dict[str, list[Decoded]], sets: list[str], is_greedy: bool) -> None:
+    """`sets` names the set of each answer."""
+    (first, base), rival = next(iter(answers.items())), "auto" if "auto" in answers else None
+    names, table = list(dict.fromkeys(sets)), []
+    for name, own in answers.items():
+        result = figures(own, base, is_greedy)
+        by_set = [
+            figures(*([a for a, s in zip(each, sets, strict=True) if s == which] for each in (own, base)), is_greedy)
+            for which in names
+        ]
+        table.append(
+            [
+                name,
+                f"{result['tokens_per_second']:.1f}",
+                with_interval(result, "speedup", 3),
+                f"{result['end_to_end_speedup']:.3f}",
+                with_interval(figures(own, answers[rival], is_greedy), "speedup", 3) if rival else "",
+                with_interval(result, "accepted_length"),
+                with_interval(gain(own, base), "accepted_length_gain"),
+                *(f"{each['speedup']:.2f}" for each in by_set),
+                f"{result['looping_share']:.0%}",
+                f"{result['matches_plain']:.0%}" if is_greedy else "",
+            ]
+        )
+    header = ["decoder", "tokens/s", f"against {first}", "with the prefill", "against auto", "accepted length", "gain"]
+    print_table(target.device, [*header, *names, "looping", "equal answers"], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", choices=EXPERIMENTS)
+    parser.add_argument("--prompts", type=Path, nargs="+", default=[], help="a file for each set of prompts")
+    parser.add_argument("--summaries", type=Path, help="a file whose long prompts that ask for a summary are a set")
+    parser.add_argument("--edits", type=Path, help="HumanEval.jsonl, whose solutions become requests for an edit")
+    parser.add_argument("--num-prompts", type=int, default=4, help="of each set")
+    parser.add_argument("--skip", type=int, default=0, help="prompts of each set, to tune on others than are reported")
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shapes", nargs="+", default=["auto"], help="the rules and SSD take the first")
+    parser.add_argument("--fan-outs", type=int, nargs="+", default=[24])
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--max-new-tokens", type=int, default=96)
+    args = parser.parse_args()
+    if not (args.prompts or args.summaries or args.edits):
+        parser.error("Give --prompts, --summaries or --edits.")
+
+    source = ModelSource.find(args.target)
+    target = LanguageModel.load(source, Placement.choose(source))
+    sets, contenders = read_sets(target, args), EXPERIMENTS[args.experiment](target, args)
+    # The sets take turns, so that a scheduler cannot settle into one.
+    turns = sorted((index, name) for name, prompts in sets.items() for index in range(len(prompts)))
+    prompts = [sets[name][index] for index, name in turns]
+    sampling = Sampling(args.temperature, repetition_penalty=default_repetition_penalty(source))
+    outputs = race(list(contenders.values()), prompts, args.max_new_tokens, sampling, source.stop_ids, 0, "decode")
+    print_results(target, dict(zip(contenders, outputs, strict=True)), [name for _, name in turns], sampling.is_greedy)
+    for name, decoder in contenders.items():
+        for remote in (each for each in decoder.planner.proposers if isinstance(each, Recorded)):
+            parts = [(r.num_rounds, r.num_hits, r.waited_seconds, r.miss_seconds) for r in remote.reports[1:]]
+            total = SSDReport(*np.sum(parts, axis=0).tolist(), remote.report.failure)
+            print(f"{name}: hit rate {total.hit_rate:.1%}, draft time hidden {total.hidden_share:.0%}; {total}")
+
+
+if __name__ == "__main__":
+    main()
