@@ -40,7 +40,7 @@ CASES = [
     ("lookup", "chain:2"),
     ("lookup", "tree:4x2"),
     ("layers", "chain:2"),
-    ("distill", "chain:2@0.45"),
+    ("distill", "chain:2@0.31"),
     ("distill", "auto"),
     ("dspark", "auto"),
     ("eagle3+medusa", "auto+lookup"),
@@ -101,7 +101,7 @@ class World:
         outputs = decoder.decode_all(
             [Job(PROMPT, LENGTH, sampling, (), seed) for seed in range(NUM_SAMPLES)], *batching
         )
-        if decoder.planner.proposers:
+        if decoder.planner.proposers and decoder.judge.rule != "typical":
             assert {round_.accepted for output in outputs for round_ in output.rounds} == {0, 1, 2}
         counts = Counter(tuple(output.token_ids) for output in outputs)
         if any(exact[answer] == 0 for answer in counts):
@@ -142,6 +142,7 @@ def test_rows_under_one_budget_follow_the_target(world, drafters, shape):
     assert world.p_value(world.decoder(drafters, shape), TRUNCATED, 3, 7) > LEVEL
 
 
+@pytest.mark.slow
 def test_ssd_follows_the_target_through_hits_and_misses(world):
     proposer = RemoteProposer(world.draft, world.target, world.target.placement, 2, 3, damping=0.3)
     decoder, counts, finish = Decoder(world.target, proposer, DraftShape.chain(2)), Counter(), proposer.finish

@@ -257,7 +257,9 @@ def test_the_cards_assisted_generation_takes_our_rounds(zoo):
     names |= {"target": target, "inputs": inputs}
     for title in ("transformers", "specalign"):
         exec(runs.card_section(export, title), names)
-    ours = names["decoder"].generate(prompt, 64)
+    length = json.loads((export / "specalign.json").read_text())["draft_length"]
+    ours = SpeculativeDecoder.from_pretrained(folder, export, length).generate(prompt, 64)
+    assert names["decoder"].generate(prompt, 64).token_ids == ours.token_ids
     assert names["output"][0, len(prompt) :].tolist() == ours.token_ids and ours.accepted_length > 1.5
     # Its first pass is the prefill and a round in one.
     assert abs(len(passes) - (len(ours.token_ids) - 1) / ours.accepted_length) <= 1
