@@ -6,6 +6,7 @@ python scripts/benchmark_adaptive.py lengths --prompts question.jsonl gsm8k.json
 import argparse
 import copy
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from benchmarking import print_table
+from tqdm import tqdm
 
 from specalign.data.encoding import Encoder
 from specalign.data.prompts import read_prompts, spread_over_categories
@@ -21,7 +23,7 @@ from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.rows import Decoded
+from specalign.decoding.rows import Decoded, Job
 from specalign.decoding.sampling import Sampling
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.decoding.verification import BLOCK, TOKEN
@@ -34,6 +36,7 @@ from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement, load_weights
 from specalign.target.model import LanguageModel
 from specalign.target.source import ModelSource
+from specalign.target.static_cache import make_cache
 
 SUMMARY_TOKENS = range(200, 400)
 EDITS = (
@@ -45,12 +48,20 @@ EDITS = (
 Contenders = dict[str, Decoder]  # the first is the one that the others are compared with
 
 
-def in_shapes(target: LanguageModel, drafter: Proposer, shapes: list[str]) -> Contenders:
-    return {shape: Decoder(target, drafter, DraftShape.parse(shape)) for shape in shapes}
+def apart(model: LanguageModel) -> LanguageModel:
+    """The same weights, with a cache of its own."""
+    other = copy.copy(model)
+    other.request_cache = make_cache(model.capture)
+    return other
+
+
+def in_shapes(target: LanguageModel, load: Callable[[LanguageModel], Proposer], shapes: list[str]) -> Contenders:
+    drafted = {shape: Decoder(apart(target), load(target), DraftShape.parse(shape)) for shape in shapes}
+    return {"plain": Decoder(target)} | drafted
 
 
 def lengths(target: LanguageModel, args: argparse.Namespace) -> Contenders:
-    return {"plain": Decoder(target)} | in_shapes(target, StoredDrafter.find(args.drafter).load(target), args.shapes)
+    return in_shapes(target, StoredDrafter.find(args.drafter).load, args.shapes)
 
 
 def useless(target: LanguageModel, args: argparse.Namespace) -> Contenders:
@@ -60,18 +71,17 @@ def useless(target: LanguageModel, args: argparse.Namespace) -> Contenders:
     head = copy.deepcopy(model.get_output_embeddings())
     head.weight.data = head.weight[torch.randperm(len(head.weight), generator=torch.manual_seed(0))]
     model.set_output_embeddings(head)
-    drafter = DraftModelProposer(LanguageModel.for_inference(model, source, target.placement))
-    return {"plain": Decoder(target)} | in_shapes(target, drafter, args.shapes)
+    draft = LanguageModel.for_inference(model, source, target.placement)
+    return in_shapes(target, lambda _: DraftModelProposer(apart(draft)), args.shapes)
 
 
 def lookup(target: LanguageModel, args: argparse.Namespace) -> Contenders:
-    contenders = lengths(target, args)
-    return contenders | {"lookup alone": Decoder(target, LookupProposer(target), AUTO)}
+    return lengths(target, args) | {"lookup alone": Decoder(apart(target), LookupProposer(target), AUTO)}
 
 
 def rules(target: LanguageModel, args: argparse.Namespace) -> Contenders:
-    drafter, shape = StoredDrafter.find(args.drafter).load(target), DraftShape.parse(args.shapes[0])
-    return {rule: Decoder(target, drafter, shape, rule=rule) for rule in (TOKEN, BLOCK)}
+    drafter, shape = StoredDrafter.find(args.drafter), DraftShape.parse(args.shapes[0])
+    return {rule: Decoder(apart(target), drafter.load(target), shape, rule=rule) for rule in (TOKEN, BLOCK)}
 
 
 class Recorded(RemoteProposer):
@@ -113,6 +123,29 @@ def read_sets(target: LanguageModel, args: argparse.Namespace) -> dict[str, list
         ]
         sets["edits"] = [encode_chat(tokenizer, [{"role": "user", "content": text}]) for text in texts]
     return {name: prompts[args.skip : args.skip + args.num_prompts] for name, prompts in sets.items()}
+
+
+def abreast(decoders: list[Decoder], job: Job) -> list[Decoded]:
+    """Whichever is behind in the text runs a round, so that a machine whose speed changes treats all alike."""
+    runs = [decoder.run([job]) for decoder in decoders]
+    rows = [next(run) for run in runs]
+    while unfinished := [index for index, row in enumerate(rows) if not row.finish_reason]:
+        next(runs[min(unfinished, key=lambda index: len(rows[index].sequence))])
+    return [row.decoded() for row in rows]
+
+
+def decode(decoders: list[Decoder], prompts: list[list[int]], args: argparse.Namespace) -> list[list[Decoded]]:
+    source = decoders[0].target.source
+    sampling = Sampling(args.temperature, repetition_penalty=default_repetition_penalty(source))
+    options = args.max_new_tokens, sampling, source.stop_ids
+    if args.experiment == "ssd":
+        # Its process would prepare drafts during the others' rounds.
+        return race(decoders, prompts, *options, 0, "decode")
+    abreast(decoders, Job(prompts[0][-8:], 8, sampling))
+    for decoder in decoders:
+        decoder.planner.forget()
+    answers = [abreast(decoders, Job(prompt, *options, seed)) for seed, prompt in enumerate(tqdm(prompts))]
+    return [list(own) for own in zip(*answers, strict=True)]
 
 
 def with_interval(result: dict, key: str, digits: int = 2) -> str:
@@ -174,9 +207,8 @@ def main() -> None:
     # The sets take turns, so that a scheduler cannot settle into one.
     turns = sorted((index, name) for name, prompts in sets.items() for index in range(len(prompts)))
     prompts = [sets[name][index] for index, name in turns]
-    sampling = Sampling(args.temperature, repetition_penalty=default_repetition_penalty(source))
-    outputs = race(list(contenders.values()), prompts, args.max_new_tokens, sampling, source.stop_ids, 0, "decode")
-    print_results(target, dict(zip(contenders, outputs, strict=True)), [name for _, name in turns], sampling.is_greedy)
+    answers = dict(zip(contenders, decode(list(contenders.values()), prompts, args), strict=True))
+    print_results(target, answers, [name for _, name in turns], args.temperature == 0)
     for name, decoder in contenders.items():
         for remote in (each for each in decoder.planner.proposers if isinstance(each, Recorded)):
             parts = [(r.num_rounds, r.num_hits, r.waited_seconds, r.miss_seconds) for r in remote.reports[1:]]

@@ -1,5 +1,6 @@
 """What verifying and drafting take on this machine: measured once, and kept in a file for each model."""
 
+import bisect
 import logging
 import os
 import time
@@ -29,7 +30,9 @@ FOLDER_VARIABLE = "SPECALIGN_COSTS"
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 24, 32, 64, 128, 256)
 _ENOUGH = 5  # times a pass over one token: from there on, time is taken to grow in a straight line
-_REPEATS, _PROMPT, _LONG_CONTEXT, _WIDE, _STEPS = 4, 32, 1024, 8, 3
+_PROMPT, _LONG_CONTEXT, _WIDE, _STEPS = 32, 1024, 8, 3
+_LEAST_TRIES, _MOST_TRIES = 4, 12
+_AGREEMENT, _BUSY = 1.05, 1.3  # a work's second best try, and its median one, over its best
 
 
 @dataclass(frozen=True)
@@ -90,16 +93,27 @@ def _kept(kind: type[Cost], key: Any, measure: Callable[[], Cost], what: str) ->
     return cost
 
 
-def _fastest(target: LanguageModel, works: Sequence[Callable[[], object]], repeats: int = _REPEATS) -> list[float]:
-    """Other programs only ever add time. The works take turns, so that a busy moment spoils one try of each."""
-    best = [float("inf")] * len(works)
-    for index, work in [*enumerate(works)] * repeats:
-        target.wait()
-        started = time.perf_counter()
-        work()
-        target.wait()
-        best[index] = min(best[index], time.perf_counter() - started)
-    return best
+def _seconds(target: LanguageModel, work: Callable[[], object]) -> float:
+    target.wait()
+    started = time.perf_counter()
+    work()
+    target.wait()
+    return time.perf_counter() - started
+
+
+def _fastest(target: LanguageModel, works: Sequence[Callable[[], object]]) -> list[float]:
+    """Other programs only ever add time. So the works take turns, each until its two best tries agree."""
+    tries = [list[float]() for _ in works]
+
+    def is_settled(own: list[float]) -> bool:
+        return len(own) >= _LEAST_TRIES and own[1] < _AGREEMENT * own[0]
+
+    for work, own in [*zip(works, tries, strict=True)] * _MOST_TRIES:
+        if not is_settled(own):
+            bisect.insort(own, _seconds(target, work))
+    if sum(np.median(own) > _BUSY * own[0] for own in tries) > len(works) / 2:
+        log.warning("The machine was busy, so these timings may mislead the scheduler. Have them taken again.")
+    return [own[0] for own in tries]
 
 
 def _text(target: LanguageModel, length: int) -> list[int]:
@@ -123,7 +137,7 @@ def measure_passes(target: LanguageModel) -> PassCost:
         if size <= half and (size <= _WIDE or tries[-1] < _ENOUGH * min(tries)):
             sizes.append(size)
             # A graph is captured in the first try.
-            tries += _fastest(target, [partial(read, 1, size)], 2 if target.capture else 1)
+            tries.append(min(_seconds(target, partial(read, 1, size)) for _ in range(2 if target.capture else 1)))
     context, wide = min(_LONG_CONTEXT, half), min(_WIDE, half)
     works = [partial(read, 1, size) for size in sizes] + [partial(read, context, size) for size in (1, wide)]
     *seconds, long_single, long_wide = _fastest(target, works)
@@ -140,11 +154,20 @@ def measure_drafts(target: LanguageModel, proposer: Proposer) -> DraftCost:
     shape = (LARGEST if proposer.drafts_trees else LONGEST).at_most(proposer.max_depth)
     before, newest = ({tap: each[0, part] for tap, each in states.items()} for part in (slice(-1), slice(-1, None)))
 
-    def draft(num_steps: int) -> None:
-        answers = iter([[0]] * num_steps)
-        proposer.propose(text, newest, shape, lambda _: next(answers, []))
-
     start = partial(proposer.start, text[:-1], before, Sampler(Sampling(), target.device))
-    prompt, first, _, deep = _fastest(target, [start, partial(draft, 0), start, partial(draft, _STEPS)], 2 * _REPEATS)
+    marks, prompts, firsts, steps = list[float](), list[float](), list[float](), list[float]()
+
+    # Levels are timed one by one, since a short time is more often undisturbed.
+    def steer(_: object) -> list[int]:
+        marks.append(time.perf_counter())
+        return [0] if len(marks) <= _STEPS else []
+
+    for _ in range(_MOST_TRIES):
+        marks.clear()
+        prompts.append(_seconds(target, start))
+        whole = _seconds(target, partial(proposer.propose, text, newest, shape, steer))
+        levels = np.diff(marks).tolist()
+        firsts.append(whole - sum(levels))
+        steps += levels
     proposer.finish()
-    return DraftCost(first, max(0.0, deep - first) / _STEPS, prompt / len(text))
+    return DraftCost(min(firsts), min(steps, default=0.0), min(prompts) / len(text))
