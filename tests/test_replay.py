@@ -66,7 +66,7 @@ def test_more_checkpoints_cost_no_more_target_passes(zoo):
 
 def test_a_report_marks_what_it_did_not_time(zoo, tmp_path, capsys):
     def results(*settings):
-        tiny.command(f"run_dir={tmp_path}/run", *settings, *tiny.SHORT_AUDIT)
+        tiny.command(f"run_dir={tmp_path}/run", *settings)
         return json.loads((tmp_path / "run" / "report.json").read_text())["results"]
 
     def acceptance(results):

@@ -23,5 +23,5 @@ eval:
   max_rows: 16
   max_new_tokens: 32
   selection_rows: 3
-  # Briefly trained drafters are mostly right for one token, and two cores verify that one almost free.
+  # A tree of seven costs two cores more than a briefly trained drafter gains by it.
   shapes: [auto]
