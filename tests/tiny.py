@@ -43,8 +43,8 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# The compiler splits wide vectors, so a CPU without AVX-512 can still test that layout.
-native._INSTRUCTION_SETS["wide"] = (16, "-mavx2")
+# The compiler splits wide vectors, so a CPU without AVX-512 can still test that layout. Optimising it takes minutes.
+native._INSTRUCTION_SETS["wide"] = (16, "-mavx2", "-O0")
 RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2", "wide"]}.get(torch.backends.cpu.get_cpu_capability(), [])
 needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
 BOS, EOS, NUM_TOKENS = 0, 2, 260

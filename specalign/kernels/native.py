@@ -33,9 +33,9 @@ def load_native(instruction_set: str | None = None) -> NativeKernel | str:
     instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
     if instruction_set not in _INSTRUCTION_SETS:
         return f"the native kernel needs AVX2 or AVX-512, and this CPU reports {instruction_set}"
-    lanes, flag = _INSTRUCTION_SETS[instruction_set]
+    lanes, *flags = _INSTRUCTION_SETS[instruction_set]
     try:
-        library = build(_LIBRARY, f"-DLANES={lanes}", flag, "-mfma", "-ffp-contract=fast")
+        library = build(_LIBRARY, f"-DLANES={lanes}", *flags, "-mfma", "-ffp-contract=fast")
     except subprocess.CalledProcessError as error:
         return f"the native kernel did not compile: {error.stderr.strip()[:200]}"
     except OSError as error:
