@@ -80,6 +80,12 @@ def results(run):
     return json.loads((run / "report.json").read_text())["results"]
 
 
+def repeatable(result):
+    """A schedule depends on the timings, and on the prompts that its rank has seen."""
+    acceptance = () if result["draft_shape"] == "auto" else ("accepted_length", "acceptance_by_position")
+    return [result[key] for key in ("name", "step", "draft_shape", "matches_plain", "num_tokens", *acceptance)]
+
+
 def test_accumulation_equals_the_whole_batch(base, whole, tmp_path):
     alone(*everything(tmp_path, *base, *SPLIT))
     assert_same_training(tmp_path, whole, NAMES)
@@ -103,8 +109,9 @@ def test_two_ranks_equal_one(base, whole, tmp_path, strategy, extra):
     assert Corpus(tmp_path / "corpus").id == Corpus(whole / "corpus").id
     assert_same_training(tmp_path, whole, NAMES)
     assert sorted(run["name"] for run in runs.wandb_runs(tmp_path)) == sorted(["generate", "evaluate", *NAMES])
-    keys = ("name", "step", "draft_shape", "accepted_length", "acceptance_by_position", "matches_plain", "num_tokens")
-    assert [[r[key] for key in keys] for r in results(tmp_path)] == [[r[key] for key in keys] for r in results(whole)]
+    # A sharded target is not timed, so it has no scheduled shapes.
+    expected = [r for r in results(whole) if r["draft_shape"] != "auto" or "target.shard=true" not in extra]
+    assert list(map(repeatable, results(tmp_path))) == list(map(repeatable, expected))
     assert {r["speedup"] is None for r in results(tmp_path)} == {"target.shard=true" in extra}
 
 
