@@ -277,3 +277,21 @@ def test_ranks_come_from_slurms_variables():
     assert slurm_variables(step | {"MASTER_ADDR": "ib0"})["MASTER_ADDR"] == "ib0"
     # Under torchrun, and in a batch script without srun.
     assert slurm_variables(step | {"RANK": "0"}) == slurm_variables({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) == {}
+
+
+@pytest.mark.slow
+def test_a_stopped_job_ends_quietly_when_wandbs_helper_is_killed_too(tmp_path):
+    code = """
+import contextlib, pathlib, psutil, signal
+from specalign.signals import Stopped
+from specalign.training.tracking import Tracker
+with contextlib.suppress(Stopped), Tracker(True, pathlib.Path(), "stage", {}):
+    helpers = psutil.Process().children(recursive=True)
+    raise Stopped(signal.SIGUSR1)
+for helper in psutil.Process().children(recursive=True):
+    helper.kill()
+    helper.wait()
+print("helpers:", bool(helpers))
+"""
+    printed = runs.execute(sys.executable, "-c", code, cwd=tmp_path)
+    assert "helpers: True" in printed and "Traceback" not in printed, printed

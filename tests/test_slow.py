@@ -70,7 +70,7 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
     assert Path(found.strip()).is_relative_to(site)
     models = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
     small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]
-    python("-m", "specalign", "run_dir=run", *models, *small, cwd=tmp_path, path=site)
+    python("-m", "specalign", "run_dir=run", *models, *small, *tiny.SHORT_AUDIT, cwd=tmp_path, path=site)
     results = json.loads((tmp_path / "run" / "report.json").read_text())["results"]
     assert {result["method"] for result in results} == {"plain", "lookup", "distill", "medusa", "eagle", "dspark"}
     assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 4
@@ -88,6 +88,7 @@ def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
 def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     small = ["data.max_rows=4", "generate.max_new_tokens=4", "train.max_steps=1", "eval.max_new_tokens=2"]
+    small += tiny.SHORT_AUDIT
     command = ["-m", "specalign", f"run_dir={tmp_path}/run", f"target.model={DRAFT}", "methods=[medusa]", *small]
     assert "It should fit" in python(*command, "stage=plan") and not list(tmp_path.rglob("*.safetensors"))
     python(*command, "stage=download")

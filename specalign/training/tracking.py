@@ -87,6 +87,9 @@ class Tracker:
                     self._backlog.confirm(self._next_step)
                 elif self._backlog:
                     self._backlog.remove()
+            if error_type is Stopped:
+                # SLURM is about to kill the helper, and wandb's exit hook would then print a traceback.
+                _end_helper()
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         scalars: dict[str, Any] = {}
@@ -124,8 +127,13 @@ class Tracker:
             log.warning("wandb failed, and this stage goes on without it: %s", summary(error))
             self._run = None
             # The next stage then starts a new helper process, and a dead one is not waited for at exit.
-            with suppress(Exception):
-                sys.modules["wandb"].teardown()
+            _end_helper()
+
+
+def _end_helper() -> None:
+    # wandb passes on a helper's failure by exiting.
+    with suppress(Exception, SystemExit):
+        sys.modules["wandb"].teardown()
 
 
 def _has_key() -> bool:
