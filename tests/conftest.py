@@ -31,6 +31,12 @@ def _show_info(caplog):
     caplog.set_level(logging.INFO, "specalign")
 
 
+@pytest.fixture(autouse=True)
+def _own_wandb_helper():
+    """wandb leaves its helper's address here, and the commands that a later test starts would share that helper."""
+    os.environ.pop("WANDB_SERVICE", None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def check_in_new_process():
     """The real one. Commands in this process get the same check without the seconds that a new process takes."""
