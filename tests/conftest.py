@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from collections import Counter
@@ -18,12 +19,20 @@ import recorder
 import tiny
 
 from specalign.drafters import check
+from specalign.startup import hide_from_collector
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """As the command line does: each of a run's collections would otherwise walk all that has been imported."""
+    gc.collect()
+    hide_from_collector()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from specalign.ranks import World
 from specalign.signals import Stopped
 from specalign.stages.configuration import build_config
 from specalign.stages.pipeline import run_pipeline
+from specalign.startup import hide_from_collector
 from specalign.training import zero
 from specalign.training.loop import Trainer
 
@@ -47,6 +48,7 @@ def run(command, world):
 
 if __name__ == "__main__":
     world = World.join()
+    hide_from_collector()
     # As in a real drafter, gradients fill several buckets, and some tensors are larger than one.
     zero.BUCKET_SIZE = 5000
     for command in json.loads(sys.argv[1]):

@@ -18,6 +18,7 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.errors import UserError, require
 from specalign.memory import release_memory
+from specalign.startup import main_command
 from specalign.target.model import FINAL, Features, LanguageModel
 from specalign.target.source import ModelSource
 from specalign.target.stand_in import StandIn
@@ -59,12 +60,12 @@ def check_in_new_process(source: ModelSource, checkpoint: Path, layouts: Sequenc
     request = json.dumps([target, checkpoint, layouts], default=str)
     # The same modules as this process has, wherever it found them.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run([sys.executable, "-m", __name__, request], env=environment, capture_output=True, text=True)
+    result = subprocess.run(main_command(__name__, request), env=environment, capture_output=True, text=True)
     cause = result.stdout.strip() or f"Its process ended with status {result.returncode}.\n{result.stderr[-2000:]}"
     require(result.returncode == 0, cause)
 
 
-def _main(request: str) -> None:
+def main(request: str) -> None:
     (name, folder, adapter, is_trusted), checkpoint, layouts = json.loads(request)
     source = ModelSource(name, Path(folder), adapter and Path(adapter), is_trusted)
     try:
@@ -72,7 +73,3 @@ def _main(request: str) -> None:
     except UserError as error:
         print(error)
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1])

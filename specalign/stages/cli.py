@@ -19,6 +19,7 @@ from specalign.signals import TIME_LIMIT, Stopped, stop_at_once, stop_when_ready
 from specalign.stages.configuration import build_config, config_error, register_schema
 from specalign.stages.schema import Config
 from specalign.stages.slurm import requeue
+from specalign.startup import import_for_good
 
 
 class _AboveProgressBars(logging.Handler):
@@ -71,6 +72,7 @@ def _run(config: Config, preset: str | None) -> None:
     # An import that a signal cuts short can leave a library's threads waiting, so that signal is acted on afterwards.
     try:
         with stop_when_ready():
+            import_for_good("specalign.stages.pipeline")
             import transformers
 
             from specalign.ranks import World

@@ -3,7 +3,6 @@
 import logging
 import os
 import subprocess
-import sys
 import time
 import weakref
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.distill.worker import Setup
 from specalign.errors import UserError
+from specalign.startup import main_command
 from specalign.target.loading import Placement
 from specalign.target.model import Features, LanguageModel
 
@@ -61,7 +61,7 @@ class RemoteProposer(Proposer):
         self._target_threads = max(1, self._all_threads - own) if shares_cores else self._all_threads
         self._pipe, theirs = Pipe()
         # Not multiprocessing's spawn, which would run the user's script again.
-        command = [sys.executable, "-c", f"from {Setup.__module__} import main; main()", str(theirs.fileno())]
+        command = main_command(Setup.__module__, str(theirs.fileno()))
         path = os.pathsep.join(filter(None, [str(Path(specalign.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path}
         self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)

@@ -1,6 +1,5 @@
 """The draft's own process. It answers its parent, and prepares outcomes until it is asked again."""
 
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ def serve(parent: Connection) -> None:
             outcomes.prepare()
 
 
-def main() -> None:
+def main(descriptor: str) -> None:
     disable_progress_bar()
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(int(descriptor)))
