@@ -6,9 +6,11 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
+
 import specalign
+from specalign.nested import flatten
 from specalign.stages.configuration import build_config
-from specalign.training.tracking import flatten
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["stages", "training", "evaluation", "drafters", "serving", "decoding", "data", "target", "kernels"]
@@ -39,6 +41,27 @@ def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
 def test_help_needs_no_torch():
     result = run_without(["torch"], "sys.argv[1:] = ['--help']\nfrom specalign.stages.cli import main; main()")
     assert "Stages:" in result.stdout and "unroll_steps" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+def test_only_our_own_processes_hide_their_imports_from_the_collector():
+    code = """
+import gc, weakref
+from specalign.startup import import_for_good
+before = gc.get_freeze_count()
+import specalign.api
+assert gc.get_freeze_count() <= before
+import_for_good("specalign.api")
+class Job: pass
+job = Job()
+job.cycle, left = job, weakref.ref(job)
+import_for_good("specalign.api")
+del job
+gc.collect()
+print(gc.isenabled(), len(gc.get_objects()) < 1000, left())
+"""
+    result = run_without([], code)
+    assert result.stdout == "True True None\n", result.stderr
 
 
 def test_every_setting_is_documented(tmp_path):

@@ -18,9 +18,9 @@ from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
 from specalign.drafters.registry import method_names
 from specalign.errors import UserError, summary
 from specalign.files import bundled, is_glob, read_versioned, write_json
+from specalign.nested import flatten
 from specalign.serving.engines import OWN
 from specalign.stages.schema import Config, full_schema
-from specalign.training.tracking import flatten
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"

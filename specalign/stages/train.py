@@ -21,6 +21,7 @@ from specalign.drafters.vocabulary import rank_tokens
 from specalign.errors import require
 from specalign.kernels.divergence import choose_divergence
 from specalign.machine import describe_software
+from specalign.nested import flatten
 from specalign.stages.generate import Generate
 from specalign.stages.run import TARGET_INPUT, Run, describe_changes
 from specalign.target.model import FINAL
@@ -28,7 +29,6 @@ from specalign.training.checkpoints import STATE, CheckpointWriter, read_checkpo
 from specalign.training.fitting import fit
 from specalign.training.loop import Progress, Trainer
 from specalign.training.schedule import Schedule
-from specalign.training.tracking import flatten
 from specalign.training.zero import import_deepspeed
 
 log = logging.getLogger(__name__)

@@ -14,20 +14,11 @@ from urllib.parse import urlsplit
 
 from specalign.errors import summary
 from specalign.files import digest
+from specalign.nested import flatten
 from specalign.signals import Stopped
 from specalign.training.backlog import Backlog
 
 log = logging.getLogger(__name__)
-
-
-def flatten(values: dict[str, Any], separator: str = ".") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()}
-        else:
-            flat[key] = value
-    return flat
 
 
 @functools.cache
