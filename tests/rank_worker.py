@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 
+from specalign.drafters import check
 from specalign.ranks import World
 from specalign.signals import Stopped
 from specalign.stages.configuration import build_config
@@ -51,5 +52,7 @@ if __name__ == "__main__":
     hide_from_collector()
     # As in a real drafter, gradients fill several buckets, and some tensors are larger than one.
     zero.BUCKET_SIZE = 5000
+    # As in conftest.py. The launchers' test exports with the real one.
+    check.check_in_new_process = check.check
     for command in json.loads(sys.argv[1]):
         run(command, world)

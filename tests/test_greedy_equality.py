@@ -1,9 +1,18 @@
 """Every trained drafter, on every family, against transformers' own `generate`."""
 
+from functools import cache
+
 import pytest
 import tiny
 
 from specalign import SpeculativeDecoder
+
+
+@cache
+def prompts_and_answers(zoo, family):
+    # A training prompt makes drafts succeed, and a new one makes them fail.
+    prompts = [zoo.rows(family)[0].prompt_ids, tiny.random_prompts(1, seed=9)[0]]
+    return prompts, [tiny.reference_answer(zoo.reference(family), prompt, 30) for prompt in prompts]
 
 
 @pytest.mark.parametrize("drafter", [*tiny.DRAFTERS, "lookup", None])
@@ -11,9 +20,7 @@ from specalign import SpeculativeDecoder
 def test_output_equals_transformers(zoo, family, drafter):
     is_trained = drafter in tiny.DRAFTERS
     folder = zoo.trained(family, drafter)[1] if is_trained else drafter
-    # A training prompt makes drafts succeed, and a new one makes them fail.
-    prompts = [zoo.rows(family)[0].prompt_ids, tiny.random_prompts(1, seed=9)[0]]
-    expected = [tiny.reference_answer(zoo.reference(family), prompt, 30) for prompt in prompts]
+    prompts, expected = prompts_and_answers(zoo, family)
     for shape in (3, "tree:10x3") if is_trained and drafter != "distill" else (3,):
         decoder = SpeculativeDecoder.from_pretrained(zoo.folder(family), folder, shape, device="cpu")
         seen, unseen = (decoder.generate(prompt, 30) for prompt in prompts)

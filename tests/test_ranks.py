@@ -170,10 +170,11 @@ def test_each_launcher_starts_two_ranks(base, whole, tmp_path, launcher):
         "accelerate": [BIN / "accelerate", "launch", "--use_deepspeed", "--num_processes=2", *address, "-m"],
         "deepspeed": [BIN / "deepspeed", "--num_accelerators=2", f"--master_port={runs.free_port()}", "--module"],
     }[launcher]
-    settings = [f"run_dir={tmp_path}", *base, *SPLIT, "stage=medusa", "train.strategy=zero2"]
+    settings = [f"run_dir={tmp_path}", *base, *SPLIT, "stage=export", "name=medusa", "train.strategy=zero2"]
     printed = execute(*start, "specalign", *settings, cwd=tmp_path, env=os.environ | {"LOCAL_SIZE": "2"})
     assert printed.count("zero2 on 2 rank(s) (DeepSpeedEngine") == 1
     assert_same_training(tmp_path, whole, ["medusa"])
+    assert (tmp_path / "export" / "medusa" / "model.safetensors").exists()
 
 
 def start_ranks(variables, settings, prefixes=((), ())):

@@ -82,7 +82,9 @@ def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path, "transformers==5.17.*", "huggingface-hub<2")
     assert python("-c", "import transformers; print(transformers.__version__)", path=tmp_path).startswith("5.17.")
     files = [f"tests/test_{name}.py" for name in ("decoder", "greedy_equality", "alignment", "exports", "api")]
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, cwd=ROOT, path=tmp_path)
+    # A method's variants use transformers as the method does.
+    chosen = ["-k", "not (dflash or medusa-own or eagle1)"]
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, *chosen, cwd=ROOT, path=tmp_path)
 
 
 def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
