@@ -1,5 +1,8 @@
 """Each benchmark runs to its table on tiny models, and its contenders do the same work. No time is asserted."""
 
+import runpy
+from types import SimpleNamespace
+
 import pytest
 import tiny
 from test_slow import ROOT, python
@@ -50,3 +53,12 @@ def test_the_others_run(zoo):
     assert len(table("kernels", "--device", "cpu", "--vocab", "50", "--rows", "6", "--repeats", "1")) == 5
     small = ["--target", "tiny", "--draft", "tiny", "--max-new-tokens", "6"]
     assert len(table("random_weights", "--device", "cpu", *small)) == 4
+
+
+def test_a_resumed_reference_job_claims_no_time(tmp_path):
+    jobs, run = SimpleNamespace(**runpy.run_path(ROOT / "scripts" / "reference" / "jobs.py")), tmp_path / "run"
+    with pytest.raises(SystemExit):
+        jobs.command(run, "resumed", ["no_such_key=1"])
+    for name in ("resumed", "whole"):
+        jobs.command(run, name, ["--help"])
+    assert jobs.seconds(run, "whole").isdigit() and "resumed" in jobs.seconds(run, "resumed")

@@ -11,7 +11,9 @@ from specalign.files import read_json, write_json
 
 
 def command(run: Path, name: str, overrides: Sequence[str], threads: int | None = None) -> None:
-    """Finished work is reused, and keeps the CPU time of the command that did it."""
+    """Finished work is reused, and keeps the CPU time of the command that did it. Resumed work has none."""
+    if is_first := not _cost_file(run, name).exists():
+        write_json(_cost_file(run, name), {"seconds": None})
     log = run.parent / "logs" / f"{run.name}-{name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
@@ -21,12 +23,13 @@ def command(run: Path, name: str, overrides: Sequence[str], threads: int | None 
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{name} failed; see {log}.")
-    if not _cost_file(run, name).exists():
+    if is_first:
         write_json(_cost_file(run, name), {"seconds": usage.ru_utime + usage.ru_stime})
 
 
-def seconds(run: Path, name: str) -> float:
-    return read_json(_cost_file(run, name))["seconds"]
+def seconds(run: Path, name: str) -> str:
+    spent = read_json(_cost_file(run, name))["seconds"]
+    return "unknown: it was resumed" if spent is None else f"{spent:.0f}"
 
 
 def _cost_file(run: Path, name: str) -> Path:

@@ -47,7 +47,7 @@ def training(run: Path, corpus: Corpus, names: Sequence[str]) -> None:
     last = {name: checkpoints[-1] for name, checkpoints in find_checkpoints(run / "checkpoints").items()}
     lines = [
         [
-            *(name, last[name].step, f"{trained_tokens(last[name], corpus):,.0f}", f"{jobs.seconds(run, name):.0f}"),
+            *(name, last[name].step, f"{trained_tokens(last[name], corpus):,.0f}", jobs.seconds(run, name)),
             f"{last[name].manifest['validation']['accepted_length']:.3f}",
         ]
         for name in names
