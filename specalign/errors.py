@@ -18,10 +18,11 @@ def require_choice(key: str, value: object, choices: Iterable[str]) -> None:
 
 
 def require_positive(section: str, settings: object, *keys: str) -> None:
-    """Each named setting must be above zero, or unset."""
+    """Each named setting must be finite and above zero, or unset."""
     for key in keys:
         value = getattr(settings, key)
         require(value is None or value > 0, f"{section}.{key} must be above 0, not {value}.")
+        require(value != float("inf"), f"{section}.{key} must be finite.")
 
 
 def summary(error: BaseException) -> str:

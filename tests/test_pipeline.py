@@ -334,6 +334,7 @@ def test_export_builds_what_it_lacks(fresh, tmp_path):
         ("name=../up", "cannot name"),
         ("name=both", "stage=all trains several"),
         ("preset=nope", "quickstart"),
+        ("train.epochs=inf", "must be finite"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(fresh, tmp_path, no_weights, mistake, message):

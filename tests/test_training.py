@@ -120,6 +120,13 @@ def test_the_target_is_never_trained(zoo, drafter):
     torch.testing.assert_close(trainer.target.head_weight, zoo.reference("llama").lm_head.weight, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("epochs", "num_steps"), [(0.01, 1), (0.5, 2), (1.5, 6)])
+def test_epochs_may_be_fractions(zoo, rows, epochs, num_steps):
+    _, schedule = make(zoo, "medusa", rows, max_steps=None, epochs=epochs, batch_size=1)
+    seen = [row for step in range(1, schedule.num_steps + 1) for row in schedule.rows(step)]
+    assert len(seen) == num_steps and len(set(seen)) == min(num_steps, len(rows))
+
+
 def test_epochs_repeat_to_reach_max_steps(zoo, rows):
     _, schedule = make(zoo, "medusa", rows, batch_size=3, max_steps=7, save_every=3)
     for first in (1, 3, 5):

@@ -10,7 +10,7 @@ from specalign.kernels.loss import Loss
 @dataclass
 class MethodSettings:
     learning_rate: float
-    epochs: int
+    epochs: float
     loss: str
 
     needs_draft_model: ClassVar[bool] = False

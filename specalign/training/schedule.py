@@ -26,7 +26,8 @@ class Schedule:
 
     @property
     def num_steps(self) -> int:
-        return self.settings.max_steps or self.steps_per_epoch * (self.settings.epochs or self.method.epochs)
+        epochs = self.settings.epochs or self.method.epochs
+        return self.settings.max_steps or max(1, round(self.steps_per_epoch * epochs))
 
     @property
     def save_every(self) -> int:

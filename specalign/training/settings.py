@@ -9,7 +9,7 @@ from specalign.errors import require, require_choice, require_positive
 class TrainSettings:
     strategy: str
     max_steps: int | None
-    epochs: int | None
+    epochs: float | None
     learning_rate: float | None
     batch_size: int
     accumulation_steps: int
