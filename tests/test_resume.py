@@ -279,19 +279,37 @@ def test_ranks_come_from_slurms_variables():
     assert slurm_variables(step | {"RANK": "0"}) == slurm_variables({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) == {}
 
 
-@pytest.mark.slow
-def test_a_stopped_job_ends_quietly_when_wandbs_helper_is_killed_too(tmp_path):
-    code = """
-import contextlib, pathlib, psutil, signal
-from specalign.signals import Stopped
+STOPPED_JOB = """
+import pathlib, psutil, signal, sys, wandb
+from specalign.stages import cli, pipeline
 from specalign.training.tracking import Tracker
-with contextlib.suppress(Stopped), Tracker(True, pathlib.Path(), "stage", {}):
-    helpers = psutil.Process().children(recursive=True)
-    raise Stopped(signal.SIGUSR1)
+
+moment = sys.argv.pop()
+
+def stop_if(now):
+    if now == moment:
+        print("helpers:", bool(psutil.Process().children()))
+        signal.raise_signal(signal.SIGTERM)
+
+def stage(*_):
+    with Tracker(True, pathlib.Path(), "stage", {}):
+        stop_if("working")
+    stop_if("between-stages")
+
+finish, pipeline.run_pipeline = wandb.Run.finish, stage
+wandb.Run.finish = lambda run, **options: (stop_if("finishing"), finish(run, **options))
+try:
+    cli.main()
+except SystemExit as end:
+    print("status:", end.code)
 for helper in psutil.Process().children(recursive=True):
     helper.kill()
     helper.wait()
-print("helpers:", bool(helpers))
 """
-    printed = runs.execute(sys.executable, "-c", code, cwd=tmp_path)
-    assert "helpers: True" in printed and "Traceback" not in printed, printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["working", "finishing", "between-stages"])
+def test_a_stopped_job_ends_quietly_when_wandbs_helper_is_killed_too(tmp_path, moment):
+    printed = runs.execute(sys.executable, "-c", STOPPED_JOB, "run_dir=run", moment, cwd=tmp_path)
+    assert "helpers: True\nstatus: 143" in printed and "Traceback" not in printed, printed

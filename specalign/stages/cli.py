@@ -20,6 +20,7 @@ from specalign.stages.configuration import build_config, config_error, register_
 from specalign.stages.schema import Config
 from specalign.stages.slurm import requeue
 from specalign.startup import import_for_good
+from specalign.training.tracking import end_wandb_helper
 
 
 class _AboveProgressBars(logging.Handler):
@@ -85,6 +86,8 @@ def _run(config: Config, preset: str | None) -> None:
             run_pipeline(config, preset, world)
     except Stopped as stop:
         print(f"\nStopped by {stop.signal.name}. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        # SLURM is about to kill the helper, and wandb's exit hook would then print a traceback.
+        end_wandb_helper()
         if stop.signal in TIME_LIMIT:
             print(requeue(config.max_requeues), file=sys.stderr)
         sys.exit(128 + stop.signal)

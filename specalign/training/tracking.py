@@ -78,9 +78,6 @@ class Tracker:
                     self._backlog.confirm(self._next_step)
                 elif self._backlog:
                     self._backlog.remove()
-            if error_type is Stopped:
-                # SLURM is about to kill the helper, and wandb's exit hook would then print a traceback.
-                _end_helper()
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         scalars: dict[str, Any] = {}
@@ -118,13 +115,14 @@ class Tracker:
             log.warning("wandb failed, and this stage goes on without it: %s", summary(error))
             self._run = None
             # The next stage then starts a new helper process, and a dead one is not waited for at exit.
-            _end_helper()
+            end_wandb_helper()
 
 
-def _end_helper() -> None:
+def end_wandb_helper() -> None:
+    """Ends wandb's helper process, if there is one. A run that is still open counts as failed."""
     # wandb passes on a helper's failure by exiting.
     with suppress(Exception, SystemExit):
-        sys.modules["wandb"].teardown()
+        sys.modules["wandb"].teardown(exit_code=1)
 
 
 def _has_key() -> bool:
