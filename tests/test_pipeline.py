@@ -112,6 +112,11 @@ def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
         assert result.accepted_length == (counts["tokens"] - 1) / counts["rounds"]
 
 
+def test_the_log_says_how_much_of_the_corpus_is_read(fresh, caplog):
+    tiny.command(*fresh, "stage=medusa", "train.batch_size=2")
+    assert "medusa: 4 steps, or 0.4 epoch(s) of 20 rows" in caplog.text
+
+
 def test_scheduled_shapes_and_a_sweep_are_reported(run, capsys):
     shapes, grid = (
         "eval.shapes=[auto,auto+lookup,'chain:4@0.3']",
@@ -372,11 +377,11 @@ def test_the_process_exits_with_a_few_lines(tmp_path, mistake):
 
 
 @pytest.mark.slow
-def test_a_sweep_runs_each_job(run, tmp_path):
+def test_a_sweep_runs_each_job(fresh, tmp_path):
     sweep = ["-m", "stage=medusa", "medusa.num_heads=1,2", "name=m${medusa.num_heads}", "tracker=none"]
-    result = specalign(*sweep, f"run_dir={run}", "train.max_steps=1", cwd=tmp_path)
+    run, result = tmp_path / "run", specalign(*sweep, *fresh, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    configs = [json.loads((run / "checkpoints" / name / "step-1" / "config.json").read_text()) for name in ("m1", "m2")]
+    configs = [json.loads((run / "checkpoints" / name / "step-4" / "config.json").read_text()) for name in ("m1", "m2")]
     assert [config["num_heads"] for config in configs] == [1, 2]
 
 

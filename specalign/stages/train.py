@@ -156,10 +156,11 @@ class Train:
 
     def _announce(self, trainer: Trainer, schedule: Schedule, rows: RowTable, num_weights: int) -> None:
         log.info(
-            "%s: %d steps over %d rows (%d answer tokens), %s trained weights; strategy %s, %s; loss kernel: %s. The "
-            "target's hidden states are cached for %d rows, and recomputed for the rest.",
+            "%s: %d steps, or %.3g epoch(s) of %d rows (%d answer tokens); %s trained weights; strategy %s, %s; loss "
+            "kernel: %s. The target's hidden states are cached for %d rows, and recomputed for the rest.",
             self.name,
             schedule.num_steps,
+            schedule.num_steps / schedule.steps_per_epoch,
             len(rows),
             rows.num_labels().sum(),
             f"{num_weights:,}",
