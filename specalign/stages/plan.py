@@ -89,7 +89,7 @@ def print_plan(run: Run, names: dict[str, str]) -> None:
     ]
     for drafter in estimate.drafters:
         schedule = estimate.schedule(drafter)
-        num_rows = schedule.num_steps / schedule.steps_per_epoch * volume.num_train_rows
+        num_rows = schedule.num_epochs * volume.num_train_rows
         lines.append(_line(drafter.name, f"{num_rows * volume.answer:,.0f}", f"in {schedule.num_steps:,} steps"))
     lines += ["", "Memory of each rank", *(_line(stage, _gb(size)) for stage, size in memory.items())]
     lines += [_line("peak", _gb(max(memory.values()))), "", "Disk, without the models"]

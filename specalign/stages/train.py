@@ -160,7 +160,7 @@ class Train:
             "kernel: %s. The target's hidden states are cached for %d rows, and recomputed for the rest.",
             self.name,
             schedule.num_steps,
-            schedule.num_steps / schedule.steps_per_epoch,
+            schedule.num_epochs,
             len(rows),
             rows.num_labels().sum(),
             f"{num_weights:,}",

@@ -30,6 +30,10 @@ class Schedule:
         return self.settings.max_steps or max(1, round(self.steps_per_epoch * epochs))
 
     @property
+    def num_epochs(self) -> float:
+        return self.num_steps / self.steps_per_epoch
+
+    @property
     def save_every(self) -> int:
         return self.settings.save_every or math.ceil(self.num_steps / self.settings.num_checkpoints)
 
