@@ -58,10 +58,8 @@ def test_smollm2_output_equals_transformers(smollm, drafter, shape):
     assert (max(result.accepted_length for result in results) > 1) == (drafter is not None)
 
 
-@pytest.mark.parametrize(
-    ("source", "methods"), [("wheel", "distill,medusa,eagle,dspark"), ("git", "distill,eagle")], ids=["wheel", "git"]
-)
-def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source, methods):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         python("-m", "build", "--outdir", tmp_path / "dist", ROOT)
@@ -72,11 +70,10 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
     assert Path(found.strip()).is_relative_to(site)
     models = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
     small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]
-    small += tiny.SHORT_AUDIT
-    python("-m", "specalign", "run_dir=run", f"methods=[{methods}]", *models, *small, cwd=tmp_path, path=site)
+    python("-m", "specalign", "run_dir=run", *models, *small, *tiny.SHORT_AUDIT, cwd=tmp_path, path=site)
     results = json.loads((tmp_path / "run" / "report.json").read_text())["results"]
-    assert {result["method"] for result in results} == {"plain", "lookup", *methods.split(",")}
-    assert {path.parent.name for path in tmp_path.glob("run/export/*/model.safetensors")} == set(methods.split(","))
+    assert {result["method"] for result in results} == {"plain", "lookup", "distill", "medusa", "eagle", "dspark"}
+    assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 4
 
 
 def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
