@@ -72,8 +72,9 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
     small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]
     python("-m", "specalign", "run_dir=run", *models, *small, *tiny.SHORT_AUDIT, cwd=tmp_path, path=site)
     results = json.loads((tmp_path / "run" / "report.json").read_text())["results"]
-    assert {result["method"] for result in results} == {"plain", "lookup", "distill", "medusa", "eagle", "dspark"}
-    assert len(list((tmp_path / "run" / "export").glob("*/model.safetensors"))) == 4
+    methods = {"distill", "medusa", "eagle", "dspark"}
+    assert {result["method"] for result in results} == {"plain", "lookup", *methods}
+    assert {path.parent.name for path in tmp_path.glob("run/export/*/model.safetensors")} == methods
 
 
 def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
