@@ -1,5 +1,6 @@
 """The processes of one command, as torchrun, accelerate, deepspeed or srun started them."""
 
+import atexit
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ T = TypeVar("T")
 _PATIENCE = timedelta(days=14)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class World:
     """Every rank must make the same calls on it, in the same order."""
 
@@ -27,6 +28,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     group: Any = None  # over gloo, so that waiting holds no GPU
+    _has_finished: bool = False
 
     @classmethod
     def join(cls) -> "World":
@@ -51,7 +53,30 @@ class World:
                 f"Rank {rank} of {size} cannot join the others: {summary(error)}\n"
                 "Check MASTER_ADDR and MASTER_PORT; on a host with several networks, set GLOO_SOCKET_IFNAME."
             ) from error
-        return cls(rank, size, local_rank, local_size, group)
+        world = cls(rank, size, local_rank, local_size, group)
+        # At exit and not after each command, because the jobs of a sweep share the default group.
+        atexit.register(world._destroy)
+        return world
+
+    def finish(self) -> None:
+        """Waits until every rank has done its work, so that none closes a connection that another still reads."""
+        self.wait()
+        self._has_finished = True
+
+    def _destroy(self) -> None:
+        """Ends gloo's threads before Python shuts down.
+
+        A thread that frees a collective's tensors during the shutdown cannot take the GIL, and aborts the process.
+        """
+        # The threads are joined when the last reference to their group goes.
+        group, self.group = self.group, None
+        if not dist.is_initialized():
+            return
+        if self._has_finished:
+            dist.destroy_process_group()
+        else:
+            # After a failure another rank may be inside an NCCL collective, and destroying that group would hang.
+            dist.destroy_process_group(group)
 
     @property
     def is_main(self) -> bool:

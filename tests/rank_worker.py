@@ -56,3 +56,4 @@ if __name__ == "__main__":
     check.check_in_new_process = check.check
     for command in json.loads(sys.argv[1]):
         run(command, world)
+    world.finish()

@@ -37,3 +37,4 @@ if __name__ == "__main__":
     world = World.join()
     for folder in sys.argv[1:]:
         check(folder, world)
+    world.finish()

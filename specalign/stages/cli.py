@@ -84,6 +84,7 @@ def _run(config: Config, preset: str | None) -> None:
             world = World.join()
             logger.setLevel(logging.INFO if world.is_main else logging.ERROR)
             run_pipeline(config, preset, world)
+            world.finish()
     except Stopped as stop:
         print(f"\nStopped by {stop.signal.name}. Finished work is kept, and the same command resumes.", file=sys.stderr)
         # SLURM is about to kill the helper, and wandb's exit hook would then print a traceback.
