@@ -10,7 +10,7 @@ python=${PYTHON:-python3}
 # A failure does not stop the later parts. The limits add up to under ten minutes.
 status=0
 part() { timeout -s INT -k 5 "$1" "$python" "${@:2}" || { echo "Failed, or took over $1 s: ${*:2}" >&2; status=1; }; }
-part 270 -m pytest -v -m gpu $(grep -l 'mark.gpu' tests/test_*.py)
-part 60 scripts/benchmark_kernels.py
-part 250 scripts/benchmark_random_weights.py
+part 270 -m pytest -v -m gpu $(grep -rl --include='test_*.py' 'mark.gpu' tests)
+part 60 scripts/benchmarks/kernels.py
+part 250 scripts/benchmarks/random_weights.py
 exit $status

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from specalign.errors import UserError
+from specalign.utils.errors import UserError
 
 if TYPE_CHECKING:
     from specalign.api import GenerationResult, SpeculativeDecoder, TextStream

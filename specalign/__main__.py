@@ -1,4 +1,4 @@
-from specalign.stages.cli import main
+from specalign.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -18,8 +18,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import recorder
 import tiny
 
-from specalign.drafters import check
-from specalign.startup import hide_from_collector
+from specalign.export import check
+from specalign.utils.startup import hide_from_collector
 
 
 def pytest_collection_modifyitems(items):

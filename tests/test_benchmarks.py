@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def table(name, *arguments):
-    lines = python(ROOT / "scripts" / f"benchmark_{name}.py", *arguments).splitlines()
+    lines = python(ROOT / "scripts" / "benchmarks" / f"{name}.py", *arguments).splitlines()
     return [line.strip("| ").split(" | ") for line in lines if line.startswith("|")][2:]
 
 
@@ -56,7 +56,10 @@ def test_the_others_run(zoo):
 
 
 def test_a_resumed_reference_job_claims_no_time(tmp_path):
-    jobs, run = SimpleNamespace(**runpy.run_path(ROOT / "scripts" / "reference" / "jobs.py")), tmp_path / "run"
+    jobs, run = (
+        SimpleNamespace(**runpy.run_path(ROOT / "scripts" / "benchmarks" / "reference" / "jobs.py")),
+        tmp_path / "run",
+    )
     with pytest.raises(SystemExit):
         jobs.command(run, "resumed", ["no_such_key=1"])
     for name in ("resumed", "whole"):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import specalign
-from specalign.nested import flatten
-from specalign.stages.configuration import build_config
+from specalign.cli.compose import build_config
+from specalign.utils.nested import flatten
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["stages", "training", "evaluation", "drafters", "serving", "decoding", "data", "target", "kernels"]
@@ -29,8 +29,8 @@ def test_imports_point_down():
 
 def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
     code = (
-        "import specalign.api, specalign.training.loop, specalign.evaluation.comparison\n"
-        "sys.path += ['tests']; import conftest\n"
+        "import specalign.api.decoder, specalign.training.loop, specalign.evaluation.comparison\n"
+        "sys.path += ['tests', 'tests/support']; import conftest\n"
         "from specalign.drafters.registry import get_method, method_names\n"
         "print(len([get_method(name) for name in method_names()]))"
     )
@@ -39,7 +39,7 @@ def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
 
 
 def test_help_needs_no_torch():
-    result = run_without(["torch"], "sys.argv[1:] = ['--help']\nfrom specalign.stages.cli import main; main()")
+    result = run_without(["torch"], "sys.argv[1:] = ['--help']\nfrom specalign.cli.main import main; main()")
     assert "Stages:" in result.stdout and "unroll_steps" in result.stdout, result.stderr
 
 
@@ -47,15 +47,15 @@ def test_help_needs_no_torch():
 def test_only_our_own_processes_hide_their_imports_from_the_collector():
     code = """
 import gc, weakref
-from specalign.startup import import_for_good
+from specalign.utils.startup import import_for_good
 before = gc.get_freeze_count()
-import specalign.api
+import specalign.api.decoder
 assert gc.get_freeze_count() <= before
-import_for_good("specalign.api")
+import_for_good("specalign.api.decoder")
 class Job: pass
 job = Job()
 job.cycle, left = job, weakref.ref(job)
-import_for_good("specalign.api")
+import_for_good("specalign.api.decoder")
 del job
 gc.collect()
 print(gc.isenabled(), len(gc.get_objects()) < 1000, left())

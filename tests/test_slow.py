@@ -66,7 +66,7 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    found = python("-c", "from specalign.files import bundled; print(bundled('conf'))", cwd=tmp_path, path=site)
+    found = python("-c", "from specalign.utils.files import bundled; print(bundled('conf'))", cwd=tmp_path, path=site)
     assert Path(found.strip()).is_relative_to(site)
     models = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
     small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from specalign.data.features import FeatureCache
-from specalign.data.rows import Row
-from specalign.files import derive_seed
-from specalign.target.model import FINAL, NONE, Features, LanguageModel
+from specalign.data.example import Row
+from specalign.data.hidden_state_store import FeatureCache
+from specalign.target.runner import FINAL, NONE, Features, LanguageModel
+from specalign.utils.files import derive_seed
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from specalign.data.rows import Row
+from specalign.data.example import Row
 from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
 from specalign.data.splits import TEST
 from specalign.data.table import RowTable
-from specalign.errors import UserError, require, summary
-from specalign.files import digest, read_versioned, staged_file, write_json
+from specalign.utils.errors import UserError, require, summary
+from specalign.utils.files import digest, read_versioned, staged_file, write_json
 
 FEATURES = "features"
 _MAPPED = "rows.arrow"  # the parts again, uncompressed, so that any row can be read alone

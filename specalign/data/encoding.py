@@ -10,10 +10,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from specalign.data.messages import Message
-from specalign.errors import UserError, require
-from specalign.files import digest
+from specalign.data.readers.messages import Message
 from specalign.target.chat import render_chat, through_first_stop, tokenize_chat
+from specalign.utils.errors import UserError, require
+from specalign.utils.files import digest
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _MAX_CHARACTERS_A_TOKEN = 256  # no tokenizer averages this, so a longer text need not be tokenised to be refused

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from specalign.data.encoding import Encoder
-from specalign.data.messages import Chat, Message, to_chat
-from specalign.data.records import Ledger
+from specalign.data.readers.messages import Chat, Message, to_chat
+from specalign.data.readers.records import Ledger
+from specalign.data.readers.sources import read_records
 from specalign.data.settings import Reading
-from specalign.data.sources import read_records
-from specalign.errors import UserError, require
+from specalign.utils.errors import UserError, require
 
 
 @dataclass(frozen=True)

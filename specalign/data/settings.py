@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specalign.errors import UserError, require, require_choice, require_positive
-from specalign.files import bundled
+from specalign.utils.errors import UserError, require, require_choice, require_positive
+from specalign.utils.files import bundled
 
 # Here, since building a config reads a corpus's settings, and should not wait for pyarrow.
 CORPUS_MANIFEST, CORPUS_VERSION = "manifest.json", 1

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from specalign.data.prompts import Prompt
-from specalign.errors import require
+from specalign.utils.errors import require
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from specalign.data.rows import Row
-from specalign.errors import require
+from specalign.data.example import Row
+from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 

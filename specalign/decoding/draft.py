@@ -12,8 +12,8 @@ from torch import Tensor
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.masks import chain_ancestry
-from specalign.target.model import Features
 from specalign.target.pool import PoolLine
+from specalign.target.runner import Features
 
 # Hears the confidences [parents, children] of a draft's newest level. Returns the flat indices of the nodes to go on
 # from, and none to stop.

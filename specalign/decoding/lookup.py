@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from specalign.decoding.draft import Draft, Proposer, Steer
+from specalign.decoding.draft_tree import FOUND, Node, Sketch, as_draft
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.decoding.sketch import FOUND, Node, Sketch, as_draft
-from specalign.target.model import Features, LanguageModel
+from specalign.target.runner import Features, LanguageModel
 
 _MAX_MATCH, _MAX_PLACES = 64, 16
 _EVEN_MATCH = 2  # a match of this length is taken to go on half the time

@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection, Generator, Sequence
 
 import torch
 
-from specalign.decoding.costs import Costs, load_costs
 from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.lookup import LookupProposer
-from specalign.decoding.planner import Planner
-from specalign.decoding.rows import Decoded, Job, Row, Seat
+from specalign.decoding.policies.adaptive import Scheduler
+from specalign.decoding.policies.cost_model import Costs, load_costs
+from specalign.decoding.policies.fixed import Planner
+from specalign.decoding.rejection_sampler import BLOCK, Judge
 from specalign.decoding.sampling import Sampler, Sampling
-from specalign.decoding.scheduler import Scheduler
+from specalign.decoding.sequence import Decoded, Job, Row, Seat
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
-from specalign.decoding.verification import BLOCK, Judge
-from specalign.errors import require
-from specalign.target.model import LAST, LanguageModel
 from specalign.target.pool import Line, Pool, PoolLine, Step, prefill, read_all
+from specalign.target.runner import LAST, LanguageModel
+from specalign.utils.errors import require
 
 
 class Decoder:

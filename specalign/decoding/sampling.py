@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specalign.errors import require
 from specalign.kernels.verify import draw, probabilities
+from specalign.utils.errors import require
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from specalign.errors import UserError
+from specalign.utils.errors import UserError
 
 MAX_BRANCHING = 10  # the children that a dynamic tree weighs for each node, and the nodes that a level expands
 

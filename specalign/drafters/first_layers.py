@@ -8,12 +8,12 @@ from torch import nn
 
 from specalign.decoding.draft import Call, Draft, Proposer
 from specalign.decoding.sampling import Sampler
-from specalign.drafters.distill.proposer import DraftModelProposer
-from specalign.errors import UserError, summary
+from specalign.drafters.methods.distill.proposer import DraftModelProposer
 from specalign.target import probes
 from specalign.target.cache import KVCache
-from specalign.target.model import Features, LanguageModel
 from specalign.target.pool import PoolLine
+from specalign.target.runner import Features, LanguageModel
+from specalign.utils.errors import UserError, summary
 
 
 class FirstLayersProposer(DraftModelProposer):

@@ -20,16 +20,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from specalign.drafters.settings import MethodSettings
-from specalign.errors import require_choice
+from specalign.utils.errors import require_choice
 
 if TYPE_CHECKING:
     from specalign.data.batches import Batch
     from specalign.decoding.draft import Proposer
-    from specalign.drafters.base import DrafterModule, Footprint, Outcome, Setup
-    from specalign.drafters.portable import Weights
-    from specalign.drafters.scoring import LossContext
-    from specalign.serving.engines import Routes
-    from specalign.target.model import LanguageModel
+    from specalign.drafters.common.scoring import LossContext
+    from specalign.drafters.formats.portable import Weights
+    from specalign.drafters.module import DrafterModule, Footprint, Outcome, Setup
+    from specalign.engines.registry import Routes
+    from specalign.target.runner import LanguageModel
     from specalign.target.source import ModelSource
 
 
@@ -70,7 +70,9 @@ class Method:
 
 
 def method_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg)
+    return sorted(
+        module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("methods"))]) if module.ispkg
+    )
 
 
 def settings_class(name: str) -> type[MethodSettings]:
@@ -81,10 +83,10 @@ def get_method(name: str) -> Method:
     require_choice("method", name, method_names())
     model, objective, proposer, export = (_part(name, part) for part in ("model", "objective", "proposer", "export"))
     from_model = model.prepare, model.build, model.footprint, model.adopt
-    is_published = importlib.util.find_spec(f"specalign.drafters.{name}.published")
+    is_published = importlib.util.find_spec(f"specalign.drafters.methods.{name}.published")
     elsewhere = _part(name, "serving"), _part(name, "published") if is_published else None
     return Method(name, *from_model, objective.objective, proposer.load, export.save, export.export, *elsewhere)
 
 
 def _part(name: str, part: str) -> Any:
-    return importlib.import_module(f"specalign.drafters.{name}.{part}")
+    return importlib.import_module(f"specalign.drafters.methods.{name}.{part}")

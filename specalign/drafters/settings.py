@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from specalign.errors import require_choice, require_positive
 from specalign.kernels.loss import Loss
+from specalign.utils.errors import require_choice, require_positive
 
 
 @dataclass

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from specalign.decoding.draft import Proposer
-from specalign.drafters.portable import Weights, as_served
-from specalign.drafters.published import PICKLES, weight_files
+from specalign.drafters.formats.portable import Weights, as_served
+from specalign.drafters.formats.published import PICKLES, weight_files
 from specalign.drafters.registry import Published, get_method, method_names
-from specalign.errors import UserError, require
-from specalign.files import checksum, digest, read_json, read_versioned, write_json
-from specalign.serving.engines import Routes
-from specalign.target.model import LanguageModel
+from specalign.engines.registry import Routes
+from specalign.target.runner import LanguageModel
 from specalign.target.source import ModelSource, locate
+from specalign.utils.errors import UserError, require
+from specalign.utils.files import checksum, digest, read_json, read_versioned, write_json
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from specalign.decoding.rows import Decoded
+from specalign.decoding.sequence import Decoded
 
 _SHORTEST_BAND = 64
 

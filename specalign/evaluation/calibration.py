@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specalign.decoding.rows import Decoded
+from specalign.decoding.sequence import Decoded
 
 _NUM_BINS = 10
 

@@ -8,18 +8,18 @@ from tqdm import tqdm
 
 from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.rows import Decoded
 from specalign.decoding.sampling import Sampling
+from specalign.decoding.sequence import Decoded
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.distributed.process_group import ALONE, World
+from specalign.engines.registry import OWN
 from specalign.evaluation.breakdowns import breakdowns
 from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import estimated_speed, figures, gain, without_times
 from specalign.evaluation.replay import Recording
 from specalign.evaluation.timing import race
-from specalign.memory import release_memory
-from specalign.ranks import ALONE, World
-from specalign.serving.engines import OWN
-from specalign.target.model import LanguageModel
+from specalign.target.runner import LanguageModel
+from specalign.utils.memory import release_memory
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from specalign.decoding.rows import Decoded
-from specalign.target.model import LAST, LanguageModel
+from specalign.decoding.sequence import Decoded
+from specalign.target.runner import LAST, LanguageModel
 
 
 @torch.inference_mode()

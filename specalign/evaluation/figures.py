@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specalign.decoding.rows import Decoded
-from specalign.decoding.tally import Tally, tally
+from specalign.decoding.request_stats import Tally, tally
+from specalign.decoding.sequence import Decoded
 from specalign.evaluation.calibration import calibration_errors
 from specalign.evaluation.metrics import Acceptance, bootstrap, is_looping
-from specalign.files import digest
+from specalign.utils.files import digest
 
 _UNKNOWN: tuple[float | None, list[float] | None] = (None, None)
 DEFINITIONS = {

@@ -8,14 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from specalign.decoding.connection import RowRefused
+from specalign.decoding.request_stats import Tally
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
-from specalign.decoding.tally import Tally
 from specalign.drafters.stored import StoredDrafter
-from specalign.errors import require
+from specalign.engines.connection import RowRefused
+from specalign.engines.meters import Meter
 from specalign.evaluation.comparison import Workload
 from specalign.evaluation.figures import tallied_figures
-from specalign.serving.meters import Meter
+from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from specalign.decoding.rows import Round
+from specalign.decoding.sequence import Round
 
 _NUM_RESAMPLES = 4000
 _LOOP_RUN, _LOOP_SHARE = 8, 0.25

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from specalign.decoding.batch import Answer, Request, answer_all
 from specalign.decoding.draft import Draft, Proposer, tree_depth
-from specalign.decoding.rows import Decoded, Round, as_lists
+from specalign.decoding.plain_batch import Answer, Request, answer_all
 from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.sequence import Decoded, Round, as_lists
 from specalign.decoding.shapes import DraftShape
-from specalign.ranks import World
-from specalign.target.model import Features, LanguageModel
+from specalign.distributed.process_group import World
+from specalign.target.runner import Features, LanguageModel
 
 
 class Recording:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specalign.serving.engines import ENGINES, OWN
+from specalign.engines.registry import ENGINES, OWN
 
 Result = dict[str, Any]
 

@@ -9,15 +9,15 @@ from typing import Any
 from tqdm import tqdm
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.rows import Decoded, Job
+from specalign.decoding.request_stats import Tally, tally
+from specalign.decoding.sequence import Decoded, Job
 from specalign.decoding.shapes import DraftShape
-from specalign.decoding.tally import Tally, tally
+from specalign.engines.registry import OWN
 from specalign.evaluation.comparison import PLAIN, Entrant, Workload
 from specalign.evaluation.figures import tallied_figures
 from specalign.evaluation.results import Result, label
 from specalign.evaluation.timing import without_captures
-from specalign.serving.engines import OWN
-from specalign.target.model import LanguageModel
+from specalign.target.runner import LanguageModel
 
 log = logging.getLogger(__name__)
 

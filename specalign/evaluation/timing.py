@@ -7,10 +7,10 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.rows import Decoded
 from specalign.decoding.sampling import Sampling
+from specalign.decoding.sequence import Decoded
+from specalign.distributed.process_group import ALONE, World
 from specalign.kernels.graphs import Graphs
-from specalign.ranks import ALONE, World
 
 Answer = TypeVar("Answer")
 

@@ -10,7 +10,7 @@ from specalign.decoding.sampling import Sampler, Sampling
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.metrics import Acceptance
 from specalign.target.chat import encode_chat
-from specalign.target.model import LanguageModel
+from specalign.target.runner import LanguageModel
 
 PROMPTS = (
     "Describe how a bicycle's gears work.",

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from specalign.errors import UserError, summary
+from specalign.utils.errors import UserError, summary
 
 Tensors = tuple[Tensor, ...]
 Thunk = Callable[[], Tensors]

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from specalign.errors import require, require_choice
 from specalign.kernels.arena import Arena
 from specalign.kernels.int8 import to_int8
 from specalign.kernels.native import NativeKernel, load_native
 from specalign.kernels.path import LINEAR_KERNELS, KernelPath
+from specalign.utils.errors import require, require_choice
 
 _SLABS, _RUN = 4, 2  # as in c/linear.h
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from specalign.errors import require
+from specalign.utils.errors import require
 
 MIX_RATE = 3.0  # how soon lk_mix turns from KL to total variation, as the overlap grows
 LOG_FLOOR = -100.0  # of p in reverse KL, which a token that the target rules out would make infinite

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from specalign.errors import summary
-from specalign.files import cache_folder, digest, hidden_sibling
+from specalign.utils.errors import summary
+from specalign.utils.files import cache_folder, digest, hidden_sibling
 
 _LIBRARY = Path(__file__).with_name("c") / "library.c"
 _INSTRUCTION_SETS = {"AVX512": (16, "-mavx512f"), "AVX2": (8, "-mavx2")}

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from specalign.errors import summary
+from specalign.utils.errors import summary
 
 LINEAR_KERNELS = ("auto", "native", "onednn", "stock")
 

@@ -3,9 +3,9 @@
 import logging
 
 from specalign.data.prompts import open_ledger, stream_conversations
-from specalign.data.sources import download_rows
+from specalign.data.readers.sources import download_rows
 from specalign.drafters.stored import StoredDrafter
-from specalign.stages.run import Run
+from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -11,22 +11,22 @@ from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.errors import require
-from specalign.evaluation.advice import BEYOND_TRAINING, advise
+from specalign.engines.registry import OWN
 from specalign.evaluation.comparison import Entrant, Workload, compare
 from specalign.evaluation.figures import DEFINITIONS
 from specalign.evaluation.in_engine import EngineTrial
-from specalign.evaluation.page import render_page
-from specalign.evaluation.report import FORMAT_VERSION, recommend, render
+from specalign.evaluation.report.advice import BEYOND_TRAINING, advise
+from specalign.evaluation.report.page import render_page
+from specalign.evaluation.report.text import FORMAT_VERSION, recommend, render
 from specalign.evaluation.results import Result, is_of
 from specalign.evaluation.sweep import sweep
-from specalign.files import digest, read_versioned, write_json, write_text
-from specalign.machine import describe_hardware, describe_software
-from specalign.serving.engines import OWN
-from specalign.stages.engine import how_to_serve
-from specalign.stages.entrants import choose_entrants
+from specalign.stages.candidates import choose_entrants
 from specalign.stages.inspection import inspect_drafter
-from specalign.stages.run import Run
+from specalign.utils.errors import require
+from specalign.utils.files import digest, read_versioned, write_json, write_text
+from specalign.utils.machine import describe_hardware, describe_software
+from specalign.workspace.run import Run
+from specalign.workspace.serving import how_to_serve
 
 log = logging.getLogger(__name__)
 

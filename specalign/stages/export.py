@@ -5,16 +5,16 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from specalign.drafters import check
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import MANIFEST, StoredDrafter, write_manifest
-from specalign.errors import UserError, require
-from specalign.evaluation.card import CARD, measured, render_card
-from specalign.files import digest, staged_folder, write_text
+from specalign.export import check
+from specalign.export.card import CARD, measured, render_card
+from specalign.export.hub import push
 from specalign.stages.evaluate import read_report
-from specalign.stages.hub import push
-from specalign.stages.run import Run
 from specalign.training.checkpoints import best_checkpoint
+from specalign.utils.errors import UserError, require
+from specalign.utils.files import digest, staged_folder, write_text
+from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
 

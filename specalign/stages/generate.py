@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from specalign.config.remembered import corpus_settings
 from specalign.data.corpus import FEATURES, Corpus, write_corpus
+from specalign.data.example import Row
 from specalign.data.journal import Entry, Journal
 from specalign.data.prompts import (
     Prompt,
@@ -16,16 +18,14 @@ from specalign.data.prompts import (
     open_ledger,
     stream_conversations,
 )
-from specalign.data.rows import Row
+from specalign.data.readers.sources import is_gone
 from specalign.data.settings import CORPUS_VERSION
-from specalign.data.sources import is_gone
 from specalign.data.splits import TEST, TRAIN, assign_splits
-from specalign.errors import require
-from specalign.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
-from specalign.stages.answering import Caching, answer_locally, answer_remotely
-from specalign.stages.configuration import corpus_settings
-from specalign.stages.run import TARGET_INPUT, Run, describe_changes
-from specalign.target.model import FINAL
+from specalign.generation.answering import Caching, answer_locally, answer_remotely
+from specalign.target.runner import FINAL
+from specalign.utils.errors import require
+from specalign.utils.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
+from specalign.workspace.run import TARGET_INPUT, Run, describe_changes
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,17 @@
 import logging
 from pathlib import Path
 
-from specalign.drafters.portable import Weights, read_portable, write_portable
+from specalign.drafters.formats.portable import Weights, read_portable, write_portable
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
-from specalign.errors import require
 from specalign.evaluation.trial import try_drafter
-from specalign.files import remove_folder
-from specalign.machine import describe_software
-from specalign.stages.engine import require_servable
-from specalign.stages.run import TARGET_INPUT, Run
 from specalign.target.source import hub_revision
 from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
+from specalign.utils.errors import require
+from specalign.utils.files import remove_folder
+from specalign.utils.machine import describe_software
+from specalign.workspace.run import TARGET_INPUT, Run
+from specalign.workspace.serving import require_servable
 
 log = logging.getLogger(__name__)
 

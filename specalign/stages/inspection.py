@@ -10,10 +10,10 @@ from torch import Tensor
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.audit import Evidence, draw_samples, judge, stock_reference
-from specalign.evaluation.close_up import profile, sample
 from specalign.evaluation.comparison import Entrant, Workload
-from specalign.stages.run import Run
+from specalign.evaluation.profiling import profile, sample
 from specalign.target.loading import load_weights
+from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -5,27 +5,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from specalign.drafters.distill.alignment import Alignment
+from specalign.config.remembered import remember
+from specalign.config.schema import Config
+from specalign.distributed.process_group import ALONE, World
+from specalign.drafters.common.alignment import Alignment
 from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.stored import StoredDrafter
-from specalign.errors import UserError, require
-from specalign.memory import release_memory
-from specalign.ranks import ALONE, World
-from specalign.stages.configuration import remember
+from specalign.export.hub import require_pushable
 from specalign.stages.download import download
-from specalign.stages.engine import connect, servable, worth_training
 from specalign.stages.evaluate import evaluate, unseen_prompts
 from specalign.stages.export import export, require_one_if_needed
 from specalign.stages.generate import Generate
-from specalign.stages.hub import require_pushable
 from specalign.stages.importing import import_drafter
-from specalign.stages.locks import Lock
 from specalign.stages.plan import print_plan, require_disk
-from specalign.stages.run import Run
-from specalign.stages.schema import Config
 from specalign.stages.train import Train
 from specalign.target.architecture import require_attention_only
 from specalign.training.checkpoints import find_checkpoints
+from specalign.utils.errors import UserError, require
+from specalign.utils.locks import Lock
+from specalign.utils.memory import release_memory
+from specalign.workspace.run import Run
+from specalign.workspace.serving import connect, servable, worth_training
 
 log = logging.getLogger(__name__)
 

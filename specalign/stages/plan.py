@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
+from specalign.config.schema import Config
 from specalign.data.prompts import Prompt, encode_prompts, open_ledger, stream_conversations
 from specalign.data.splits import TRAIN, num_held_out
 from specalign.drafters.registry import get_method
-from specalign.errors import require
-from specalign.files import free_bytes, nearest_existing
-from specalign.stages.estimates import Drafter, Estimate, Hardware, Volume
+from specalign.planning.estimates import Drafter, Estimate, Hardware, Volume
 from specalign.stages.generate import Generate
-from specalign.stages.run import Run
-from specalign.stages.schema import Config
 from specalign.stages.train import Train
 from specalign.target.loading import Placement, stored_dtype
 from specalign.target.sizes import count_weights, device_bytes
+from specalign.utils.errors import require
+from specalign.utils.files import free_bytes, nearest_existing
+from specalign.workspace.run import Run
 
 _NUM_SAMPLED = 2000
 _USABLE = 0.9  # of a device's memory; the allocator wastes some

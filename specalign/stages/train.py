@@ -11,25 +11,25 @@ from safetensors.torch import load_file
 
 from specalign.data.batches import make_batch
 from specalign.data.corpus import FEATURES, Corpus
-from specalign.data.features import FeatureCache
+from specalign.data.hidden_state_store import FeatureCache
 from specalign.data.splits import TRAIN, VALIDATION
 from specalign.data.table import RowTable
-from specalign.drafters.base import Setup
+from specalign.drafters.common.vocabulary import rank_tokens
+from specalign.drafters.module import Setup
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import RESUME
-from specalign.drafters.vocabulary import rank_tokens
-from specalign.errors import require
 from specalign.kernels.divergence import choose_divergence
-from specalign.machine import describe_software
-from specalign.nested import flatten
 from specalign.stages.generate import Generate
-from specalign.stages.run import TARGET_INPUT, Run, describe_changes
-from specalign.target.model import FINAL
+from specalign.target.runner import FINAL
 from specalign.training.checkpoints import STATE, CheckpointWriter, read_checkpoints, resume_point
 from specalign.training.fitting import fit
 from specalign.training.loop import Progress, Trainer
 from specalign.training.schedule import Schedule
 from specalign.training.zero import import_deepspeed
+from specalign.utils.errors import require
+from specalign.utils.machine import describe_software
+from specalign.utils.nested import flatten
+from specalign.workspace.run import TARGET_INPUT, Run, describe_changes
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from specalign.errors import UserError, summary
+from specalign.utils.errors import UserError, summary
 
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}2000-01-01{% endmacro %}"
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from specalign.errors import summary
 from specalign.kernels.graphs import Capture, choose_capture
 from specalign.target import probes
 from specalign.target.static_cache import StaticCache, Window
+from specalign.utils.errors import summary
 
 if TYPE_CHECKING:
-    from specalign.target.model import LanguageModel
+    from specalign.target.runner import LanguageModel
 
 
 @torch.inference_mode()

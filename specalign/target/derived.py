@@ -11,12 +11,12 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
-from specalign.errors import require
 from specalign.kernels.int8 import INT8_KEY, rounded
 from specalign.target.architecture import decoder_layers
 from specalign.target.loading import load_weights, stored_dtype
 from specalign.target.sizes import skeleton
 from specalign.target.source import ModelSource
+from specalign.utils.errors import require
 
 DERIVED_FOLDER = "drafts"  # in a run
 

@@ -9,12 +9,12 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from specalign.errors import UserError, is_out_of_memory, require, require_choice, summary
+from specalign.distributed.process_group import World
 from specalign.kernels.linear import LinearPath, choose_linear_path
-from specalign.ranks import World
 from specalign.target.architecture import require_attention_only
 from specalign.target.settings import DTYPES, LAYER_KERNELS
 from specalign.target.source import ModelSource
+from specalign.utils.errors import UserError, is_out_of_memory, require, require_choice, summary
 
 
 @dataclass(frozen=True)

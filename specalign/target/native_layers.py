@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from specalign.errors import summary
 from specalign.kernels.layer import FusedLayer
 from specalign.kernels.linear import PanelLinear
 from specalign.target import probes
 from specalign.target.cache import CacheLayer, KVCache
+from specalign.utils.errors import summary
 
 if TYPE_CHECKING:
-    from specalign.target.model import LanguageModel
+    from specalign.target.runner import LanguageModel
 
 # By name, since other families look the same and differ where no trial would see it, as at late positions.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

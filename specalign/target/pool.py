@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specalign.target.cache import KVCache
 from specalign.target.masks import additive_mask, chain_ancestry
-from specalign.target.model import ALL, LanguageModel, Pass
+from specalign.target.runner import ALL, LanguageModel, Pass
 
 _MAX_UNUSED = 0.25  # of the slots
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from specalign.errors import UserError, require, summary
 from specalign.target.architecture import places_by_cache_slot
 from specalign.target.cache import KVCache
 from specalign.target.loading import rounding_tolerance
+from specalign.utils.errors import UserError, require, summary
 
 if TYPE_CHECKING:
-    from specalign.target.model import LanguageModel
+    from specalign.target.runner import LanguageModel
 
 MODEL_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from specalign.errors import require, require_choice
 from specalign.kernels.path import LINEAR_KERNELS
+from specalign.utils.errors import require, require_choice
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 LAYER_KERNELS = ("auto", "native", "compiled", "stock")

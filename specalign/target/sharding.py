@@ -14,7 +14,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from specalign.ranks import World
+from specalign.distributed.process_group import World
 from specalign.target.architecture import decoder_layers
 from specalign.target.loading import Placement, load_weights, stored_dtype
 from specalign.target.source import ModelSource

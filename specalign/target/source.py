@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from specalign.errors import UserError, require, summary
-from specalign.files import digest, read_json
+from specalign.utils.errors import UserError, require, summary
+from specalign.utils.files import digest, read_json
 
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")

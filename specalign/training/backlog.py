@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from specalign.files import read_json, write_json
+from specalign.utils.files import read_json, write_json
 
 
 class Backlog:

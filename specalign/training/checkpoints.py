@@ -15,12 +15,12 @@ from typing import Any
 
 from torch import Tensor
 
-from specalign.drafters.base import DrafterModule
+from specalign.drafters.module import DrafterModule
 from specalign.drafters.registry import Method
 from specalign.drafters.stored import CHECKSUMS, MANIFEST, RESUME, StoredDrafter, write_manifest
-from specalign.errors import UserError
 from specalign.evaluation.results import merit
-from specalign.files import (
+from specalign.utils.errors import UserError
+from specalign.utils.files import (
     checksum,
     read_json,
     remove_folder,

@@ -9,12 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from specalign.data.rows import Row
-from specalign.signals import stop_when_ready
+from specalign.data.example import Row
 from specalign.training.checkpoints import CheckpointWriter
 from specalign.training.loop import Trainer
 from specalign.training.schedule import Schedule
 from specalign.training.tracking import Tracker
+from specalign.utils.signals import stop_when_ready
 
 log = logging.getLogger(__name__)
 

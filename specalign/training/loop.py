@@ -15,22 +15,22 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch, make_batch
-from specalign.data.features import FeatureCache
-from specalign.data.rows import Row
-from specalign.drafters.base import DrafterModule, Outcome
+from specalign.data.example import Row
+from specalign.data.hidden_state_store import FeatureCache
+from specalign.distributed.process_group import ALONE, World
+from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
+from specalign.drafters.module import DrafterModule, Outcome
 from specalign.drafters.registry import Method
-from specalign.drafters.scoring import LossContext, sample_vocabulary, sampling_chances
-from specalign.errors import UserError
 from specalign.evaluation.metrics import Acceptance, replay_chain
-from specalign.files import derive_seed
 from specalign.kernels.loss import Loss
-from specalign.ranks import ALONE, World
 from specalign.target import probes
 from specalign.target.loading import stored_dtype
-from specalign.target.model import LanguageModel
+from specalign.target.runner import LanguageModel
 from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
+from specalign.utils.errors import UserError
+from specalign.utils.files import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from specalign.drafters.base import Outcome
+from specalign.drafters.module import Outcome
 from specalign.training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

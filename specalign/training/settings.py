@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specalign.errors import require, require_choice, require_positive
+from specalign.utils.errors import require, require_choice, require_positive
 
 
 @dataclass

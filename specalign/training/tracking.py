@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from specalign.errors import summary
-from specalign.files import digest
-from specalign.nested import flatten
-from specalign.signals import Stopped
 from specalign.training.backlog import Backlog
+from specalign.utils.errors import summary
+from specalign.utils.files import digest
+from specalign.utils.nested import flatten
+from specalign.utils.signals import Stopped
 
 log = logging.getLogger(__name__)
 

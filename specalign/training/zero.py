@@ -19,11 +19,11 @@ from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from specalign.drafters.base import Outcome
-from specalign.errors import UserError, require, summary
-from specalign.ranks import World, backend
+from specalign.distributed.process_group import World, backend
+from specalign.drafters.module import Outcome
 from specalign.training.optimiser import BETAS, MOMENTS, Optimiser, decay_groups
 from specalign.training.settings import TrainSettings
+from specalign.utils.errors import UserError, require, summary
 
 BUCKET_SIZE = 50_000_000  # gradient entries that are reduced at once
 

@@ -1,0 +1,1 @@
+"""Reads prompts from files and Hub data sets."""

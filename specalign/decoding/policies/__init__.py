@@ -1,0 +1,1 @@
+"""Policies that choose what to draft in each round."""

@@ -1,0 +1,1 @@
+"""The ranks of one command, and SLURM."""

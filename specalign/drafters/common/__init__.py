@@ -1,0 +1,1 @@
+"""Layers, losses and proposers that several methods share."""

@@ -1,0 +1,1 @@
+"""The file layouts in which drafters are stored, served and published."""

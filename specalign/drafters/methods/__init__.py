@@ -1,0 +1,1 @@
+"""One folder for each method. `registry.py` finds them by name."""

@@ -1,0 +1,30 @@
+"""Every answer token anchors a block. The Markov and confidence heads read the true token before each guess."""
+
+import torch.nn.functional as F
+
+from specalign.data.batches import Batch
+from specalign.drafters.common.anchors import Anchors
+from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.dspark import confidence
+from specalign.drafters.methods.dspark.model import DSpark
+from specalign.drafters.module import Outcome
+
+
+def objective(module: DSpark, batch: Batch, context: LossContext) -> Outcome:
+    settings, anchors = module.settings, Anchors(batch)
+    features = list(anchors.features(module.taps).values())
+    blocks = module(
+        features, anchors.context_positions, anchors.tokens, anchors.positions, lambda _, *parts: anchors.attend(*parts)
+    )
+    states = anchors.by_label(list(blocks.unbind(1)))
+    states = module.with_previous(states, anchors.tokens.expand(len(states), -1))
+    weights = batch.depth_weights([settings.decay**depth for depth in range(len(states))])
+    has_confidence = bool(module.confidence_head)
+    loss, ranks, overlaps = context.score(batch, states, weights, module.projection(), needs_overlaps=has_confidence)
+    if not has_confidence:
+        return Outcome(loss, ranks)
+    logits = module.confidence_head.proj(states)[..., 0].float()
+    doubt = F.binary_cross_entropy_with_logits(logits, overlaps.nan_to_num().clamp(max=1), weights, reduction="sum")
+    evidence = confidence.evidence(logits.detach(), ranks == 0, overlaps, weights > 0)
+    terms = {"tokens_loss": loss, "confidence_loss": doubt}
+    return Outcome(loss + settings.confidence_weight * doubt, ranks, terms, evidence)

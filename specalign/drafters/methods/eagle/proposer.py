@@ -1,0 +1,113 @@
+"""Drafts a chain, or EAGLE-2's dynamic tree."""
+
+import copy
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from specalign.decoding.draft import Chain, Draft, Proposer, Steer
+from specalign.decoding.sampling import Sampler
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.common.layer_config import window
+from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
+from specalign.drafters.common.trees import grow_tree
+from specalign.drafters.common.vocabulary import widened
+from specalign.drafters.formats.portable import Weights, load_for_drafting, read_portable
+from specalign.drafters.methods.eagle.config import require_target
+from specalign.drafters.methods.eagle.model import Eagle, from_config
+from specalign.drafters.methods.eagle.native import fuse
+from specalign.kernels.graphs import Tensors
+from specalign.target.cache import KVCache
+from specalign.target.masks import chain_ancestry, visible_slots
+from specalign.target.pool import PoolLine
+from specalign.target.runner import ALL, LAST, Features, LanguageModel
+from specalign.target.static_cache import Window, make_cache
+
+log = logging.getLogger(__name__)
+
+
+class EagleProposer(Proposer):
+    drafts_trees = True
+
+    def __init__(self, module: Eagle, target: LanguageModel) -> None:
+        self.module, self.target, self.taps = module, target, module.taps
+        self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
+        self._window, self._native, self.cost_key = window(module.config), None, module.config
+        if target.layer_path.name == "native":
+            if isinstance(native := fuse(module), str):
+                log.info("EAGLE's layer: stock (%s).", native)
+            else:
+                self._native = native
+
+    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+        self._sampler, self._num_kept = sampler, len(prompt) - 1
+        self._cache.clear()
+        if len(prompt) > 1:
+            self._step(self._cache, self.target.tensor(prompt[1:]), self.module.first_state(features), None)
+
+    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+        # The rows built from guessed states give way to rows built from the target's real ones.
+        self._cache.keep(self._num_kept)
+        tokens, self._num_kept = self.target.tensor(sequence[self._num_kept + 1 :]), len(sequence) - 1
+        state, logits = self._cache.step(self._step, tokens, self.module.first_state(features), None)
+        if shape.is_tree:
+            return self._tree(state, logits, tokens[-1:], shape, steer)
+        chain = Chain(tokens[-1:], self._sampler, shape.depth, steer)
+        while chain.add(widened(logits, self._token_ids, self.target.vocab_size)):
+            state, logits = self._cache.step(self._step, chain.tokens[-1], state, None)
+        return chain.draft()
+
+    def fork(self, line: PoolLine) -> Proposer:
+        fork = copy.copy(self)
+        fork._cache = KVCache()
+        return fork
+
+    def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, ancestry: Tensor | None) -> Tensors:
+        """The states and logits of a chain's last row, or of each row of a tree's level.
+
+        ancestry [rows, nodes] covers the newest slots, these rows' own included.
+        """
+        seen = chain_ancestry(tokens) if ancestry is None else ancestry
+        start, width = cache.span(len(tokens))
+        prefix = start + (len(tokens) - seen.shape[1])
+        positions, visible = prefix + seen.sum(-1) - 1, visible_slots(seen, prefix, width)
+        if self._window:
+            visible = visible & (torch.arange(width, device=tokens.device) > positions[:, None] - self._window)
+
+        wanted = LAST if ancestry is None else ALL
+
+        def attend(queries: Tensor, entries: KeysAndValues) -> Tensor:
+            return attend_to_cache(queries, cache.update(*map(as_cached, entries), 0), visible[wanted])
+
+        # The native layer finishes every row, and a prompt's need only their keys and values.
+        if self._native and start and isinstance(cache, KVCache):
+            states = self._native(states, tokens, positions, visible, cache.layer(0))[wanted]
+        else:
+            states = self.module(states, tokens, positions, attend, wanted)
+        return states, self.module.logits(states)
+
+    def _tree(self, states: Tensor, logits: Tensor, anchor: Tensor, shape: DraftShape, steer: Steer | None) -> Draft:
+        visible = anchor.new_ones((1, 0), dtype=torch.bool)
+
+        def expand(tokens: Tensor, rows: Tensor) -> Tensor:
+            nonlocal states, visible
+            visible = torch.cat([visible[rows], torch.eye(len(rows), dtype=torch.bool, device=rows.device)], dim=1)
+            states, logits = self._cache.step(self._step, tokens, states[rows], visible)
+            return logits
+
+        return grow_tree(anchor, logits, expand, self._token_ids, shape, steer)
+
+
+def load(folder: Path, target: LanguageModel) -> EagleProposer:
+    return from_weights(read_portable(folder), folder, target)
+
+
+def from_weights(weights: Weights, folder: Path, target: LanguageModel) -> EagleProposer:
+    config, tensors = weights
+    require_target(folder, config, target.source, target.vocab_size, target.hidden_size)
+    with torch.device("meta"):
+        module = from_config(config, target)
+    load_for_drafting(module, tensors, folder, target)
+    return EagleProposer(module, target)

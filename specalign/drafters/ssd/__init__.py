@@ -1,0 +1,1 @@
+"""Speculative speculative decoding: a draft model that drafts ahead in its own process."""

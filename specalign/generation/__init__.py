@@ -1,0 +1,1 @@
+"""Builds the corpus from the target's answers."""

@@ -1,0 +1,1 @@
+"""Estimates of the memory and disk that a run needs."""

@@ -1,0 +1,245 @@
+"""Any attention-only causal model from transformers, as the decoder and the trainer see it."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from specalign.kernels.graphs import Capture, Tensors
+from specalign.kernels.path import KernelPath
+from specalign.target import probes
+from specalign.target.architecture import context_length, decoder_layers
+from specalign.target.cache import KVCache
+from specalign.target.compiled_layers import compile_layers
+from specalign.target.head import LogitTransform, reduce_head
+from specalign.target.loading import Placement, load_weights
+from specalign.target.masks import chain_ancestry, tree_mask
+from specalign.target.native_layers import fuse_layers
+from specalign.target.sharding import Shards, load_sharded
+from specalign.target.source import ModelSource
+from specalign.target.static_cache import Window, make_cache
+from specalign.utils.errors import require
+
+log = logging.getLogger(__name__)
+
+FINAL = -1
+"""The key, in `Features`, of the state that the head reads. Any other key h is the input of layer h."""
+
+Features = dict[int, Tensor]
+
+ALL, LAST, NONE = slice(None), slice(-1, None), slice(0, 0)
+
+
+@dataclass(frozen=True)
+class Pass:
+    logits: Tensor  # [batch, positions asked for, vocabulary]
+    features: Features  # each [batch, tokens, width]
+
+
+class LanguageModel:
+    """A target, or a draft model. Features are read with hooks, so no model file is forked."""
+
+    def __init__(self, model: Any, source: ModelSource, placement: Placement) -> None:
+        self.model, self.source, self.placement = model, source, placement
+        self.device = placement.device
+        self.shards: Shards | None = None
+        self._reduced_head: tuple[Tensor, nn.Module] | None = None
+        self.layer_path = KernelPath("stock", "as requested")
+        self.config = model.config.get_text_config(decoder=True)
+        self.context_length = context_length(self.config)
+        self.vocab_size: int = model.get_output_embeddings().out_features
+        self.hidden_size: int = model.get_output_embeddings().in_features
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self.takes_positions = "position_ids" in arguments
+        require(
+            self._cache_argument in arguments,
+            f"{source.name} has no KV cache that can be rolled back. Recurrent models are not supported.",
+        )
+
+    @classmethod
+    def load(cls, source: ModelSource, placement: Placement) -> "LanguageModel":
+        if not placement.sharded_over:
+            return cls.for_inference(load_weights(source, placement.device, placement.dtype), source, placement)
+        model, shards = load_sharded(source, placement, placement.sharded_over)
+        loaded = cls.for_inference(model, source, placement)
+        loaded.shards = shards
+        return loaded
+
+    @contextmanager
+    def uneven_passes(self) -> Iterator[None]:
+        """Inside, each rank runs as many passes as it likes. Elsewhere, the ranks of a sharded target run the same."""
+        yield
+        if self.shards:
+            self.shards.serve()
+
+    @classmethod
+    def for_inference(cls, model: Any, source: ModelSource, placement: Placement) -> "LanguageModel":
+        """Takes over `model`, whose layers are packed and swapped in place."""
+        placement.linear.pack(model)
+        wrapped = cls(model, source, placement)
+        probes.require_rollback(wrapped)
+        wrapped._choose_layers()
+        return wrapped
+
+    def __call__(
+        self,
+        input_ids: Tensor,
+        cache: KVCache | Window | None = None,
+        *,
+        taps: Sequence[int] = (),
+        logits_at: slice | Tensor = ALL,
+        positions: Tensor | None = None,
+        mask: Any = None,
+    ) -> Pass:
+        """One pass over input_ids [batch, tokens]. The head runs only on the positions `logits_at`."""
+        features: Features = {}
+
+        def read_final(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            features[FINAL] = args[0]
+            return args[0][:, logits_at]
+
+        def read_tap(tap: int, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            features[tap] = args[0] if args else kwargs["hidden_states"]
+
+        arguments = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
+        if positions is not None and self.takes_positions:
+            arguments["position_ids"] = positions
+        with ExitStack() as hooks:
+            hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(read_final))
+            for tap in set(taps) - {FINAL}:
+                hook = functools.partial(read_tap, tap)
+                hooks.enter_context(self.layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
+            logits = self.model(input_ids=input_ids, **arguments).logits
+        return Pass(logits, {tap: features[tap] for tap in taps})
+
+    def read(
+        self,
+        tokens: Tensor,
+        cache: KVCache,
+        ancestry: Tensor | None = None,
+        taps: tuple[int, ...] = (),
+        last_only: bool = False,
+    ) -> Pass:
+        """One step over tokens [nodes]: a chain, or a tree in which node i sees the nodes `ancestry[i]`."""
+        logits, *states = cache.step(self._read, tokens, ancestry, taps, last_only)
+        return Pass(logits, dict(zip(taps, states, strict=True)))
+
+    def _read(
+        self, cache: KVCache | Window, tokens: Tensor, ancestry: Tensor | None, taps: tuple[int, ...], last_only: bool
+    ) -> Tensors:
+        layout: dict[str, Any] = {}
+        if ancestry is not None or isinstance(cache, Window):
+            ancestry = chain_ancestry(tokens) if ancestry is None else ancestry
+            start, width = cache.span(len(tokens))
+            positions = start + ancestry.sum(-1) - 1
+            mask = tree_mask(self.config, ancestry, positions, start, width, self.placement.dtype)
+            layout = {"positions": positions[None], "mask": mask}
+        output = self(tokens[None], cache, taps=taps, logits_at=LAST if last_only else ALL, **layout)
+        return output.logits, *(output.features[tap] for tap in taps)
+
+    @functools.cached_property
+    def request_cache(self) -> KVCache:
+        """Serves one request at a time and outlives it, because graphs are captured for its memory."""
+        return make_cache(self.capture)
+
+    @functools.cached_property
+    def capture(self) -> Capture | None:
+        """How steps are captured, if they are. Asking compiles the layers, which only a decoder has use for."""
+        if self.layer_path.name != "compiled":
+            return None
+        log.info("Compiling the layers of %s. The first time takes longest.", self.source.name)
+        capture = compile_layers(self)
+        if not isinstance(capture, str):
+            return capture
+        self._keep_stock_layers(capture)
+        log.warning("Decoder layers of %s: %s.", self.source.name, self.layer_path)
+        return None
+
+    def _choose_layers(self) -> None:
+        requested = self.placement.layer_kernel
+        if requested == "compiled" or (requested == "auto" and self.device.type == "cuda"):
+            self.layer_path = KernelPath("compiled")
+        elif requested != "stock":
+            self.layer_path = KernelPath("native")
+            if obstacle := fuse_layers(self):
+                self._keep_stock_layers(obstacle)
+
+    def _keep_stock_layers(self, obstacle: str) -> None:
+        requested = self.placement.layer_kernel
+        require(requested == "auto", f"target.layer_kernel={requested} cannot run {self.source.name}: {obstacle}.")
+        self.layer_path = KernelPath("stock", obstacle)
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a token's logits have the same bits whatever else is in its pass."""
+        return self.layer_path.name == "native"
+
+    def head(self, final: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(final.to(self.placement.dtype))
+
+    def logits(self, final: Tensor) -> Tensor:
+        """The model's own logits, rebuilt from final states, with no gradient."""
+        return self.logit_transform(self.head(final))
+
+    def logits_for(self, token_ids: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`logits` for these tokens alone. Their rows of the head are kept for the next call."""
+        if token_ids is None:
+            return self.logits
+        if self._reduced_head is None or not torch.equal(self._reduced_head[0], token_ids):
+            self._reduced_head = token_ids, reduce_head(self.model.get_output_embeddings(), token_ids)
+            self.placement.linear.pack(self._reduced_head[1])
+        head = self._reduced_head[1]
+        return lambda final: self.logit_transform(head(final.to(self.placement.dtype)))
+
+    def tensor(self, token_ids: Sequence[int]) -> Tensor:
+        # A blocking copy would make the host wait for the device.
+        return torch.tensor(token_ids, dtype=torch.long).to(self.device, non_blocking=True)
+
+    def wait(self) -> None:
+        """Until the device has done what it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @property
+    def embedding_weight(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.model.get_output_embeddings().weight
+
+    @functools.cached_property
+    def logit_transform(self) -> LogitTransform:
+        """Checked against the model itself, because a wrong teacher would train a useless drafter in silence."""
+        if self.source.is_quantised:
+            head = getattr(self.model.get_output_embeddings(), "weight", None)
+            require(
+                isinstance(head, Tensor) and head.dtype == self.placement.dtype,
+                f"The head of {self.source.name} is quantised, and drafters start from it. Quantise only its layers.",
+            )
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            own = self(probes.tokens(self)[None], taps=[FINAL])
+            raw = self.model.get_output_embeddings()(own.features[FINAL])
+        best = min(LogitTransform.candidates(self.config), key=lambda apply: float((apply(raw) - own.logits).norm()))
+        require(
+            probes.agree(self, best(raw), own.logits),
+            f"{self.source.name} changes its logits after the head in a way that specalign cannot rebuild, so no "
+            "drafter can be trained with it. Lookup and untrained drafts still work.",
+        )
+        return best
+
+    @functools.cached_property
+    def tree_obstacle(self) -> str | None:
+        """Why this model can verify only chains, or None."""
+        return probes.tree_obstacle(self)
+
+    @functools.cached_property
+    def layers(self) -> nn.ModuleList:
+        return decoder_layers(self.model, self.source.name)

@@ -1,0 +1,137 @@
+"""A new user's likeliest mistakes get a few lines with the remedy. The Hub here is a mock on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import runs
+import tiny
+import torch
+
+from specalign import UserError
+from specalign.cli.main import _explain
+from specalign.target.runner import LanguageModel
+
+REPLIES = {"gated": (403, "GatedRepo"), "typo": (401, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        status, code = next((reply for word, reply in REPLIES.items() if word in self.path), (404, ""))
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+LOCATE = """
+from specalign.utils.errors import UserError
+from specalign.target.source import constants, locate
+
+def attempt(*request):
+    try:
+        locate(*request)
+    except UserError as error:
+        print(error)
+
+attempt("org/gated"), attempt("org/typo"), attempt("org/model", "v9")
+constants.ENDPOINT = {closed!r}
+attempt("org/model")
+constants.HF_HUB_OFFLINE = True
+attempt("org/model")
+"""
+
+
+def ask(handler, code, home):
+    with HTTPServer(("127.0.0.1", 0), handler) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        # A process of its own, because the client reads these when it is imported.
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+        output = runs.execute(sys.executable, "-c", code, env=environment, cwd=runs.ROOT)
+        hub.shutdown()
+    return output
+
+
+def test_a_model_that_the_hub_does_not_supply(tmp_path):
+    lines = ask(Hub, LOCATE.format(closed=f"http://127.0.0.1:{runs.free_port()}"), tmp_path).splitlines()
+    remedies = [
+        "Ask for access",
+        "Check the spelling",
+        "has no revision v9",
+        "cannot be reached",
+        "HF_HUB_OFFLINE is set",
+    ]
+    assert all(remedy in line for remedy, line in zip(remedies, lines[:5], strict=True)), lines
+
+
+class Mirror(Hub):
+    """It names one commit, and holds the files of another."""
+
+    named, held, files = "a" * 40, "b" * 40, ("config.json", "model.safetensors")
+
+    def do_GET(self):
+        if self.named in self.path:
+            return super().do_GET()
+        answer = {"id": "org/model", "sha": self.named, "siblings": [{"rfilename": name} for name in self.files]}
+        if "/tree/" in self.path:
+            answer = [
+                {"type": "file", "path": name, "size": 2, "oid": sha1(name.encode()).hexdigest()} for name in self.files
+            ]
+        body = json.dumps({} if "/resolve/" in self.path else answer).encode()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", self.held)
+        self.send_header("ETag", sha1(self.path.rpartition("/")[2].encode()).hexdigest())
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+def test_a_mirror_that_names_a_commit_which_it_lacks_still_supplies_the_model(tmp_path):
+    code = """
+from specalign.target.source import constants, locate
+
+online = locate("org/model")
+constants.HF_HUB_OFFLINE = True
+assert locate("org/model") == online
+"""
+    ask(Mirror, code, tmp_path)
+    assert {file.name for file in tmp_path.glob(f"**/snapshots/{Mirror.held}/*")} == set(Mirror.files)
+
+
+def test_a_target_beyond_the_memory_is_refused_before_it_is_loaded(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("specalign.workspace.run.device_bytes", lambda *_: 1000)
+    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    with pytest.raises(UserError, match=r"needs .* GB in float32.*quantised or smaller"):
+        tiny.command(f"run_dir={tmp_path}", f"target.model={zoo.folder('llama')}", "stage=generate")
+
+
+def test_running_out_of_memory_names_the_remedy():
+    with pytest.raises(RuntimeError) as on_cpu:
+        torch.empty(1 << 50)
+    for error in (on_cpu.value, torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
+        assert "stage=plan" in _explain(error) and len(_explain(error).splitlines()) == 2
+
+
+def test_prompts_beyond_the_context_name_it(zoo, tmp_path):
+    (tmp_path / "long.txt").write_text(f"{'word ' * 99}\n{'x' * 10**6}\n")
+    with pytest.raises(UserError, match=r"2 x the prompt fills the target's context of 256 tokens; shorten it"):
+        tiny.command(f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", f"data.path={tmp_path}/long.txt")
+
+
+@pytest.mark.parametrize("mistake", ["train.max_stepz=3", "target.dtype=half", "target.device=gpu", "data.answers=old"])
+def test_a_bad_setting_is_refused_without_importing_torch(tmp_path, mistake):
+    code = "import sys; sys.modules['torch'] = None; from specalign.cli.main import main; main()"
+    environment = os.environ | {"PYTHONPATH": str(runs.ROOT)}
+    result = subprocess.run(
+        [sys.executable, "-c", code, mistake], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode and mistake.partition("=")[0] in result.stderr and len(result.stderr.splitlines()) <= 2

@@ -1,0 +1,81 @@
+"""Batched plain decoding, in which a finished row gives its place to the next."""
+
+import pytest
+import tiny
+import torch
+from test_decoder import CHAIN_ONLY_FAMILIES, OTHER_FAMILIES
+
+from specalign.decoding.loop import Decoder
+from specalign.decoding.sampling import Sampling
+from specalign.target.runner import FINAL
+
+STOPS, TEMPLATE = set(range(0, tiny.NUM_TOKENS, 9)), [4, 77, 130, 8, 21, 250, 3, 90, 11, 12]
+
+
+def assert_equal_single_answers(target, prompts, batch_size):
+    sampling, progress = Sampling(repetition_penalty=1.2), []
+    answers = tiny.answer_batch(
+        target, prompts, 20, sampling, STOPS, [2, FINAL], batch_size, on_progress=progress.append
+    )
+    assert len({len(answer.token_ids) for answer in answers}) > 1 and sum(progress) == len(prompts) * 20
+    for prompt, answer in zip(prompts, answers, strict=True):
+        alone = Decoder(target).decode(prompt, 20, sampling, STOPS)
+        assert (answer.token_ids, answer.finish_reason) == (alone.token_ids, alone.finish_reason)
+        features = target(torch.tensor([prompt + answer.token_ids[:-1]]), taps=[2, FINAL]).features
+        torch.testing.assert_close(answer.features, {k: v[0] for k, v in features.items()}, atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("template", [[], TEMPLATE], ids=["nothing shared", "a shared prefix"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
+def test_batched_answers_equal_single_ones(zoo, family, template):
+    assert_equal_single_answers(zoo.target(family), [template + p for p in [*tiny.random_prompts(8), [7]]], 3)
+
+
+@pytest.mark.parametrize("family", ["bloom", "gpt_neo", "opt", "llama4_text", "deepseek_v3"])
+def test_other_layouts_of_positions_and_keys_are_refilled(tmp_path, family):
+    target = tiny.load(tiny.make_model(tmp_path, family, **(OTHER_FAMILIES | CHAIN_ONLY_FAMILIES)[family]))
+    assert_equal_single_answers(target, [TEMPLATE + prompt for prompt in tiny.random_prompts(6)], 2)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_prompts_of_nearly_one_length_share_a_prefill(zoo, family):
+    prompts = [TEMPLATE + (prompt * 20)[: 40 + index] for index, prompt in enumerate(tiny.random_prompts(5))]
+    assert_equal_single_answers(zoo.target(family), prompts, 24)
+
+
+def test_no_work_is_wasted(zoo):
+    target, read, scored = zoo.target("qwen2"), [], []
+    prompts = [TEMPLATE + prompt for prompt in tiny.random_prompts(12)]
+    with (
+        target.model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel())),
+        target.model.lm_head.register_forward_hook(lambda _, __, logits: scored.append(logits.shape[:2].numel())),
+    ):
+        lengths = [len(answer.token_ids) for answer in tiny.answer_batch(target, prompts, 20, None, STOPS, (), 3)]
+    assert sum(scored) == sum(lengths)
+    assert sum(read) == len(TEMPLATE) + sum(len(prompt) - len(TEMPLATE) - 1 for prompt in prompts) + sum(lengths)
+    # The batch stays full until the last prompt has started.
+    steps = [count for count in scored if count]
+    assert steps == sorted(steps, reverse=True) and len(steps) <= sum(lengths) / 3 + max(lengths)
+
+
+def test_a_row_that_overflowed_does_not_reach_the_next_in_its_place(zoo):
+    target, prompts = tiny.load(zoo.folder("qwen2"), layers="stock"), [[200, *TEMPLATE], TEMPLATE, [8, 9]]
+    expected = tiny.answer_batch(target, prompts[2:], 6)[0].token_ids
+    target.embedding_weight[200] = torch.inf
+    assert (
+        200 not in expected and tiny.answer_batch(target, prompts, 6, stops={0}, batch_size=2)[2].token_ids == expected
+    )
+
+
+def test_an_answer_ends_at_the_context(zoo):
+    prompts = [(TEMPLATE * 30)[:length] for length in (255, 250, 12)]
+    answers = tiny.answer_batch(zoo.target("gpt2"), prompts, 10, batch_size=2)
+    assert [len(answer.token_ids) for answer in answers] == [1, 6, 10]
+
+
+def test_a_sampled_row_does_not_depend_on_its_batch(zoo):
+    def answer(prompts, seeds):
+        return tiny.answer_batch(zoo.target("llama"), prompts, 12, Sampling(1.0), (), (), 2, seeds)[0].token_ids
+
+    prompts = tiny.random_prompts(3)
+    assert answer(prompts, [8, 7, 9]) == answer(prompts[:1], [8]) != answer(prompts[:1], [9])

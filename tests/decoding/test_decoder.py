@@ -1,0 +1,206 @@
+"""The loop itself, driven by scripted drafts."""
+
+import random
+
+import pytest
+import tiny
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from specalign import UserError
+from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.loop import Decoder
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.shapes import DraftShape
+from specalign.target.architecture import require_attention_only
+from specalign.target.cache import KVCache
+from specalign.target.runner import FINAL, LanguageModel
+
+PROMPT = [5, 80, 33, 200, 17, 64]
+CHAIN, TREE = DraftShape.chain(5), DraftShape(4, 12)
+OTHER_FAMILIES = {
+    "phi3": {"sliding_window": 8},
+    "phi": {},
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 16, **tiny.WINDOWED},
+    "llama4_text": {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 32, "head_dim": 16},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 4,
+        **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+    },
+    "granite": {"logits_scaling": 3.0},
+    "cohere": {"logit_scale": 0.25},
+    "olmo2": {},
+    "starcoder2": {"sliding_window": 8},
+    "gpt_neox": {"intermediate_size": 96},
+    "gptj": {"rotary_dim": 8},
+    "gpt_bigcode": {},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "falcon": {},
+}
+CHAIN_ONLY_FAMILIES = {
+    "bloom": {},
+    "mpt": {},
+    "falcon": {"alibi": True},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 8},
+}
+
+
+class Scripted(Proposer):
+    """Knows the answer, and hides as much of it as `skill` allows among wrong tokens."""
+
+    drafts_trees = True
+
+    def __init__(self, sequence, skill):
+        self.truth, self.skill, self.rng = sequence + [0] * 20, skill, random.Random(0)
+
+    def start(self, prompt, features, sampler):
+        pass
+
+    def propose(self, sequence, features, shape, steer=None):
+        tokens, parents, depths = sequence[-1:], [-1], [0]
+        for node in range(shape.num_nodes):
+            candidates = [index for index, depth in enumerate(depths) if depth < shape.depth]
+            parent = self.rng.choice(candidates[-4:]) if shape.is_tree else node
+            right = self.truth[len(sequence) + depths[parent]]
+            tokens.append(right if self.rng.random() < self.skill else self.rng.randrange(tiny.NUM_TOKENS))
+            parents.append(parent)
+            depths.append(depths[parent] + 1)
+        tokens = torch.tensor(tokens)
+        return Draft.tree(tokens, torch.tensor(parents), shape.depth) if shape.is_tree else Draft.chain(tokens)
+
+
+def assert_exact(target, reference, shape):
+    expected = tiny.reference_answer(reference, PROMPT, 40, eos_token_id=None)
+    decoded = Decoder(target, Scripted(PROMPT + expected, 0.65), shape).decode(PROMPT, 40, Sampling())
+    assert decoded.token_ids == expected
+    assert any(r.accepted >= 2 for r in decoded.rounds) and any(r.accepted < r.offered for r in decoded.rounds)
+    # Equal tokens can hide slightly wrong attention, so a branch's logits are compared as well.
+    if shape.is_tree:
+        assert_branch_logits(target, reference, PROMPT + expected[:12])
+
+
+@torch.no_grad()
+def assert_branch_logits(target, reference, sequence):
+    cache, (a, b, c) = KVCache(), sequence[-3:]
+    target(torch.tensor([sequence[:-3]]), cache)
+    draft = Draft.tree(torch.tensor([a, 9, 8, b, 7, c]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
+    logits = target.read(draft.tokens, cache, draft.ancestry).logits[0, [0, 3, 5]]
+    expected = reference(input_ids=torch.tensor([sequence])).logits[0, -3:]
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=str)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "adapter"])
+def test_rollback_is_exact(zoo, family, shape):
+    assert_exact(zoo.target(family), zoo.reference(family), shape)
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_other_architectures_need_no_code_of_their_own(tmp_path, family):
+    target = tiny.load(tiny.make_model(tmp_path, family, **OTHER_FAMILIES[family]))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_exact(target, reference, CHAIN)
+    assert_exact(target, reference, TREE)
+    with torch.no_grad():
+        output = target(torch.tensor([PROMPT]), taps=[1, FINAL])
+        torch.testing.assert_close(target.logits(output.features[FINAL]), output.logits)
+    assert output.features[1].shape == (1, len(PROMPT), 64)
+
+
+def test_the_language_model_inside_a_multimodal_one(zoo, tmp_path):
+    text = AutoConfig.from_pretrained(zoo.folder("gemma3_text")).to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+    vision |= {"image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    target, reference = tiny.load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_exact(target, reference, CHAIN)
+    assert_exact(target, reference, TREE)
+    assert target(torch.tensor([PROMPT]), taps=[2]).features[2].shape == (1, len(PROMPT), 64)
+
+
+@pytest.mark.parametrize("family", CHAIN_ONLY_FAMILIES)
+def test_slot_based_positions_take_chains_and_refuse_trees(tmp_path, family):
+    target = tiny.load(tiny.make_model(tmp_path, family, **CHAIN_ONLY_FAMILIES[family]))
+    assert_exact(target, AutoModelForCausalLM.from_pretrained(tmp_path), CHAIN)
+    with pytest.raises(UserError, match="Use a chain"):
+        Decoder(target, Scripted([], 1), TREE)
+
+
+def test_a_window_that_the_model_ignores_never_reaches_a_tree(tmp_path):
+    with pytest.raises(UserError, match="does not apply"):
+        Decoder(tiny.load(tiny.make_model(tmp_path, "llama", sliding_window=8)), Scripted([], 1), TREE)
+
+
+@pytest.mark.parametrize(
+    "family", ["mamba", "mamba2", "falcon_mamba", "jamba", "rwkv", "recurrent_gemma", "qwen3_next", "lfm2", "xlstm"]
+)
+def test_recurrent_models_are_refused_from_their_config(family):
+    options = {"num_hidden_layers": 2, "full_attn_idxs": [1]} if family == "lfm2" else {}
+    with pytest.raises(UserError, match="recurrent"):
+        require_attention_only(family, AutoConfig.for_model(family, **options))
+
+
+def test_hidden_recurrent_state_is_caught_on_load(zoo):
+    model, seen = AutoModelForCausalLM.from_pretrained(zoo.folder("llama")), []
+
+    def leak(_, args, output):
+        seen.append(output.mean(1, keepdim=True))
+        return output + sum(seen)
+
+    model.model.layers[0].mlp.register_forward_hook(leak)
+    with pytest.raises(UserError, match="cannot roll back"):
+        LanguageModel.for_inference(model, zoo.target("llama").source, zoo.target("llama").placement)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.6])
+@pytest.mark.parametrize("skill", [0.0, 0.7, 1.0])
+@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=str)
+def test_useless_and_perfect_drafters_in_fp64(zoo, shape, skill, penalty):
+    target = tiny.load(zoo.folder("llama"), dtype="float64")
+    reference = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"), dtype=torch.float64)
+    expected = tiny.reference_answer(reference, PROMPT, 61, eos_token_id=None, repetition_penalty=penalty)
+    decoder = Decoder(target, Scripted(PROMPT + expected, skill), shape)
+    decoded = decoder.decode(PROMPT, 61, Sampling(repetition_penalty=penalty))
+    assert decoded.token_ids == expected
+    if skill == 1 and not shape.is_tree:
+        assert decoded.rounds == [(5, 5, 6)] * 10
+
+
+def test_the_target_reads_no_token_of_the_prefix_twice(zoo):
+    target, widths = zoo.target("llama"), []
+    sequence = PROMPT + Decoder(target).decode(PROMPT, 30, Sampling()).token_ids
+    with target.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].numel())):
+        decoded = Decoder(target, Scripted(sequence, 0.6), CHAIN).decode(PROMPT, 30, Sampling())
+    assert widths == [len(PROMPT)] + [round_.offered + 1 for round_ in decoded.rounds]
+
+
+@pytest.mark.parametrize("index", [0, 1, 3, 4])
+def test_a_stop_token_inside_an_accepted_block_ends_the_answer(zoo, index):
+    target = zoo.target("qwen2")
+    answer = Decoder(target).decode(PROMPT, 12, Sampling()).token_ids
+    assert len(set(answer[:6])) == 6
+    decoder = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN)
+    decoded = decoder.decode(PROMPT, 5, Sampling(), stop_ids={answer[5], answer[index]})
+    assert (decoded.token_ids, decoded.finish_reason) == (answer[: index + 1], "stop")
+    assert sum(round_.emitted for round_ in decoded.rounds) == index
+
+
+@pytest.mark.parametrize("cap", [1, 2, 7, 8])
+def test_the_cap_is_met_exactly(zoo, cap):
+    target = zoo.target("qwen2")
+    answer = Decoder(target).decode(PROMPT, 12, Sampling()).token_ids
+    decoded = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN).decode(PROMPT, cap, Sampling())
+    assert (decoded.token_ids, decoded.finish_reason) == (answer[:cap], "length")
+
+
+def test_an_answer_ends_at_the_context(zoo):
+    target, prompt = zoo.target("gpt2"), (PROMPT * 50)[:250]
+    decoded = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, Sampling())
+    assert decoded.token_ids == tiny.reference_answer(zoo.reference("gpt2"), prompt, 6, eos_token_id=None)

@@ -1,0 +1,168 @@
+"""Sampled answers of four tokens against their exact probabilities, enumerated with transformers alone."""
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import tiny
+import torch
+import transformers
+from scipy.stats import chisquare
+from tokenizers import Tokenizer, models
+
+from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.loop import Decoder
+from specalign.decoding.policies.cost_model import Costs, DraftCost, PassCost
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.sequence import Job
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.first_layers import FirstLayersProposer
+from specalign.drafters.ssd.proposer import RemoteProposer
+from specalign.drafters.stored import StoredDrafter
+from specalign.kernels.verify import verify_reference
+
+VOCAB, LENGTH, NUM_SAMPLES, LEVEL = 4, 4, 1000, 1e-3
+PROMPT = [0, 1, 2, 3, 1, 0, 2]
+FULL, TRUNCATED = Sampling(1.0), Sampling(1.3, top_k=3, top_p=0.9, repetition_penalty=1.2)
+CASES = [
+    ("distill", "chain:2"),
+    ("medusa", "chain:2"),
+    ("medusa-own", "tree:4x2"),
+    ("eagle3", "chain:2"),
+    ("eagle3", "tree:4x2"),
+    ("eagle1", "chain:2"),
+    ("dspark", "chain:2"),
+    ("dspark", "tree:4x2"),
+    ("dflash", "chain:2"),
+    ("published", "chain:2"),
+    ("lookup", "chain:2"),
+    ("lookup", "tree:4x2"),
+    ("layers", "chain:2"),
+    ("distill", "chain:2@0.31"),
+    ("distill", "auto"),
+    ("dspark", "auto"),
+    ("eagle3+medusa", "auto+lookup"),
+]
+# Steep enough that the scheduler's choices differ from round to round.
+COSTS = Costs(PassCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
+
+
+class World:
+    def __init__(self, root):
+        words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "0"))
+        options = {"vocab_size": VOCAB, "hidden_size": 16, "head_dim": 4, "eos_token_id": None}
+        options |= {"tie_word_embeddings": False, "initializer_range": 0.25, "sharpness": 1}
+        options["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        self.root, self.target = root, tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options))
+        self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)
+        self.proposer, self.exact = cache(self.proposer), cache(self.exact)
+
+    def decoder(self, drafters, shape, rule="block"):
+        proposers = [self.proposer(drafter) for drafter in drafters.split("+")]
+        return Decoder(self.target, proposers, DraftShape.parse(shape), rule=rule, costs=COSTS)
+
+    def proposer(self, drafter):
+        if drafter == "layers":
+            return FirstLayersProposer(self.target, 1)
+        if drafter == "lookup":
+            return LookupProposer(self.target)
+        if drafter == "published":
+            self.proposer("eagle3")
+            folder = tiny.with_published_features(self.root / "eagle3" / "step-2", self.root / drafter, window=3)
+            return StoredDrafter.open(folder).load(self.target)
+        rows = tiny.answered(self.target, tiny.random_prompts(4, vocab=VOCAB), 8, FULL)
+        # Barely trained, and with a token missing where the vocabulary can be reduced: a poor q tests the most.
+        options = {"vocab_size": 3} if drafter in ("eagle3", "medusa-own", "dspark") else {}
+        _, folder = tiny.train(self.root, drafter, self.target, rows, self.draft, 2, method_options=options)
+        return StoredDrafter.open(folder).load(self.target)
+
+    @torch.no_grad()
+    def exact(self, sampling):
+        answers = list(itertools.product(range(VOCAB), repeat=LENGTH))
+        ids = torch.tensor([PROMPT + list(answer) for answer in answers])
+        logits = transformers.AutoModelForCausalLM.from_pretrained(self.root / "target")(ids).logits.double()
+        steps = transformers.LogitsProcessorList(
+            [
+                transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+                transformers.TemperatureLogitsWarper(sampling.temperature),
+                transformers.TopKLogitsWarper(sampling.top_k or VOCAB),
+                transformers.TopPLogitsWarper(sampling.top_p or 1.0),
+            ]
+        )
+        chance = torch.ones(len(answers), dtype=torch.float64)
+        for end in range(len(PROMPT), ids.shape[1]):
+            chance *= steps(ids[:, :end], logits[:, end - 1]).softmax(-1).gather(1, ids[:, end, None])[:, 0]
+        return dict(zip(answers, chance.tolist(), strict=True))
+
+    def p_value(self, decoder, sampling, *batching):
+        exact = self.exact(sampling)
+        outputs = decoder.decode_all(
+            [Job(PROMPT, LENGTH, sampling, (), seed) for seed in range(NUM_SAMPLES)], *batching
+        )
+        if decoder.planner.proposers and decoder.judge.rule != "typical":
+            assert {round_.accepted for output in outputs for round_ in output.rounds} == {0, 1, 2}
+        counts = Counter(tuple(output.token_ids) for output in outputs)
+        if any(exact[answer] == 0 for answer in counts):
+            return 0.0
+        # Rare answers are pooled until every cell expects at least eight.
+        cells = [[0, 0.0]]
+        for answer in sorted(exact, key=exact.get):
+            if cells[-1][1] >= 8:
+                cells.append([0, 0.0])
+            cells[-1][0] += counts[answer]
+            cells[-1][1] += exact[answer] * NUM_SAMPLES
+        assert len(cells) > 15
+        return chisquare(*zip(*cells, strict=True)).pvalue
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
+@pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_samples_follow_the_target(world, index, turn):
+    (drafter, shape), sampling = CASES[index], (FULL, TRUNCATED)[(index + turn) % 2]
+    assert world.p_value(world.decoder(drafter, shape), sampling) > LEVEL
+
+
+def test_plain_samples_follow_the_target(world):
+    assert world.p_value(Decoder(world.target), TRUNCATED) > LEVEL
+
+
+def test_the_token_wise_rule_follows_the_target(world):
+    assert world.p_value(world.decoder("distill", 2, "token"), FULL) > LEVEL
+
+
+@pytest.mark.parametrize(("drafters", "shape"), [("distill", "auto"), ("distill+layers", "auto+lookup")])
+def test_rows_under_one_budget_follow_the_target(world, drafters, shape):
+    assert world.p_value(world.decoder(drafters, shape), TRUNCATED, 3, 7) > LEVEL
+
+
+@pytest.mark.slow
+def test_ssd_follows_the_target_through_hits_and_misses(world):
+    proposer = RemoteProposer(world.draft, world.target, world.target.placement, 2, 3, damping=0.3)
+    decoder, counts, finish = Decoder(world.target, proposer, DraftShape.chain(2)), Counter(), proposer.finish
+    proposer.finish = lambda: (counts.update([(proposer.report.num_rounds, proposer.report.num_hits)]), finish())
+    assert world.p_value(decoder, FULL) > LEVEL and counts[2, 0] > 50 and counts[2, 1] > 50
+    proposer.close()
+
+
+def test_typical_acceptance_does_not(world):
+    assert world.p_value(world.decoder("medusa", 2, "typical"), FULL) < LEVEL
+
+
+def second_chance(inputs):
+    """Verifies twice with other random numbers, and keeps the longer result."""
+    verdicts = [verify_reference(inputs), verify_reference(replace(inputs, uniforms=(inputs.uniforms * 997) % 1))]
+    return max(verdicts, key=lambda verdict: int((verdict[0] >= 0).sum()))
+
+
+@pytest.mark.parametrize(("drafter", "shape"), [("distill", "auto"), ("eagle3", "tree:4x2")])
+def test_a_biased_verifier_is_rejected(world, drafter, shape):
+    decoder = world.decoder(drafter, shape)
+    decoder.judge.verifier = second_chance
+    assert world.p_value(decoder, FULL) < LEVEL

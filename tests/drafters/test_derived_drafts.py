@@ -1,0 +1,145 @@
+"""Drafts made from the target, and on-policy distillation."""
+
+import shutil
+
+import gguf
+import pytest
+import runs
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from specalign import SpeculativeDecoder, UserError
+from specalign.cli.compose import build_config
+from specalign.data.batches import make_batch
+from specalign.data.hidden_state_store import FeatureCache
+from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.methods.distill.on_policy import drafted_batch
+from specalign.drafters.stored import StoredDrafter
+from specalign.kernels.int8 import rounded
+from specalign.kernels.linear import PanelLinear
+from specalign.kernels.loss import Loss
+from specalign.target.derived import write_derived
+
+
+@pytest.fixture
+def command(zoo, tmp_path):
+    common = [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", "generate.max_new_tokens=8"]
+    common += [f"data.path={tiny.write_prompts(tmp_path / 'data.jsonl', 10)}", "eval.max_new_tokens=16"]
+    return lambda *more: tiny.command(*common, "train.max_steps=2", *more)
+
+
+def weight_types(folder, target):
+    layers = StoredDrafter.open(folder).load(target).draft.model.modules()
+    return {layer.dtype for layer in layers if isinstance(layer, PanelLinear)}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "adapter"])
+def test_a_draft_of_some_layers_is_the_target_without_the_others(zoo, tmp_path, family):
+    target, ids = tiny.load(zoo.folder(family), layers="stock"), torch.tensor([zoo.rows(family)[0].input_ids])
+    write_derived(target.source, [1, 3], False, tmp_path)
+    for index in (0, 2):
+        target.layers[index].register_forward_hook(lambda _, inputs, __: inputs[0])
+    torch.testing.assert_close(tiny.load(tmp_path)(ids).logits, target(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@tiny.needs_x86
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_rounded_copy_runs_in_8_bits_and_is_nearly_always_right(zoo, tmp_path, family):
+    target, prompt = zoo.target(family), zoo.rows(family)[0].prompt_ids
+    write_derived(target.source, None, True, tmp_path)
+    assert weight_types(tmp_path, target) == {torch.int8}
+    result = SpeculativeDecoder.from_pretrained(zoo.folder(family), tmp_path, 3, device="cpu").generate(prompt, 40)
+    assert result.token_ids == tiny.reference_answer(zoo.reference(family), prompt, 40) and result.accepted_length > 2.5
+
+
+def test_a_rounded_copy_is_measured_untrained_and_says_where_it_gains_nothing(command, tmp_path, caplog, capsys):
+    command("stage=plan", "draft.quantise=true")
+    assert not (tmp_path / "run").exists() and "little to learn" in caplog.text
+    assert "derived draft" in capsys.readouterr().out
+    command("stage=evaluate", "draft.quantise=true", "target.linear_kernel=stock")
+    (result,) = [result for result in runs.report(tmp_path / "run")["results"] if result["method"] == "distill"]
+    assert (result["step"], result["matches_plain"]) == (0, 1) and result["accepted_length"] > 2
+    assert "no faster for fitting 8 bits" in caplog.text
+
+
+@tiny.needs_x86
+def test_a_derived_draft_is_distilled_and_exported_after_its_run_has_moved(zoo, command, tmp_path):
+    command("stage=distill", "draft.num_layers=2", "draft.quantise=true")
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    tiny.command(f"run_dir={moved}", "stage=export")
+    export = moved / "export" / "distill"
+    assert StoredDrafter.open(export).config["num_hidden_layers"] == 2 and len(list(moved.glob("drafts/*"))) == 1
+    assert weight_types(export, zoo.target("llama")) == {torch.int8}
+    # Trained from rounded weights, the changes would mostly round back to nothing.
+    (base,) = [load_file(file)["model.layers.0.mlp.up_proj.weight"] for file in moved.glob("drafts/*/*.safetensors")]
+    assert not torch.equal(base, rounded(base))
+    tiny.command(f"run_dir={moved}", "stage=plan", "name=more", "methods=[distill]", f"train.warm_start={export}")
+    assert "in 16 bits" in (export / "README.md").read_text() and not runs.card_command(export, "vLLM")
+    tensors = gguf.GGUFReader(export / "llamacpp" / "drafter.gguf").tensors
+    assert {tensor.tensor_type.name for tensor in tensors if len(tensor.shape) == 2} == {"Q8_0"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("draft.layers=[0,4]", "from 0 to 3"),
+        ("draft.layers=[]", "from 0 to 3"),
+        ("draft.num_layers=5", "has 4"),
+        ("draft.num_layers=2 draft.layers=[1]", "not both"),
+        ("draft.quantise=true serve=vllm", "in 16 bits"),
+        ("draft.quantise=true data.path=typo.jsonl", "typo.jsonl"),
+        ("distill.on_policy_fraction=2", "from 0 to 1"),
+    ],
+)
+def test_a_draft_that_cannot_be_made_is_refused(command, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        command(*settings.split())
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_layer_cannot_take_the_place_of_another_kind(command, tmp_path):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16, "mlp_only_layers": [0, 1]}
+    target = tiny.make_model(tmp_path / "mixed", "qwen3_moe", **experts)
+    command("stage=plan", f"target.model={target}", "draft.num_layers=3")
+    with pytest.raises(UserError, match=r"Layer 3 of .* cannot be the draft's layer 1"):
+        command("stage=plan", f"target.model={target}", "draft.num_layers=2")
+
+
+def test_remembered_layers_give_way_to_another_draft(zoo, command, tmp_path):
+    def draft(*more):
+        settings = build_config([f"run_dir={tmp_path}/run", *more])[0].draft
+        return settings.layers, settings.num_layers, settings.quantise
+
+    command("stage=generate", "draft.num_layers=2", "draft.quantise=true")
+    assert draft() == (None, 2, True) and not (tmp_path / "run" / "drafts").exists()
+    assert draft("draft.layers=[0,1]") == ([0, 1], None, True)
+    assert draft(f"draft.model={zoo.draft('llama')}") == (None, None, False)
+
+
+def test_on_policy_answers_are_the_drafts_and_their_labels_the_targets(zoo):
+    target, rows, draft = zoo.target("llama"), zoo.rows("llama")[:2], tiny.load(zoo.draft("llama"))
+    stored = make_batch(rows, (), target, FeatureCache())
+    batch = drafted_batch(draft, stored, LossContext(target, Loss(kl=1), 7, seed=3))
+    assert [row.prompt_ids for row in batch.rows] == [row.prompt_ids for row in rows]
+    by_target, by_draft = (batch.at_labels(model(batch.input_ids).logits) for model in (target, draft))
+    written = torch.tensor([token for row in batch.rows for token in row.input_ids[len(row.prompt_ids) :]])
+    assert torch.equal(batch.labels, by_target.argmax(-1))
+    surprises = [torch.nn.functional.cross_entropy(logits, written) for logits in (by_draft, by_target)]
+    assert surprises[0] < surprises[1] / 3
+
+
+def test_only_the_last_steps_are_on_policy_and_they_teach_the_draft(zoo):
+    def losses(fraction, **train):
+        common = "distill", zoo.target("llama"), zoo.rows("llama"), zoo.draft("llama"), {"on_policy_fraction": fraction}
+        trainer, schedule = tiny.make_trainer(*common, max_steps=6, **train)
+        before = trainer.validate(zoo.rows("llama"), 3)["loss"]
+        curve = [metrics["loss"] for _, metrics in trainer.steps(zoo.rows("llama"), schedule)]
+        assert trainer.validate(zoo.rows("llama"), 3)["loss"] < 0.95 * before
+        return curve
+
+    stored, phased = losses(0), losses(0.5)
+    assert [ours == theirs for ours, theirs in zip(stored, phased, strict=True)] == [True] * 3 + [False] * 3
+    assert losses(0.5, batch_size=2, accumulation_steps=2) == pytest.approx(phased, rel=1e-3)
+    losses(1, precision="bf16", gradient_checkpointing=True)

@@ -1,0 +1,109 @@
+"""Replayed acceptance is the live decoder's."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+
+from specalign import UserError
+from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.loop import Decoder
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.shapes import DraftShape
+from specalign.distributed.process_group import ALONE
+from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.replay import Recording
+
+CHAIN, TREE = DraftShape.chain(3), DraftShape(3, 8)
+
+
+def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
+    recording = Recording(target, prompts, 22, sampling, stops, 3, ALONE)
+    recording.include(proposer.taps)
+    live = [Decoder(target, proposer, shape).decode(prompt, 22, sampling, stops) for prompt in prompts]
+    untimed = {"prefill_seconds": 0, "decode_seconds": 0, "round_seconds": ()}
+    for replayed, decoded in zip(recording.replay(proposer, shape), live, strict=True):
+        close = [pytest.approx(confidences, abs=1e-4) for confidences in decoded.confidences]
+        assert replayed == replace(decoded, **untimed, confidences=close)
+    return [round_ for decoded in live for round_ in decoded.rounds]
+
+
+@pytest.mark.parametrize("drafter", [*tiny.DRAFTERS, "lookup"])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_every_round_is_the_live_decoders(zoo, family, drafter):
+    target, rows = zoo.target(family), zoo.rows(family)
+    proposer = LookupProposer(target)
+    if drafter != "lookup":
+        proposer = StoredDrafter.open(zoo.trained(family, drafter)[1]).load(target)
+    prompts, stops = [*(row.prompt_ids for row in rows), [9]], {row.input_ids[-9] for row in rows[:3]}
+    for shape in (CHAIN, TREE) if proposer.drafts_trees else (CHAIN,):
+        rounds = assert_same_rounds(target, proposer, shape, prompts, Sampling(), stops)
+        assert drafter == "lookup" or len({round_.accepted for round_ in rounds}) > 1
+    assert_same_rounds(target, proposer, CHAIN, prompts[:1], Sampling(repetition_penalty=1.3), ())
+
+
+def test_a_draft_with_a_short_context_and_a_stop_inside_its_block(zoo, tmp_path):
+    target = zoo.target("llama")
+    twin = StoredDrafter.open(tiny.make_model(tmp_path, max_position_embeddings=16)).load(target)
+    prompts = [list(range(50, 50 + length)) for length in (3, 9, 15, 16, 20)]
+    stop = Decoder(target).decode(prompts[0], 7, Sampling()).token_ids[-1]
+    rounds = assert_same_rounds(target, twin, CHAIN, prompts, Sampling(), {stop})
+    assert any(r.accepted == r.emitted for r in rounds) and {r.offered for r in rounds} >= {0, 2, 3}
+
+
+def test_more_checkpoints_cost_no_more_target_passes(zoo):
+    target, stored = zoo.target("llama"), StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
+    workload, passes = Workload("d", tiny.random_prompts(3), 12, Sampling(), (), 0), []
+    for count in (1, 5):
+        passes.append(0)
+        entrants = [Entrant("eagle", "eagle", step, stored.load, [CHAIN], is_replayed=True) for step in range(count)]
+        with target.model.register_forward_pre_hook(lambda *_: passes.append(passes.pop() + 1)):
+            assert len(compare(target, entrants, workload, 2)) == 1 + count
+    assert passes[0] == passes[1] > 0
+
+
+def test_a_report_marks_what_it_did_not_time(zoo, tmp_path, capsys):
+    def results(*settings):
+        tiny.command(f"run_dir={tmp_path}/run", *settings)
+        return json.loads((tmp_path / "run" / "report.json").read_text())["results"]
+
+    def acceptance(results):
+        return [(r["name"], r["step"], r["draft_shape"], r["accepted_length"], r["acceptance_rate"]) for r in results]
+
+    small = ["generate.max_new_tokens=12", "eval.max_new_tokens=12", "train.max_steps=9", "train.save_every=3"]
+    data = tiny.write_prompts(tmp_path / "data.jsonl")
+    live = results(f"target.model={zoo.folder('llama')}", f"data.path={data}", "methods=[medusa]", *small)
+    assert not any(r["replayed"] or r["estimated_speedup"] for r in live) and "~" not in capsys.readouterr().out
+
+    mixed = results("stage=evaluate", "eval.max_new_tokens=12", "eval.replay=true")
+    replayed, timed = ([r for r in mixed if r["name"] == "medusa" and r["replayed"] == flag] for flag in (True, False))
+    assert acceptance(mixed) == acceptance(live) and len(replayed) == 2 and "~ marks an est" in capsys.readouterr().out
+    for result in replayed:
+        assert result["speedup"] is result["tokens_per_second"] is result["matches_plain"] is result["verdict"] is None
+        ratio = result["accepted_length"] / timed[0]["accepted_length"]
+        assert result["estimated_speedup"] == pytest.approx(timed[0]["speedup"] * ratio)
+
+    untimed = results("stage=evaluate", "eval.max_new_tokens=12", "eval.replay=true", "eval.timed=false")
+    assert acceptance(untimed) == acceptance(live) and "equals plain" not in capsys.readouterr().out
+    assert all(r["replayed"] and r["speedup"] is r["estimated_speedup"] is None for r in untimed)
+    with pytest.raises(UserError, match="temperature=0"):
+        results("stage=evaluate", "eval.replay=true", "eval.temperature=1")
+
+
+def test_a_tree_replayed_along_sampled_answers_is_accepted_as_often_as_live(zoo):
+    target, prompts = zoo.target("llama"), [row.prompt_ids for row in zoo.rows("llama")] * 40
+    proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
+
+    def replayed(sampling):
+        recording = Recording(target, prompts, 6, sampling, (), 32, ALONE)
+        recording.include(proposer.taps)
+        return recording.replay(proposer, TREE)
+
+    decoder = Decoder(target, proposer, TREE)
+    live = [decoder.decode(prompt, 6, Sampling(1.0), seed=1000 + seed) for seed, prompt in enumerate(prompts)]
+    ours, theirs, greedy = (
+        sum(len(d.rounds) for d in way) for way in (replayed(Sampling(1.0)), live, replayed(Sampling()))
+    )
+    assert ours == pytest.approx(theirs, rel=0.08) and greedy < 0.8 * theirs

@@ -1,0 +1,239 @@
+"""The audit, the advice, and report.html."""
+
+import copy
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import runs
+import tiny
+import torch
+
+from specalign.decoding.loop import Decoder
+from specalign.decoding.sampling import Sampling
+from specalign.decoding.sequence import Decoded, Round
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.audit import Evidence, draw_samples, judge, stock_reference
+from specalign.evaluation.breakdowns import breakdowns
+from specalign.evaluation.profiling import sample
+from specalign.evaluation.report.advice import advise
+from specalign.evaluation.report.page import render_page
+from specalign.evaluation.report.text import audit_lines
+from specalign.kernels.verify import verify_reference
+from specalign.target import native_layers
+
+HOSTILE = '<script>document.title="ran"</script><img src=x onerror="document.title=1">&amp;{{7*7}}'
+WARM = Sampling(1.0, 40, 0.95, 1.2)
+
+
+@pytest.fixture(scope="module")
+def run(zoo, tmp_path_factory):
+    """Trained on rows of 64 tokens, and evaluated far beyond them."""
+    home = tmp_path_factory.mktemp("report")
+    rows = [{"prompt": HOSTILE, "category": HOSTILE}, {"prompt": "x" * 150, "category": "long"}, {"prompt": "Hi"}]
+    (home / "<b>eval.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = tiny.write_prompts(home / "data.jsonl", 10)
+    data.write_text(data.read_text() + json.dumps({HOSTILE: 1}) + "\n")
+    settings = [f"run_dir={home}/run", f"target.model={zoo.folder('llama')}", f"data.path={data}", "methods=[eagle]"]
+    settings += ["generate.max_new_tokens=40", "train.max_length=64", "train.max_steps=6", "serve=vllm"]
+    tiny.command(*settings, f"eval.path='{home}/<b>eval.jsonl'", "eval.max_new_tokens=60", "eval.selection_rows=1")
+    return home / "run"
+
+
+def deployable(report):
+    """A tiny target is never made faster, so the page for a gain has to be given one."""
+    report = copy.deepcopy(report)
+    report["recommendation"] |= {"deploy": True, "verdict": "faster", "speedup": 1.5, "speedup_interval": [1.25, 1.75]}
+    return report
+
+
+def audit(zoo, sampling=WARM, count=400, verifier=None, greedy=(), dtype=torch.float32, claimed=WARM):
+    target = zoo.target("llama")
+    decoder = Decoder(target, StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target), DraftShape.chain(2))
+    decoder.judge.verifier = verifier or decoder.judge.verifier
+    sampled = draw_samples(decoder, tiny.random_prompts(4), count, sampling, (), 0)
+    return judge(Evidence(list(greedy), sampled, claimed), stock_reference(zoo.reference("llama")), dtype)
+
+
+def test_the_sampling_test_passes_our_decoder_and_has_the_power_that_it_claims(zoo):
+    sound, cooled = (audit(zoo, replace(WARM, temperature=t), 1200)["sampling"] for t in (1.0, 0.75))
+    assert sound["passed"] and sound["num_tokens"] == 1200 and sound["power"] > 0.95 and not cooled["passed"]
+    weak = audit(zoo, count=20)
+    assert weak["sampling"]["power"] < 0.1
+    assert "weak test" in audit_lines(weak | {"name": "", "step": 1, "reference": ""})[-1]
+
+
+def test_the_sampling_test_fails_a_verifier_that_accepts_too_much(zoo):
+    def lenient(inputs):
+        return verify_reference(replace(inputs, uniforms=inputs.uniforms * torch.tensor([0.0, 1.0])))
+
+    verdicts = [audit(zoo, Sampling(1.0), verifier=each, claimed=Sampling(1.0))["passed"] for each in (None, lenient)]
+    assert verdicts == [True, False]
+
+
+def test_the_sampling_test_fails_a_decoder_that_ignores_top_p(zoo):
+    verdict = audit(zoo, Sampling(1.0), claimed=Sampling(1.0, top_p=0.95))["sampling"]
+    assert verdict["p_value"] > verdict["level"] and verdict["num_excluded"] > 5 and not verdict["passed"]
+
+
+def test_measurements_outlive_an_audit_that_cannot_run(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("specalign.stages.inspection.load_weights", lambda *_: torch.empty(1 << 50))
+    copied = shutil.copytree(run, tmp_path / "run")
+    with pytest.raises(RuntimeError, match="allocate"):
+        tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=4", "eval.max_rows=1")
+    (kept,) = copied.glob("earlier-reports/unaudited-*")
+    assert json.loads(kept.read_text())["results"][-1]["name"] == "eagle" and runs.report(copied) == runs.report(run)
+
+
+def test_the_greedy_test_tells_a_near_tie_from_a_fault(zoo):
+    model, prompt = zoo.reference("llama"), zoo.rows("llama")[0].prompt_ids
+    answer = tiny.reference_answer(model, prompt, 40, repetition_penalty=WARM.repetition_penalty)
+    assert audit(zoo, count=1, greedy=[(prompt, answer)])["greedy"]["num_equal"] == 1
+    scores = model.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=40,
+        repetition_penalty=1.2,
+        output_scores=True,
+        return_dict_in_generate=True,
+    ).scores
+    best = torch.cat(scores).topk(2)
+    gaps = best.values[:, 0] - best.values[:, 1]
+    for position, dtype, is_tie in [
+        (gaps.argmin(), torch.bfloat16, True),
+        (gaps.argmin(), torch.float32, False),
+        (gaps.argmax(), torch.bfloat16, False),
+    ]:
+        flipped = [*answer[:position], int(best.indices[position, 1])]
+        verdict = audit(zoo, count=1, greedy=[(prompt, flipped)], dtype=dtype)
+        (found,) = verdict["greedy"]["differences"]
+        assert (found["position"], found["is_near_tie"], verdict["passed"]) == (position, is_tie, is_tie)
+        assert found["logit_gap"] == pytest.approx(float(gaps[position]), abs=1e-3)
+
+
+@tiny.needs_x86
+def test_a_fault_that_plain_decoding_shares_fails_the_audit(run, tmp_path, monkeypatch, capsys):
+    """It shows only past the few tokens on which the layers are tried when they are loaded."""
+    sound = native_layers._forward
+
+    def faulty(fused, index, states, **options):
+        output = sound(fused, index, states, **options)
+        return output * (0.5 if options["position_ids"].max() > 40 else 1)
+
+    monkeypatch.setattr(native_layers, "_forward", faulty)
+    copied = shutil.copytree(run, tmp_path / "run")
+    tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=8", "eval.max_rows=2")
+    report = runs.report(copied)
+    assert {result["matches_plain"] for result in report["results"]} == {1}
+    assert not report["audit"]["passed"] and not report["recommendation"]["deploy"]
+    assert "A FAULT" in capsys.readouterr().out and "<h1>Do not deploy" in (copied / "report.html").read_text()
+
+
+def test_a_report_audits_its_choice_and_splits_its_figures(run):
+    report = runs.report(run)
+    choice, verdict = report["recommendation"], report["audit"]
+    assert verdict["passed"] and (verdict["name"], verdict["step"]) == (choice["name"], choice["step"])
+    assert (verdict["greedy"]["num_equal"], verdict["sampling"]["num_tokens"]) == (2, 16)
+    assert choice["serve_command"] == runs.card_section(run / "export" / "eagle", "vLLM")
+    result = report["results"][-1]
+    num_rounds = sum(counts["rounds"] for counts in result["per_prompt"])
+    assert [row["up_to"] for row in result["by_context_length"]] == [64, 128, 256] and len(result["by_category"]) == 3
+    assert [sum(row["num_rounds"] for row in result[key]) for key in ("by_category", "by_context_length")] == [
+        num_rounds
+    ] * 2
+    assert result["by_trained_length"]["length"] == 64 and min(report["round_milliseconds"].values()) > 0
+    assert "beyond_trained_length" in {piece["kind"] for piece in report["advice"]}
+    assert StoredDrafter.open(run / "export" / "eagle").config["max_position_embeddings"] == 256
+
+
+def test_rounds_are_grouped_by_where_they_ran():
+    drafted = Decoded([0] * 8, "length", [Round(3, 3, 4), Round(3, 1, 2), Round(3, 0, 1)], 0, 0, [2, 2, 2])
+    plain = Decoded([0] * 8, "length", [Round(0, 0, 1)] * 7, 0, 0, [1] * 7)
+    split = breakdowns([[0] * 61], ["maths"], [drafted], [plain], 66)
+    rows = [(row["up_to"], row["accepted_length"], row["speedup"]) for row in split["by_context_length"]]
+    assert rows == [(64, 4, 2), (128, 1.5, 0.75)] and split["by_category"][0]["speedup"] == pytest.approx(7 / 6)
+    assert [split["by_trained_length"][side]["accepted_length"] for side in ("within", "beyond")] == [3, 1]
+
+
+def test_a_sample_is_coloured_by_its_rounds_and_keeps_characters_whole():
+    tokenizer, rounds = tiny.make_tokenizer(), [Round(2, 2, 3), Round(2, 1, 2), Round(2, 1, 1)]
+    pieces = sample(tokenizer, [5], Decoded(tokenizer.encode("xyzéuv")[1:], "stop", rounds, 0, 0))["pieces"]
+    expected = [("own", "x"), ("accepted", "y"), ("accepted", "z"), ("accepted", "é"), ("corrected", "u")]
+    assert [(piece["kind"], piece["text"]) for piece in pieces] == [*expected, ("accepted", "v")]
+
+
+@pytest.mark.parametrize(
+    ("curve", "figures", "lengths", "expected"),
+    [
+        ([2.0, 2.01], (2.0, 1.6, "faster"), (2.0, None), []),
+        ([1.8, 2.0], (2.0, 1.6, "faster"), (2.0, None), ["still improving"]),
+        ([2.0, 1.8], (2.0, 1.6, "faster"), (2.0, None), ["not more epochs"]),
+        ([2.0, 2.0], (2.4, 0.8, "slower"), (2.0, None), ["as long as 3.0 plain tokens"]),
+        ([2.0, 2.0], (1.1, 0.9, "slower"), (2.0, None), ["Too few drafts"]),
+        ([2.0, 2.0], (2.0, 1.6, "faster"), (2.3, 1.1), ["falls from 2.30 to 1.10"]),
+    ],
+)
+def test_advice_follows_the_figures(curve, figures, lengths, expected):
+    drafters = [{"name": "a", "method": "eagle", "step": step} for step in (1, 2)]
+    sides = [length and {"accepted_length": length, "num_rounds": 50} for length in lengths]
+    result = dict(zip(["accepted_length", "speedup", "verdict"], figures, strict=True)) | {"draft_shape": "chain:3"}
+    result |= {"backend": "specalign", "by_trained_length": {"length": 64, "within": sides[0], "beyond": sides[1]}}
+    checkpoints = [
+        each | {"validation": {"accepted_length": value}} for each, value in zip(drafters, curve, strict=True)
+    ]
+    report = {"results": [each | result for each in drafters], "checkpoints": checkpoints, "recommendation": None}
+    texts = [piece["text"] for piece in advise(report | {"data": {"splits": {"train": {"answer_tokens": 10**7}}}})]
+    assert len(texts) == len(expected) and all(words in text for words, text in zip(expected, texts, strict=True))
+
+
+def test_the_page_escapes_what_users_and_models_wrote(run):
+    page = (run / "report.html").read_text()
+    assert page.count("&lt;script&gt;") == 3 and "&lt;b&gt;eval" in page and "{{7*7}}" in page
+    assert "<script" not in page and "<img" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_in_a_browser(run, tmp_path, width):
+    from playwright.sync_api import sync_playwright
+
+    report = runs.report(run)
+    (tmp_path / "deploy.html").write_text(render_page(deployable(report)))
+    report["recommendation"] |= {"deploy": False, "verdict": "slower"}
+    (tmp_path / "keep.html").write_text(render_page(report))
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
+        page.on("request", lambda request: requests.append(request.url))
+        for name, words in {
+            "keep": ["Keep plain", "what to try"],
+            "deploy": ["1.50 [1.25, 1.75]", "vllm serve"],
+        }.items():
+            page.goto((tmp_path / f"{name}.html").as_uri())
+            assert all(word in page.inner_text("#decision") for word in words) and page.title().startswith("specalign")
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator("#command").bounding_box()["y"] < 700 and len(requests) == 2
+        for section in ("audit", "checkpoints", "positions", "categories", "contexts", "time", "samples", "data"):
+            assert page.locator(f"#{section}").is_visible()
+        assert HOSTILE in page.inner_text("#samples") and page.locator("script, img").count() == 0
+        background = "element => getComputedStyle(element).backgroundColor"
+        kinds = ("accepted", "corrected", "own")
+        assert len({page.locator(f"#samples .{kind}").first.evaluate(background) for kind in kinds}) == 3
+
+
+@pytest.mark.slow
+def test_the_notebook_compares_a_timed_run_with_an_untimed_one(run, tmp_path, monkeypatch):
+    import nbformat
+    from nbclient import NotebookClient
+
+    for name in ("timed", "untimed"):
+        shutil.copytree(run, tmp_path / name)
+    tiny.command(f"run_dir={tmp_path}/untimed", "stage=evaluate", "eval.timed=false", "eval.max_new_tokens=8")
+    monkeypatch.setenv("SPECALIGN_RUNS", f"{tmp_path}/*")
+    monkeypatch.setenv("PATH", f"{runs.BIN}{os.pathsep}{os.environ['PATH']}")
+    notebook = NotebookClient(nbformat.read(runs.ROOT / "notebooks" / "compare_runs.ipynb", 4), timeout=120).execute()
+    outputs = [output["data"] for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
+    assert sum("image/png" in output for output in outputs) == 2 and "untimed: eagle" in outputs[-1]["text/plain"]

@@ -1,0 +1,186 @@
+from functools import partial
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from specalign import UserError
+from specalign.data.batches import make_batch
+from specalign.data.hidden_state_store import FeatureCache
+from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
+from specalign.kernels import divergence
+from specalign.kernels.divergence import Chunk, Scored, divergence_native, divergence_reference
+from specalign.kernels.loss import Loss
+from specalign.kernels.native import load_native
+from specalign.kernels.vocabulary_loss import Projection, chunked_loss
+from specalign.target.runner import FINAL
+
+KL, EVERY_TERM = Loss(kl=1), Loss(0.3, 0.2, 0.5, 0.4, 0.7, 0.1)
+
+
+def by_definition(term, log_q, p, labels, coverage=1):
+    q, overlap = log_q.exp(), torch.minimum(log_q.exp(), p * coverage).sum(-1)
+    kl, share = F.kl_div(log_q, p, reduction="none").sum(-1), (-3 * overlap.detach()).exp()
+    return {
+        "kl": kl,
+        "reverse_kl": (q * (log_q - p.log())).sum(-1),
+        "tv": 1 - overlap,
+        "lk_log": -overlap.log(),
+        "lk_mix": share * kl + (1 - share) * (1 - overlap),
+        "ce": F.nll_loss(log_q, labels, reduction="none"),
+    }[term]
+
+
+@pytest.mark.parametrize("term", Loss._fields)
+def test_each_term_and_its_gradient_follow_the_definition(term):
+    torch.manual_seed(0)
+    (student, teacher), offsets = 2 * torch.randn(2, 6, 30), torch.rand(30)
+    coverage, weights, labels = 0.5 + torch.rand(6) / 2, torch.rand(6), torch.arange(6)
+    scored = divergence_reference(Chunk(student, teacher, offsets, coverage, weights, labels), Loss.parse(term))
+    log_q, p = (student.requires_grad_() + offsets).log_softmax(-1), (teacher + offsets).softmax(-1)
+    expected = weights * by_definition(term, log_q, p, labels, coverage[:, None])
+    torch.testing.assert_close(scored.losses, expected)
+    torch.testing.assert_close(scored.gradient, *torch.autograd.grad(expected.sum(), student))
+
+
+def test_a_loss_is_a_name_or_a_sum():
+    assert Loss.parse("0.1*ce + 1.8*tv") == Loss(ce=0.1, tv=1.8) and Loss.parse("lk_mix") == Loss(lk_mix=1)
+    for text in ("", "l1", "kl+kl", "0*kl", "-1*kl", "kl*2", "kl+"):
+        with pytest.raises(UserError, match=r"eagle\.loss=.* is no loss"):
+            Loss.parse(text, "eagle.loss")
+
+
+@pytest.mark.parametrize("chunk_size", [1, 4, 100])
+@pytest.mark.parametrize("token_ids", [None, torch.tensor([9, 1, 12, 4, 5])])
+def test_chunks_equal_the_whole(chunk_size, token_ids):
+    torch.manual_seed(0)
+    size = 20 if token_ids is None else len(token_ids)
+    states, heads = torch.randn(2, 11, 6, requires_grad=True), torch.randn(2, size, 6, requires_grad=True)
+    teacher, weights, labels = torch.randn(11, size), torch.rand(2, 11), torch.arange(11) + 3
+    projection = Projection(lambda rows, depth, own: rows @ own[0][depth].T, [heads], token_ids)
+    sources = projection, lambda rows: (teacher[rows], torch.ones(11)[rows]), torch.zeros(size)
+    loss, ranks, overlaps = chunked_loss(KL, states, weights, labels, *sources, chunk_size)
+
+    ids = list(range(20)) if token_ids is None else token_ids.tolist()
+    logits = states @ heads.mT
+    kl = F.kl_div(logits.log_softmax(-1), teacher.softmax(-1).expand(2, -1, -1), reduction="none").sum(-1)
+    expected = (kl * weights * torch.tensor([label in ids for label in labels.tolist()])).sum()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(overlaps, 1 - (logits.softmax(-1) - teacher.softmax(-1)).abs().sum(-1) / 2)
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * value, [states, heads]) for value in (loss, expected)))
+    for index, label in enumerate(labels.tolist()):
+        order = [ids[column] for column in logits[1, index].argsort(descending=True)]
+        assert ranks[1, index] == order.index(label) if label in ids else ranks[1, index] > size
+
+
+def test_no_logit_tensor_outgrows_a_chunk():
+    vocab, sizes = 150_000, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                sizes.append(result.numel())
+            return result
+
+    head, states, final = torch.nn.Linear(4, vocab), torch.randn(2, 50, 4, requires_grad=True), torch.randn(50, 4)
+    sources = Projection.linear(head), lambda rows: (head(final[rows]), torch.ones(50)[rows]), torch.zeros(vocab)
+    with Watch():
+        chunked_loss(KL, states, torch.ones(2, 50), torch.arange(50), *sources, 8).loss.backward()
+    assert max(sizes) == 8 * vocab
+    assert head.weight.grad.abs().sum() > 0
+
+
+def scored_near_the_target(zoo, token_ids, loss, sample=None):
+    """A student with the target's head, or some rows of it, and a softened copy of its final states."""
+    target, head = zoo.target("llama"), zoo.target("llama").head_weight
+    batch = make_batch(zoo.rows("llama")[:1], (), target, FeatureCache())
+    final = batch.at_labels(batch.features[FINAL])
+    states = (0.5 * final[None]).requires_grad_()
+    projection = Projection(
+        lambda rows, _, own: rows @ own[0].T, [head if token_ids is None else head[token_ids]], token_ids
+    )
+    scores = LossContext(target, loss, 10, sample=sample).score(batch, states, torch.ones(1, 24), projection)
+    return scores, *torch.autograd.grad(scores.loss, states), final @ head.T
+
+
+def test_the_overlap_counts_the_targets_mass_outside_a_reduced_vocabulary(zoo):
+    token_ids = torch.arange(0, 260, 2)
+    scores, _, logits = scored_near_the_target(zoo, token_ids, Loss(tv=1))
+    expected = torch.minimum((logits[:, token_ids] / 2).softmax(-1), logits.softmax(-1)[:, token_ids]).sum(-1)
+    torch.testing.assert_close(scores.overlaps[0], expected, atol=1e-4, rtol=0)
+
+
+def test_the_order_of_a_vocabulary_changes_nothing(zoo):
+    token_ids = torch.arange(zoo.target("llama").vocab_size)
+    forward, backward = (
+        scored_near_the_target(zoo, ids, Loss(tv=1, ce=1))[0] for ids in (token_ids, token_ids.flip(0))
+    )
+    torch.testing.assert_close(forward, backward)
+
+
+@pytest.mark.parametrize("token_ids", [None, torch.arange(10, 250)])
+def test_a_sampled_vocabulary_estimates_the_whole(zoo, token_ids):
+    ranking, rows = torch.randperm(260, generator=torch.Generator().manual_seed(0)), zoo.rows("llama")[:1]
+    chances = sampling_chances(ranking, 130)
+    assert float(chances.sum()) == pytest.approx(130, abs=0.5) and (chances[ranking].diff() <= 0).all()
+    samples = torch.stack([sample_vocabulary(chances, rows, seed) for seed in range(60)])
+    assert samples.isfinite().sum(1).max() < 180 and (samples[:, rows[0].input_ids] == 0).all()
+    whole, exact, _ = scored_near_the_target(zoo, token_ids, Loss(lk_mix=1))
+
+    def errors(samples):
+        estimates = [scored_near_the_target(zoo, token_ids, Loss(lk_mix=1), sample) for sample in samples]
+        loss, gradient = sum(scores.loss for scores, *_ in estimates) / 60, sum(part for _, part, _ in estimates) / 60
+        return abs(float(loss.detach() / whole.loss.detach()) - 1), float((gradient - exact).norm() / exact.norm())
+
+    weighted, unweighted = errors(samples), errors(samples.clamp(max=0))
+    assert weighted[0] < 0.02 < 0.1 < unweighted[0] and weighted[1] < 0.15 < 0.2 < unweighted[1]
+
+
+@pytest.fixture(params=[*tiny.RUNNABLE, "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel(request):
+    """A divergence, taking and returning CPU tensors."""
+    if request.param in tiny.RUNNABLE:
+        return partial(divergence_native, load_native(request.param))
+    pytest.importorskip("triton")
+    from specalign.kernels.divergence_triton import divergence_fused
+
+    if request.param == "triton" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    device = "cuda" if request.param == "cuda" else "cpu"
+
+    def fused(chunk, loss):
+        return Scored(*(out.cpu() for out in divergence_fused(Chunk(*(x.to(device) for x in chunk)), loss, block=512)))
+
+    return fused
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("size", [1, 7, 512, 1531])
+@pytest.mark.parametrize(("loss", "spread"), [(KL, 12), (EVERY_TERM, 3)])
+def test_fused_divergences_equal_the_reference(kernel, size, dtype, loss, spread):
+    torch.manual_seed(size)
+    student, teacher = (spread * torch.randn(2, size, 5) + 30).mT.to(dtype)
+    teacher[0, : size // 2] = -torch.inf
+    chunk = Chunk(student, teacher, torch.rand(size), torch.rand(5), torch.rand(5), torch.randint(size, (5,)))
+    rounding = 2e-3 if dtype.itemsize == 2 else 2e-5
+    torch.testing.assert_close(kernel(chunk, loss), divergence_reference(chunk, loss), atol=5e-5, rtol=rounding)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("term", ["kl", "tv"])
+def test_overflowed_logits_show_in_the_loss_and_rank_last(kernel, term):
+    student, teacher = torch.randn(2, 3, 20)
+    student[0], student[1, 4], teacher[2, 4] = torch.nan, torch.inf, torch.nan
+    scored = kernel(Chunk.plain(student, teacher, torch.ones(3), torch.arange(3)), Loss.parse(term))
+    assert scored.losses.isnan().all() and scored.ranks[0] == 20
+
+
+def test_cuda_gets_the_fused_divergence_or_the_reason(monkeypatch):
+    pytest.importorskip("triton")
+    assert divergence._fused_agrees(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    for obstacle, expected in ((None, "triton"), ("no compiler", "pytorch (no compiler)")):
+        monkeypatch.setattr(divergence, "triton_obstacle", lambda _, obstacle=obstacle: obstacle)
+        assert str(divergence.choose_divergence.__wrapped__(torch.device("cuda"))[1]) == expected
