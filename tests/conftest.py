@@ -19,7 +19,7 @@ import recorder
 import tiny
 
 from specalign.export import check
-from specalign.utils.startup import hide_from_collector
+from specalign.utils.startup import freeze_gc
 
 
 def pytest_collection_modifyitems(items):
@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 def _short_collections():
     """As the command line does: each of a run's collections would otherwise walk all that has been imported."""
     gc.collect()
-    hide_from_collector()
+    freeze_gc()
 
 
 @pytest.fixture(autouse=True)

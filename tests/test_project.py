@@ -47,15 +47,15 @@ def test_help_needs_no_torch():
 def test_only_our_own_processes_hide_their_imports_from_the_collector():
     code = """
 import gc, weakref
-from specalign.utils.startup import import_for_good
+from specalign.utils.startup import import_and_freeze
 before = gc.get_freeze_count()
 import specalign.api.decoder
 assert gc.get_freeze_count() <= before
-import_for_good("specalign.api.decoder")
+import_and_freeze("specalign.api.decoder")
 class Job: pass
 job = Job()
 job.cycle, left = job, weakref.ref(job)
-import_for_good("specalign.api.decoder")
+import_and_freeze("specalign.api.decoder")
 del job
 gc.collect()
 print(gc.isenabled(), len(gc.get_objects()) < 1000, left())

@@ -40,7 +40,7 @@ def smollm(tmp_path_factory):
     chat = [{"role": "user", "content": "Repeat this twice: the quick brown fox jumps over the lazy dog."}]
     new = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
-    prompts = [Corpus(run / "corpus").rows("train")[0].prompt_ids, new]
+    prompts = [Corpus(run / "corpus").examples("train")[0].prompt_ids, new]
     return run, [(prompt, tiny.reference_answer(model, prompt, 40)) for prompt in prompts]
 
 
@@ -117,7 +117,7 @@ def test_a_quantised_target_is_used_as_it_is(zoo, tmp_path, monkeypatch, with_ad
         model, folder = tiny.make_adapter(tmp_path / "adapter", folder), tmp_path / "adapter"
     small = ["data.max_rows=8", "generate.max_new_tokens=16", "train.max_steps=30", "train.learning_rate=1e-2"]
     tiny.command(f"run_dir={tmp_path}/run", f"target.model={folder}", "stage=export", "name=eagle", *small)
-    row = Corpus(tmp_path / "run" / "corpus").rows("train")[0]
+    row = Corpus(tmp_path / "run" / "corpus").examples("train")[0]
     decoder = SpeculativeDecoder.from_pretrained(folder, tmp_path / "run" / "export" / "eagle", device="cpu")
     result = decoder.generate(row.prompt_ids, 16)
     assert row.prompt_ids + result.token_ids == row.input_ids and result.accepted_length > 1.2

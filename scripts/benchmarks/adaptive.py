@@ -16,25 +16,25 @@ import torch
 from benchmarking import print_table
 from tqdm import tqdm
 
-from specalign.data.encoding import Encoder
+from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts, spread_over_categories
-from specalign.data.settings import Reading
+from specalign.data.settings import DatasetSpec
 from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.rejection_sampler import BLOCK, TOKEN
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded, Job
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import Request, RequestOutput
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.methods.distill.proposer import DraftModelProposer
-from specalign.drafters.ssd.proposer import RemoteProposer, SSDReport
+from specalign.drafters.ssd.proposer import SSDProposer, SSDReport
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.figures import figures, gain
-from specalign.evaluation.timing import race
+from specalign.evaluation.timing import benchmark_interleaved
 from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement, load_weights
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.target.static_cache import make_cache
 
@@ -48,43 +48,43 @@ EDITS = (
 Contenders = dict[str, Decoder]  # the first is the one that the others are compared with
 
 
-def apart(model: LanguageModel) -> LanguageModel:
+def apart(model: ModelRunner) -> ModelRunner:
     """The same weights, with a cache of its own."""
     other = copy.copy(model)
     other.request_cache = make_cache(model.capture)
     return other
 
 
-def in_shapes(target: LanguageModel, load: Callable[[LanguageModel], Proposer], shapes: list[str]) -> Contenders:
+def in_shapes(target: ModelRunner, load: Callable[[ModelRunner], Proposer], shapes: list[str]) -> Contenders:
     drafted = {shape: Decoder(apart(target), load(target), DraftShape.parse(shape)) for shape in shapes}
     return {"plain": Decoder(target)} | drafted
 
 
-def lengths(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+def lengths(target: ModelRunner, args: argparse.Namespace) -> Contenders:
     return in_shapes(target, StoredDrafter.find(args.drafter).load, args.shapes)
 
 
-def useless(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+def useless(target: ModelRunner, args: argparse.Namespace) -> Contenders:
     """The draft with its head's rows shuffled: it costs as much and is as sure of itself, and is never right."""
     source = ModelSource.find(args.drafter)
     model = load_weights(source, target.placement.device, target.placement.dtype)
     head = copy.deepcopy(model.get_output_embeddings())
     head.weight.data = head.weight[torch.randperm(len(head.weight), generator=torch.manual_seed(0))]
     model.set_output_embeddings(head)
-    draft = LanguageModel.for_inference(model, source, target.placement)
+    draft = ModelRunner.for_inference(model, source, target.placement)
     return in_shapes(target, lambda _: DraftModelProposer(apart(draft)), args.shapes)
 
 
-def lookup(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+def lookup(target: ModelRunner, args: argparse.Namespace) -> Contenders:
     return lengths(target, args) | {"lookup alone": Decoder(apart(target), LookupProposer(target), AUTO)}
 
 
-def rules(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+def rules(target: ModelRunner, args: argparse.Namespace) -> Contenders:
     drafter, shape = StoredDrafter.find(args.drafter), DraftShape.parse(args.shapes[0])
     return {rule: Decoder(apart(target), drafter.load(target), shape, rule=rule) for rule in (TOKEN, BLOCK)}
 
 
-class Recorded(RemoteProposer):
+class Recorded(SSDProposer):
     reports: list[SSDReport]
 
     def finish(self) -> None:
@@ -92,7 +92,7 @@ class Recorded(RemoteProposer):
         self.reports.append(replace(self.report))
 
 
-def ssd(target: LanguageModel, args: argparse.Namespace) -> Contenders:
+def ssd(target: ModelRunner, args: argparse.Namespace) -> Contenders:
     contenders, shape = lengths(target, args), DraftShape.parse(args.shapes[0])
     for fan_out in args.fan_outs:
         remote = Recorded(StoredDrafter.find(args.drafter).folder, target, target.placement, shape.depth, fan_out, 1.0)
@@ -104,11 +104,11 @@ def ssd(target: LanguageModel, args: argparse.Namespace) -> Contenders:
 EXPERIMENTS = {experiment.__name__: experiment for experiment in (lengths, useless, lookup, rules, ssd)}
 
 
-def read_sets(target: LanguageModel, args: argparse.Namespace) -> dict[str, list[list[int]]]:
+def read_sets(target: ModelRunner, args: argparse.Namespace) -> dict[str, list[list[int]]]:
     tokenizer = target.source.tokenizer
 
     def read(path: Path) -> list[list[int]]:
-        prompts = read_prompts(Reading.of(str(path)), Encoder(tokenizer, target.context_length))
+        prompts = read_prompts(DatasetSpec.of(str(path)), PromptEncoder(tokenizer, target.context_length))
         return [prompt.token_ids for prompt in spread_over_categories(prompts, None)]
 
     sets = {path.stem: read(path) for path in args.prompts}
@@ -125,7 +125,7 @@ def read_sets(target: LanguageModel, args: argparse.Namespace) -> dict[str, list
     return {name: prompts[args.skip : args.skip + args.num_prompts] for name, prompts in sets.items()}
 
 
-def abreast(decoders: list[Decoder], job: Job) -> list[Decoded]:
+def abreast(decoders: list[Decoder], job: Request) -> list[RequestOutput]:
     """Whichever is behind in the text runs a round, so that a machine whose speed changes treats all alike."""
     runs = [decoder.run([job]) for decoder in decoders]
     rows = [next(run) for run in runs]
@@ -134,17 +134,17 @@ def abreast(decoders: list[Decoder], job: Job) -> list[Decoded]:
     return [row.decoded() for row in rows]
 
 
-def decode(decoders: list[Decoder], prompts: list[list[int]], args: argparse.Namespace) -> list[list[Decoded]]:
+def decode(decoders: list[Decoder], prompts: list[list[int]], args: argparse.Namespace) -> list[list[RequestOutput]]:
     source = decoders[0].target.source
-    sampling = Sampling(args.temperature, repetition_penalty=default_repetition_penalty(source))
+    sampling = SamplingParams(args.temperature, repetition_penalty=default_repetition_penalty(source))
     options = args.max_new_tokens, sampling, source.stop_ids
     if args.experiment == "ssd":
         # Its process would prepare drafts during the others' rounds.
-        return race(decoders, prompts, *options, 0, "decode")
-    abreast(decoders, Job(prompts[0][-8:], 8, sampling))
+        return benchmark_interleaved(decoders, prompts, *options, 0, "decode")
+    abreast(decoders, Request(prompts[0][-8:], 8, sampling))
     for decoder in decoders:
-        decoder.planner.forget()
-    answers = [abreast(decoders, Job(prompt, *options, seed)) for seed, prompt in enumerate(tqdm(prompts))]
+        decoder.policy.reset()
+    answers = [abreast(decoders, Request(prompt, *options, seed)) for seed, prompt in enumerate(tqdm(prompts))]
     return [list(own) for own in zip(*answers, strict=True)]
 
 
@@ -155,7 +155,9 @@ def with_interval(result: dict, key: str, digits: int = 2) -> str:
     return f"{result[key]:.{digits}f}" + (" [{:.{d}f}, {:.{d}f}]".format(*bounds, d=digits) if bounds else "")
 
 
-def print_results(target: LanguageModel, answers: dict[str, list[Decoded]], sets: list[str], is_greedy: bool) -> None:
+def print_results(
+    target: ModelRunner, answers: dict[str, list[RequestOutput]], sets: list[str], is_greedy: bool
+) -> None:
     """`sets` names the set of each answer."""
     (first, base), rival = next(iter(answers.items())), "auto" if "auto" in answers else None
     names, table = list(dict.fromkeys(sets)), []
@@ -202,7 +204,7 @@ def main() -> None:
         parser.error("Give --prompts, --summaries or --edits.")
 
     source = ModelSource.find(args.target)
-    target = LanguageModel.load(source, Placement.choose(source))
+    target = ModelRunner.load(source, Placement.choose(source))
     sets, contenders = read_sets(target, args), EXPERIMENTS[args.experiment](target, args)
     # The sets take turns, so that a scheduler cannot settle into one.
     turns = sorted((index, name) for name, prompts in sets.items() for index in range(len(prompts)))
@@ -210,7 +212,7 @@ def main() -> None:
     answers = dict(zip(contenders, decode(list(contenders.values()), prompts, args), strict=True))
     print_results(target, answers, [name for _, name in turns], args.temperature == 0)
     for name, decoder in contenders.items():
-        for remote in (each for each in decoder.planner.proposers if isinstance(each, Recorded)):
+        for remote in (each for each in decoder.policy.proposers if isinstance(each, Recorded)):
             parts = [(r.num_rounds, r.num_hits, r.waited_seconds, r.miss_seconds) for r in remote.reports[1:]]
             total = SSDReport(*np.sum(parts, axis=0).tolist(), remote.report.failure)
             print(f"{name}: hit rate {total.hit_rate:.1%}, draft time hidden {total.hidden_share:.0%}; {total}")

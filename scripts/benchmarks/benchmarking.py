@@ -17,7 +17,7 @@ import torch
 from specalign.kernels.arena import Arena
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.native import NativeKernel, build, load_native
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.sizes import count_weights
 from specalign.utils.machine import describe_hardware, describe_software
 
@@ -62,7 +62,7 @@ def cpu_flops() -> float:
     return 2 * 1024 * 1024 * 2048 / min(seconds(product, torch.device("cpu")) for product in _products())
 
 
-def weights_read(model: LanguageModel) -> int:
+def weights_read(model: ModelRunner) -> int:
     """The number of weights in one pass: all but the embedding's, unless the head shares them."""
     counts = count_weights(model.source)
     return counts.layers + (counts.head or counts.embedding)

@@ -16,19 +16,21 @@ import numpy as np
 import psutil
 
 from specalign.data.corpus import write_corpus
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.data.prompts import digest_conversations, stream_conversations
-from specalign.data.settings import Reading
+from specalign.data.settings import DatasetSpec
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import tiny
 
 
-def synthetic_rows(count: int, length: int) -> Iterator[Row]:
+def synthetic_rows(count: int, length: int) -> Iterator[Example]:
     generator, mask = np.random.default_rng(0), [0] * (length // 4) + [1] * (length - length // 4)
     for index in range(count):
         split = ("validation", "test")[index % 2] if index < 32 else "train"
-        yield Row(index, split, "", generator.integers(3, tiny.NUM_TOKENS, length).tolist(), mask, "length", str(index))
+        yield Example(
+            index, split, "", generator.integers(3, tiny.NUM_TOKENS, length).tolist(), mask, "length", str(index)
+        )
 
 
 def make_run(folder: Path, model: Path, num_rows: int, length: int) -> None:
@@ -40,7 +42,7 @@ def make_run(folder: Path, model: Path, num_rows: int, length: int) -> None:
     manifest = json.loads((corpus / "manifest.json").read_text())
     tiny.write_prompts(data, num_rows, prefix="x" * (length // 4))
     (key,) = (key for key in manifest["recipe"] if key.startswith("the prompts"))
-    manifest["recipe"][key] = digest_conversations(stream_conversations(Reading.of(str(data))))
+    manifest["recipe"][key] = digest_conversations(stream_conversations(DatasetSpec.of(str(data))))
     write_corpus(corpus, synthetic_rows(num_rows, length), {k: manifest[k] for k in ("target", "recipe", "settings")})
 
 

@@ -16,18 +16,18 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.generation import BaseStreamer
 
-from specalign.data.encoding import Encoder
+from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts, spread_over_categories
-from specalign.data.settings import Reading
+from specalign.data.settings import DatasetSpec
 from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.metrics import bootstrap
 from specalign.evaluation.timing import without_captures
 from specalign.target.loading import Placement, stored_dtype
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource, locate
 
 # The answer; then the tokens, the target passes and the seconds after the first pass.
@@ -57,7 +57,7 @@ def run_transformers(model: Any, assistant: Any, prompt: list[int], length: int)
 
 def run_specalign(decoder: Decoder, prompt: list[int], length: int) -> Timed:
     source = decoder.target.source
-    sampling = Sampling(repetition_penalty=default_repetition_penalty(source))
+    sampling = SamplingParams(repetition_penalty=default_repetition_penalty(source))
     decoded = without_captures(partial(decoder.decode, prompt, length, sampling, source.stop_ids))
     return decoded.token_ids, len(decoded.token_ids) - 1, len(decoded.rounds), decoded.decode_seconds
 
@@ -73,8 +73,8 @@ def main() -> None:
     args = parser.parse_args()
 
     source, draft = ModelSource.find(args.target), locate(args.draft)
-    target = LanguageModel.load(source, Placement.choose(source))
-    encoded = read_prompts(Reading.of(args.prompts), Encoder(source.tokenizer, target.context_length))
+    target = ModelRunner.load(source, Placement.choose(source))
+    encoded = read_prompts(DatasetSpec.of(args.prompts), PromptEncoder(source.tokenizer, target.context_length))
     prompts = [prompt.token_ids for prompt in spread_over_categories(encoded, args.num_prompts)]
     plain, proposer = Decoder(target), StoredDrafter.open(draft).load(target)
     contenders: dict[str, Callable[[list[int], int], Timed]] = {"specalign, plain": partial(run_specalign, plain)}

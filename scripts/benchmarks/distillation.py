@@ -17,10 +17,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from specalign.cli.compose import build_config
-from specalign.data.corpus import FEATURES, Corpus
-from specalign.data.hidden_state_store import FeatureCache
+from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
+from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.data.splits import TRAIN
-from specalign.data.table import RowTable
+from specalign.data.table import ExampleTable
 from specalign.drafters.methods.distill.model import LoraDraft
 from specalign.drafters.registry import get_method
 from specalign.target.sizes import count_weights
@@ -33,21 +33,24 @@ CACHED = "specalign, states cached by generate"
 Work = Callable[[], list[float]]
 
 
-def open_run(run_dir: str, num_steps: int) -> tuple[Run, RowTable, Schedule]:
+def open_run(run_dir: str, num_steps: int) -> tuple[Run, ExampleTable, Schedule]:
     settings = [f"run_dir={run_dir}", f"train.max_steps={num_steps}", "target.device=cpu", "train.precision=fp32"]
     settings += ["distill.loss=kl", "train.loss_vocab_size=null"]  # the plain loop's loss
     run = Run(build_config(["stage=distill", *settings])[0])
-    rows = Corpus(run.corpus_folder).rows(TRAIN)
+    rows = Corpus(run.corpus_folder).examples(TRAIN)
     return run, rows, Schedule(run.config.train, run.config.method("distill"), len(rows), 0)
 
 
 def with_specalign(run_dir: str, num_steps: int, is_cached: bool) -> Work:
     run, rows, schedule = open_run(run_dir, num_steps)
-    target, features = run.target, FeatureCache(run.corpus_folder / FEATURES if is_cached else None)
+    target, hidden_states = (
+        run.target,
+        HiddenStateStore(run.corpus_folder / HIDDEN_STATES_FOLDER if is_cached else None),
+    )
     torch.manual_seed(0)
     module = LoraDraft(schedule.method, run.draft, target)
     trainer = Trainer(
-        get_method("distill"), module, target, features, run.config.train, torch.arange(target.vocab_size)
+        get_method("distill"), module, target, hidden_states, run.config.train, torch.arange(target.vocab_size)
     )
     return lambda: [metrics["loss"] for _, metrics in trainer.steps(rows, schedule)]
 

@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM
 
 from specalign.cli.compose import build_config
 from specalign.data.corpus import Corpus
-from specalign.data.encoding import Encoder
+from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts, stream_conversations
-from specalign.data.settings import Reading
+from specalign.data.settings import DatasetSpec
 from specalign.data.splits import TEST, TRAIN, VALIDATION
 from specalign.stages.pipeline import run_pipeline
 from specalign.target.architecture import context_length
@@ -42,7 +42,7 @@ def with_specalign(target: str, folder: str, length: int) -> Work:
         run_pipeline(*config)
         corpus = Corpus(Path(folder) / "run" / "corpus")
         rows = sorted(
-            (row for split in (TRAIN, VALIDATION, TEST) for row in corpus.rows(split)), key=lambda r: r.row_id
+            (row for split in (TRAIN, VALIDATION, TEST) for row in corpus.examples(split)), key=lambda r: r.row_id
         )
         return [row.input_ids[len(row.prompt_ids) :] for row in rows]
 
@@ -74,8 +74,8 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64, 128], help="those of transformers")
     args = parser.parse_args()
 
-    source, reading = ModelSource.find(args.target), Reading.of(args.prompts)
-    encoded = read_prompts(reading, Encoder(source.tokenizer, context_length(source.text_config)))
+    source, reading = ModelSource.find(args.target), DatasetSpec.of(args.prompts)
+    encoded = read_prompts(reading, PromptEncoder(source.tokenizer, context_length(source.text_config)))
     mean = statistics.mean(len(prompt.token_ids) for prompt in encoded)
     chosen = sorted(encoded, key=lambda prompt: abs(len(prompt.token_ids) - mean))[: args.num_prompts]
     chosen.sort(key=lambda prompt: len(prompt.token_ids))

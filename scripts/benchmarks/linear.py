@@ -8,7 +8,7 @@ import torch
 from benchmarking import bandwidth, print_table, seconds, weights_read
 
 from specalign.target.loading import Placement, stored_dtype
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 
@@ -22,7 +22,7 @@ def main() -> None:
     args = parser.parse_args()
 
     source = ModelSource.find(args.target)
-    target = LanguageModel.load(source, Placement.choose(source, linear=args.linear_kernel))
+    target = ModelRunner.load(source, Placement.choose(source, linear=args.linear_kernel))
     layers, device = [module for module in target.model.modules() if hasattr(module, "in_features")], target.device
     num_bytes, options = weights_read(target) * stored_dtype(source).itemsize, (device, target.placement.dtype)
 

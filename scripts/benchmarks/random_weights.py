@@ -14,18 +14,18 @@ from benchmarking import bandwidth, print_table, weights_read
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.distill.proposer import DraftModelProposer
-from specalign.evaluation.timing import race
+from specalign.evaluation.timing import benchmark_interleaved
 from specalign.target.loading import Placement
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 SHAPES = {"8b": (4096, 14336, 32, 128256), "1b": (2048, 8192, 16, 128256), "tiny": (128, 64, 2, 300)}
 
 
-def random_model(folder: Path, shape: str, device: str, layers: str) -> LanguageModel:
+def random_model(folder: Path, shape: str, device: str, layers: str) -> ModelRunner:
     width, inner, depth, vocab = SHAPES[shape]
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "vocab_size": vocab}
     LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, dtype="bfloat16").save_pretrained(
@@ -40,7 +40,7 @@ def random_model(folder: Path, shape: str, device: str, layers: str) -> Language
     for layer in model.model.layers:
         for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
             projection.weight *= 1e-3
-    return LanguageModel.for_inference(model, source, placement)
+    return ModelRunner.for_inference(model, source, placement)
 
 
 def main() -> None:
@@ -61,7 +61,12 @@ def main() -> None:
         target_bytes, draft_bytes = (weights_read(m) * m.placement.dtype.itemsize for m in (target, draft))
     prompts = torch.randint(target.vocab_size, (args.num_prompts, 128)).tolist()
     run = partial(
-        race, list(decoders.values()), max_new_tokens=args.max_new_tokens, sampling=Sampling(), stop_ids=(), seed=0
+        benchmark_interleaved,
+        list(decoders.values()),
+        max_new_tokens=args.max_new_tokens,
+        sampling=SamplingParams(),
+        stop_ids=(),
+        seed=0,
     )
     # Stock attention may plan a kernel for each new length of the cache.
     run(prompts[:1], title="warm up")

@@ -17,7 +17,7 @@ from specalign.cli.compose import build_config
 from specalign.data.corpus import Corpus
 from specalign.data.splits import TEST
 from specalign.decoding.shapes import DraftShape
-from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.comparison import Candidate, Workload, compare
 from specalign.training.checkpoints import find_checkpoints
 from specalign.workspace.run import Run
 
@@ -26,14 +26,16 @@ def evaluating(args: argparse.Namespace, is_replayed: bool) -> Callable[[], list
     run = Run(build_config(["stage=evaluate", f"run_dir={args.run_dir}", "target.device=cpu"])[0])
     target, settings, chain = run.target, run.config.eval, [DraftShape.chain(run.config.eval.chain_length)]
     checkpoints = find_checkpoints(run.checkpoints_folder, args.name)[args.name]
-    entrants = [Entrant(c.name, c.method, c.step, c.load, chain, is_replayed=is_replayed) for c in checkpoints]
-    prompts = [row.prompt_ids for row in Corpus(run.corpus_folder).rows(TEST)][: args.num_prompts]
+    candidates = [Candidate(c.name, c.method, c.step, c.load, chain, is_replayed=is_replayed) for c in checkpoints]
+    prompts = [row.prompt_ids for row in Corpus(run.corpus_folder).examples(TEST)][: args.num_prompts]
     options = args.max_new_tokens, run.sampling(settings), run.source.stop_ids
     workload = Workload(
         "held-out", prompts, *options, 0, is_timed=False, replay_batch_size=run.config.generate.batch_size
     )
     figures = "accepted_length", "acceptance_rate", "acceptance_by_position"
-    return lambda: [tuple(r[key] for key in figures) for r in compare(target, entrants, workload, len(entrants))[1:]]
+    return lambda: [
+        tuple(r[key] for key in figures) for r in compare(target, candidates, workload, len(candidates))[1:]
+    ]
 
 
 def main() -> None:

@@ -13,17 +13,17 @@ from typing import Any
 
 from specalign.api.results import GenerationResult, TextStream
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
-from specalign.decoding.detokenizer import Transcript, to_text
+from specalign.decoding.detokenizer import IncrementalDetokenizer, to_text
 from specalign.decoding.loop import Decoder
 from specalign.decoding.rejection_sampler import BLOCK, RULES, TYPICAL
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded, Job, Row
-from specalign.drafters.drafter_set import LOOKUP, Name, SSDSettings, Team
-from specalign.drafters.ssd.proposer import RemoteProposer
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import Request, RequestOutput, Row
+from specalign.drafters.drafter_set import LOOKUP, DrafterSet, NameOrPath, SSDSettings
+from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.evaluation.metrics import Acceptance
 from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, require, require_choice
 
@@ -37,7 +37,7 @@ class SpeculativeDecoder:
 
     def __init__(self, decoder: Decoder, names: Sequence[str]) -> None:
         self._decoder, self._source, self._names = decoder, decoder.target.source, names
-        self._remote = next((each for each in decoder.planner.proposers if isinstance(each, RemoteProposer)), None)
+        self._remote = next((each for each in decoder.policy.proposers if isinstance(each, SSDProposer)), None)
         # The caches and the drafters hold the state of one call.
         self._lock = threading.Lock()
         self._holder: int | None = None
@@ -45,8 +45,8 @@ class SpeculativeDecoder:
     @classmethod
     def from_pretrained(
         cls,
-        target: Name,
-        drafter: Name | Sequence[Name] | None = None,
+        target: NameOrPath,
+        drafter: NameOrPath | Sequence[NameOrPath] | None = None,
         draft_shape: int | str | None = None,
         *,
         verification: str = BLOCK,
@@ -76,16 +76,18 @@ class SpeculativeDecoder:
         source = ModelSource.find(os.fspath(target), revision, trust_remote_code)
         kernels = str(dtype).removeprefix("torch."), linear_kernel, layer_kernel
         placement, elsewhere = (Placement.choose(source, str(each or device), *kernels) for each in (None, ssd_device))
-        team = Team(drafter, draft_shape, source, SSDSettings(elsewhere, ssd_fan_out, ssd_damping) if ssd else None)
+        drafter_set = DrafterSet(
+            drafter, draft_shape, source, SSDSettings(elsewhere, ssd_fan_out, ssd_damping) if ssd else None
+        )
         warn_about_defaults(source)
         if verification == TYPICAL:
             log.warning("Typical acceptance is LOSSY: sampled answers will not have the target's distribution.")
         if linear_kernel == "auto" and placement.linear.reason:
             log.warning("Linear layers: %s", placement.linear)
-        model = LanguageModel.load(source, placement)
+        model = ModelRunner.load(source, placement)
         if layer_kernel == "auto" and model.layer_path.reason:
             log.warning("Decoder layers: %s", model.layer_path)
-        return cls(Decoder(model, team.load(model), team.shape, rule=verification), team.names)
+        return cls(Decoder(model, drafter_set.load(model), drafter_set.shape, rule=verification), drafter_set.names)
 
     @property
     def draft_shape(self) -> str:
@@ -143,13 +145,13 @@ class SpeculativeDecoder:
         )
         batch_size = self._usable_batch_size(batch_size, len(prompts), verification_budget)
         sampling, stops = self._sampling(temperature, top_k, top_p, repetition_penalty), _stop_strings(stop)
-        transcripts = [Transcript(self._source.tokenizer, stops) if stops else None for _ in prompts]
+        detokenizers = [IncrementalDetokenizer(self._source.tokenizer, stops) if stops else None for _ in prompts]
         jobs = [
-            self._job(prompt, max_new_tokens, sampling, stop_token_ids, seed, index, transcript)
-            for index, (prompt, transcript) in enumerate(zip(prompts, transcripts, strict=True))
+            self._job(prompt, max_new_tokens, sampling, stop_token_ids, seed, index, detokenizer)
+            for index, (prompt, detokenizer) in enumerate(zip(prompts, detokenizers, strict=True))
         ]
         results = {
-            row.index: self._result(sampling, transcripts[row.index], row.decoded())
+            row.index: self._result(sampling, detokenizers[row.index], row.decoded())
             for row in self._run(jobs, batch_size, verification_budget)
             if row.finish_reason
         }
@@ -170,9 +172,9 @@ class SpeculativeDecoder:
     ) -> TextStream:
         """The text of `generate`, as it is made. The decoder is busy from the first piece until the stream ends."""
         sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
-        transcript = Transcript(self._source.tokenizer, _stop_strings(stop))
-        job = self._job(prompt, max_new_tokens, sampling, stop_token_ids, seed, 0, transcript)
-        return TextStream(self._run([job]), transcript, partial(self._result, sampling, transcript))
+        detokenizer = IncrementalDetokenizer(self._source.tokenizer, _stop_strings(stop))
+        job = self._job(prompt, max_new_tokens, sampling, stop_token_ids, seed, 0, detokenizer)
+        return TextStream(self._run([job]), detokenizer, partial(self._result, sampling, detokenizer))
 
     def close(self) -> None:
         """Ends SSD's draft process, as dropping the decoder does."""
@@ -190,7 +192,9 @@ class SpeculativeDecoder:
             finally:
                 self._holder = None
 
-    def _run(self, jobs: Sequence[Job], batch_size: int = 1, budget: int | None = None) -> Generator[Row, None, None]:
+    def _run(
+        self, jobs: Sequence[Request], batch_size: int = 1, budget: int | None = None
+    ) -> Generator[Row, None, None]:
         with self._turn():
             yield from self._decoder.run(jobs, batch_size, budget)
 
@@ -198,15 +202,19 @@ class SpeculativeDecoder:
         _require_count("batch_size", batch_size)
         batch_size = min(batch_size, num_prompts)
         if budget is not None:
-            require(self._decoder.shape.is_scheduled, "verification_budget needs a drafter, and draft_shape unset.")
+            require(self._decoder.shape.is_adaptive, "verification_budget needs a drafter, and draft_shape unset.")
             _require_count("verification_budget", budget, max(1, batch_size))
-        if batch_size > 1 and (obstacle := "SSD is on" if self._remote else self._decoder.target.tree_obstacle):
-            log.warning("%s answers one prompt at a time, because %s.", self._source.name, obstacle)
+        if batch_size > 1 and (
+            unsupported_reason := "SSD is on" if self._remote else self._decoder.target.tree_unsupported_reason
+        ):
+            log.warning("%s answers one prompt at a time, because %s.", self._source.name, unsupported_reason)
             return 1
         return batch_size
 
-    def _sampling(self, temperature: float, top_k: int | None, top_p: float | None, penalty: float | None) -> Sampling:
-        return Sampling(
+    def _sampling(
+        self, temperature: float, top_k: int | None, top_p: float | None, penalty: float | None
+    ) -> SamplingParams:
+        return SamplingParams(
             temperature, top_k, top_p, default_repetition_penalty(self._source) if penalty is None else penalty
         )
 
@@ -214,30 +222,32 @@ class SpeculativeDecoder:
         self,
         prompt: Prompt,
         max_new_tokens: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         stop_token_ids: Collection[int] | None,
         seed: int | None,
         index: int,
-        transcript: Transcript | None,
-    ) -> Job:
+        detokenizer: IncrementalDetokenizer | None,
+    ) -> Request:
         _require_count("max_new_tokens", max_new_tokens)
         require(seed is None or isinstance(seed, Integral), f"seed must be a whole number, not {seed!r}.")
         stop_ids = self._source.stop_ids if stop_token_ids is None else set(stop_token_ids)
-        seed, watch = None if seed is None else (int(seed) + index) % 2**64, transcript.hear if transcript else None
-        return Job(self._encode(prompt), max_new_tokens, sampling, stop_ids, seed, watch)
+        seed, watch = None if seed is None else (int(seed) + index) % 2**64, detokenizer.hear if detokenizer else None
+        return Request(self._encode(prompt), max_new_tokens, sampling, stop_ids, seed, watch)
 
-    def _result(self, sampling: Sampling, transcript: Transcript | None, decoded: Decoded) -> GenerationResult:
+    def _result(
+        self, sampling: SamplingParams, detokenizer: IncrementalDetokenizer | None, decoded: RequestOutput
+    ) -> GenerationResult:
         acceptance = Acceptance.of(decoded.rounds)
-        if transcript:
-            transcript.close()
+        if detokenizer:
+            detokenizer.close()
         return GenerationResult(
             token_ids=decoded.token_ids,
-            text=transcript.text if transcript else to_text(self._source.tokenizer, decoded.token_ids),
+            text=detokenizer.text if detokenizer else to_text(self._source.tokenizer, decoded.token_ids),
             finish_reason=decoded.finish_reason,
             accepted_length=acceptance.accepted_length,
             acceptance_rate=acceptance.acceptance_rate,
             tokens_per_second=(len(decoded.token_ids) - 1) / decoded.decode_seconds if decoded.rounds else None,
-            is_lossy=self._decoder.judge.rule == TYPICAL and not sampling.is_greedy,
+            is_lossy=self._decoder.rejection_sampler.rule == TYPICAL and not sampling.is_greedy,
             rounds_by_drafter={
                 n: count for n, count in zip(self._names, decoded.rounds_by_drafter, strict=False) if n != LOOKUP
             },

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
-from specalign.decoding.detokenizer import Transcript
-from specalign.decoding.sequence import Decoded, Row
+from specalign.decoding.detokenizer import IncrementalDetokenizer
+from specalign.decoding.sequence import RequestOutput, Row
 from specalign.drafters.ssd.proposer import SSDReport
 
 
@@ -26,10 +26,13 @@ class TextStream(Iterator[str]):
     """An answer in pieces. `result` is set once it has ended or been cancelled."""
 
     def __init__(
-        self, rows: Generator[Row, None, None], transcript: Transcript, report: Callable[[Decoded], GenerationResult]
+        self,
+        rows: Generator[Row, None, None],
+        detokenizer: IncrementalDetokenizer,
+        report: Callable[[RequestOutput], GenerationResult],
     ) -> None:
         self.result: GenerationResult | None = None
-        self._rows, self._transcript, self._report = rows, transcript, report
+        self._rows, self._detokenizer, self._report = rows, detokenizer, report
         self._row: Row | None = None
         self._busy, self._is_cancelled = threading.Lock(), False
 
@@ -39,7 +42,7 @@ class TextStream(Iterator[str]):
                 self._row = next(self._rows)
                 if self._row.finish_reason:
                     self._end()
-                if piece := self._transcript.take():
+                if piece := self._detokenizer.take():
                     return piece
         raise StopIteration
 
@@ -59,5 +62,5 @@ class TextStream(Iterator[str]):
         self.cancel()
 
     def _end(self) -> None:
-        self.result = self._report(self._row.decoded() if self._row else Decoded([], "cancelled", [], 0.0, 0.0))
+        self.result = self._report(self._row.decoded() if self._row else RequestOutput([], "cancelled", [], 0.0, 0.0))
         self._rows.close()

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from specalign.config.remembered import FILE_DETAILS, LOCATION_KEYS, absolute_location, recall
 from specalign.config.schema import Config, full_schema
 from specalign.drafters.registry import method_names
-from specalign.utils.errors import UserError, summary
+from specalign.utils.errors import UserError, first_line
 from specalign.utils.files import bundled
 from specalign.utils.nested import flatten
 
@@ -89,5 +89,5 @@ def config_error(error: BaseException) -> UserError:
         r"\s*(To append to your config|Config search path|full_key:|See https).*", "", str(error), flags=re.S
     )
     if isinstance(error.__cause__, OmegaConfBaseException):
-        message += f": {summary(error.__cause__)}"
+        message += f": {first_line(error.__cause__)}"
     return UserError(f"Bad setting: {message}\n`python -m specalign --help` lists every key.")

@@ -17,10 +17,10 @@ from specalign.cli.compose import build_config, config_error, register_schema
 from specalign.config.schema import Config
 from specalign.distributed.slurm import requeue
 from specalign.training.tracking import end_wandb_helper
-from specalign.utils.errors import UserError, is_out_of_memory, summary
+from specalign.utils.errors import UserError, first_line, is_out_of_memory
 from specalign.utils.files import bundled
 from specalign.utils.signals import TIME_LIMIT, Stopped, stop_at_once, stop_when_ready
-from specalign.utils.startup import import_for_good
+from specalign.utils.startup import import_and_freeze
 
 
 class _AboveProgressBars(logging.Handler):
@@ -47,7 +47,7 @@ def _explain(error: Exception) -> str:
         return f"error: {error}"
     if is_out_of_memory(error):
         return (
-            f"error: Out of memory: {summary(error)[:160]}\nFinished work is kept. The same command with stage=plan "
+            f"error: Out of memory: {first_line(error)[:160]}\nFinished work is kept. The same command with stage=plan "
             "names settings that fit, such as a lower generate.batch_size, train.batch_size or eval.max_loaded."
         )
     if isinstance(error, OSError):
@@ -73,18 +73,18 @@ def _run(config: Config, preset: str | None) -> None:
     # An import that a signal cuts short can leave a library's threads waiting, so that signal is acted on afterwards.
     try:
         with stop_when_ready():
-            import_for_good("specalign.stages.pipeline")
+            import_and_freeze("specalign.stages.pipeline")
             import transformers
 
-            from specalign.distributed.process_group import World
+            from specalign.distributed.process_group import ProcessGroup
             from specalign.stages.pipeline import run_pipeline
 
         with stop_at_once():
             transformers.logging.disable_progress_bar()
-            world = World.join()
-            logger.setLevel(logging.INFO if world.is_main else logging.ERROR)
-            run_pipeline(config, preset, world)
-            world.finish()
+            process_group = ProcessGroup.join()
+            logger.setLevel(logging.INFO if process_group.is_main else logging.ERROR)
+            run_pipeline(config, preset, process_group)
+            process_group.finish()
     except Stopped as stop:
         print(f"\nStopped by {stop.signal.name}. Finished work is kept, and the same command resumes.", file=sys.stderr)
         # SLURM is about to kill the helper, and wandb's exit hook would then print a traceback.

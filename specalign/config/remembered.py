@@ -6,7 +6,7 @@ from typing import Any
 
 from specalign.config.schema import Config
 from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
-from specalign.engines.registry import OWN
+from specalign.engines.registry import OWN_DECODER
 from specalign.utils.files import is_glob, read_versioned, write_json
 from specalign.utils.nested import flatten
 
@@ -49,8 +49,8 @@ def remember(config: Config, preset: str | None) -> None:
     # The run keeps its seed when one drafter or evaluation tries another.
     seed = config.seed if config.stage in ("generate", "all") else earlier.get("seed", config.seed)
     # serve=specalign lifts an engine's limits for one command, and should not lift them for the run.
-    if config.serve == OWN and config.stage != "all":
-        settings["serve"] = earlier.get("serve", OWN)
+    if config.serve == OWN_DECODER and config.stage != "all":
+        settings["serve"] = earlier.get("serve", OWN_DECODER)
     settings |= {"seed": seed, "preset": preset}
     write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
 

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, make_dataclass
 
-from specalign.data.settings import DataSettings, FileSettings, Reading
+from specalign.data.settings import DatasetSpec, DataSettings, FileSettings
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import method_names, settings_class
 from specalign.drafters.settings import MethodSettings
-from specalign.engines.registry import ENGINES, OWN
+from specalign.engines.registry import ENGINES, OWN_DECODER
 from specalign.engines.settings import EngineSettings, ServerSettings
 from specalign.target.settings import TargetSettings
 from specalign.training.settings import TrainSettings
@@ -103,8 +103,8 @@ class EvalSettings(SamplingSettings, FileSettings):
     server: EngineSettings
 
     @property
-    def reading(self) -> Reading | None:
-        return Reading((self.source("eval", self.path),), max_skipped=self.max_skipped) if self.path else None
+    def reading(self) -> DatasetSpec | None:
+        return DatasetSpec((self.source("eval", self.path),), max_skipped=self.max_skipped) if self.path else None
 
     def check(self, section: str) -> None:
         super().check(section)
@@ -152,10 +152,10 @@ class Config:
     def check(self) -> None:
         stages = ["all", "generate", *method_names(), "import", "evaluate", "export", "plan", "download"]
         require_choice("stage", self.stage, stages)
-        require_choice("serve", self.serve, [OWN, *ENGINES])
+        require_choice("serve", self.serve, [OWN_DECODER, *ENGINES])
         self._check_stage_settings()
         require(
-            not self.draft.quantise or self.serve in (OWN, "llamacpp"),
+            not self.draft.quantise or self.serve in (OWN_DECODER, "llamacpp"),
             f"serve={self.serve} would run the draft of draft.quantise in 16 bits. Set draft.quantise=false, or give "
             "a checkpoint that is quantised for that engine as draft.model.",
         )

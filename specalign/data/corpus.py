@@ -12,14 +12,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
 from specalign.data.splits import TEST
-from specalign.data.table import RowTable
-from specalign.utils.errors import UserError, require, summary
+from specalign.data.table import ExampleTable
+from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import digest, read_versioned, staged_file, write_json
 
-FEATURES = "features"
+HIDDEN_STATES_FOLDER = "features"
 _MAPPED = "rows.arrow"  # the parts again, uncompressed, so that any row can be read alone
 _ROWS_PER_PART, _ROWS_PER_BATCH = 4096, 256
 _SCHEMA = pa.schema(
@@ -48,11 +48,11 @@ class Corpus:
 
     def foreign_files(self) -> list[str]:
         """What someone else has put into the folder."""
-        ours = {CORPUS_MANIFEST, FEATURES, *self.manifest["parts"]}
+        ours = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest["parts"]}
         return sorted(path.name for path in self.folder.iterdir() if path.name not in ours and _MAPPED not in path.name)
 
-    def rows(self, split: str) -> RowTable:
-        rows = RowTable.of_split(self._batches, split)
+    def examples(self, split: str) -> ExampleTable:
+        rows = ExampleTable.of_split(self._batches, split)
         require(
             len(rows) == self.manifest["splits"][split]["rows"], f"The corpus has lost {split} rows. {self._remedy}"
         )
@@ -68,7 +68,7 @@ class Corpus:
         try:
             stats = [(self.folder / part).stat() for part in self.manifest["parts"]]
         except OSError as error:
-            raise UserError(f"The corpus is damaged: {summary(error)}\n{self._remedy}") from error
+            raise UserError(f"The corpus is damaged: {first_line(error)}\n{self._remedy}") from error
         stamp = digest([self.id, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
         schema = _SCHEMA.with_metadata({"parts": stamp})
         with suppress(OSError, pa.ArrowException):
@@ -91,7 +91,7 @@ class Corpus:
                 with pq.ParquetFile(self.folder / part, page_checksum_verification=True) as file:
                     yield from file.iter_batches(_ROWS_PER_BATCH, columns=_SCHEMA.names, use_threads=False)
         except (OSError, pa.ArrowException) as error:
-            raise UserError(f"The corpus is damaged: {summary(error)}\n{self._remedy}") from error
+            raise UserError(f"The corpus is damaged: {first_line(error)}\n{self._remedy}") from error
 
 
 def _read_mapped(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
@@ -101,7 +101,7 @@ def _read_mapped(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
     return [reader.get_batch(index) for index in range(reader.num_record_batches)]
 
 
-def write_corpus(folder: Path, rows: Iterable[Row], description: dict[str, Any]) -> None:
+def write_corpus(folder: Path, rows: Iterable[Example], description: dict[str, Any]) -> None:
     """Holds one part in memory at a time."""
     parts: list[str] = []
     splits: dict[str, Counter[str]] = defaultdict(Counter)

@@ -28,7 +28,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PromptEncoder:
     tokenizer: Any
     context: int
     stop_ids: Collection[int] = ()

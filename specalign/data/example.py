@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Row:
+class Example:
     row_id: int
     split: str
     category: str
@@ -17,5 +17,5 @@ class Row:
     def prompt_ids(self) -> list[int]:
         return self.input_ids[: self.loss_mask.index(1)]
 
-    def truncated(self, length: int) -> "Row":
+    def truncated(self, length: int) -> "Example":
         return replace(self, input_ids=self.input_ids[:length], loss_mask=self.loss_mask[:length])

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specalign.target.runner import Features
+from specalign.target.runner import HiddenStates
 from specalign.utils.files import staged_file, write_tensors
 
 log = logging.getLogger(__name__)
@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 _FORMAT = {"format_version": "1"}
 
 
-def write_features(folder: Path, row_id: int, features: Features) -> None:
+def write_hidden_states(folder: Path, row_id: int, hidden_states: HiddenStates) -> None:
     """A row always gets the same file, so writing it twice takes no more room."""
-    if tensors := {f"{row_id}/{tap}": states for tap, states in features.items()}:
+    if tensors := {f"{row_id}/{layer_id}": states for layer_id, states in hidden_states.items()}:
         with staged_file(folder / f"from-{row_id:08d}.safetensors") as staging:
             write_tensors(staging, tensors, _FORMAT)
 
 
-class FeatureCache:
+class HiddenStateStore:
     def __init__(self, folder: Path | None = None) -> None:
         self._files: dict[str, Path] = {}
         for path in folder.glob("from-*.safetensors") if folder else ():
@@ -36,9 +36,9 @@ class FeatureCache:
             except (OSError, SafetensorError):
                 log.warning("%s is damaged; its hidden states will be recomputed.", path)
 
-    def has(self, row_id: int, taps: Sequence[int]) -> bool:
-        return all(f"{row_id}/{tap}" in self._files for tap in taps)
+    def has(self, row_id: int, aux_layer_ids: Sequence[int]) -> bool:
+        return all(f"{row_id}/{layer_id}" in self._files for layer_id in aux_layer_ids)
 
-    def read(self, row_id: int, tap: int) -> Tensor:
-        with safe_open(self._files[f"{row_id}/{tap}"], "pt") as file:
-            return file.get_tensor(f"{row_id}/{tap}")
+    def read(self, row_id: int, layer_id: int) -> Tensor:
+        with safe_open(self._files[f"{row_id}/{layer_id}"], "pt") as file:
+            return file.get_tensor(f"{row_id}/{layer_id}")

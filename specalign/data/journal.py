@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     row_id: int
     prompt_ids: list[int]
     answer_ids: list[int]
@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder, self._own = folder, folder / f"{uuid.uuid4().hex}.jsonl"
 
-    def append(self, entries: Iterable[Entry]) -> None:
+    def append(self, entries: Iterable[JournalEntry]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._own.open("a") as file:
             file.writelines(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries)
@@ -31,12 +31,12 @@ class Journal:
     def row_ids(self) -> set[int]:
         return set(self._places())
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[JournalEntry]:
         """Each row once, in the order of the source."""
         for _, (path, offset) in sorted(self._places().items()):
             with path.open("rb") as file:
                 file.seek(offset)
-                yield Entry(*json.loads(file.readline()))
+                yield JournalEntry(*json.loads(file.readline()))
 
     def _places(self) -> dict[int, tuple[Path, int]]:
         places = {}
@@ -46,7 +46,7 @@ class Journal:
                 offset = 0
                 for line in file:
                     try:
-                        places[Entry(*json.loads(line)).row_id] = path, offset
+                        places[JournalEntry(*json.loads(line)).row_id] = path, offset
                     except (ValueError, TypeError):
                         pass  # torn: its row counts as not answered
                     finally:

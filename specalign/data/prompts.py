@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specalign.data.encoding import Encoder
+from specalign.data.encoding import PromptEncoder
 from specalign.data.readers.messages import Chat, Message, to_chat
-from specalign.data.readers.records import Ledger
+from specalign.data.readers.records import ReadLog
 from specalign.data.readers.sources import read_records
-from specalign.data.settings import Reading
+from specalign.data.settings import DatasetSpec
 from specalign.utils.errors import UserError, require
 
 
@@ -39,24 +39,24 @@ class Prompt:
     place: str = ""
 
 
-def open_ledger(reading: Reading) -> Ledger:
-    return Ledger(reading.name, reading.sources[0].section, reading.max_skipped)
+def open_read_log(reading: DatasetSpec) -> ReadLog:
+    return ReadLog(reading.name, reading.sources[0].section, reading.max_skipped)
 
 
-def stream_conversations(reading: Reading, ledger: Ledger | None = None) -> Iterator[Conversation]:
-    ledger, row_ids = ledger or open_ledger(reading), itertools.count()
+def stream_conversations(reading: DatasetSpec, read_log: ReadLog | None = None) -> Iterator[Conversation]:
+    read_log, row_ids = read_log or open_read_log(reading), itertools.count()
     for part, record in read_records(reading):
-        ledger.num_rows += 1
+        read_log.num_rows += 1
         try:
             require(not record.fault, str(record.fault))
             chat = to_chat(record.value, reading.sources[part])
             ends = _prompt_ends(chat, reading.every_turn)
         except UserError as reason:
-            ledger.skip(record.place, str(reason))
+            read_log.skip(record.place, str(reason))
             next(row_ids)
             continue
         if chat.doubt:
-            ledger.note(record.place, chat.doubt)
+            read_log.note(record.place, chat.doubt)
         category = chat.category or (reading.labels[part] if len(reading.sources) > 1 else "general")
         for end in ends:
             answers = [turn for turn in chat.messages[end : end + 1] if turn["role"] == "assistant"]
@@ -81,7 +81,7 @@ def digest_conversations(conversations: Iterable[Conversation]) -> str:
     return total.hexdigest()[:16]
 
 
-def encode_prompts(conversations: Iterable[Conversation], encoder: Encoder, ledger: Ledger) -> list[Prompt]:
+def encode_prompts(conversations: Iterable[Conversation], encoder: PromptEncoder, read_log: ReadLog) -> list[Prompt]:
     """Closes the ledger."""
     prompts, keys = [], set()
     families: dict[str, str] = {}
@@ -90,20 +90,20 @@ def encode_prompts(conversations: Iterable[Conversation], encoder: Encoder, ledg
         try:
             encoded = encoder.encode(conversation.messages, conversation.tools, conversation.answer)
         except UserError as reason:
-            ledger.skip(place, str(reason))
+            read_log.skip(place, str(reason))
             continue
         for remark in encoded.remarks + ["the prompt repeats an earlier one"] * (encoded.key in keys):
-            ledger.note(place, remark)
+            read_log.note(place, remark)
         keys.add(encoded.key)
         ids = encoded.prompt_ids, encoded.key, families.setdefault(place, encoded.key), encoded.answer_ids
         prompts.append(Prompt(conversation.row_id, conversation.category, *ids, place))
-    ledger.close(len(prompts))
+    read_log.close(len(prompts))
     return prompts
 
 
-def read_prompts(reading: Reading, encoder: Encoder) -> list[Prompt]:
-    ledger = open_ledger(reading)
-    return encode_prompts(stream_conversations(reading, ledger), encoder, ledger)
+def read_prompts(reading: DatasetSpec, encoder: PromptEncoder) -> list[Prompt]:
+    read_log = open_read_log(reading)
+    return encode_prompts(stream_conversations(reading, read_log), encoder, read_log)
 
 
 def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list[Prompt]:

@@ -14,7 +14,7 @@ CORPUS_MANIFEST, CORPUS_VERSION = "manifest.json", 1
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     path: str  # a file, a folder, a glob or a Hub data set
     subset: str | None = None
     split: str = "train"
@@ -33,16 +33,16 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Reading:
-    sources: tuple[Source, ...]
+class DatasetSpec:
+    sources: tuple[DataSource, ...]
     max_rows: int | None = None
     every_turn: bool = False
     keeps_answers: bool = False
     max_skipped: float = 0.2
 
     @classmethod
-    def of(cls, path: str, max_rows: int | None = None, **options: Any) -> "Reading":
-        return cls((Source(path, **options),), max_rows)
+    def of(cls, path: str, max_rows: int | None = None, **options: Any) -> "DatasetSpec":
+        return cls((DataSource(path, **options),), max_rows)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -68,8 +68,8 @@ class FileSettings:
     thinking: bool | None
     max_skipped: float
 
-    def source(self, section: str, path: str) -> Source:
-        return Source(path, self.subset, self.split, self.column, self.encoding, self.text_rows, section=section)
+    def source(self, section: str, path: str) -> DataSource:
+        return DataSource(path, self.subset, self.split, self.column, self.encoding, self.text_rows, section=section)
 
     def check_files(self, section: str) -> None:
         self.source(section, "").check()
@@ -86,12 +86,12 @@ class DataSettings(FileSettings):
     max_held_out: int
 
     @property
-    def reading(self) -> Reading:
-        sources = tuple(Source(**{key: _typed(key, value) for key, value in part.items()}) for part in self.mix)
+    def reading(self) -> DatasetSpec:
+        sources = tuple(DataSource(**{key: _typed(key, value) for key, value in part.items()}) for part in self.mix)
         alone = self.source("data", self.path or str(bundled("data") / "prompts.jsonl"))
         keeps = self.answers == "keep"
         every_turn = keeps if self.turns is None else self.turns == "all"
-        return Reading(sources or (alone,), self.max_rows, every_turn, keeps, self.max_skipped)
+        return DatasetSpec(sources or (alone,), self.max_rows, every_turn, keeps, self.max_skipped)
 
     def check(self, section: str) -> None:
         self.check_files(section)
@@ -100,7 +100,7 @@ class DataSettings(FileSettings):
         require_choice(f"{section}.answers", self.answers, ["regenerate", "keep"])
         require_choice(f"{section}.turns", self.turns or "last", ["last", "all"])
         require(not (self.mix and self.path), f"Give {section}.path or {section}.mix, not both.")
-        keys = [field.name for field in fields(Source) if field.name != "section"]
+        keys = [field.name for field in fields(DataSource) if field.name != "section"]
         for part in self.mix:
             require(
                 isinstance(part, dict) and part.get("path") and part.keys() <= set(keys),

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 
 
-class RowTable(Sequence[Row]):
+class ExampleTable(Sequence[Example]):
     """Some rows of a memory-mapped Arrow file, each cut to `max_length`. It holds one number a row."""
 
     def __init__(self, batches: list[pa.RecordBatch], places: NDArray, split: str, max_length: int = 1 << 30) -> None:
@@ -22,7 +22,7 @@ class RowTable(Sequence[Row]):
         self._starts = np.cumsum([0, *map(len, batches)])
 
     @classmethod
-    def of_split(cls, batches: list[pa.RecordBatch], split: str) -> "RowTable":
+    def of_split(cls, batches: list[pa.RecordBatch], split: str) -> "ExampleTable":
         chosen = [batch["split"].to_numpy(zero_copy_only=False) == split for batch in batches]
         return cls(batches, np.flatnonzero(np.concatenate(chosen)), split)
 
@@ -31,22 +31,22 @@ class RowTable(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return RowTable(self._batches, self._places[index], self.split, self.max_length)
+            return ExampleTable(self._batches, self._places[index], self.split, self.max_length)
         place = self._places[index]
         batch = np.searchsorted(self._starts, place, side="right") - 1
         (record,) = self._batches[batch].slice(place - self._starts[batch], 1).to_pylist()
-        return Row(**record).truncated(self.max_length)
+        return Example(**record).truncated(self.max_length)
 
-    def usable(self, max_length: int) -> "RowTable":
+    def usable(self, max_length: int) -> "ExampleTable":
         """The rows cut to `max_length`, less those left with no answer."""
         max_length = min(max_length, self.max_length)
-        kept = self._places[RowTable(self._batches, self._places, self.split, max_length).num_labels() > 0]
+        kept = self._places[ExampleTable(self._batches, self._places, self.split, max_length).num_labels() > 0]
         require(
             len(kept), f"No {self.split} row has an answer token within {max_length} tokens. Raise train.max_length."
         )
         if dropped := len(self) - len(kept):
             log.warning("%d %s row(s) are dropped: the prompt fills %d tokens.", dropped, self.split, max_length)
-        return RowTable(self._batches, kept, self.split, max_length)
+        return ExampleTable(self._batches, kept, self.split, max_length)
 
     def row_ids(self) -> NDArray:
         return np.concatenate([batch["row_id"].to_numpy()[rows] for batch, rows in self._parts()])

@@ -9,7 +9,7 @@ def to_text(tokenizer: Any, token_ids: Sequence[int]) -> str:
     return tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-class Transcript:
+class IncrementalDetokenizer:
     def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
         self._tokenizer, self._stops, self.text = tokenizer, stops, ""
         # The tokens of the last piece stay, since a token's text may depend on the one before it.

@@ -19,15 +19,15 @@ class Node:
     survival: float = 1.0  # the calibrated chance that the round gets this far
 
 
-Sketch = list[Node]  # the root first, and a parent before its children
+DraftTree = list[Node]  # the root first, and a parent before its children
 
 
-def sketch_of(draft: Draft) -> Sketch:
+def sketch_of(draft: Draft) -> DraftTree:
     confidences = [1.0, *([] if draft.confidences is None else draft.confidences.tolist())]
     return [Node(*node) for node in zip(draft.tokens.tolist(), draft.parents.tolist(), confidences, strict=True)]
 
 
-def joined(drafted: Sketch, found: Sketch) -> Sketch:
+def joined(drafted: DraftTree, found: DraftTree) -> DraftTree:
     """A path that both hold appears once, and is more likely for that."""
     nodes, places = [replace(node) for node in drafted], [0]
     children = {(node.parent, node.token): index for index, node in enumerate(nodes)}
@@ -42,20 +42,20 @@ def joined(drafted: Sketch, found: Sketch) -> Sketch:
     return nodes
 
 
-def pruned(nodes: Sketch, kept: Sequence[int]) -> Sketch:
+def pruned(nodes: DraftTree, kept: Sequence[int]) -> DraftTree:
     """`kept` is ascending, and holds the root and the parent of each of its nodes."""
     places = {-1: -1} | {old: new for new, old in enumerate(kept)}
     return [replace(nodes[index], parent=places[nodes[index].parent]) for index in kept]
 
 
-def likeliest_chain(nodes: Sketch) -> Sketch:
+def likeliest_chain(nodes: DraftTree) -> DraftTree:
     path = [0]
     while children := [index for index, node in enumerate(nodes) if node.parent == path[-1]]:
         path.append(max(children, key=lambda index: nodes[index].survival))
     return pruned(nodes, path)
 
 
-def as_draft(nodes: Sketch, tensor: Callable[[Sequence[int]], Tensor]) -> Draft:
+def as_draft(nodes: DraftTree, tensor: Callable[[Sequence[int]], Tensor]) -> Draft:
     tokens, parents = tensor([node.token for node in nodes]), [node.parent for node in nodes]
     depth = tree_depth(parents)
     return Draft.chain(tokens) if depth == len(nodes) - 1 else Draft.tree(tokens, tensor(parents), depth)

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from specalign.decoding.draft import Draft, Proposer, Steer
-from specalign.decoding.draft_tree import FOUND, Node, Sketch, as_draft
+from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
+from specalign.decoding.draft_tree import FOUND, DraftTree, Node, as_draft
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.target.runner import Features, LanguageModel
+from specalign.target.runner import HiddenStates, ModelRunner
 
 _MAX_MATCH, _MAX_PLACES = 64, 16
 _EVEN_MATCH = 2  # a match of this length is taken to go on half the time
@@ -25,9 +25,9 @@ class Suffixes:
     def __init__(self) -> None:
         self._lengths, self._text = np.zeros((2, 0), np.int64)
 
-    def sketch(self, text: list[int], shape: DraftShape, least: float = 0.0) -> Sketch:
+    def sketch(self, text: list[int], shape: DraftShape, least: float = 0.0) -> DraftTree:
         """The likeliest continuations, best first, down to those whose whole path has the confidence `least`."""
-        nodes: Sketch = []
+        nodes: DraftTree = []
         frontier = [(-1.0, 0, 0, Node(text[-1]), self._places(text))]
         while frontier and len(nodes) <= shape.num_nodes:
             negative_value, _, depth, node, places = heapq.heappop(frontier)
@@ -70,13 +70,19 @@ def _branches(text: list[int], places: list[Place], depth: int) -> list[tuple[fl
 class LookupProposer(Proposer):
     drafts_trees = True
 
-    def __init__(self, target: LanguageModel) -> None:
+    def __init__(self, target: ModelRunner) -> None:
         self._tensor = target.tensor
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._suffixes = Suffixes()
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
         nodes = self._suffixes.sketch(sequence, shape)
-        confidences = torch.tensor([node.confidence for node in nodes[1:]]) if steer else None
+        confidences = torch.tensor([node.confidence for node in nodes[1:]]) if expansion_policy else None
         return replace(as_draft(nodes, self._tensor), confidences=confidences)

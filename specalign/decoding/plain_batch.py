@@ -7,26 +7,26 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.target.batch_cache import BatchCache
 from specalign.target.cache import KVCache
-from specalign.target.runner import NONE, Features, LanguageModel
+from specalign.target.runner import NO_POSITIONS, HiddenStates, ModelRunner
 
 _MAX_PADDING = 0.05  # of a prefill
 
 
 @dataclass(frozen=True)
-class Request:
+class PlainRequest:
     prompt: list[int]
     seed: int = 0  # its own, so that its answer does not depend on its neighbours
-    taps: Sequence[int] = ()
+    aux_layer_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
-class Answer:
+class PlainOutput:
     token_ids: list[int]
     finish_reason: str
-    features: Features  # each [prompt + answer - 1, width], on the CPU: the last token is never read
+    hidden_states: HiddenStates  # each [prompt + answer - 1, width], on the CPU: the last token is never read
 
 
 @dataclass
@@ -43,15 +43,15 @@ def prefill_rows(batch_size: int) -> int:
 
 
 @torch.inference_mode()
-def answer_all(
-    target: LanguageModel,
-    requests: Sequence[Request],
+def generate_plain(
+    target: ModelRunner,
+    requests: Sequence[PlainRequest],
     batch_size: int,
     max_new_tokens: int,
-    sampling: Sampling,
+    sampling: SamplingParams,
     stop_ids: Collection[int],
     on_progress: Callable[[int], object] = lambda _: None,
-) -> Iterator[tuple[int, Answer]]:
+) -> Iterator[tuple[int, PlainOutput]]:
     """Yields each answer as it is finished, with the index of its request.
 
     `on_progress` hears how much of the budget of `max_new_tokens` a request each step has settled.
@@ -82,9 +82,9 @@ def answer_all(
             is_stopped = row.sequence[-1] in stop_ids
             if is_stopped or not row.uniforms or len(row.sequence) >= target.context_length:
                 on_progress(len(row.uniforms))
-                features = {tap: torch.cat(parts) for tap, parts in row.states.items()}
+                hidden_states = {layer_id: torch.cat(parts) for layer_id, parts in row.states.items()}
                 answer = row.sequence[len(prompts[row.index]) :]
-                yield row.index, Answer(answer, "stop" if is_stopped else "length", features)
+                yield row.index, PlainOutput(answer, "stop" if is_stopped else "length", hidden_states)
                 following[slot] = admit(slot)
         slots = _fill_gaps([row is not None for row in following])
         if len(slots) < len(rows):
@@ -92,29 +92,29 @@ def answer_all(
         rows = [row for slot in slots if (row := following[slot])]
 
 
-def _step(target: LanguageModel, rows: Sequence[_Row], cache: BatchCache, sampling: Sampling) -> None:
+def _step(target: ModelRunner, rows: Sequence[_Row], cache: BatchCache, sampling: SamplingParams) -> None:
     tokens = target.tensor([row.sequence[-1] for row in rows])[:, None]
     positions = target.tensor([len(row.sequence) - 1 for row in rows])[:, None]
     real = torch.arange(cache.length + 1, device=target.device) >= cache.length - positions
-    taps = sorted({tap for row in rows for tap in row.states})
-    output = target(tokens, cache, taps=taps, positions=positions, mask=real.long())
+    aux_layer_ids = sorted({layer_id for row in rows for layer_id in row.states})
+    output = target(tokens, cache, aux_layer_ids=aux_layer_ids, positions=positions, mask=real.long())
     logits = output.logits[:, 0]
     if sampling.repetition_penalty != 1.0:
         logits = sampling.penalise(logits, _padded(target, [row.sequence for row in rows]))
     picks = sampling.pick(logits, torch.tensor([row.uniforms.pop() for row in rows], device=target.device))
-    features = {tap: states.cpu() for tap, states in output.features.items()}
+    hidden_states = {layer_id: states.cpu() for layer_id, states in output.hidden_states.items()}
     for slot, (row, pick) in enumerate(zip(rows, picks.tolist(), strict=True)):
         row.sequence.append(pick)
-        for tap, parts in row.states.items():
-            parts.append(features[tap][slot])
+        for layer_id, parts in row.states.items():
+            parts.append(hidden_states[layer_id][slot])
 
 
 class _Prefills:
     """Reads each prompt but for its last token, with no logits. What all prompts start with is read once."""
 
-    def __init__(self, target: LanguageModel, requests: Sequence[Request], max_rows: int) -> None:
+    def __init__(self, target: ModelRunner, requests: Sequence[PlainRequest], max_rows: int) -> None:
         self._target, self._requests, self._max_rows = target, requests, max_rows
-        self._taps = sorted({tap for request in requests for tap in request.taps})
+        self._aux_layer_ids = sorted({layer_id for request in requests for layer_id in request.aux_layer_ids})
         columns = zip(*(request.prompt[:-1] for request in requests), strict=False)
         self._shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
         self.prefix = KVCache()
@@ -127,12 +127,12 @@ class _Prefills:
         for group in self._groups():
             rests = [self._requests[index].prompt[shared:-1] for index in group]
             cache = BatchCache(self.prefix, len(group), shared, len(rests[0]))
-            features = self._read(rests, cache) if rests[0] else self._prefix_states
+            hidden_states = self._read(rests, cache) if rests[0] else self._prefix_states
             for line, (index, rest) in enumerate(zip(group, rests, strict=True)):
                 request = self._requests[index]
-                states = {tap: [self._prefix_states[tap][0, :shared]] for tap in request.taps}
-                for tap in states if rest else ():
-                    states[tap].append(features[tap][line, : len(rest)])
+                states = {layer_id: [self._prefix_states[layer_id][0, :shared]] for layer_id in request.aux_layer_ids}
+                for layer_id in states if rest else ():
+                    states[layer_id].append(hidden_states[layer_id][line, : len(rest)])
                 yield _Row(index, list(request.prompt), states), cache, line
 
     def _groups(self) -> Iterator[list[int]]:
@@ -145,13 +145,15 @@ class _Prefills:
             group.append(index)
         yield group
 
-    def _read(self, lines: Sequence[list[int]], cache: KVCache) -> Features:
+    def _read(self, lines: Sequence[list[int]], cache: KVCache) -> HiddenStates:
         # No token sees the padding after it, so there is no mask.
-        output = self._target(_padded(self._target, lines), cache, taps=self._taps, logits_at=NONE)
-        return {tap: states.cpu() for tap, states in output.features.items()}
+        output = self._target(
+            _padded(self._target, lines), cache, aux_layer_ids=self._aux_layer_ids, logits_at=NO_POSITIONS
+        )
+        return {layer_id: states.cpu() for layer_id, states in output.hidden_states.items()}
 
 
-def _padded(target: LanguageModel, lines: Sequence[list[int]]) -> Tensor:
+def _padded(target: ModelRunner, lines: Sequence[list[int]]) -> Tensor:
     """Padding repeats a token of the line, so the repetition penalty can ignore it."""
     width = max(map(len, lines))
     return target.tensor([token for line in lines for token in line + line[:1] * (width - len(line))]).view(-1, width)

@@ -7,33 +7,33 @@ import torch
 from torch import Tensor
 
 from specalign.decoding.draft import Draft, tree_depth
-from specalign.decoding.sequence import Row, Verdict
+from specalign.decoding.sequence import Row, VerifyResult
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.kernels.path import KernelPath
 from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, probabilities, verify_reference
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 RULES = BLOCK, TOKEN, TYPICAL = "block", "token", "typical"
 
 _HIGHEST_BAR, _BAR_SCALE = 0.09, 0.3  # Medusa's
 
 
-class Judge:
-    def __init__(self, target: LanguageModel, rule: str) -> None:
+class RejectionSampler:
+    def __init__(self, target: ModelRunner, rule: str) -> None:
         self._tensor, self.rule = target.tensor, rule
         self.verifier, self.path = choose_verifier(target.device)
         self._graphs = Graphs(None if self.verifier is verify_reference or rule == TYPICAL else target.capture)
         if rule == TYPICAL:
             self.verifier, self.path = verify_typical, KernelPath("pytorch", "typical acceptance, which is LOSSY")
 
-    def __call__(self, rows: Sequence[Row], drafts: Sequence[Draft], logits: Sequence[Tensor]) -> list[Verdict]:
+    def __call__(self, rows: Sequence[Row], drafts: Sequence[Draft], logits: Sequence[Tensor]) -> list[VerifyResult]:
         on_device = [self._verify(*each) for each in zip(rows, drafts, logits, strict=True)]
         # With a fixed shape, this is the only place in a round where the host waits for the device.
         columns, verdicts, start = torch.cat(on_device, dim=1).tolist(), [], 0
         for draft in drafts:
             path, tokens, parents = (line[start : start + len(draft.tokens)] for line in columns)
             length, start = sum(node >= 0 for node in path), start + len(path)
-            verdicts.append(Verdict(path[:length], tokens[:length], tree_depth(parents)))
+            verdicts.append(VerifyResult(path[:length], tokens[:length], tree_depth(parents)))
         return verdicts
 
     def _verify(self, row: Row, draft: Draft, logits: Tensor) -> Tensor:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from specalign.decoding.sequence import Decoded
+from specalign.decoding.sequence import RequestOutput
 
 
 @dataclass(frozen=True)
-class Tally:
+class RequestStats:
     token_ids: list[int]
     num_rounds: int  # passes of the target after the prefill
     offered: int
@@ -15,7 +15,7 @@ class Tally:
     decode_seconds: float
 
 
-def tally(decoded: Decoded) -> Tally:
+def request_stats(decoded: RequestOutput) -> RequestStats:
     offered, accepted = (sum(getattr(round_, key) for round_ in decoded.rounds) for key in ("offered", "accepted"))
     seconds = decoded.prefill_seconds, decoded.decode_seconds
-    return Tally(decoded.token_ids, len(decoded.rounds), offered, accepted, *seconds)
+    return RequestStats(decoded.token_ids, len(decoded.rounds), offered, accepted, *seconds)

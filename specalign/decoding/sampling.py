@@ -11,7 +11,7 @@ from specalign.utils.errors import require
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The steps apply in transformers' order: penalty, temperature, top-k, top-p."""
 
     temperature: float = 0.0
@@ -65,7 +65,7 @@ class Sampling:
 class Sampler:
     """One request's source of randomness, shared by the drafter and the verifier."""
 
-    def __init__(self, sampling: Sampling, device: torch.device, seed: int | None = None) -> None:
+    def __init__(self, sampling: SamplingParams, device: torch.device, seed: int | None = None) -> None:
         self.sampling = sampling
         self._generator = torch.Generator(device)
         if seed is None:

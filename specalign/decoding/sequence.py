@@ -8,40 +8,40 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Call, Proposer, Steer
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.draft import DraftRequest, ExpansionPolicy, Proposer
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.target.pool import Line
-from specalign.target.runner import Features
+from specalign.target.runner import HiddenStates
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     prompt: list[int]
     max_new_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     stop_ids: Collection[int] = ()
     seed: int | None = None
     watch: Callable[[int], bool] | None = None  # hears each new token, and says whether the answer ends with it
 
 
-class Verdict(NamedTuple):
+class VerifyResult(NamedTuple):
     path: list[int]  # the accepted nodes, from the root
     tokens: list[int]  # the one emitted at each of them
     offered: int  # the depth of the draft
 
 
-class Round(NamedTuple):
+class RoundStats(NamedTuple):
     offered: int
     accepted: int  # drafted tokens that reached the output
     emitted: int  # those and the target's own token, unless a stop came first
 
 
 @dataclass(frozen=True)
-class Decoded:
+class RequestOutput:
     token_ids: list[int]  # the first comes from the prefill, the rest from the rounds
     finish_reason: str
-    rounds: list[Round]
+    rounds: list[RoundStats]
     prefill_seconds: float
     decode_seconds: float
     round_seconds: Sequence[float] = ()
@@ -57,30 +57,41 @@ def as_lists(confidences: Sequence[Tensor | None]) -> list[list[float]]:
     return [[] if chances is None else list(islice(values, len(chances))) for chances in confidences]
 
 
-class Seat:
+class DrafterState:
     """One drafter's part in a row. The target's features wait here through the rounds that it sits out."""
 
     def __init__(self, proposer: Proposer) -> None:
-        self.proposer, self.num_rounds, self._unread = proposer, 0, list[Features]()
+        self.proposer, self.num_rounds, self._unread = proposer, 0, list[HiddenStates]()
 
-    def hear(self, features: Features) -> None:
-        if self.proposer.taps:
-            self._unread.append(features)
+    def hear(self, hidden_states: HiddenStates) -> None:
+        if self.proposer.aux_layer_ids:
+            self._unread.append(hidden_states)
 
-    def call(self, sequence: list[int], shape: DraftShape, steer: Steer | None) -> Call:
+    def call(self, sequence: list[int], shape: DraftShape, expansion_policy: ExpansionPolicy | None) -> DraftRequest:
         parts, self._unread = self._unread, []
         self.num_rounds += 1
-        features = {tap: torch.cat([part[tap] for part in parts]) for tap in self.proposer.taps}
-        return Call(self.proposer, sequence, features, shape, steer)
+        hidden_states = {
+            layer_id: torch.cat([part[layer_id] for part in parts]) for layer_id in self.proposer.aux_layer_ids
+        }
+        return DraftRequest(self.proposer, sequence, hidden_states, shape, expansion_policy)
 
 
 class Row:
-    def __init__(self, index: int, job: Job, end: int, sampler: Sampler, line: Line, seats: list[Seat]) -> None:
-        self.index, self.job, self.end, self.sampler, self.line, self.seats = index, job, end, sampler, line, seats
+    def __init__(
+        self, index: int, job: Request, end: int, sampler: Sampler, line: Line, drafter_states: list[DrafterState]
+    ) -> None:
+        self.index, self.job, self.end, self.sampler, self.line, self.drafter_states = (
+            index,
+            job,
+            end,
+            sampler,
+            line,
+            drafter_states,
+        )
         self.sequence = list(job.prompt)  # the target has read all of it but the last token
         self.finish_reason: str | None = None
         self.prefill_seconds = 0.0
-        self._rounds, self._seconds, self._batch_sizes = list[Round](), list[float](), list[int]()
+        self._rounds, self._seconds, self._batch_sizes = list[RoundStats](), list[float](), list[int]()
         self._confidences: list[Tensor | None] = []
 
     @property
@@ -98,13 +109,13 @@ class Row:
         self.finish_reason = "length" if len(self.sequence) >= self.end else None
         return len(tokens)
 
-    def advance(self, verdict: Verdict, features: Features, confidences: Tensor | None) -> None:
+    def advance(self, verdict: VerifyResult, hidden_states: HiddenStates, confidences: Tensor | None) -> None:
         """The features are those of the accepted path."""
         self.line.keep(len(self.sequence) - 1, verdict.path)
-        for seat in self.seats:
-            seat.hear(features)
+        for drafter_state in self.drafter_states:
+            drafter_state.hear(hidden_states)
         emitted = self.emit(verdict.tokens)
-        self._rounds.append(Round(verdict.offered, min(len(verdict.path) - 1, emitted), emitted))
+        self._rounds.append(RoundStats(verdict.offered, min(len(verdict.path) - 1, emitted), emitted))
         self._confidences.append(confidences)
 
     def note_time(self, seconds: float, batch_size: int) -> None:
@@ -113,11 +124,11 @@ class Row:
 
     def close(self) -> None:
         self.line.keep(0)
-        for seat in self.seats:
-            seat.proposer.finish()
+        for drafter_state in self.drafter_states:
+            drafter_state.proposer.finish()
 
-    def decoded(self) -> Decoded:
+    def decoded(self) -> RequestOutput:
         answer = self.sequence[len(self.job.prompt) :], self.finish_reason or "cancelled", self._rounds
         times = self.prefill_seconds, sum(self._seconds), self._seconds
-        by_drafter = [seat.num_rounds for seat in self.seats]
-        return Decoded(*answer, *times, as_lists(self._confidences), self._batch_sizes, by_drafter)
+        by_drafter = [drafter_state.num_rounds for drafter_state in self.drafter_states]
+        return RequestOutput(*answer, *times, as_lists(self._confidences), self._batch_sizes, by_drafter)

@@ -13,8 +13,8 @@ class DraftShape:
     depth: int
     num_nodes: int  # drafted tokens, the root not counted
     threshold: float | None = None  # a chain ends before its first token with less confidence
-    is_scheduled: bool = False
-    joins_lookup: bool = False
+    is_adaptive: bool = False
+    adds_lookup: bool = False
 
     @classmethod
     def chain(cls, length: int) -> "DraftShape":
@@ -24,7 +24,7 @@ class DraftShape:
     def parse(cls, value: int | str) -> "DraftShape":
         """3 or "chain:3" is a chain of three tokens; "tree:16x4" is 16 nodes, at most four deep."""
         if value in ("auto", "auto+lookup"):
-            return replace(AUTO, joins_lookup=value != "auto")
+            return replace(AUTO, adds_lookup=value != "auto")
         if chain := re.fullmatch(r"(?:chain:)?([1-9]\d*)(?:@(0?\.\d+))?", str(value)):
             return replace(cls.chain(int(chain[1])), threshold=float(chain[2]) if chain[2] else None)
         tree = re.fullmatch(r"tree:([1-9]\d*)x([1-9]\d*)", str(value))
@@ -41,16 +41,16 @@ class DraftShape:
 
     @property
     def is_fixed(self) -> bool:
-        return self.threshold is None and not self.is_scheduled
+        return self.threshold is None and not self.is_adaptive
 
     def at_most(self, depth: int) -> "DraftShape":
-        if depth >= self.depth or self.is_scheduled:
+        if depth >= self.depth or self.is_adaptive:
             return self
         return replace(self, depth=depth, num_nodes=self.num_nodes if self.is_tree and depth else depth)
 
     def __str__(self) -> str:
-        if self.is_scheduled:
-            return "auto+lookup" if self.joins_lookup else "auto"
+        if self.is_adaptive:
+            return "auto+lookup" if self.adds_lookup else "auto"
         if self.depth == 0:
             return "none"
         if self.threshold is not None:
@@ -59,6 +59,6 @@ class DraftShape:
 
 
 NO_DRAFT = DraftShape.chain(0)
-AUTO = DraftShape(24, 24, is_scheduled=True)
+AUTO = DraftShape(24, 24, is_adaptive=True)
 # The most that a scheduler asks of a drafter.
-LONGEST, LARGEST = DraftShape.chain(AUTO.depth), DraftShape(AUTO.depth, 32)
+LONGEST_CHAIN, LARGEST_TREE = DraftShape.chain(AUTO.depth), DraftShape(AUTO.depth, 32)

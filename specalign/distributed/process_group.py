@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _PATIENCE = timedelta(days=14)
 
 
 @dataclass(eq=False)
-class World:
+class ProcessGroup:
     """Every rank must make the same calls on it, in the same order."""
 
     rank: int = 0
@@ -31,7 +31,7 @@ class World:
     _has_finished: bool = False
 
     @classmethod
-    def join(cls) -> "World":
+    def join(cls) -> "ProcessGroup":
         os.environ.update(slurm_variables(os.environ))
         size = int(os.environ.get("WORLD_SIZE", 1))
         if size == 1:
@@ -50,17 +50,17 @@ class World:
             group = dist.new_group(backend="gloo", timeout=_PATIENCE)
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"Rank {rank} of {size} cannot join the others: {summary(error)}\n"
+                f"Rank {rank} of {size} cannot join the others: {first_line(error)}\n"
                 "Check MASTER_ADDR and MASTER_PORT; on a host with several networks, set GLOO_SOCKET_IFNAME."
             ) from error
-        world = cls(rank, size, local_rank, local_size, group)
+        process_group = cls(rank, size, local_rank, local_size, group)
         # At exit and not after each command, because the jobs of a sweep share the default group.
-        atexit.register(world._destroy)
-        return world
+        atexit.register(process_group._destroy)
+        return process_group
 
     def finish(self) -> None:
         """Waits until every rank has done its work, so that none closes a connection that another still reads."""
-        self.wait()
+        self.barrier()
         self._has_finished = True
 
     def _destroy(self) -> None:
@@ -89,7 +89,7 @@ class World:
             self._call(dist.all_gather_object, values, value)
         return values
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         self.gather(None)
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -120,7 +120,7 @@ class World:
             raise UserError("Another rank has stopped, and its log says why. The same command resumes.") from error
 
 
-ALONE = World()
+SINGLE_PROCESS = ProcessGroup()
 
 
 def backend() -> str:

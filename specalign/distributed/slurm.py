@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from specalign.utils.errors import summary
+from specalign.utils.errors import first_line
 
 
 def requeue(max_requeues: int) -> str:
@@ -21,5 +21,5 @@ def requeue(max_requeues: int) -> str:
     except subprocess.CalledProcessError as error:
         return f"scontrol did not requeue job {job}, unless another rank asked first: {error.stderr.strip()}"
     except (OSError, subprocess.TimeoutExpired) as error:
-        return f"scontrol could not requeue job {job}: {summary(error)}"
+        return f"scontrol could not requeue job {job}: {first_line(error)}"
     return f"Job {job} is requeued."

@@ -10,17 +10,17 @@ from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
-from specalign.drafters.ssd.proposer import RemoteProposer
+from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.drafters.stored import LANGUAGE_MODEL_METHOD, StoredDrafter
 from specalign.target.loading import Placement
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 
 LOOKUP = "lookup"
-Name = str | os.PathLike[str]
+NameOrPath = str | os.PathLike[str]
 
 _SSD_SHAPE = DraftShape.chain(3)
 
@@ -37,9 +37,13 @@ class SSDSettings:
         require(0 < self.damping <= 1, f"ssd_damping must be above 0 and at most 1, not {self.damping}.")
 
 
-class Team:
+class DrafterSet:
     def __init__(
-        self, given: Name | Sequence[Name] | None, shape: int | str | None, target: ModelSource, ssd: SSDSettings | None
+        self,
+        given: NameOrPath | Sequence[NameOrPath] | None,
+        shape: int | str | None,
+        target: ModelSource,
+        ssd: SSDSettings | None,
     ) -> None:
         listed = [given] if isinstance(given, str | os.PathLike) else given or []
         require(
@@ -49,7 +53,7 @@ class Team:
         names = list(dict.fromkeys(os.fspath(name) for name in listed))
         self.shape = (_SSD_SHAPE if ssd else AUTO) if shape is None else DraftShape.parse(shape)
         require(
-            len(names) < 2 or self.shape.is_scheduled,
+            len(names) < 2 or self.shape.is_adaptive,
             f"Only the scheduler chooses among several drafters, so they cannot take {self.shape}. Give one drafter, "
             "or leave draft_shape unset and SSD off.",
         )
@@ -65,19 +69,19 @@ class Team:
             )
             require(self.shape.is_fixed and not self.shape.is_tree, f"SSD drafts a fixed chain, not {self.shape}.")
 
-    def load(self, target: LanguageModel) -> list[Proposer]:
+    def load(self, target: ModelRunner) -> list[Proposer]:
         proposers = [self._load(member, target) for member in self._members]
         if proposers and self.shape.at_most(reach := proposers[0].max_depth) != self.shape:
             log.warning("This drafter reaches %d tokens ahead, so %s is cut to that.", reach, self.shape)
         return proposers
 
-    def _load(self, member: StoredDrafter | int | None, target: LanguageModel) -> Proposer:
+    def _load(self, member: StoredDrafter | int | None, target: ModelRunner) -> Proposer:
         if not isinstance(member, StoredDrafter):
             return LookupProposer(target) if member is None else FirstLayersProposer(target, member)
         if not (ssd := self._ssd):
             return member.load(target)
         member.warn_if_trained_for_another(target.source)
-        return RemoteProposer(member.folder, target, ssd.placement, self.shape.depth, ssd.fan_out, ssd.damping)
+        return SSDProposer(member.folder, target, ssd.placement, self.shape.depth, ssd.fan_out, ssd.damping)
 
 
 def _find(name: str, target: ModelSource) -> StoredDrafter | int | None:

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from specalign.decoding.draft import Call, Draft, Proposer
+from specalign.decoding.draft import Draft, DraftRequest, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.drafters.methods.distill.proposer import DraftModelProposer
 from specalign.target import probes
 from specalign.target.cache import KVCache
 from specalign.target.pool import PoolLine
-from specalign.target.runner import Features, LanguageModel
-from specalign.utils.errors import UserError, summary
+from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.utils.errors import UserError, first_line
 
 
 class FirstLayersProposer(DraftModelProposer):
     """Those layers have already read the text for the target, so there is no prefill and nothing to catch up on."""
 
-    def __init__(self, target: LanguageModel, count: int) -> None:
+    def __init__(self, target: ModelRunner, count: int) -> None:
         self._line = target.request_cache  # made before the copy, which then shares it
         draft = copy.copy(target)
         draft.layers = target.layers[:count]
@@ -28,21 +28,21 @@ class FirstLayersProposer(DraftModelProposer):
             with torch.inference_mode():
                 draft(probes.tokens(target)[None], KVCache())
         except probes.MODEL_ERRORS as error:
-            raise UserError(f"{target.source.name} does not run on its first layers: {summary(error)}") from error
+            raise UserError(f"{target.source.name} does not run on its first layers: {first_line(error)}") from error
         super().__init__(draft)
         self.cost_key = count
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler = sampler
 
-    def propose_all(self, calls: Sequence[Call]) -> list[Draft]:
+    def propose_all(self, calls: Sequence[DraftRequest]) -> list[Draft]:
         drafts = super().propose_all(calls)
         for fork, sequence, *_ in calls:
             assert isinstance(fork, FirstLayersProposer)
             fork._line.keep(len(sequence) - 1)
         return drafts
 
-    def settle(self, num_accepted: int) -> None:
+    def rollback(self, num_accepted: int) -> None:
         """The decoder rolls the shared cache back."""
 
     def fork(self, line: PoolLine) -> Proposer:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from specalign.data.batches import Batch
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 
@@ -16,7 +16,7 @@ class DrafterModule(nn.Module):
     """A drafter's weights while it trains. Those that need a gradient are fp32."""
 
     settings: Any  # its method's, which `build` sets
-    taps: tuple[int, ...] = ()
+    aux_layer_ids: tuple[int, ...] = ()
     max_length: int = 1 << 30
     may_be_zero: tuple[str, ...] = ()  # prefixes of the weights that start at zero, and work so
 
@@ -31,12 +31,12 @@ class DrafterModule(nn.Module):
     def require_packing(self) -> None:
         """Raises `UserError` if rows that share a line would see each other."""
 
-    def calibrate(self, evidence: Tensor) -> None:
-        """Hears, before each checkpoint, the `Outcome.evidence` of all validation rows."""
+    def calibrate(self, calibration_data: Tensor) -> None:
+        """Hears, before each checkpoint, the `LossOutput.calibration_data` of all validation rows."""
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """A drafter's size in numbers, from configs alone."""
 
     trained: int
@@ -50,8 +50,8 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Setup:
-    target: LanguageModel
+class BuildContext:
+    target: ModelRunner
     draft: ModelSource | None
     ranking: Tensor  # every token id, the likeliest in the training rows first
     sample: Callable[[Sequence[int]], Batch]  # a few training rows, with the features at these taps
@@ -59,8 +59,8 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LossOutput:
     loss: Tensor  # summed over the labels; the loop divides, so accumulation equals a larger batch
     ranks: Tensor  # [depths, labels]: where the draft at each depth ranks the token that the target wrote, from 0
     terms: dict[str, Tensor] = field(default_factory=dict)  # further sums to log
-    evidence: Tensor | None = None  # [..., labels], for `DrafterModule.calibrate`
+    calibration_data: Tensor | None = None  # [..., labels], for `DrafterModule.calibrate`

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from specalign.data.batches import Batch
     from specalign.decoding.draft import Proposer
     from specalign.drafters.common.scoring import LossContext
-    from specalign.drafters.formats.portable import Weights
-    from specalign.drafters.module import DrafterModule, Footprint, Outcome, Setup
-    from specalign.engines.registry import Routes
-    from specalign.target.runner import LanguageModel
+    from specalign.drafters.formats.portable import PortableWeights
+    from specalign.drafters.module import DrafterModule
+    from specalign.engines.registry import SupportByEngine
+    from specalign.target.runner import ModelRunner
     from specalign.target.source import ModelSource
 
 
@@ -37,7 +37,7 @@ class Serving(Protocol):
     def outline(self, settings: Any, target: "ModelSource") -> dict[str, Any]:
         """As much of a drafter's config.json as `routes` reads, before it is trained."""
 
-    def routes(self, config: dict[str, Any], target: "ModelSource") -> "Routes":
+    def routes(self, config: dict[str, Any], target: "ModelSource") -> "SupportByEngine":
         """How each engine runs the drafter with this config.json, or why it cannot."""
 
     def write_layouts(self, folder: Path, target: "ModelSource", draft_length: int) -> dict[str, str]:
@@ -48,10 +48,10 @@ class Published(Protocol):
     def recognises(self, folder: Path, config: dict[str, Any]) -> bool:
         """The folder may not hold its pickled weights yet."""
 
-    def read(self, folder: Path, config: dict[str, Any], target: "LanguageModel") -> "list[Weights]":
+    def read(self, folder: Path, config: dict[str, Any], target: "ModelRunner") -> "list[Weights]":
         """In the portable layout. A config that can be read in several ways gives each, the likeliest first."""
 
-    def load(self, weights: "Weights", folder: Path, target: "LanguageModel") -> "Proposer": ...
+    def load(self, weights: "PortableWeights", folder: Path, target: "ModelRunner") -> "Proposer": ...
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Method:
     name: str
     prepare: "Callable[[Any, ModelSource, ModelSource | None], tuple[int, ...]]"
     build: "Callable[[Any, Setup], DrafterModule]"
-    footprint: "Callable[[Any, ModelSource, ModelSource | None], Footprint]"
+    memory_estimate: "Callable[[Any, ModelSource, ModelSource | None], Footprint]"
     adopt: "Callable[[Any, Path, ModelSource, ModelSource | None], dict[str, Any]]"
     objective: "Callable[[Any, Batch, LossContext], Outcome]"
     load: "Callable[[Path, LanguageModel], Proposer]"
@@ -82,7 +82,7 @@ def settings_class(name: str) -> type[MethodSettings]:
 def get_method(name: str) -> Method:
     require_choice("method", name, method_names())
     model, objective, proposer, export = (_part(name, part) for part in ("model", "objective", "proposer", "export"))
-    from_model = model.prepare, model.build, model.footprint, model.adopt
+    from_model = model.prepare, model.build, model.memory_estimate, model.adopt
     is_published = importlib.util.find_spec(f"specalign.drafters.methods.{name}.published")
     elsewhere = _part(name, "serving"), _part(name, "published") if is_published else None
     return Method(name, *from_model, objective.objective, proposer.load, export.save, export.export, *elsewhere)

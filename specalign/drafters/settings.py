@@ -21,7 +21,7 @@ class MethodSettings:
 
 
 @dataclass
-class FeatureSettings(MethodSettings):
+class HiddenStateDrafterSettings(MethodSettings):
     """Those of a drafter that runs decoder layers over the target's features."""
 
     layers: list[int] | None

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from specalign.decoding.draft import Proposer
-from specalign.drafters.formats.portable import Weights, as_served
+from specalign.drafters.formats.portable import PortableWeights, as_served
 from specalign.drafters.formats.published import PICKLES, weight_files
 from specalign.drafters.registry import Published, get_method, method_names
-from specalign.engines.registry import Routes
-from specalign.target.runner import LanguageModel
+from specalign.engines.registry import SupportByEngine
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource, locate
 from specalign.utils.errors import UserError, require
 from specalign.utils.files import checksum, digest, read_json, read_versioned, write_json
@@ -78,15 +78,15 @@ class StoredDrafter:
         paths = [*self.folder.glob("config.json"), *weight_files(self.folder)]
         return digest({path.name: checksum(path) for path in paths})
 
-    def routes(self, target: ModelSource) -> Routes:
+    def routes(self, target: ModelSource) -> SupportByEngine:
         return get_method(self.method).serving.routes(self.config, target)
 
-    def load(self, target: LanguageModel) -> Proposer:
+    def load(self, target: ModelRunner) -> Proposer:
         proposer = self.load_unwarned(target)
         self.warn_if_trained_for_another(target.source)
         return proposer
 
-    def load_unwarned(self, target: LanguageModel) -> Proposer:
+    def load_unwarned(self, target: ModelRunner) -> Proposer:
         if not self.is_published:
             with self._naming_missing_keys():
                 return get_method(self.method).load(self.folder, target)
@@ -97,12 +97,12 @@ class StoredDrafter:
             )
         return self.load_reading(first, target)
 
-    def readings(self, target: LanguageModel) -> list[Weights]:
+    def readings(self, target: ModelRunner) -> list[PortableWeights]:
         """A published drafter in the portable layout; more than one if its config is ambiguous."""
         with self._naming_missing_keys():
             return self._published.read(self.folder, self.config, target)
 
-    def load_reading(self, weights: Weights, target: LanguageModel) -> Proposer:
+    def load_reading(self, weights: PortableWeights, target: ModelRunner) -> Proposer:
         return self._published.load(as_served(*weights), self.folder, target)
 
     def warn_if_trained_for_another(self, target: ModelSource) -> None:

@@ -3,13 +3,13 @@
 from pathlib import PurePosixPath
 
 from specalign.decoding.shapes import DraftShape
-from specalign.engines.registry import ENGINES, Launch, Route
+from specalign.engines.registry import ENGINES, Launch, Supported
 from specalign.target.source import ModelSource
 
 MERGE_FIRST = "The target is an adapter. Engines need it merged into its base, and MERGED_TARGET stands for that model."
 
 
-def engine_command(engine: str, target: ModelSource, place: str, route: Route, shape: DraftShape) -> str:
+def engine_command(engine: str, target: ModelSource, place: str, route: Supported, shape: DraftShape) -> str:
     """`place` is the export's folder."""
     name, revision = ("MERGED_TARGET", None) if target.adapter else (target.name, target.revision)
     drafter = f"{place}.gguf" if route.path is None else str(PurePosixPath(place, route.path))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.engines.connection import Connection
 from specalign.engines.settings import ServerSettings
 from specalign.target.chat import through_first_stop
@@ -15,8 +15,8 @@ from specalign.utils.errors import UserError, require
 log = logging.getLogger(__name__)
 
 
-class Server:
-    def __init__(self, settings: ServerSettings, source: ModelSource, sampling: Sampling) -> None:
+class CompletionClient:
+    def __init__(self, settings: ServerSettings, source: ModelSource, sampling: SamplingParams) -> None:
         self._settings, self._sampling = settings, sampling
         self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
         self._vocab_size = max(source.text_config.vocab_size, len(source.tokenizer))
@@ -86,7 +86,7 @@ class Server:
 
 
 def completion_request(
-    model: str, prompt: list[int], max_new_tokens: int, sampling: Sampling, stop_ids: Collection[int], seed: int
+    model: str, prompt: list[int], max_new_tokens: int, sampling: SamplingParams, stop_ids: Collection[int], seed: int
 ) -> dict[str, Any]:
     # Every sampler is set, because servers have defaults of their own. Each ignores the other's spelling.
     return {

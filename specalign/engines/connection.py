@@ -18,7 +18,7 @@ _TRANSIENT = (408, 409, 425, 429, 500, 502, 503, 504)
 _MAY_BE_THE_ROW = (400, 413, 422, 500)
 
 
-class RowRefused(UserError):
+class RequestRefused(UserError):
     """The server is up, and will not answer this prompt: it may be too long, or its answer not valid text."""
 
 
@@ -76,7 +76,7 @@ class Connection:
         text = response.data.decode(errors="replace")
         require(response.status not in (401, 403), f"{url} refused access ({response.status}). Set {KEY_VARIABLE}.")
         if response.status != 200:
-            kind = RowRefused if response.status in _MAY_BE_THE_ROW else UserError
+            kind = RequestRefused if response.status in _MAY_BE_THE_ROW else UserError
             raise kind(f"{url} replied {response.status}{tries * (response.status in _TRANSIENT)}: {self.quote(text)}")
         return text
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from specalign.decoding.request_stats import Tally
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.request_stats import RequestStats
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.engines.completions import completion_request
 from specalign.engines.connection import Connection
@@ -23,7 +23,7 @@ def _uncached() -> dict[str, str]:
     return {"cache_salt": uuid.uuid4().hex}
 
 
-class Meter:
+class MetricsClient:
     """Requests are never repeated, since a second try would be counted and timed with the first."""
 
     def __init__(self, url: str, model: str | None, timeout_seconds: float) -> None:
@@ -39,11 +39,11 @@ class Meter:
         self,
         prompt: list[int],
         max_new_tokens: int,
-        sampling: Sampling,
+        sampling: SamplingParams,
         stop_ids: Collection[int],
         seed: int,
         shape: DraftShape,
-    ) -> Tally:
+    ) -> RequestStats:
         """`shape` is what a drafting server was started with. No engine's reply says."""
         request = completion_request(self._model, prompt, max_new_tokens, sampling, stop_ids, seed)
         try:
@@ -53,7 +53,7 @@ class Meter:
         require(tally.token_ids, f"{self.url} gave no token ids. Upgrade the engine.")
         return tally
 
-    def _llama_cpp(self, request: dict[str, Any], shape: DraftShape) -> Tally:
+    def _llama_cpp(self, request: dict[str, Any], shape: DraftShape) -> RequestStats:
         reply = self._connection.json("completion", request | {"cache_prompt": False})
         ids, timings = reply["tokens"], reply["timings"]
         offered, accepted = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
@@ -62,9 +62,9 @@ class Meter:
             # A stop inside the last draft leaves accepted tokens unsent, but every round's draft was counted.
             num_rounds = min(max(num_rounds, math.ceil(offered / shape.depth)), num_rounds + shape.depth)
         seconds = timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000
-        return Tally(ids, max(num_rounds, int(offered > 0)), offered, accepted, *seconds)
+        return RequestStats(ids, max(num_rounds, int(offered > 0)), offered, accepted, *seconds)
 
-    def _sglang(self, request: dict[str, Any], shape: DraftShape) -> Tally:
+    def _sglang(self, request: dict[str, Any], shape: DraftShape) -> RequestStats:
         shared = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids")
         options = {key: request[key] for key in shared} | {"max_new_tokens": request["max_tokens"]}
         reply = self._connection.json(
@@ -74,12 +74,12 @@ class Meter:
         require("first_token_latency" in counts, f"{self.url} gives no times. Start it with --enable-metrics.")
         seconds = counts["first_token_latency"], counts["e2e_latency"] - counts["first_token_latency"]
         if not counts.get("spec_verify_ct"):
-            return Tally(ids, len(ids) - 1, 0, 0, *seconds)
+            return RequestStats(ids, len(ids) - 1, 0, 0, *seconds)
         # It counts a tree's nodes, where the report counts depth.
         offered = math.ceil(counts["spec_num_proposed_drafts"] * shape.depth / shape.num_nodes)
-        return Tally(ids, counts["spec_verify_ct"], offered, counts["spec_num_correct_drafts"], *seconds)
+        return RequestStats(ids, counts["spec_verify_ct"], offered, counts["spec_num_correct_drafts"], *seconds)
 
-    def _vllm(self, request: dict[str, Any], shape: DraftShape) -> Tally:
+    def _vllm(self, request: dict[str, Any], shape: DraftShape) -> RequestStats:
         before = self._vllm_metrics()
         ids = self._connection.json("v1/completions", request | _uncached())["choices"][0]["token_ids"]
         deadline, finished = time.monotonic() + _METRICS_DELAY_SECONDS, "request_decode_time_seconds_count"
@@ -96,7 +96,7 @@ class Meter:
             round(change[f"spec_decode_num_{name}_total"]) for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
         seconds = (change[f"request_{phase}_time_seconds_sum"] for phase in ("prefill", "decode"))
-        return Tally(ids, drafts or len(ids) - 1, offered, accepted, *seconds)
+        return RequestStats(ids, drafts or len(ids) - 1, offered, accepted, *seconds)
 
     def _vllm_metrics(self) -> Counter[str]:
         """Each summed over its labels."""

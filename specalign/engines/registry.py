@@ -8,12 +8,12 @@ from typing import Any
 
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
 
-OWN = "specalign"
+OWN_DECODER = "specalign"
 IGNORES = "it would ignore"  # starts the reason, where an engine loads a drafter and runs it wrongly without a word
 
 
 @dataclass(frozen=True)
-class Route:
+class Supported:
     """How one engine runs one drafter."""
 
     algorithm: str  # the engine's own word for it
@@ -29,11 +29,11 @@ class Route:
         return DraftShape.chain(self.block) if self.block else shape.at_most(self.max_depth)
 
 
-Routes = dict[str, Route | str]
+SupportByEngine = dict[str, Supported | str]
 """By engine: the route, or why it cannot run this drafter. An engine that lacks the whole method is left out."""
 
 
-def route_of(routes: Routes, engine: str, method: str) -> Route | str:
+def support_in(routes: SupportByEngine, engine: str, method: str) -> Supported | str:
     return routes.get(engine, f"it has no {method} drafters")
 
 
@@ -42,7 +42,7 @@ class Launch:
     target: str
     revision: str | None
     drafter: str
-    route: Route
+    route: Supported
     shape: DraftShape
 
     @property
@@ -57,7 +57,7 @@ class Engine:
     arguments: Callable[[Launch], list[str]]
     advice: tuple[str, ...]
     watch: str
-    untapped: frozenset[str]  # those of KNOWN_TARGETS whose inner layers it cannot hand to a drafter
+    targets_without_aux_states: frozenset[str]  # those of KNOWN_TARGETS whose inner layers it cannot hand to a drafter
 
     def command(self, launch: Launch) -> str:
         return shlex.join([*self.arguments(launch), *launch.route.flags])
@@ -107,7 +107,7 @@ def _caching_advice(no_chunks: str, no_cache: str) -> str:
     )
 
 
-_TAPPED_EVERYWHERE = frozenset({"llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss"})
+_TARGETS_WITH_AUX_STATES = frozenset({"llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss"})
 
 ENGINES = {
     "vllm": Engine(
@@ -151,16 +151,16 @@ ENGINES = {
     ),
 }
 
-KNOWN_TARGETS = _TAPPED_EVERYWHERE.union(*(engine.untapped for engine in ENGINES.values()))
+KNOWN_TARGETS = _TARGETS_WITH_AUX_STATES.union(*(engine.targets_without_aux_states for engine in ENGINES.values()))
 
 
-def needing_inner_layers(routes: Routes, model_type: str) -> Routes:
+def require_aux_hidden_states_support(routes: SupportByEngine, model_type: str) -> SupportByEngine:
     """`routes`, for a drafter that reads between the target's layers. Each engine has added that model by model."""
     limited = dict(routes)
     for key, route in routes.items():
-        if model_type in ENGINES[key].untapped:
+        if model_type in ENGINES[key].targets_without_aux_states:
             limited[key] = f"it cannot read the inner layers of a {model_type} target"
-        elif model_type not in KNOWN_TARGETS and isinstance(route, Route):
+        elif model_type not in KNOWN_TARGETS and isinstance(route, Supported):
             doubt = f"Whether it can read the inner layers of a {model_type} target has not been checked."
             limited[key] = replace(route, note=f"{route.note} {doubt}".strip())
     return limited

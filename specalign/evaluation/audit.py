@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 
 LEVEL = 0.001  # how often the sampling test fails a sound decoder, at most
 _COOLING, _NUM_SIMULATIONS = 0.75, 200
@@ -27,10 +27,10 @@ Reference = Callable[[list[int], int], Tensor]  # a text and a count -> the logi
 
 
 @dataclass(frozen=True)
-class Evidence:
+class AuditSamples:
     greedy: list[Answer]
     sampled: list[Answer]
-    sampling: Sampling
+    sampling: SamplingParams
 
 
 def stock_reference(model: Any) -> Reference:
@@ -44,7 +44,12 @@ def stock_reference(model: Any) -> Reference:
 
 
 def draw_samples(
-    decoder: Decoder, prompts: Sequence[list[int]], count: int, sampling: Sampling, stop_ids: Collection[int], seed: int
+    decoder: Decoder,
+    prompts: Sequence[list[int]],
+    count: int,
+    sampling: SamplingParams,
+    stop_ids: Collection[int],
+    seed: int,
 ) -> list[Answer]:
     """Answers of `count` tokens in all."""
     answers: list[Answer] = []
@@ -57,12 +62,12 @@ def draw_samples(
 
 
 @torch.inference_mode()
-def judge(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
+def run_audit(evidence: AuditSamples, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
     greedy, sampling = _greedy_test(evidence, reference, dtype), _sampling_test(evidence, reference, dtype)
     return {"passed": greedy["passed"] and sampling["passed"], "greedy": greedy, "sampling": sampling}
 
 
-def _scores(reference: Reference, answer: Answer, sampling: Sampling) -> Tensor:
+def _scores(reference: Reference, answer: Answer, sampling: SamplingParams) -> Tensor:
     """[answer tokens, vocabulary]: the logits after the repetition penalty."""
     prompt, tokens = answer
     logits, text = reference(prompt + tokens[:-1], len(tokens)).float().cpu(), torch.tensor([prompt + tokens])
@@ -72,7 +77,7 @@ def _scores(reference: Reference, answer: Answer, sampling: Sampling) -> Tensor:
     return torch.cat([penalise(text[:, : len(prompt) + index], row[None]) for index, row in enumerate(logits)])
 
 
-def _warped(scores: Tensor, sampling: Sampling) -> Tensor:
+def _warped(scores: Tensor, sampling: SamplingParams) -> Tensor:
     """What transformers' `generate` would sample from. These steps do not read the text."""
     steps = [transformers.TemperatureLogitsWarper(float(sampling.temperature))]
     steps += [transformers.TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
@@ -85,7 +90,7 @@ def _rounding(scores: Tensor, dtype: torch.dtype) -> Tensor:
     return max(4 * torch.finfo(dtype).eps, 1e-4) * scores.amax(-1).abs().clamp(min=_SMALLEST_SCALE)
 
 
-def _greedy_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
+def _greedy_test(evidence: AuditSamples, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
     """Every token is checked, also those after a first difference."""
     differences = []
     for index, answer in enumerate(evidence.greedy):
@@ -105,7 +110,7 @@ def _greedy_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -
     }
 
 
-def _sampling_test(evidence: Evidence, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
+def _sampling_test(evidence: AuditSamples, reference: Reference, dtype: torch.dtype) -> dict[str, Any]:
     """Each token becomes the mass of all likelier ones, plus a random part of its own.
 
     Those numbers are independent and uniform if every token came from the reference's distribution in its context.

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from specalign.decoding.sequence import Decoded
+from specalign.decoding.sequence import RequestOutput
 
 _SHORTEST_BAND = 64
 
 Group = Callable[[int, int], Hashable]  # a prompt's index and a round's context length -> its group
 
 
-def _totals(prompts: Sequence[list[int]], outputs: Sequence[Decoded], group: Group) -> dict[Any, dict[str, Any]]:
+def _totals(prompts: Sequence[list[int]], outputs: Sequence[RequestOutput], group: Group) -> dict[Any, dict[str, Any]]:
     totals: dict[Any, dict[str, Any]] = defaultdict(lambda: {"prompts": set(), "rounds": 0, "tokens": 0, "seconds": 0})
     for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         context = len(prompt) + 1
@@ -26,7 +26,7 @@ def _totals(prompts: Sequence[list[int]], outputs: Sequence[Decoded], group: Gro
 
 
 def _grouped(
-    prompts: Sequence[list[int]], outputs: Sequence[Decoded], plain: Sequence[Decoded] | None, group: Group
+    prompts: Sequence[list[int]], outputs: Sequence[RequestOutput], plain: Sequence[RequestOutput] | None, group: Group
 ) -> dict[Any, dict[str, Any]]:
     rows, baseline = {}, _totals(prompts, plain, group) if plain else {}
     for key, own in sorted(_totals(prompts, outputs, group).items()):
@@ -41,8 +41,8 @@ def _grouped(
 def breakdowns(
     prompts: Sequence[list[int]],
     categories: Sequence[str],
-    outputs: Sequence[Decoded],
-    plain: Sequence[Decoded] | None,
+    outputs: Sequence[RequestOutput],
+    plain: Sequence[RequestOutput] | None,
     trained_length: int | None,
 ) -> dict[str, Any]:
     """`plain` is None where nothing was timed."""

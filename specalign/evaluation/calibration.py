@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specalign.decoding.sequence import Decoded
+from specalign.decoding.sequence import RequestOutput
 
 _NUM_BINS = 10
 
 
-def calibration_errors(outputs: Sequence[Decoded]) -> list[float] | None:
+def calibration_errors(outputs: Sequence[RequestOutput]) -> list[float] | None:
     """For each draft position, the expected calibration error of the chance that a draft is accepted that far."""
     rounds = [
         (np.cumprod(confidences), round_.accepted)

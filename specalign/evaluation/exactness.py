@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from specalign.decoding.sequence import Decoded
-from specalign.target.runner import LAST, LanguageModel
+from specalign.decoding.sequence import RequestOutput
+from specalign.target.runner import LAST_POSITION, ModelRunner
 
 
 @torch.inference_mode()
 def first_differences(
-    target: LanguageModel, prompts: Sequence[list[int]], outputs: Sequence[Decoded], plain: Sequence[Decoded]
+    target: ModelRunner, prompts: Sequence[list[int]], outputs: Sequence[RequestOutput], plain: Sequence[RequestOutput]
 ) -> list[dict[str, Any]]:
     """For each greedy answer that leaves plain decoding's: where, and how far apart the two tokens' logits are."""
     differences = []
@@ -19,7 +19,7 @@ def first_differences(
         pairs = list(zip(ours.token_ids, theirs.token_ids, strict=False))
         position = next((position for position, (a, b) in enumerate(pairs) if a != b), None)
         if position is not None:
-            logits = target(target.tensor(prompt + theirs.token_ids[:position])[None], logits_at=LAST).logits
+            logits = target(target.tensor(prompt + theirs.token_ids[:position])[None], logits_at=LAST_POSITION).logits
             a, b = logits[0, 0, list(pairs[position])].tolist()
             differences.append({"prompt": index, "position": position, "logit_gap": abs(a - b)})
     return differences

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specalign.decoding.request_stats import Tally, tally
-from specalign.decoding.sequence import Decoded
+from specalign.decoding.request_stats import RequestStats, request_stats
+from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.calibration import calibration_errors
 from specalign.evaluation.metrics import Acceptance, bootstrap, is_looping
 from specalign.utils.files import digest
@@ -45,16 +45,16 @@ def _ratio_of_ratios(a: NDArray, b: NDArray, c: NDArray, d: NDArray) -> NDArray:
     return (a / b) / (c / d)
 
 
-def _decoding(outputs: Sequence[Tally]) -> tuple[list[int], list[float]]:
+def _decoding(outputs: Sequence[RequestStats]) -> tuple[list[int], list[float]]:
     return [len(output.token_ids) - 1 for output in outputs], [output.decode_seconds for output in outputs]
 
 
-def _end_to_end(outputs: Sequence[Tally]) -> tuple[list[int], list[float]]:
+def _end_to_end(outputs: Sequence[RequestStats]) -> tuple[list[int], list[float]]:
     seconds = [output.prefill_seconds + output.decode_seconds for output in outputs]
     return [len(output.token_ids) for output in outputs], seconds
 
 
-def _passes(outputs: Sequence[Tally]) -> tuple[list[int], list[int]]:
+def _passes(outputs: Sequence[RequestStats]) -> tuple[list[int], list[int]]:
     return [len(output.token_ids) - 1 for output in outputs], [output.num_rounds for output in outputs]
 
 
@@ -62,16 +62,21 @@ def _with_interval(name: str, estimate: tuple[float | None, list[float] | None])
     return {name: estimate[0], f"{name}_interval": estimate[1]}
 
 
-def figures(outputs: Sequence[Decoded], plain: Sequence[Decoded], is_greedy: bool) -> dict[str, Any]:
-    acceptance, tallies = Acceptance.of([r for output in outputs for r in output.rounds]), list(map(tally, outputs))
-    return tallied_figures(tallies, tallies if outputs is plain else list(map(tally, plain)), is_greedy) | {
+def figures(outputs: Sequence[RequestOutput], plain: Sequence[RequestOutput], is_greedy: bool) -> dict[str, Any]:
+    acceptance, tallies = (
+        Acceptance.of([r for output in outputs for r in output.rounds]),
+        list(map(request_stats, outputs)),
+    )
+    return tallied_figures(tallies, tallies if outputs is plain else list(map(request_stats, plain)), is_greedy) | {
         "acceptance_by_position": acceptance.by_position,
         "conditional_acceptance_by_position": acceptance.conditional_by_position,
         "calibration_error_by_position": calibration_errors(outputs),
     }
 
 
-def tallied_figures(outputs: Sequence[Tally], plain: Sequence[Tally] | None, is_greedy: bool) -> dict[str, Any]:
+def tallied_figures(
+    outputs: Sequence[RequestStats], plain: Sequence[RequestStats] | None, is_greedy: bool
+) -> dict[str, Any]:
     """Those that need no single rounds, which an engine does not give."""
     accepted, offered = [output.accepted for output in outputs], [output.offered for output in outputs]
     length, length_interval = bootstrap(np.divide, *_passes(outputs))
@@ -130,8 +135,8 @@ def estimated_speed(result: dict[str, Any], results: Sequence[dict[str, Any]]) -
     }
 
 
-def gain(outputs: Sequence[Decoded], untrained: Sequence[Decoded]) -> dict[str, Any]:
-    after, before = (_passes(list(map(tally, answers))) for answers in (outputs, untrained))
+def gain(outputs: Sequence[RequestOutput], untrained: Sequence[RequestOutput]) -> dict[str, Any]:
+    after, before = (_passes(list(map(request_stats, answers))) for answers in (outputs, untrained))
     estimate = bootstrap(lambda a, b, c, d: a / b - c / d, *after, *before)
     return _with_interval("accepted_length_gain", estimate)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from specalign.decoding.request_stats import Tally
+from specalign.decoding.request_stats import RequestStats
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.connection import RowRefused
-from specalign.engines.meters import Meter
+from specalign.engines.connection import RequestRefused
+from specalign.engines.meters import MetricsClient
 from specalign.evaluation.comparison import Workload
 from specalign.evaluation.figures import tallied_figures
 from specalign.utils.errors import require
@@ -33,29 +33,29 @@ _UNFILLED = (
     "estimated_speedup",
 )
 
-Answers = dict[int, list[Tally]]
+Answers = dict[int, list[RequestStats]]
 """By prompt: the drafting server's answer, and then the plain one's."""
 
 
 @dataclass(frozen=True)
-class EngineTrial:
+class EngineBenchmark:
     export: StoredDrafter
     shape: DraftShape
-    drafting: Meter
-    plain: Meter | None
+    drafting: MetricsClient
+    plain: MetricsClient | None
 
     def ask(self, workload: Workload) -> Answers:
         """The servers take turns, as our own decoders do."""
         meters, answers = [self.drafting, *filter(None, [self.plain])], {}
         options = workload.sampling, workload.stop_ids
         for meter in meters:
-            with suppress(RowRefused):
+            with suppress(RequestRefused):
                 meter.answer(workload.prompts[0], _WARM_UP_TOKENS, *options, workload.seed, self.shape)
         for index, prompt in enumerate(tqdm(workload.prompts, f"evaluate in {self.drafting.engine}", unit="answer")):
             order, request = 1 - 2 * (index % 2), (prompt, workload.max_new_tokens, *options, workload.seed + index)
             try:
                 answers[index] = [meter.answer(*request, self.shape) for meter in meters[::order]][::order]
-            except RowRefused as error:
+            except RequestRefused as error:
                 log.warning("Prompt %d is left out of the engine's figures: %s", index + 1, error)
         require(answers, f"{self.drafting.url} refused every prompt.")
         self._require_drafting(answers)

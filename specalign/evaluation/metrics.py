@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from specalign.decoding.sequence import Round
+from specalign.decoding.sequence import RoundStats
 
 _NUM_RESAMPLES = 4000
 _LOOP_RUN, _LOOP_SHARE = 8, 0.25
@@ -24,7 +24,7 @@ class Acceptance:
     conditional_by_position: list[float | None]
 
     @classmethod
-    def of(cls, rounds: Sequence[Round]) -> "Acceptance":
+    def of(cls, rounds: Sequence[RoundStats]) -> "Acceptance":
         by_position, conditional = [], []
         for position in range(1, max((offered for offered, _, _ in rounds), default=0) + 1):
             reached = [accepted for offered, accepted, _ in rounds if offered >= position]
@@ -39,7 +39,7 @@ class Acceptance:
         )
 
 
-def replay_chain(hits: Sequence[Sequence[bool]]) -> list[Round]:
+def replay_chain(hits: Sequence[Sequence[bool]]) -> list[RoundStats]:
     """The rounds that a greedy chain would take over one answer.
 
     hits[k][i] says whether the draft at depth k (from 0) gets answer token i. Token 0 comes from the prefill.
@@ -48,7 +48,7 @@ def replay_chain(hits: Sequence[Sequence[bool]]) -> list[Round]:
     while position < length:
         offered = min(len(hits), length - position - 1)
         accepted = next((depth for depth in range(offered) if not hits[depth][position + depth]), offered)
-        rounds.append(Round(offered, accepted, accepted + 1))
+        rounds.append(RoundStats(offered, accepted, accepted + 1))
         position += accepted + 1
     return rounds
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.timing import without_captures
 
 _PROMPT_CHARACTERS = 400
@@ -30,29 +30,33 @@ def _timing(owner: Any, method: str, now: Callable[[], float], seconds: dict[str
 
 
 def profile(
-    decoder: Decoder, prompts: Sequence[list[int]], max_new_tokens: int, sampling: Sampling, stop_ids: Collection[int]
-) -> tuple[list[Decoded], dict[str, float] | None]:
+    decoder: Decoder,
+    prompts: Sequence[list[int]],
+    max_new_tokens: int,
+    sampling: SamplingParams,
+    stop_ids: Collection[int],
+) -> tuple[list[RequestOutput], dict[str, float] | None]:
     """The answers, and the milliseconds of a round by part. That timing makes a GPU wait, so no speed uses it."""
     seconds: dict[str, float] = {}
 
-    def decode(prompt: list[int]) -> Decoded:
-        seconds.update(draft=0.0, read=0.0)
+    def decode(prompt: list[int]) -> RequestOutput:
+        seconds.update(draft=0.0, forward_step=0.0)
         return decoder.decode(prompt, max_new_tokens, sampling, stop_ids)
 
     outputs, drafting, verifying = [], 0.0, 0.0
     with (
-        _timing(decoder.planner, "draft", decoder.now, seconds),
-        _timing(decoder.target, "read", decoder.now, seconds),
+        _timing(decoder.policy, "draft", decoder.now, seconds),
+        _timing(decoder.target, "forward_step", decoder.now, seconds),
     ):
         for prompt in prompts:
             outputs.append(without_captures(partial(decode, prompt)))
-            drafting, verifying = drafting + seconds["draft"], verifying + seconds["read"]
+            drafting, verifying = drafting + seconds["draft"], verifying + seconds["forward_step"]
     num_rounds, total = sum(len(output.rounds) for output in outputs), sum(output.decode_seconds for output in outputs)
     parts = {"drafting": drafting, "target": verifying, "other": total - drafting - verifying}
     return outputs, {part: 1000 * spent / num_rounds for part, spent in parts.items()} if num_rounds else None
 
 
-def sample(tokenizer: Any, prompt: list[int], decoded: Decoded) -> dict[str, Any]:
+def sample(tokenizer: Any, prompt: list[int], decoded: RequestOutput) -> dict[str, Any]:
     """The answer in pieces: `accepted` drafts, tokens that `corrected` one, and the target's `own` further tokens."""
     kinds = ["own"]
     for offered, accepted, emitted in decoded.rounds:

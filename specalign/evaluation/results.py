@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specalign.engines.registry import ENGINES, OWN
+from specalign.engines.registry import ENGINES, OWN_DECODER
 
 Result = dict[str, Any]
 
 
 def own_results(report: dict[str, Any]) -> list[Result]:
-    return [result for result in report["results"] if result["backend"] == OWN]
+    return [result for result in report["results"] if result["backend"] == OWN_DECODER]
 
 
 def is_of(result: Result, drafter: dict[str, Any]) -> bool:
@@ -17,7 +17,7 @@ def is_of(result: Result, drafter: dict[str, Any]) -> bool:
     return all(result[key] == drafter[key] for key in ("name", "method", "step"))
 
 
-def merit(manifest: dict[str, Any]) -> tuple[float, int]:
+def selection_key(manifest: dict[str, Any]) -> tuple[float, int]:
     """Orders a drafter's checkpoints by accepted length on the validation rows; the later one wins a tie."""
     return manifest["validation"]["accepted_length"], manifest["step"]
 
@@ -32,7 +32,7 @@ def label(result: Result) -> str:
 
 
 def decoder_name(result: Result) -> str:
-    return "specalign's decoder" if result["backend"] == OWN else ENGINES[result["backend"]].title
+    return "specalign's decoder" if result["backend"] == OWN_DECODER else ENGINES[result["backend"]].title
 
 
 def number(value: float | None, spec: str = ".2f") -> str:

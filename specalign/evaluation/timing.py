@@ -7,9 +7,9 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded
-from specalign.distributed.process_group import ALONE, World
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import RequestOutput
+from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.kernels.graphs import Graphs
 
 Answer = TypeVar("Answer")
@@ -27,17 +27,17 @@ def without_captures(decode: Callable[[], Answer]) -> Answer:
     return decoded
 
 
-def race(
+def benchmark_interleaved(
     decoders: Sequence[Decoder],
     prompts: Sequence[list[int]],
     max_new_tokens: int,
-    sampling: Sampling,
+    sampling: SamplingParams,
     stop_ids: Collection[int],
     seed: int,
     title: str,
-    world: World = ALONE,
+    process_group: ProcessGroup = SINGLE_PROCESS,
     warm_up: bool = True,
-) -> list[list[Decoded]]:
+) -> list[list[RequestOutput]]:
     """Every decoder's output for every prompt.
 
     They take turns prompt by prompt, in rotating order, so a machine that speeds up or slows down treats all alike.
@@ -46,10 +46,10 @@ def race(
     for decoder in decoders if warm_up else ():
         # Long enough to meet every shape of pass, the shorter drafts at the end of an answer included.
         decoder.decode(prompts[0], min(max_new_tokens, decoder.shape.depth + 4), sampling, seed=seed)
-        decoder.planner.forget()
-    own, outputs = range(len(prompts))[world.rank :: world.size], {}
-    bar = {"desc": title, "unit": "answer", "smoothing": 0, "mininterval": 1, "disable": not world.is_main}
-    with tqdm(total=len(own) * len(decoders), **bar) as progress, decoders[0].target.uneven_passes():
+        decoder.policy.reset()
+    own, outputs = range(len(prompts))[process_group.rank :: process_group.size], {}
+    bar = {"desc": title, "unit": "answer", "smoothing": 0, "mininterval": 1, "disable": not process_group.is_main}
+    with tqdm(total=len(own) * len(decoders), **bar) as progress, decoders[0].target.independent_passes():
         for index in own:
             for turn in range(len(decoders)):
                 slot = (index + turn) % len(decoders)
@@ -58,5 +58,5 @@ def race(
                 )
                 outputs[slot, index] = without_captures(decode) if warm_up else decode()
                 progress.update()
-    outputs = {key: decoded for part in world.gather(outputs) for key, decoded in part.items()}
+    outputs = {key: decoded for part in process_group.gather(outputs) for key, decoded in part.items()}
     return [[outputs[slot, index] for index in range(len(prompts))] for slot in range(len(decoders))]

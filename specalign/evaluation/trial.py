@@ -6,11 +6,11 @@ import torch
 
 from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.metrics import Acceptance
 from specalign.target.chat import encode_chat
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 PROMPTS = (
     "Describe how a bicycle's gears work.",
@@ -28,24 +28,24 @@ class Trial:
     log_likelihood: float
 
 
-def try_drafter(target: LanguageModel, proposer: Proposer) -> Trial:
+def try_drafter(target: ModelRunner, proposer: Proposer) -> Trial:
     decoder, rounds, total = Decoder(target, proposer, DraftShape.chain(3)), [], 0.0
     for text in PROMPTS:
         prompt = encode_chat(target.source.tokenizer, [{"role": "user", "content": text}])
-        decoded = decoder.decode(prompt, NUM_TOKENS, Sampling(), target.source.stop_ids)
+        decoded = decoder.decode(prompt, NUM_TOKENS, SamplingParams(), target.source.stop_ids)
         rounds += decoded.rounds
         total += _log_likelihood(target, proposer, prompt, prompt + decoded.token_ids)
     return Trial(Acceptance.of(rounds).accepted_length, total)
 
 
 @torch.inference_mode()
-def _log_likelihood(target: LanguageModel, proposer: Proposer, prompt: list[int], text: list[int]) -> float:
+def _log_likelihood(target: ModelRunner, proposer: Proposer, prompt: list[int], text: list[int]) -> float:
     """0 for a drafter that never samples, and so shows no logits."""
-    features, total = target(target.tensor(text)[None], taps=proposer.taps).features, 0.0
-    before = {tap: states[0, : len(prompt) - 1] for tap, states in features.items()}
-    proposer.start(prompt, before, Sampler(Sampling(1.0), target.device, 0))
+    hidden_states, total = target(target.tensor(text)[None], aux_layer_ids=proposer.aux_layer_ids).hidden_states, 0.0
+    before = {layer_id: states[0, : len(prompt) - 1] for layer_id, states in hidden_states.items()}
+    proposer.start(prompt, before, Sampler(SamplingParams(1.0), target.device, 0))
     for anchor in range(len(prompt), len(text) - 1):
-        newest = {tap: states[0, anchor - 1 : anchor] for tap, states in features.items()}
+        newest = {layer_id: states[0, anchor - 1 : anchor] for layer_id, states in hidden_states.items()}
         logits = proposer.propose(text[: anchor + 1], newest, DraftShape.chain(1)).logits
         total += 0 if logits is None else max(_FLOOR, float(logits[0].float().log_softmax(-1)[text[anchor + 1]]))
     return total

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCardData
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
-from specalign.engines.registry import ENGINES, Route, route_of
+from specalign.engines.registry import ENGINES, Supported, support_in
 from specalign.evaluation.results import Result, decoder_name, estimate, is_of, number
 from specalign.target.source import ModelSource
 
@@ -38,7 +38,7 @@ def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[s
     return known
 
 
-def recommended_shape(export: StoredDrafter, route: Route) -> DraftShape:
+def recommended_shape(export: StoredDrafter, route: Supported) -> DraftShape:
     fastest = export.manifest["draft_shape"]
     shape = fastest if fastest and route.drafts_trees else export.manifest["draft_length"]
     return route.fit(DraftShape.parse(shape))
@@ -122,7 +122,7 @@ def _commands(export: StoredDrafter, target: ModelSource, place: str) -> Iterato
     routes = export.routes(target)
     for key, engine in ENGINES.items():
         yield f"### {engine.title}"
-        route = route_of(routes, key, export.method)
+        route = support_in(routes, key, export.method)
         if isinstance(route, str):
             yield f"Not supported: {route}."
             continue

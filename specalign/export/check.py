@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 
 from specalign.decoding.draft import Draft
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.target.runner import FINAL, Features, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, HiddenStates, ModelRunner
 from specalign.target.source import ModelSource
-from specalign.target.weightless import StandIn
+from specalign.target.weightless import WeightlessTarget
 from specalign.utils.errors import UserError, require
 from specalign.utils.memory import release_memory
 from specalign.utils.startup import main_command
@@ -27,18 +27,23 @@ _PROMPT_LENGTH, _NUM_ROUNDS, _DEPTH = 4, 6, 3
 
 
 @torch.inference_mode()
-def _drafts(folder: Path, target: LanguageModel) -> list[Draft]:
+def _drafts(folder: Path, target: ModelRunner) -> list[Draft]:
     proposer, generator = StoredDrafter.open(folder).load_unwarned(target), torch.Generator().manual_seed(0)
 
-    def features(count: int) -> Features:
-        widths = {tap: target.hidden_size if tap == FINAL else target.config.hidden_size for tap in proposer.taps}
-        return {tap: torch.randn(count, width, generator=generator) for tap, width in widths.items()}
+    def hidden_states(count: int) -> HiddenStates:
+        widths = {
+            layer_id: target.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
+            for layer_id in proposer.aux_layer_ids
+        }
+        return {layer_id: torch.randn(count, width, generator=generator) for layer_id, width in widths.items()}
 
     text = torch.randint(target.vocab_size, [_PROMPT_LENGTH + _NUM_ROUNDS], generator=generator).tolist()
     # Sampled drafts carry their logits, which show a fault that leaves the best token in place.
-    proposer.start(text[:_PROMPT_LENGTH], features(_PROMPT_LENGTH - 1), Sampler(Sampling(1.0), target.device, 0))
+    proposer.start(
+        text[:_PROMPT_LENGTH], hidden_states(_PROMPT_LENGTH - 1), Sampler(SamplingParams(1.0), target.device, 0)
+    )
     shape = DraftShape.chain(_DEPTH).at_most(proposer.max_depth)
-    return [proposer.propose(text[: _PROMPT_LENGTH + done + 1], features(1), shape) for done in range(_NUM_ROUNDS)]
+    return [proposer.propose(text[: _PROMPT_LENGTH + done + 1], hidden_states(1), shape) for done in range(_NUM_ROUNDS)]
 
 
 def _agree(a: Draft, b: Draft) -> bool:
@@ -48,7 +53,7 @@ def _agree(a: Draft, b: Draft) -> bool:
 
 
 def check(source: ModelSource, checkpoint: Path, layouts: Sequence[Path]) -> None:
-    target = StandIn(source)
+    target = WeightlessTarget(source)
     expected = _drafts(checkpoint, target)
     for folder in layouts:
         release_memory()

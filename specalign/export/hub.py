@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 
 from specalign.drafters.stored import MANIFEST, StoredDrafter
 from specalign.export.card import CARD
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def _explaining(repository: str) -> Iterator[None]:
         raise
     except Exception as error:  # the Hub client raises whatever its HTTP library does
         raise UserError(
-            f"Cannot push to {repository}: {summary(error)}\nCheck the network, and run `hf auth login` with a token "
+            f"Cannot push to {repository}: {first_line(error)}\nCheck the network, and run `hf auth login` with a token "
             "that may write there. Finished work is kept."
         ) from error
 

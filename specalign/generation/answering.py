@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from specalign.data.hidden_state_store import write_features
-from specalign.data.journal import Entry
+from specalign.data.hidden_state_store import write_hidden_states
+from specalign.data.journal import JournalEntry
 from specalign.data.prompts import Prompt
-from specalign.decoding.plain_batch import Request, answer_all
-from specalign.engines.completions import Server
-from specalign.engines.connection import RowRefused
+from specalign.decoding.plain_batch import PlainRequest, generate_plain
+from specalign.engines.completions import CompletionClient
+from specalign.engines.connection import RequestRefused
 from specalign.utils.errors import UserError, require
 from specalign.utils.files import derive_seed
 from specalign.workspace.run import Run
@@ -26,7 +26,7 @@ _NUM_GROUPS, _MAX_BATCHES_A_GROUP = 16, 8
 @dataclass(frozen=True)
 class Caching:
     folder: Path
-    taps: Sequence[int]
+    aux_layer_ids: Sequence[int]
     budget_bytes: float
     row_ids: Collection[int]  # the rows that training reads
 
@@ -39,27 +39,36 @@ def _room(run: Run, prompt: Prompt) -> int:
     return min(run.config.generate.max_new_tokens, run.context_length - len(prompt.token_ids))
 
 
-def answer_locally(run: Run, prompts: Sequence[Prompt], done: set[int], caching: Caching) -> Iterator[list[Entry]]:
-    settings, world, target = run.config.generate, run.world, run.target
+def answer_locally(
+    run: Run, prompts: Sequence[Prompt], done: set[int], caching: Caching
+) -> Iterator[list[JournalEntry]]:
+    settings, process_group, target = run.config.generate, run.process_group, run.target
     ordered = sorted(prompts, key=lambda prompt: -len(prompt.token_ids))
     cached = _rows_that_fit(run, ordered, caching)
     # Neither ranks nor kills may change a result. Where a row's neighbours can, they are fixed in advance.
-    if all(world.gather(target.is_batch_invariant)):
-        streams = [[prompt for prompt in ordered if prompt.row_id not in done][world.rank :: world.size]]
+    if all(process_group.gather(target.is_batch_invariant)):
+        streams = [
+            [prompt for prompt in ordered if prompt.row_id not in done][process_group.rank :: process_group.size]
+        ]
     else:
         size = min(max(len(ordered) // _NUM_GROUPS, settings.batch_size), _MAX_BATCHES_A_GROUP * settings.batch_size)
         groups = (ordered[start : start + size] for start in range(0, len(ordered), size))
-        streams = [group for group in groups if any(p.row_id not in done for p in group)][world.rank :: world.size]
+        streams = [group for group in groups if any(p.row_id not in done for p in group)][
+            process_group.rank :: process_group.size
+        ]
     total = sum(map(len, streams)) * settings.max_new_tokens
-    bar = {"desc": "generate" if world.size == 1 else "generate (rank 0)", "disable": not world.is_main}
+    bar = {"desc": "generate" if process_group.size == 1 else "generate (rank 0)", "disable": not process_group.is_main}
     options = settings.batch_size, settings.max_new_tokens, run.sampling(settings), run.source.stop_ids
-    with tqdm(total=total, unit="token", smoothing=0, mininterval=1, **bar) as progress, target.uneven_passes():
+    with tqdm(total=total, unit="token", smoothing=0, mininterval=1, **bar) as progress, target.independent_passes():
         for stream in streams:
-            requests = [Request(p.token_ids, _seed(run, p), caching.taps if p.row_id in cached else ()) for p in stream]
-            for index, answer in answer_all(target, requests, *options, progress.update):
+            requests = [
+                PlainRequest(p.token_ids, _seed(run, p), caching.aux_layer_ids if p.row_id in cached else ())
+                for p in stream
+            ]
+            for index, answer in generate_plain(target, requests, *options, progress.update):
                 prompt = stream[index]
-                write_features(caching.folder, prompt.row_id, answer.features)
-                yield [Entry(prompt.row_id, prompt.token_ids, answer.token_ids, answer.finish_reason)]
+                write_hidden_states(caching.folder, prompt.row_id, answer.hidden_states)
+                yield [JournalEntry(prompt.row_id, prompt.token_ids, answer.token_ids, answer.finish_reason)]
 
 
 def _rows_that_fit(run: Run, prompts: Sequence[Prompt], caching: Caching) -> set[int]:
@@ -69,21 +78,23 @@ def _rows_that_fit(run: Run, prompts: Sequence[Prompt], caching: Caching) -> set
     for prompt in prompts:
         if prompt.row_id in caching.row_ids:
             # The constant covers a tensor's entry in its file's header.
-            bytes_left -= len(caching.taps) * ((len(prompt.token_ids) + _room(run, prompt)) * token_bytes + 256)
+            bytes_left -= len(caching.aux_layer_ids) * (
+                (len(prompt.token_ids) + _room(run, prompt)) * token_bytes + 256
+            )
             if bytes_left >= 0:
                 cached.add(prompt.row_id)
     return cached
 
 
-def answer_remotely(run: Run, prompts: Sequence[Prompt], done: set[int]) -> Iterator[list[Entry]]:
+def answer_remotely(run: Run, prompts: Sequence[Prompt], done: set[int]) -> Iterator[list[JournalEntry]]:
     settings = run.config.generate
-    server = Server(settings.server, run.source, run.sampling(settings))
+    server = CompletionClient(settings.server, run.source, run.sampling(settings))
     refused = []
 
-    def answer(prompt: Prompt) -> list[Entry]:
+    def answer(prompt: Prompt) -> list[JournalEntry]:
         try:
             answered = server.answer(prompt.token_ids, _room(run, prompt), _seed(run, prompt))
-        except RowRefused as error:
+        except RequestRefused as error:
             refused.append(prompt.row_id)
             remedy = "To go on without such rows, raise generate.server.max_failed_rows."
             require(len(refused) <= settings.server.max_failed_rows, f"The prompt at {prompt.place}: {error}\n{remedy}")
@@ -91,7 +102,7 @@ def answer_remotely(run: Run, prompts: Sequence[Prompt], done: set[int]) -> Iter
             return []
         except UserError as error:
             raise UserError(f"The prompt at {prompt.place}: {error}") from None
-        return [Entry(prompt.row_id, prompt.token_ids, *answered)]
+        return [JournalEntry(prompt.row_id, prompt.token_ids, *answered)]
 
     pending = [prompt for prompt in prompts if prompt.row_id not in done]
     answers = server.answer_all(pending, answer)

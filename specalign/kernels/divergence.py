@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specalign.kernels.loss import LOG_FLOOR, MIN_OVERLAP, MIX_RATE, Loss
 from specalign.kernels.native import NativeKernel, load_native
-from specalign.kernels.path import KernelPath, triton_obstacle
+from specalign.kernels.path import KernelPath, triton_unsupported_reason
 
 
 class Chunk(NamedTuple):
@@ -81,8 +81,8 @@ def choose_divergence(device: torch.device) -> tuple[Divergence, KernelPath]:
         if isinstance(kernel := load_native(), str):
             return divergence_reference, KernelPath("pytorch", kernel)
         return functools.partial(divergence_native, kernel), KernelPath("native")
-    if obstacle := triton_obstacle(lambda: _fused_agrees(device)):
-        return divergence_reference, KernelPath("pytorch", obstacle)
+    if unsupported_reason := triton_unsupported_reason(lambda: _fused_agrees(device)):
+        return divergence_reference, KernelPath("pytorch", unsupported_reason)
     from specalign.kernels.divergence_triton import divergence_fused
 
     return divergence_fused, KernelPath("triton")

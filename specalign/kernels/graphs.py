@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from specalign.utils.errors import UserError, summary
+from specalign.utils.errors import UserError, first_line
 
 Tensors = tuple[Tensor, ...]
 Thunk = Callable[[], Tensors]
@@ -84,7 +84,7 @@ class _CudaCapture:
             with torch.cuda.device(device), _undisturbed(), capturing, _syncs_refused():
                 outputs = function()
         except RuntimeError as error:
-            raise UserError(f"A CUDA graph failed: {summary(error)}. Set target.layer_kernel=stock.") from error
+            raise UserError(f"A CUDA graph failed: {first_line(error)}. Set target.layer_kernel=stock.") from error
         self._pool_owner = self._pool_owner or graph
 
         def replay() -> Tensors:

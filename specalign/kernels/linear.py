@@ -123,11 +123,11 @@ def choose_linear_path(requested: str, device: torch.device, dtype: torch.dtype)
     require_choice("target.linear_kernel", requested, LINEAR_KERNELS)
     reason = None
     for name in ("native", "onednn") if requested == "auto" else (requested,):
-        obstacle = _obstacle(name, device, dtype)
-        if obstacle is None:
+        unsupported_reason = _obstacle(name, device, dtype)
+        if unsupported_reason is None:
             return LinearPath(name, reason if requested in ("auto", "native") else "as requested")
-        require(requested == "auto", f"target.linear_kernel={requested} cannot run: {obstacle}. Use auto.")
-        reason = reason or obstacle
+        require(requested == "auto", f"target.linear_kernel={requested} cannot run: {unsupported_reason}. Use auto.")
+        reason = reason or unsupported_reason
     return LinearPath("stock", reason if device.type == "cpu" else None)
 
 

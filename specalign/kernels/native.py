@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from specalign.utils.errors import summary
+from specalign.utils.errors import first_line
 from specalign.utils.files import cache_folder, digest, hidden_sibling
 
 _LIBRARY = Path(__file__).with_name("c") / "library.c"
@@ -39,7 +39,7 @@ def load_native(instruction_set: str | None = None) -> NativeKernel | str:
     except subprocess.CalledProcessError as error:
         return f"the native kernel did not compile: {error.stderr.strip()[:200]}"
     except OSError as error:
-        return f"the native kernel needs a C compiler with OpenMP and a writable cache: {summary(error)}"
+        return f"the native kernel needs a C compiler with OpenMP and a writable cache: {first_line(error)}"
     for name, (num_pointers, num_integers) in _SIGNATURES.items():
         getattr(library, name).argtypes = [ctypes.c_void_p] * num_pointers + [ctypes.c_int64] * num_integers
     return NativeKernel(lanes, library)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from specalign.kernels.path import KernelPath, triton_obstacle
+from specalign.kernels.path import KernelPath, triton_unsupported_reason
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ def _prefix_weights(ratios: Tensor) -> Tensor:
 def choose_verifier(device: torch.device) -> tuple[Verifier, KernelPath]:
     if device.type != "cuda":
         return verify_reference, KernelPath("pytorch", "the fused kernel needs CUDA")
-    if obstacle := triton_obstacle(lambda: fused_agrees(device)):
-        return verify_reference, KernelPath("pytorch", obstacle)
+    if unsupported_reason := triton_unsupported_reason(lambda: fused_agrees(device)):
+        return verify_reference, KernelPath("pytorch", unsupported_reason)
     from specalign.kernels.verify_triton import verify_fused
 
     return verify_fused, KernelPath("triton")

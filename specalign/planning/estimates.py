@@ -8,10 +8,10 @@ import torch
 
 from specalign.config.schema import Config
 from specalign.decoding.plain_batch import prefill_rows
-from specalign.drafters.module import Footprint
+from specalign.drafters.module import MemoryEstimate
 from specalign.target.architecture import layer_sizes
 from specalign.target.loading import stored_dtype
-from specalign.target.runner import FINAL
+from specalign.target.runner import FINAL_LAYER_ID
 from specalign.target.sizes import cache_numbers, count_weights, should_shard, weight_bytes
 from specalign.target.source import ModelSource
 from specalign.training.checkpoints import NUM_RESUMABLE
@@ -49,8 +49,8 @@ class Volume:
 class Drafter:
     name: str
     method: str
-    footprint: Footprint
-    taps: Sequence[int]
+    memory_estimate: MemoryEstimate
+    aux_layer_ids: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -79,20 +79,24 @@ class Estimate:
     def corpus_disk(self) -> float:
         return self.volume.num_tokens * _CORPUS_BYTES_PER_TOKEN
 
-    def all_features(self, dtype: torch.dtype) -> float:
-        taps = {FINAL, *(tap for drafter in self.drafters for tap in drafter.taps)}
+    def all_hidden_states(self, dtype: torch.dtype) -> float:
+        aux_layer_ids = {FINAL_LAYER_ID, *(layer_id for drafter in self.drafters for layer_id in drafter.aux_layer_ids)}
         share = (self.volume.num_rows + self.volume.num_train_rows) / 2 / self.volume.num_rows
-        return share * self.volume.num_tokens * len(taps) * self.target.text_config.hidden_size * dtype.itemsize
+        return (
+            share * self.volume.num_tokens * len(aux_layer_ids) * self.target.text_config.hidden_size * dtype.itemsize
+        )
 
     def checkpoint_disk(self, drafter: Drafter) -> Disk:
         count = self.num_checkpoints(drafter)
-        weights, state = 4 * drafter.footprint.saved, 12 * drafter.footprint.trained
+        weights, state = 4 * drafter.memory_estimate.saved, 12 * drafter.memory_estimate.trained
         # Those that can be resumed from are kept until the next is whole.
         num_resumable = min(NUM_RESUMABLE + 1, self.schedule(drafter).num_steps - 1)
         return Disk(count * weights + state * (count > 1), count * weights + num_resumable * (weights + state))
 
     def export_disk(self, drafter: Drafter) -> float:
-        return (drafter.footprint.exported + drafter.footprint.other_layouts) * stored_dtype(self.target).itemsize
+        return (drafter.memory_estimate.exported + drafter.memory_estimate.other_layouts) * stored_dtype(
+            self.target
+        ).itemsize
 
     def drafters_disk(self, with_exports: bool) -> Disk:
         checkpoints = [self.checkpoint_disk(drafter) for drafter in self.drafters]
@@ -142,7 +146,7 @@ class Estimate:
         return num_rows * (self._cache(prompt + self.volume.answer, size) + logits) + prefill
 
     def _training(self, drafter: Drafter, hardware: Hardware) -> float:
-        train, needs, size = self.config.train, drafter.footprint, hardware.dtype.itemsize
+        train, needs, size = self.config.train, drafter.memory_estimate, hardware.dtype.itemsize
         is_bf16 = train.precision != "fp32"
         if hardware.kind == "cpu":
             is_bf16 = uses_bf16(train, torch.device("cpu"), stored_dtype(self.target))
@@ -157,14 +161,14 @@ class Estimate:
         # Under autocast the norms and the residual stream stay fp32.
         backward = num_tokens * kept * (3 if is_bf16 else 4)
         backward += min(train.loss_chunk_size, num_tokens) * needs.vocab_size * 4 * _LOGIT_COPIES
-        features = num_tokens * (len(drafter.taps) + 1) * self.target.text_config.hidden_size * size
+        hidden_states = num_tokens * (len(drafter.aux_layer_ids) + 1) * self.target.text_config.hidden_size * size
         weights = needs.trained * per_weight + (needs.held - needs.trained) * size
-        return weights + features + max(backward, self._pass(num_tokens, size))
+        return weights + hidden_states + max(backward, self._pass(num_tokens, size))
 
     def _evaluating(self, hardware: Hardware) -> float:
         loaded = [count_weights(self.draft).total] if self.draft else []
         for drafter in self.drafters:
-            loaded += [drafter.footprint.exported] * self.num_checkpoints(drafter)
+            loaded += [drafter.memory_estimate.exported] * self.num_checkpoints(drafter)
         loaded, size = sorted(loaded)[-self.config.eval.max_loaded :], hardware.dtype.itemsize
         # Packing saves a part, but an embedding stays as it is.
         weights = sum(loaded) * (3 if hardware.packs_bf16 else size)

@@ -2,7 +2,7 @@
 
 import logging
 
-from specalign.data.prompts import open_ledger, stream_conversations
+from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.readers.sources import download_rows
 from specalign.drafters.stored import StoredDrafter
 from specalign.workspace.run import Run
@@ -20,7 +20,7 @@ def download(run: Run) -> None:
         log.info("download: %s (weights %s).", stored.folder, stored.fingerprint)
     for reading in filter(None, (run.config.data.reading, run.config.eval.reading)):
         download_rows(reading)
-        ledger = open_ledger(reading)
-        ledger.close(count := sum(1 for _ in stream_conversations(reading, ledger)))
+        read_log = open_read_log(reading)
+        read_log.close(count := sum(1 for _ in stream_conversations(reading, read_log)))
         log.info("download: %s (%d prompts).", reading.name, count)
     log.info("With the same settings and Hugging Face cache, the run now works under HF_HUB_OFFLINE=1.")

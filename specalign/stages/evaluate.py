@@ -11,16 +11,16 @@ from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.registry import OWN
-from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.engines.registry import OWN_DECODER
+from specalign.evaluation.comparison import Candidate, Workload, compare
 from specalign.evaluation.figures import DEFINITIONS
-from specalign.evaluation.in_engine import EngineTrial
+from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.evaluation.report.advice import BEYOND_TRAINING, advise
 from specalign.evaluation.report.page import render_page
 from specalign.evaluation.report.text import FORMAT_VERSION, recommend, render
 from specalign.evaluation.results import Result, is_of
 from specalign.evaluation.sweep import sweep
-from specalign.stages.candidates import choose_entrants
+from specalign.stages.candidates import choose_candidates
 from specalign.stages.inspection import inspect_drafter
 from specalign.utils.errors import require
 from specalign.utils.files import digest, read_versioned, write_json, write_text
@@ -43,7 +43,9 @@ _TRACKED = (
 )
 
 
-def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, trial: EngineTrial | None = None) -> None:
+def evaluate(
+    run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, trial: EngineBenchmark | None = None
+) -> None:
     config, settings = run.config, run.config.eval
     unseen = unseen_prompts(run, corpus.seen_keys() if (corpus := run.corpus) else set()) if settings.path else []
     prompts, validation = _evaluation_prompts(run, unseen), _corpus_prompts(run, VALIDATION, settings.selection_rows)
@@ -59,23 +61,23 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
         "checkpoints": [checkpoint.manifest for steps in drafters.values() for checkpoint in steps],
         "settings": asdict(settings) | {"seed": config.seed},
         "prompts": [{"row_id": prompt.row_id, "category": prompt.category} for prompt in prompts],
-        "hardware": describe_hardware(run.placement.device) | {"ranks": run.world.size},
+        "hardware": describe_hardware(run.placement.device) | {"ranks": run.process_group.size},
         "untimed_because": untimed_because,
         "dtype": run.dtype,
         "software": describe_software(),
     }
     # Rank 0's hardware stands for all, so that they agree on whether to measure.
     kernels = run.placement.linear.name, run.placement.layer_kernel
-    inputs = run.world.on_main(lambda: digest([conditions, [p.token_ids for p in prompts], kernels]))
-    earlier = run.world.on_main(lambda: read_report(run))
+    inputs = run.process_group.on_main(lambda: digest([conditions, [p.token_ids for p in prompts], kernels]))
+    earlier = run.process_group.on_main(lambda: read_report(run))
     if reuse and earlier and earlier["inputs"] == inputs:
         log.info("evaluate: reusing %s. stage=evaluate measures again.", run.report_file)
-        run.world.on_main(lambda: write_text(run.page_file, render_page(earlier)))
+        run.process_group.on_main(lambda: write_text(run.page_file, render_page(earlier)))
         return _present(run, earlier)
 
     if not drafters:
         log.info("The run has no trained drafter, so only what needs no training is measured.")
-    entrants, finalists = choose_entrants(run, drafters, untimed_because is None, trial)
+    candidates, finalists = choose_candidates(run, drafters, untimed_because is None, trial)
     workload = Workload(
         Path(settings.path).name if settings.path else "held-out",
         [prompt.token_ids for prompt in prompts],
@@ -84,7 +86,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
         run.source.stop_ids,
         config.seed,
         untimed_because is None,
-        run.world,
+        run.process_group,
         config.generate.batch_size,
         [prompt.category for prompt in prompts],
     )
@@ -99,10 +101,10 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
             categories=[p.category for p in validation],
         )
         selection = compare(run.target, finalists, rows, settings.max_loaded)
-    results = compare(run.target, entrants, workload, settings.max_loaded)
+    results = compare(run.target, candidates, workload, settings.max_loaded)
     results += trial.results(answers, workload, results) if trial else []
     choice, kernel_path = recommend(selection, results), Decoder(run.target).kernel_path
-    promising = _most_promising(choice, entrants, results)
+    promising = _most_promising(choice, candidates, results)
     try:
         swept = _sweep(run, *promising, workload)
         inspected = inspect_drafter(run, *promising, workload)
@@ -126,7 +128,7 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
     if choice:
         choice |= {"deploy": choice["deploy"] and report["audit"]["passed"]} | how_to_serve(run, choice, drafters)
     report["advice"] = advise(report)
-    run.world.on_main(lambda: _write_report(run, report))
+    run.process_group.on_main(lambda: _write_report(run, report))
     _present(run, report)
     # Opened only now, so that its background process takes no time from the decoders.
     with run.tracker("evaluate") as tracker:
@@ -134,16 +136,16 @@ def evaluate(run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, tr
 
 
 def _most_promising(
-    choice: Result | None, entrants: list[Entrant], results: list[Result]
-) -> tuple[Entrant, DraftShape]:
+    choice: Result | None, candidates: list[Candidate], results: list[Result]
+) -> tuple[Candidate, DraftShape]:
     """The recommended drafter or, without one, the most accepted checkpoint; lookup only if there is none."""
-    drafted = [result for result in results if result["method"] != "plain" and result["backend"] == OWN]
+    drafted = [result for result in results if result["method"] != "plain" and result["backend"] == OWN_DECODER]
     result = choice or max(drafted, key=lambda result: (result["step"] is not None, result["accepted_length"]))
-    entrant = next(entrant for entrant in entrants if is_of(result, vars(entrant)))
-    return entrant, DraftShape.parse(result["draft_shape"])
+    candidate = next(candidate for candidate in candidates if is_of(result, vars(candidate)))
+    return candidate, DraftShape.parse(result["draft_shape"])
 
 
-def _sweep(run: Run, entrant: Entrant, shape: DraftShape, workload: Workload) -> list[Result]:
+def _sweep(run: Run, candidate: Candidate, shape: DraftShape, workload: Workload) -> list[Result]:
     """Its scheduled shapes come too, since the best fixed one for a single request seldom suits a batch."""
     grid = run.config.eval.batch_sizes, run.config.eval.context_lengths
     if not any(grid):
@@ -151,12 +153,12 @@ def _sweep(run: Run, entrant: Entrant, shape: DraftShape, workload: Workload) ->
     if not workload.is_timed:
         log.warning("Nothing is timed, so batch sizes and context lengths are not swept.")
         return []
-    shapes = list(dict.fromkeys([shape, *(each for each in entrant.shapes if each.is_scheduled)]))
-    return run.world.on_main(lambda: sweep(run.target, entrant, shapes, workload, *grid))
+    shapes = list(dict.fromkeys([shape, *(each for each in candidate.shapes if each.is_adaptive)]))
+    return run.process_group.on_main(lambda: sweep(run.target, candidate, shapes, workload, *grid))
 
 
 def _keep_unaudited(run: Run, measured: dict[str, Any]) -> None:
-    if run.world.is_main:
+    if run.process_group.is_main:
         path = run.folder / _ARCHIVE / f"unaudited-{digest(measured)}.json"
         write_json(path, measured | {"format_version": FORMAT_VERSION})
         log.warning(
@@ -195,7 +197,7 @@ def _write_report(run: Run, report: dict[str, Any]) -> None:
 
 
 def _corpus_prompts(run: Run, split: str, count: int | None) -> list[Prompt]:
-    rows = corpus.rows(split) if (corpus := run.corpus) else ()
+    rows = corpus.examples(split) if (corpus := run.corpus) else ()
     prompts = [Prompt(row.row_id, row.category, row.prompt_ids, row.prompt_key) for row in rows]
     return spread_over_categories(_distinct(prompts), count)
 

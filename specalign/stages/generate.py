@@ -8,21 +8,21 @@ from dataclasses import asdict
 from typing import Any
 
 from specalign.config.remembered import corpus_settings
-from specalign.data.corpus import FEATURES, Corpus, write_corpus
-from specalign.data.example import Row
-from specalign.data.journal import Entry, Journal
+from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus, write_corpus
+from specalign.data.example import Example
+from specalign.data.journal import Journal, JournalEntry
 from specalign.data.prompts import (
     Prompt,
     digest_conversations,
     encode_prompts,
-    open_ledger,
+    open_read_log,
     stream_conversations,
 )
 from specalign.data.readers.sources import is_gone
 from specalign.data.settings import CORPUS_VERSION
 from specalign.data.splits import TEST, TRAIN, assign_splits
 from specalign.generation.answering import Caching, answer_locally, answer_remotely
-from specalign.target.runner import FINAL
+from specalign.target.runner import FINAL_LAYER_ID
 from specalign.utils.errors import require
 from specalign.utils.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
 from specalign.workspace.run import TARGET_INPUT, Run, describe_changes
@@ -34,9 +34,9 @@ _LOCATIONS = ("data.path", "data.mix")
 _PLAN = "plan.json"
 
 
-def _kept_entry(prompt: Prompt, stop_ids: Collection[int]) -> Entry:
+def _kept_entry(prompt: Prompt, stop_ids: Collection[int]) -> JournalEntry:
     answer_ids = prompt.answer_ids or []
-    return Entry(prompt.row_id, prompt.token_ids, answer_ids, "stop" if answer_ids[-1] in stop_ids else "length")
+    return JournalEntry(prompt.row_id, prompt.token_ids, answer_ids, "stop" if answer_ids[-1] in stop_ids else "length")
 
 
 class Generate:
@@ -50,7 +50,7 @@ class Generate:
             corpus or not run.corpus_folder.exists() or not any(run.corpus_folder.iterdir()),
             f"{run.corpus_folder} holds files but no corpus manifest. Set corpus.path to a new or empty folder.",
         )
-        self.recipe, self.ledger = self._recipe(), open_ledger(reading)
+        self.recipe, self.read_log = self._recipe(), open_read_log(reading)
         gone = [path for source in reading.sources if is_gone(path := source.path)]
         locations = {key: value for key, value in corpus_settings(run.config).items() if key in _LOCATIONS}
         if corpus and gone and all(corpus.manifest["settings"].get(key, []) == locations[key] for key in locations):
@@ -65,9 +65,9 @@ class Generate:
         run, data = self.run, self.run.config.data
         if not (data.path or data.mix):
             log.info("data.path is not set, so the bundled, model-written prompts are used.")
-        conversations = list(stream_conversations(data.reading, self.ledger))
+        conversations = list(stream_conversations(data.reading, self.read_log))
         self.recipe[_PROMPTS] = digest_conversations(conversations)
-        self.prompts = encode_prompts(conversations, run.encoder(data.thinking), self.ledger)
+        self.prompts = encode_prompts(conversations, run.encoder(data.thinking), self.read_log)
         self._can_resume()
         reserved = {prompt.key for prompt in run.eval_prompts}
         splits = assign_splits(self.prompts, data.held_out_fraction, data.max_held_out, reserved)
@@ -126,12 +126,12 @@ class Generate:
         recipe |= {f"generate.{key}": value for key, value in asdict(self.run.sampling(config.generate)).items()}
         return recipe | ({"seed": config.seed} if config.generate.temperature else {})
 
-    def execute(self, taps: Sequence[int]) -> None:
+    def execute(self, aux_layer_ids: Sequence[int]) -> None:
         """The caller holds the corpus's lock for writing."""
-        run, world = self.run, self.run.world
+        run, process_group = self.run, self.run.process_group
         journal = Journal(self.work / "answers")
-        plan = world.on_main(lambda: self._start(sorted({FINAL, *taps})))
-        done = world.on_main(journal.row_ids)
+        plan = process_group.on_main(lambda: self._start(sorted({FINAL_LAYER_ID, *aux_layer_ids})))
+        done = process_group.on_main(journal.row_ids)
         if done:
             log.info("generate: resuming, with %d of %d answers done.", len(done), len(self.prompts))
         with run.tracker("generate", self.recipe) as tracker:
@@ -139,8 +139,8 @@ class Generate:
             for entries in self._answers(done, plan):
                 journal.append(entries)
                 num_tokens += sum(len(entry.answer_ids) for entry in entries)
-            speed = sum(world.gather(num_tokens)) / (time.perf_counter() - started)
-            world.on_main(lambda: self._finish(journal, plan["allows_text"]))
+            speed = sum(process_group.gather(num_tokens)) / (time.perf_counter() - started)
+            process_group.on_main(lambda: self._finish(journal, plan["allows_text"]))
             splits = Corpus(run.corpus_folder).manifest["splits"]
             totals = {key: sum(split[key] for split in splits.values()) for key in splits[TRAIN]}
             tracker.log({"generate": totals | {"tokens_per_second": speed}})
@@ -158,13 +158,13 @@ class Generate:
     def reuse(self) -> None:
         log.info("generate: reusing the corpus in %s.", self.run.corpus_folder)
         # A kill just after the corpus moved out of the work folder leaves the rest of it behind.
-        if self.run.world.is_main and (self.work / _PLAN).exists() and not (self.work / "corpus").exists():
+        if self.run.process_group.is_main and (self.work / _PLAN).exists() and not (self.work / "corpus").exists():
             shutil.rmtree(self.work, ignore_errors=True)
 
-    def _answers(self, done: set[int], plan: dict[str, Any]) -> Iterator[list[Entry]]:
+    def _answers(self, done: set[int], plan: dict[str, Any]) -> Iterator[list[JournalEntry]]:
         run = self.run
         kept = [prompt for prompt in self.prompts if prompt.answer_ids is not None]
-        if run.world.is_main and kept:
+        if run.process_group.is_main and kept:
             yield [_kept_entry(prompt, run.source.stop_ids) for prompt in kept if prompt.row_id not in done]
         asked = [prompt for prompt in self.prompts if prompt.answer_ids is None]
         done = done & {prompt.row_id for prompt in asked}
@@ -172,9 +172,9 @@ class Generate:
             return
         if not run.config.generate.server.url:
             trained = {row_id for row_id, split in self.splits.items() if split != TEST}
-            caching = Caching(self.work / "corpus" / FEATURES, plan["taps"], plan["cache_bytes"], trained)
+            caching = Caching(self.work / "corpus" / HIDDEN_STATES_FOLDER, plan["taps"], plan["cache_bytes"], trained)
             yield from answer_locally(run, asked, done, caching)
-        elif run.world.is_main:
+        elif run.process_group.is_main:
             yield from answer_remotely(run, asked, done)
 
     def _unfinished_recipe(self) -> dict[str, Any]:
@@ -190,7 +190,7 @@ class Generate:
             return False
         return self.run.can_reuse(f"The unfinished corpus in {self.work}", stored, wanted, "run_dir or corpus.path")
 
-    def _start(self, taps: list[int]) -> dict[str, Any]:
+    def _start(self, aux_layer_ids: list[int]) -> dict[str, Any]:
         if not self._can_resume():
             shutil.rmtree(self.work, ignore_errors=True)
             (self.work / "corpus").mkdir(parents=True)
@@ -198,7 +198,7 @@ class Generate:
             budget = min(
                 self.run.config.corpus.feature_cache_gb * 1e9, (free_bytes(self.work) - self.reserved_bytes) / 2
             )
-            plan: dict[str, Any] = {"recipe": self._unfinished_recipe(), "taps": taps, "cache_bytes": budget}
+            plan: dict[str, Any] = {"recipe": self._unfinished_recipe(), "taps": aux_layer_ids, "cache_bytes": budget}
         else:
             plan = read_versioned(self.work / _PLAN, CORPUS_VERSION)
         plan["allows_text"] = plan.get("allows_text") or self.run.config.generate.server.allow_text
@@ -219,16 +219,18 @@ class Generate:
             "target": run.source.identity(),
             "recipe": self.recipe,
             "settings": corpus_settings(run.config),
-            "reading": self.ledger.summary(),
+            "reading": self.read_log.summary(),
             "answered_by": ("a server, text allowed" if allows_text else "a server") if server.url else "specalign",
             "left_out": sorted(prompts.keys() - answered),
         }
-        for place in (folder, folder / FEATURES):
+        for place in (folder, folder / HIDDEN_STATES_FOLDER):
             remove_leftovers(place)
         write_corpus(folder, rows, description)
         replace_folder(run.corpus_folder, folder)
         shutil.rmtree(self.work, ignore_errors=True)
 
-    def _row(self, prompt: Prompt, entry: Entry) -> Row:
+    def _row(self, prompt: Prompt, entry: JournalEntry) -> Example:
         ids, mask = entry.prompt_ids + entry.answer_ids, [0] * len(entry.prompt_ids) + [1] * len(entry.answer_ids)
-        return Row(entry.row_id, self.splits[entry.row_id], prompt.category, ids, mask, entry.finish_reason, prompt.key)
+        return Example(
+            entry.row_id, self.splits[entry.row_id], prompt.category, ids, mask, entry.finish_reason, prompt.key
+        )

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from specalign.drafters.formats.portable import Weights, read_portable, write_portable
+from specalign.drafters.formats.portable import PortableWeights, read_portable, write_portable
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.trial import try_drafter
@@ -71,18 +71,20 @@ def import_drafter(run: Run) -> None:
     )
 
 
-def _best_reading(run: Run, stored: StoredDrafter) -> tuple[Weights, float]:
+def _best_reading(run: Run, stored: StoredDrafter) -> tuple[PortableWeights, float]:
     """With its accepted length. A misread drafter loads as well as a sound one, so each reading is tried."""
     stored.warn_if_trained_for_another(run.source)
     trials = []
     for weights in stored.readings(run.target) if stored.is_published else [read_portable(stored.folder)]:
         proposer = stored.load_reading(weights, run.target)
-        trials.append((weights, try_drafter(run.target, proposer), proposer.taps))
-    weights, trial, taps = max(trials, key=lambda entry: entry[1].log_likelihood)
+        trials.append((weights, try_drafter(run.target, proposer), proposer.aux_layer_ids))
+    weights, trial, aux_layer_ids = max(trials, key=lambda entry: entry[1].log_likelihood)
     if len(trials) > 1:
         scores = ", ".join(f"{list(layers)} {each.log_likelihood:.1f}" for _, each, layers in trials)
         log.info(
-            "import: the config's layer ids are ambiguous. By log-likelihood (%s), they are %s.", scores, list(taps)
+            "import: the config's layer ids are ambiguous. By log-likelihood (%s), they are %s.",
+            scores,
+            list(aux_layer_ids),
         )
     log.info("import: its accepted length is %.2f on a few trial prompts.", trial.accepted_length)
     if trial.accepted_length < _USELESS_LENGTH:

@@ -7,8 +7,8 @@ from functools import partial
 
 from specalign.config.remembered import remember
 from specalign.config.schema import Config
-from specalign.distributed.process_group import ALONE, World
-from specalign.drafters.common.alignment import Alignment
+from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.stored import StoredDrafter
 from specalign.export.hub import require_pushable
@@ -30,27 +30,27 @@ from specalign.workspace.serving import connect, servable, worth_training
 log = logging.getLogger(__name__)
 
 
-def run_pipeline(config: Config, preset: str | None, world: World = ALONE) -> None:
-    run, stage = Run(config, world), config.stage
+def run_pipeline(config: Config, preset: str | None, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+    run, stage = Run(config, process_group), config.stage
     if stage == "download":
-        return world.on_main(lambda: download(run))
+        return process_group.on_main(lambda: download(run))
     if stage == "import":
-        require(world.size == 1, "stage=import runs on one rank.")
+        require(process_group.size == 1, "stage=import runs on one rank.")
         import_drafter(run)
         return remember(config, preset)
     names = _names_to_train(run)
     _adopt_start(run, names)
     names = worth_training(run, names)
     if stage == "plan":
-        return world.on_main(lambda: print_plan(run, names))
+        return process_group.on_main(lambda: print_plan(run, names))
     trial = connect(run)
     require(not names or config.export.step is None, f"export.step names a checkpoint, and {run.folder} has none.")
     require_one_if_needed(run, names)
     if repository := config.export.push_to:
-        world.on_main(lambda: require_pushable(repository, config.export.private, config.overwrite))
+        process_group.on_main(lambda: require_pushable(repository, config.export.private, config.overwrite))
     with ExitStack() as locks:
         work = _claim(run, names, locks)
-        world.on_main(lambda: remember(config, preset))
+        process_group.on_main(lambda: remember(config, preset))
         work.generate_corpus()
         for training in work.trainings:
             release_memory()
@@ -65,7 +65,7 @@ def run_pipeline(config: Config, preset: str | None, world: World = ALONE) -> No
                 drafters or stage == "all",
                 f"No checkpoint was trained on this corpus and runs in {config.serve}. Train one, then export.",
             )
-            world.on_main(lambda: export(run, drafters))
+            process_group.on_main(lambda: export(run, drafters))
 
 
 class _Work:
@@ -84,21 +84,21 @@ class _Work:
 
     def generate_corpus(self) -> None:
         if self.generate and self.writes_corpus:
-            taps = [tap for training in self.trainings for tap in training.taps]
-            self.generate.execute(taps + _likely_taps(self.run))
-            self.run.world.on_main(lambda: self.corpus_lock.acquire(write=False, wait=True))
+            aux_layer_ids = [layer_id for training in self.trainings for layer_id in training.aux_layer_ids]
+            self.generate.execute(aux_layer_ids + _likely_aux_layer_ids(self.run))
+            self.run.process_group.on_main(lambda: self.corpus_lock.acquire(write=False, wait=True))
         elif self.generate:
             self.generate.reuse()
 
 
 def _claim(run: Run, names: dict[str, str], locks: ExitStack) -> _Work:
     """Checks, locks, and checks again if another command has changed the run in between. Rank 0 holds the locks."""
-    world, folder = run.world, run.corpus_folder.resolve()
+    process_group, folder = run.process_group, run.corpus_folder.resolve()
     corpus_lock = locks.enter_context(Lock(folder.with_name(f".{folder.name}.lock")))
     work = _Work(run, names, corpus_lock)
-    reserved_bytes = world.on_main(lambda: require_disk(run, work.generate, work.trainings))
-    world.on_main(lambda: _lock_drafters(run, names, locks))
-    while not world.on_main(partial(_lock_corpus, work)) or work.basis != _basis(run, names):
+    reserved_bytes = process_group.on_main(lambda: require_disk(run, work.generate, work.trainings))
+    process_group.on_main(lambda: _lock_drafters(run, names, locks))
+    while not process_group.on_main(partial(_lock_corpus, work)) or work.basis != _basis(run, names):
         corpus_lock.release()
         work = _Work(run, names, corpus_lock)
     if work.generate:
@@ -111,7 +111,7 @@ def _basis(run: Run, names: dict[str, str]) -> tuple:
         steps = [sorted((run.checkpoints_folder / name).glob("step-*")) for name in names]
         return run.corpus and run.corpus.id, steps
 
-    return run.world.on_main(look)
+    return run.process_group.on_main(look)
 
 
 def _lock_drafters(run: Run, names: dict[str, str], locks: ExitStack) -> None:
@@ -199,24 +199,24 @@ def _check_evaluation(run: Run, generate: Generate | None) -> None:
     )
     if run.draft:
         require_attention_only(run.draft.name, run.draft.config)
-        Alignment.between(run.source, run.draft, run.source.text_config.vocab_size)
+        VocabularyAlignment.between(run.source, run.draft, run.source.text_config.vocab_size)
 
 
-def _likely_taps(run: Run) -> list[int]:
+def _likely_aux_layer_ids(run: Run) -> list[int]:
     """What later commands will want from the feature cache, with the settings as they are now."""
-    taps: list[int] = []
+    aux_layer_ids: list[int] = []
     for name in method_names() if run.config.methods is None else run.config.methods:
         settings = run.config.method(name)
         if not settings.needs_draft_model:
             try:
-                taps += get_method(name).prepare(settings, run.source, None)
+                aux_layer_ids += get_method(name).prepare(settings, run.source, None)
             except UserError:
                 continue  # the command that trains this method will report it
-    return taps
+    return aux_layer_ids
 
 
 def _checkpoints(run: Run) -> dict[str, list[StoredDrafter]]:
-    return run.world.on_main(lambda: find_checkpoints(run.checkpoints_folder, run.config.name))
+    return run.process_group.on_main(lambda: find_checkpoints(run.checkpoints_folder, run.config.name))
 
 
 def _has_trained(run: Run) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from specalign.config.schema import Config
-from specalign.data.prompts import Prompt, encode_prompts, open_ledger, stream_conversations
+from specalign.data.prompts import Prompt, encode_prompts, open_read_log, stream_conversations
 from specalign.data.splits import TRAIN, num_held_out
 from specalign.drafters.registry import get_method
 from specalign.planning.estimates import Drafter, Estimate, Hardware, Volume
@@ -35,8 +35,8 @@ def _estimate(run: Run, volume: Volume, names: dict[str, str]) -> Estimate:
     for name, kind in names.items():
         method, settings = get_method(kind), run.config.method(kind)
         models = run.source, draft if settings.needs_draft_model else None
-        taps = method.prepare(settings, *models)
-        drafters.append(Drafter(name, kind, method.footprint(settings, *models), taps))
+        aux_layer_ids = method.prepare(settings, *models)
+        drafters.append(Drafter(name, kind, method.memory_estimate(settings, *models), aux_layer_ids))
     return Estimate(run.config, run.source, volume, drafters, draft)
 
 
@@ -51,11 +51,11 @@ def _volume(run: Run, sample: Sequence[Prompt], num_rows: int) -> Volume:
 
 def _read_volume(run: Run) -> Volume:
     data = run.config.data
-    ledger = open_ledger(data.reading)
-    conversations = stream_conversations(data.reading, ledger)
+    read_log = open_read_log(data.reading)
+    conversations = stream_conversations(data.reading, read_log)
     sample = list(itertools.islice(conversations, _NUM_SAMPLED))
     num_rows = len(sample) + sum(1 for _ in conversations)
-    return _volume(run, encode_prompts(sample, run.encoder(data.thinking), ledger), num_rows)
+    return _volume(run, encode_prompts(sample, run.encoder(data.thinking), read_log), num_rows)
 
 
 def _hardware(run: Run) -> Hardware:
@@ -69,9 +69,9 @@ def _hardware(run: Run) -> Hardware:
         return Hardware("cuda", plan.gpus, plan.gpu_memory_gb * 1e9, dtype, packs_bf16=False)
     placement = Placement.choose(run.source, target.device, target.dtype, target.linear_kernel)
     packs_bf16 = placement.linear.name == "native" and stored_dtype(run.source) == torch.bfloat16
-    memory = device_bytes(placement.device, run.world.local_size)
+    memory = device_bytes(placement.device, run.process_group.local_size)
     return Hardware(
-        placement.device.type, run.world.size, memory, placement.dtype, packs_bf16 and not run.source.adapter
+        placement.device.type, run.process_group.size, memory, placement.dtype, packs_bf16 and not run.source.adapter
     )
 
 
@@ -101,7 +101,7 @@ def _line(label: str, value: str, note: str = "") -> str:
 
 
 def _disk_lines(run: Run, estimate: Estimate, hardware: Hardware) -> list[str]:
-    wanted, disk = estimate.all_features(hardware.dtype), estimate.drafters_disk(with_exports=True)
+    wanted, disk = estimate.all_hidden_states(hardware.dtype), estimate.drafters_disk(with_exports=True)
     cached = 0.0 if run.config.generate.server.url else min(wanted, run.config.corpus.feature_cache_gb * 1e9)
     derived = run.draft_recipe.disk_bytes
     inputs = estimate.corpus_disk() + cached + derived

@@ -10,20 +10,20 @@ import torch
 from safetensors.torch import load_file
 
 from specalign.data.batches import make_batch
-from specalign.data.corpus import FEATURES, Corpus
-from specalign.data.hidden_state_store import FeatureCache
+from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
+from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.data.splits import TRAIN, VALIDATION
-from specalign.data.table import RowTable
+from specalign.data.table import ExampleTable
 from specalign.drafters.common.vocabulary import rank_tokens
-from specalign.drafters.module import Setup
+from specalign.drafters.module import BuildContext
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import RESUME
 from specalign.kernels.divergence import choose_divergence
 from specalign.stages.generate import Generate
-from specalign.target.runner import FINAL
+from specalign.target.runner import FINAL_LAYER_ID
 from specalign.training.checkpoints import STATE, CheckpointWriter, read_checkpoints, resume_point
 from specalign.training.fitting import fit
-from specalign.training.loop import Progress, Trainer
+from specalign.training.loop import Trainer, TrainingProgress
 from specalign.training.schedule import Schedule
 from specalign.training.zero import import_deepspeed
 from specalign.utils.errors import require
@@ -58,7 +58,7 @@ class Train:
         self.settings = run.config.method(method)
         self.draft = run.draft if self.settings.needs_draft_model else None
         self.start = run.start_of(method)
-        self.taps = self.method.prepare(self.settings, run.source, self.draft)
+        self.aux_layer_ids = self.method.prepare(self.settings, run.source, self.draft)
         if generate.is_needed:
             for split in (TRAIN, VALIDATION):
                 shortest = min(len(p.token_ids) for p in generate.prompts if generate.splits[p.row_id] == split)
@@ -68,15 +68,15 @@ class Train:
                     f"train.max_length={run.config.train.max_length}. Raise it.",
                 )
         folder, recipe = run.checkpoints_folder / name, self._recipe(None if generate.is_needed else run.corpus)
-        earlier = run.world.on_main(lambda: read_checkpoints(folder))
+        earlier = run.process_group.on_main(lambda: read_checkpoints(folder))
         self.outdated = [stored for stored in earlier if describe_changes(stored.manifest["recipe"], recipe)]
         if self.outdated:
             run.can_reuse(f"The drafter in {folder}", self.outdated[-1].manifest["recipe"], recipe, "name")
         self.current = [stored for stored in earlier if stored not in self.outdated]
         self.is_needed = not self.current or self.current[-1].step < self.current[-1].manifest["num_steps"]
         require(
-            not self.is_needed or run.world.size == 1 or run.config.train.strategy != "single",
-            f"This command runs on {run.world.size} ranks, and train.strategy=single trains on one. Set "
+            not self.is_needed or run.process_group.size == 1 or run.config.train.strategy != "single",
+            f"This command runs on {run.process_group.size} ranks, and train.strategy=single trains on one. Set "
             "train.strategy=zero2 or zero3.",
         )
         if self.is_needed and run.config.train.strategy != "single":
@@ -101,13 +101,15 @@ class Train:
         if not self.is_needed:
             log.info("%s: reusing the checkpoints in %s.", self.name, folder / self.name)
             kept = config.train.keep_checkpoints
-            run.world.on_main(CheckpointWriter(folder, {"name": self.name}, kept, self.current, self.outdated).prune)
+            run.process_group.on_main(
+                CheckpointWriter(folder, {"name": self.name}, kept, self.current, self.outdated).prune
+            )
             return
         corpus = Corpus(run.corpus_folder)
         # Rank 0 goes first, in case the rows have yet to be mapped.
-        run.world.on_main(lambda: len(corpus.rows(TRAIN)))
-        rows, held_out = (corpus.rows(split).usable(config.train.max_length) for split in (TRAIN, VALIDATION))
-        trainer = self._trainer(rows, FeatureCache(corpus.folder / FEATURES))
+        run.process_group.on_main(lambda: len(corpus.examples(TRAIN)))
+        rows, held_out = (corpus.examples(split).usable(config.train.max_length) for split in (TRAIN, VALIDATION))
+        trainer = self._trainer(rows, HiddenStateStore(corpus.folder / HIDDEN_STATES_FOLDER))
         if trainer.module.max_length < config.train.max_length:
             rows, held_out = rows.usable(trainer.module.max_length), held_out.usable(trainer.module.max_length)
         schedule = Schedule(config.train, self.settings, len(rows), config.seed)
@@ -133,28 +135,30 @@ class Train:
         with closing(trainer.optimiser), run.tracker(self.name, manifest["recipe"]) as tracker:
             fit(trainer, rows, held_out, schedule, config.eval.chain_length, tracker, writer)
 
-    def _trainer(self, rows: RowTable, features: FeatureCache) -> Trainer:
+    def _trainer(self, rows: ExampleTable, hidden_states: HiddenStateStore) -> Trainer:
         run, target = self.run, self.run.target
         # Found now, while the ranks of a sharded target still run the same passes.
         _ = target.logit_transform
         torch.manual_seed(run.config.seed)
         sample = list(rows[:: max(1, len(rows) // _NUM_SAMPLE_ROWS)][:_NUM_SAMPLE_ROWS])
         sample = [row.truncated(len(row.prompt_ids) + _NUM_SAMPLE_LABELS) for row in sample]
-        make_sample = partial(make_batch, sample, target=target, cache=features)
+        make_sample = partial(make_batch, sample, target=target, cache=hidden_states)
         ranking = rank_tokens(rows.answer_tokens(), target.vocab_size)
-        setup = Setup(target, self.draft, ranking, make_sample, self.start.folder if self.start else None)
+        setup = BuildContext(target, self.draft, ranking, make_sample, self.start.folder if self.start else None)
         module = self.method.build(self.settings, setup)
-        return Trainer(self.method, module, target, features, run.config.train, ranking, run.world)
+        return Trainer(self.method, module, target, hidden_states, run.config.train, ranking, run.process_group)
 
     def _resume(self, trainer: Trainer) -> None:
-        if start := self.run.world.on_main(lambda: resume_point(self.current)):
+        if start := self.run.process_group.on_main(lambda: resume_point(self.current)):
             log.info("%s: resuming from step %d.", self.name, start.step)
-            progress = Progress(**{field.name: start.manifest[field.name] for field in fields(Progress)})
+            progress = TrainingProgress(
+                **{field.name: start.manifest[field.name] for field in fields(TrainingProgress)}
+            )
             trainer.restore(load_file(start.folder / RESUME / STATE), progress)
         elif self.current:
             log.warning("No checkpoint of %s can be resumed from, so it is trained again from the start.", self.name)
 
-    def _announce(self, trainer: Trainer, schedule: Schedule, rows: RowTable, num_weights: int) -> None:
+    def _announce(self, trainer: Trainer, schedule: Schedule, rows: ExampleTable, num_weights: int) -> None:
         log.info(
             "%s: %d steps, or %.3g epoch(s) of %d rows (%d answer tokens); %s trained weights; strategy %s, %s; loss "
             "kernel: %s. The target's hidden states are cached for %d rows, and recomputed for the rest.",
@@ -167,7 +171,7 @@ class Train:
             trainer.optimiser.description,
             "bf16 with fp32 master weights" if trainer.uses_bf16 else "fp32",
             choose_divergence(trainer.target.device)[1],
-            sum(trainer.features.has(row_id, [FINAL, *self.taps]) for row_id in rows.row_ids()),
+            sum(trainer.hidden_states.has(row_id, [FINAL_LAYER_ID, *self.aux_layer_ids]) for row_id in rows.row_ids()),
         )
-        if (idle := self.run.world.size - trainer.settings.rows_per_step) > 0:
+        if (idle := self.run.process_group.size - trainer.settings.rows_per_step) > 0:
             log.warning("%d rank(s) have no row in a step. Raise train.accumulation_steps, which ranks divide.", idle)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from specalign.utils.errors import UserError, summary
+from specalign.utils.errors import UserError, first_line
 
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}2000-01-01{% endmacro %}"
 
@@ -35,7 +35,7 @@ def render_chat(
             **switch,
         )
     except (TemplateError, TypeError, ValueError, LookupError) as error:
-        raise UserError(f"the chat template rejects these messages ({summary(error)[:150]})") from error
+        raise UserError(f"the chat template rejects these messages ({first_line(error)[:150]})") from error
 
 
 def tokenize_chat(tokenizer: Any, text: str) -> list[int]:

@@ -13,35 +13,35 @@ from torch import nn
 from specalign.kernels.graphs import Capture, choose_capture
 from specalign.target import probes
 from specalign.target.static_cache import StaticCache, Window
-from specalign.utils.errors import summary
+from specalign.utils.errors import first_line
 
 if TYPE_CHECKING:
-    from specalign.target.runner import LanguageModel
+    from specalign.target.runner import ModelRunner
 
 
 @torch.inference_mode()
-def compile_layers(model: "LanguageModel") -> Capture | str:
+def compile_layers(model: "ModelRunner") -> Capture | str:
     """How this model's steps are captured, or why they cannot be."""
     if model.placement.sharded_over:
         return "the target is sharded"
     if model.placement.linear.name != "stock":
         return "compiled layers need target.linear_kernel=stock"
-    if model.tree_obstacle:
-        return f"compiled layers need a mask of fixed size, and {model.tree_obstacle}"
+    if model.tree_unsupported_reason:
+        return f"compiled layers need a mask of fixed size, and {model.tree_unsupported_reason}"
     try:
         compiled, capture = _compile(), choose_capture(model.device)
         for index, layer in enumerate(model.layers):
             layer.forward = functools.partial(_forward, layer.forward, compiled, layer, index)
         return capture if _replays_agree(model, capture) else "compiled layers disagree with the model's own"
     except Exception as error:  # from the model, Dynamo, a compiler or the driver
-        return f"compiled layers failed a trial: {summary(error)}"
+        return f"compiled layers failed a trial: {first_line(error)}"
 
 
-def _replays_agree(model: "LanguageModel", capture: Capture) -> bool:
+def _replays_agree(model: "ModelRunner", capture: Capture) -> bool:
     """Each shape comes twice, since a length that was wrongly captured shows only in a replay."""
     tokens, cache = probes.tokens(model).repeat(2)[:9], StaticCache(capture)
     model(tokens[None, :1], cache)
-    steps = [model.read(part, cache).logits for part in tokens[1:].split([3, 1, 3, 1])]
+    steps = [model.forward_step(part, cache).logits for part in tokens[1:].split([3, 1, 3, 1])]
     return probes.agree(model, torch.cat(steps, dim=1), model(tokens[None]).logits[:, 1:])
 
 

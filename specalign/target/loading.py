@@ -9,12 +9,12 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from specalign.distributed.process_group import World
+from specalign.distributed.process_group import ProcessGroup
 from specalign.kernels.linear import LinearPath, choose_linear_path
 from specalign.target.architecture import require_attention_only
 from specalign.target.settings import DTYPES, LAYER_KERNELS
 from specalign.target.source import ModelSource
-from specalign.utils.errors import UserError, is_out_of_memory, require, require_choice, summary
+from specalign.utils.errors import UserError, first_line, is_out_of_memory, require, require_choice
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Placement:
     dtype: torch.dtype
     linear: LinearPath
     layer_kernel: str  # as requested; what a model can have shows once it is loaded
-    sharded_over: World | None = None  # for the target alone
+    sharded_over: ProcessGroup | None = None  # for the target alone
 
     @classmethod
     def choose(
@@ -44,8 +44,8 @@ class Placement:
             chosen = getattr(torch, dtype)
         return cls(torch.device(device), chosen, choose_linear_path(linear, torch.device(device), chosen), layers)
 
-    def sharded(self, world: World) -> "Placement":
-        return replace(self, linear=LinearPath("stock", "the target is sharded"), sharded_over=world)
+    def sharded(self, process_group: ProcessGroup) -> "Placement":
+        return replace(self, linear=LinearPath("stock", "the target is sharded"), sharded_over=process_group)
 
 
 def _cuda_devices() -> list[str]:
@@ -76,7 +76,7 @@ def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype, 
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         if is_out_of_memory(error):
             raise
-        raise UserError(f"Cannot load {source.name}: {summary(error)}") from error
+        raise UserError(f"Cannot load {source.name}: {first_line(error)}") from error
     missing = sorted(info["missing_keys"])
     require(
         not missing, f"{source.name} lacks {len(missing)} tensor(s), such as {missing[:3]}. Save or fetch it again."
@@ -106,7 +106,7 @@ def attach_adapter(model: Any, folder: Path) -> Any:
     try:
         adapted = PeftModel.from_pretrained(model, str(folder)).eval()
     except (OSError, ValueError, KeyError, RuntimeError, ImportError) as error:
-        raise UserError(f"The adapter {folder} does not load onto its base model: {summary(error)}") from error
+        raise UserError(f"The adapter {folder} does not load onto its base model: {first_line(error)}") from error
     require_whole_adapter(adapted, folder)
     return adapted
 
@@ -128,7 +128,7 @@ def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
         with safe_open(folder / "adapter_model.safetensors", "pt") as file:
             return {key: file.get_slice(key).get_shape() for key in list(file.keys())}
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read the adapter in {folder}: {summary(error)}. Save or fetch it again.") from error
+        raise UserError(f"Cannot read the adapter in {folder}: {first_line(error)}. Save or fetch it again.") from error
 
 
 def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
@@ -137,7 +137,7 @@ def _merge_adapter(model: Any, source: ModelSource, adapter: Path) -> Any:
     try:
         config = PeftConfig.from_pretrained(str(adapter))
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"PEFT cannot read the config of {source.name}: {summary(error)}. Upgrade peft.") from error
+        raise UserError(f"PEFT cannot read the config of {source.name}: {first_line(error)}. Upgrade peft.") from error
     require(
         not config.is_prompt_learning,
         f"{source.name} is a prompt-learning adapter, which cannot be merged. Use a LoRA-style adapter.",

@@ -8,23 +8,23 @@ from torch import Tensor
 from specalign.target.architecture import attention_kinds
 
 
-def chain_ancestry(tokens: Tensor) -> Tensor:
+def chain_tree_mask(tokens: Tensor) -> Tensor:
     return tokens.new_ones(len(tokens), len(tokens), dtype=torch.bool).tril()
 
 
-def visible_slots(ancestry: Tensor, prefix: int | Tensor, width: int) -> Tensor:
+def visible_slots(tree_mask: Tensor, prefix: int | Tensor, width: int) -> Tensor:
     """[queries, width]. A query sees the first `prefix` slots, and those after them that its ancestry names."""
-    offsets, num_nodes = torch.arange(width, device=ancestry.device) - prefix, ancestry.shape[1]
-    return (offsets < 0) | (ancestry[:, offsets.clamp(0, num_nodes - 1)] & (offsets < num_nodes))
+    offsets, num_nodes = torch.arange(width, device=tree_mask.device) - prefix, tree_mask.shape[1]
+    return (offsets < 0) | (tree_mask[:, offsets.clamp(0, num_nodes - 1)] & (offsets < num_nodes))
 
 
-def tree_mask(
-    config: Any, ancestry: Tensor, positions: Tensor, prefix: int | Tensor, width: int, dtype: torch.dtype
+def tree_attention_mask(
+    config: Any, tree_mask: Tensor, positions: Tensor, prefix: int | Tensor, width: int, dtype: torch.dtype
 ) -> Any:
     """ancestry [nodes, nodes] says which nodes each node sees, besides the first `prefix` slots."""
     slots = torch.arange(width, device=positions.device)
     keys = torch.where(slots < prefix, slots, positions[(slots - prefix).clamp(0, len(positions) - 1)])
-    return additive_mask(config, visible_slots(ancestry, prefix, width), positions, keys, dtype)
+    return additive_mask(config, visible_slots(tree_mask, prefix, width), positions, keys, dtype)
 
 
 def additive_mask(config: Any, visible: Tensor, positions: Tensor, keys: Tensor, dtype: torch.dtype) -> Any:

@@ -10,17 +10,17 @@ from specalign.kernels.layer import FusedLayer
 from specalign.kernels.linear import PanelLinear
 from specalign.target import probes
 from specalign.target.cache import CacheLayer, KVCache
-from specalign.utils.errors import summary
+from specalign.utils.errors import first_line
 
 if TYPE_CHECKING:
-    from specalign.target.runner import LanguageModel
+    from specalign.target.runner import ModelRunner
 
 # By name, since other families look the same and differ where no trial would see it, as at late positions.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @torch.inference_mode()
-def fuse_layers(model: "LanguageModel") -> str | None:
+def fuse_layers(model: "ModelRunner") -> str | None:
     """Returns None, or why the layers stay as they are."""
     if model.placement.linear.name != "native":
         return "native layers need the native linear kernel"
@@ -38,7 +38,7 @@ def fuse_layers(model: "LanguageModel") -> str | None:
             return None
         fault = "disagree with the model's own"
     except probes.MODEL_ERRORS as error:
-        fault = f"failed a trial: {summary(error)}"
+        fault = f"failed a trial: {first_line(error)}"
     for layer in model.layers:
         del layer.forward
     return f"native layers {fault}"

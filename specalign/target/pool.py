@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from specalign.target.cache import KVCache
-from specalign.target.masks import additive_mask, chain_ancestry
-from specalign.target.runner import ALL, LanguageModel, Pass
+from specalign.target.masks import additive_mask, chain_tree_mask
+from specalign.target.runner import ALL_POSITIONS, ModelOutput, ModelRunner
 
 _MAX_UNUSED = 0.25  # of the slots
 
@@ -34,12 +34,12 @@ class PoolLine:
 Line = KVCache | PoolLine
 
 
-class Step(NamedTuple):
-    """What `LanguageModel.read` takes for one text."""
+class StepInput(NamedTuple):
+    """What `ModelRunner.forward_step` takes for one text."""
 
     tokens: Tensor
     line: Line
-    ancestry: Tensor | None = None
+    tree_mask: Tensor | None = None
 
 
 class Pool:
@@ -57,15 +57,15 @@ class Pool:
 
     def read(
         self,
-        model: LanguageModel,
+        model: ModelRunner,
         lines: Sequence[PoolLine],
-        steps: Sequence[Step],
-        taps: tuple[int, ...],
+        steps: Sequence[StepInput],
+        aux_layer_ids: tuple[int, ...],
         last_only: bool,
-    ) -> list[Pass]:
+    ) -> list[ModelOutput]:
         self._compact()
         start, counts = self._cache.length, [len(step.tokens) for step in steps]
-        trees = [chain_ancestry(step.tokens) if step.ancestry is None else step.ancestry for step in steps]
+        trees = [chain_tree_mask(step.tokens) if step.tree_mask is None else step.tree_mask for step in steps]
         positions = torch.cat([line.length + tree.sum(-1) - 1 for line, tree in zip(lines, trees, strict=True)])
         owners, places = torch.full((2, start), -1)
         for index, line in enumerate(lines):
@@ -77,8 +77,18 @@ class Pool:
         mask = additive_mask(model.config, visible, positions, torch.cat([places, positions]), model.placement.dtype)
 
         ends = list(accumulate(counts))
-        tokens, wanted = torch.cat([step.tokens for step in steps]), model.tensor(ends) - 1 if last_only else ALL
-        output = model(tokens[None], self._cache, taps=taps, logits_at=wanted, positions=positions[None], mask=mask)
+        tokens, wanted = (
+            torch.cat([step.tokens for step in steps]),
+            model.tensor(ends) - 1 if last_only else ALL_POSITIONS,
+        )
+        output = model(
+            tokens[None],
+            self._cache,
+            aux_layer_ids=aux_layer_ids,
+            logits_at=wanted,
+            positions=positions[None],
+            mask=mask,
+        )
         # A draft made of the first layers leaves the others behind.
         for layer in self._cache.filled_layers():
             layer.extend(start + ends[-1] - layer.length)
@@ -87,7 +97,9 @@ class Pool:
             line.slots += range(start + end - count, start + end)
             own = slice(end - count, end)
             logits = output.logits[:, slice(index, index + 1) if last_only else own]
-            passes.append(Pass(logits, {tap: states[:, own] for tap, states in output.features.items()}))
+            passes.append(
+                ModelOutput(logits, {layer_id: states[:, own] for layer_id, states in output.hidden_states.items()})
+            )
         return passes
 
     def _compact(self) -> None:
@@ -100,24 +112,26 @@ class Pool:
                 line.slots = [moved[slot] for slot in line.slots]
 
 
-def prefill(model: LanguageModel, prompt: list[int], line: Line, taps: tuple[int, ...], logits_at: slice) -> Pass:
+def prefill(
+    model: ModelRunner, prompt: list[int], line: Line, aux_layer_ids: tuple[int, ...], logits_at: slice
+) -> ModelOutput:
     """The line then holds this prompt, and nothing else."""
     cache = line if isinstance(line, KVCache) else KVCache()
     cache.clear()
-    output = model(model.tensor(prompt)[None], cache, taps=taps, logits_at=logits_at)
+    output = model(model.tensor(prompt)[None], cache, aux_layer_ids=aux_layer_ids, logits_at=logits_at)
     if isinstance(line, PoolLine):
         line.pool.add(line, cache)
     return output
 
 
 def read_all(
-    model: LanguageModel, steps: Sequence[Step], taps: tuple[int, ...] = (), last_only: bool = False
-) -> list[Pass]:
+    model: ModelRunner, steps: Sequence[StepInput], aux_layer_ids: tuple[int, ...] = (), last_only: bool = False
+) -> list[ModelOutput]:
     """One pass for the lines of a pool, and otherwise one for each."""
     if pooled := [step.line for step in steps if isinstance(step.line, PoolLine)]:
-        return pooled[0].pool.read(model, pooled, steps, taps, last_only)
+        return pooled[0].pool.read(model, pooled, steps, aux_layer_ids, last_only)
     return [
-        model.read(tokens, line, ancestry, taps, last_only)
-        for tokens, line, ancestry in steps
+        model.forward_step(tokens, line, tree_mask, aux_layer_ids, last_only)
+        for tokens, line, tree_mask in steps
         if isinstance(line, KVCache)
     ]

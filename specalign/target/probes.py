@@ -8,19 +8,19 @@ from torch import Tensor
 from specalign.target.architecture import places_by_cache_slot
 from specalign.target.cache import KVCache
 from specalign.target.loading import rounding_tolerance
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 
 if TYPE_CHECKING:
-    from specalign.target.runner import LanguageModel
+    from specalign.target.runner import ModelRunner
 
 MODEL_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
 
 
-def tokens(model: "LanguageModel") -> Tensor:
+def tokens(model: "ModelRunner") -> Tensor:
     return model.tensor([model.vocab_size * eighth // 8 for eighth in range(1, 7)])
 
 
-def agree(model: "LanguageModel", logits: Tensor, expected: Tensor) -> bool:
+def agree(model: "ModelRunner", logits: Tensor, expected: Tensor) -> bool:
     if logits.shape != expected.shape:
         return False
     logits, expected = (tensor.float().nan_to_num(neginf=0.0) for tensor in (logits, expected))
@@ -28,7 +28,7 @@ def agree(model: "LanguageModel", logits: Tensor, expected: Tensor) -> bool:
 
 
 @torch.inference_mode()
-def require_rollback(model: "LanguageModel") -> None:
+def require_rollback(model: "ModelRunner") -> None:
     """Catches state outside the KV cache that the config did not reveal."""
     ids, cache, source = tokens(model)[None], KVCache(), model.source
     refusal = f"{source.name} cannot roll back a rejected draft, so it is not an attention-only causal model"
@@ -39,13 +39,13 @@ def require_rollback(model: "LanguageModel") -> None:
     except MODEL_ERRORS as error:
         # Such as a config that calls weights quantised which are not.
         require(not source.is_quantised, f"{source.name} does not run as its quantization_config says.")
-        raise UserError(f"{refusal} that specalign can run: {summary(error)}") from error
+        raise UserError(f"{refusal} that specalign can run: {first_line(error)}") from error
     require(whole.isfinite().any(), f"{source.name} gives NaN logits. Check its weights, or use float32.")
     require(agree(model, resumed, whole), f"{refusal}.")
 
 
 @torch.no_grad()
-def require_packing(model: "LanguageModel") -> None:
+def require_packing(model: "ModelRunner") -> None:
     """transformers tells packed rows apart by their positions, but not in every architecture."""
     ids = tokens(model)[None]
     packed = model(ids, positions=model.tensor([0, 1, 2, 3, 0, 1])[None]).logits[:, 4:]
@@ -56,24 +56,24 @@ def require_packing(model: "LanguageModel") -> None:
 
 
 @torch.inference_mode()
-def tree_obstacle(model: "LanguageModel") -> str | None:
+def tree_unsupported_reason(model: "ModelRunner") -> str | None:
     if not model.takes_positions or places_by_cache_slot(model.config):
         return "its attention takes positions from the order of the cache (ALiBi or local attention)"
     if _ignores_window(model):
         return "its config sets sliding_window, which this architecture does not apply (remove the key)"
     ids, cache = tokens(model)[:5], KVCache()
     # Two branches under the root: 0-1 and 0-2-3.
-    ancestry = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], device=model.device).bool()
+    tree_mask = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], device=model.device).bool()
     try:
         model(ids[None, :1], cache)
-        branch = model.read(ids[1:], cache, ancestry).logits[0, -1]
+        branch = model.forward_step(ids[1:], cache, tree_mask).logits[0, -1]
         chain = model(ids[None, [0, 1, 3, 4]]).logits[0, -1]
     except MODEL_ERRORS as error:
-        return f"it does not take a tree's attention mask ({summary(error)})"
+        return f"it does not take a tree's attention mask ({first_line(error)})"
     return None if agree(model, branch, chain) else "it does not follow a tree's attention mask"
 
 
-def _ignores_window(model: "LanguageModel") -> bool:
+def _ignores_window(model: "ModelRunner") -> bool:
     """A converted model may carry a window that its code never reads, and that a tree's mask would apply."""
     config, ids = model.config, tokens(model)[None]
     window = getattr(config, "sliding_window", None)

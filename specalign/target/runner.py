@@ -19,7 +19,7 @@ from specalign.target.cache import KVCache
 from specalign.target.compiled_layers import compile_layers
 from specalign.target.head import LogitTransform, reduce_head
 from specalign.target.loading import Placement, load_weights
-from specalign.target.masks import chain_ancestry, tree_mask
+from specalign.target.masks import chain_tree_mask, tree_attention_mask
 from specalign.target.native_layers import fuse_layers
 from specalign.target.sharding import Shards, load_sharded
 from specalign.target.source import ModelSource
@@ -28,21 +28,21 @@ from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 
-FINAL = -1
-"""The key, in `Features`, of the state that the head reads. Any other key h is the input of layer h."""
+FINAL_LAYER_ID = -1
+"""The key, in `HiddenStates`, of the state that the head reads. Any other key h is the input of layer h."""
 
-Features = dict[int, Tensor]
+HiddenStates = dict[int, Tensor]
 
-ALL, LAST, NONE = slice(None), slice(-1, None), slice(0, 0)
+ALL_POSITIONS, LAST_POSITION, NO_POSITIONS = slice(None), slice(-1, None), slice(0, 0)
 
 
 @dataclass(frozen=True)
-class Pass:
+class ModelOutput:
     logits: Tensor  # [batch, positions asked for, vocabulary]
-    features: Features  # each [batch, tokens, width]
+    hidden_states: HiddenStates  # each [batch, tokens, width]
 
 
-class LanguageModel:
+class ModelRunner:
     """A target, or a draft model. Features are read with hooks, so no model file is forked."""
 
     def __init__(self, model: Any, source: ModelSource, placement: Placement) -> None:
@@ -64,7 +64,7 @@ class LanguageModel:
         )
 
     @classmethod
-    def load(cls, source: ModelSource, placement: Placement) -> "LanguageModel":
+    def load(cls, source: ModelSource, placement: Placement) -> "ModelRunner":
         if not placement.sharded_over:
             return cls.for_inference(load_weights(source, placement.device, placement.dtype), source, placement)
         model, shards = load_sharded(source, placement, placement.sharded_over)
@@ -73,14 +73,14 @@ class LanguageModel:
         return loaded
 
     @contextmanager
-    def uneven_passes(self) -> Iterator[None]:
+    def independent_passes(self) -> Iterator[None]:
         """Inside, each rank runs as many passes as it likes. Elsewhere, the ranks of a sharded target run the same."""
         yield
         if self.shards:
             self.shards.serve()
 
     @classmethod
-    def for_inference(cls, model: Any, source: ModelSource, placement: Placement) -> "LanguageModel":
+    def for_inference(cls, model: Any, source: ModelSource, placement: Placement) -> "ModelRunner":
         """Takes over `model`, whose layers are packed and swapped in place."""
         placement.linear.pack(model)
         wrapped = cls(model, source, placement)
@@ -93,56 +93,67 @@ class LanguageModel:
         input_ids: Tensor,
         cache: KVCache | Window | None = None,
         *,
-        taps: Sequence[int] = (),
-        logits_at: slice | Tensor = ALL,
+        aux_layer_ids: Sequence[int] = (),
+        logits_at: slice | Tensor = ALL_POSITIONS,
         positions: Tensor | None = None,
         mask: Any = None,
-    ) -> Pass:
+    ) -> ModelOutput:
         """One pass over input_ids [batch, tokens]. The head runs only on the positions `logits_at`."""
-        features: Features = {}
+        hidden_states: HiddenStates = {}
 
         def read_final(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            features[FINAL] = args[0]
+            hidden_states[FINAL_LAYER_ID] = args[0]
             return args[0][:, logits_at]
 
-        def read_tap(tap: int, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-            features[tap] = args[0] if args else kwargs["hidden_states"]
+        def read_layer_input(layer_id: int, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            hidden_states[layer_id] = args[0] if args else kwargs["hidden_states"]
 
         arguments = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
         if positions is not None and self.takes_positions:
             arguments["position_ids"] = positions
         with ExitStack() as hooks:
             hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(read_final))
-            for tap in set(taps) - {FINAL}:
-                hook = functools.partial(read_tap, tap)
-                hooks.enter_context(self.layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
+            for layer_id in set(aux_layer_ids) - {FINAL_LAYER_ID}:
+                hook = functools.partial(read_layer_input, layer_id)
+                hooks.enter_context(self.layers[layer_id].register_forward_pre_hook(hook, with_kwargs=True))
             logits = self.model(input_ids=input_ids, **arguments).logits
-        return Pass(logits, {tap: features[tap] for tap in taps})
+        return ModelOutput(logits, {layer_id: hidden_states[layer_id] for layer_id in aux_layer_ids})
 
-    def read(
+    def forward_step(
         self,
         tokens: Tensor,
         cache: KVCache,
-        ancestry: Tensor | None = None,
-        taps: tuple[int, ...] = (),
+        tree_mask: Tensor | None = None,
+        aux_layer_ids: tuple[int, ...] = (),
         last_only: bool = False,
-    ) -> Pass:
+    ) -> ModelOutput:
         """One step over tokens [nodes]: a chain, or a tree in which node i sees the nodes `ancestry[i]`."""
-        logits, *states = cache.step(self._read, tokens, ancestry, taps, last_only)
-        return Pass(logits, dict(zip(taps, states, strict=True)))
+        logits, *states = cache.step(self._forward_step, tokens, tree_mask, aux_layer_ids, last_only)
+        return ModelOutput(logits, dict(zip(aux_layer_ids, states, strict=True)))
 
-    def _read(
-        self, cache: KVCache | Window, tokens: Tensor, ancestry: Tensor | None, taps: tuple[int, ...], last_only: bool
+    def _forward_step(
+        self,
+        cache: KVCache | Window,
+        tokens: Tensor,
+        tree_mask: Tensor | None,
+        aux_layer_ids: tuple[int, ...],
+        last_only: bool,
     ) -> Tensors:
         layout: dict[str, Any] = {}
-        if ancestry is not None or isinstance(cache, Window):
-            ancestry = chain_ancestry(tokens) if ancestry is None else ancestry
+        if tree_mask is not None or isinstance(cache, Window):
+            tree_mask = chain_tree_mask(tokens) if tree_mask is None else tree_mask
             start, width = cache.span(len(tokens))
-            positions = start + ancestry.sum(-1) - 1
-            mask = tree_mask(self.config, ancestry, positions, start, width, self.placement.dtype)
+            positions = start + tree_mask.sum(-1) - 1
+            mask = tree_attention_mask(self.config, tree_mask, positions, start, width, self.placement.dtype)
             layout = {"positions": positions[None], "mask": mask}
-        output = self(tokens[None], cache, taps=taps, logits_at=LAST if last_only else ALL, **layout)
-        return output.logits, *(output.features[tap] for tap in taps)
+        output = self(
+            tokens[None],
+            cache,
+            aux_layer_ids=aux_layer_ids,
+            logits_at=LAST_POSITION if last_only else ALL_POSITIONS,
+            **layout,
+        )
+        return output.logits, *(output.hidden_states[layer_id] for layer_id in aux_layer_ids)
 
     @functools.cached_property
     def request_cache(self) -> KVCache:
@@ -168,13 +179,15 @@ class LanguageModel:
             self.layer_path = KernelPath("compiled")
         elif requested != "stock":
             self.layer_path = KernelPath("native")
-            if obstacle := fuse_layers(self):
-                self._keep_stock_layers(obstacle)
+            if unsupported_reason := fuse_layers(self):
+                self._keep_stock_layers(unsupported_reason)
 
-    def _keep_stock_layers(self, obstacle: str) -> None:
+    def _keep_stock_layers(self, unsupported_reason: str) -> None:
         requested = self.placement.layer_kernel
-        require(requested == "auto", f"target.layer_kernel={requested} cannot run {self.source.name}: {obstacle}.")
-        self.layer_path = KernelPath("stock", obstacle)
+        require(
+            requested == "auto", f"target.layer_kernel={requested} cannot run {self.source.name}: {unsupported_reason}."
+        )
+        self.layer_path = KernelPath("stock", unsupported_reason)
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -225,8 +238,8 @@ class LanguageModel:
                 f"The head of {self.source.name} is quantised, and drafters start from it. Quantise only its layers.",
             )
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            own = self(probes.tokens(self)[None], taps=[FINAL])
-            raw = self.model.get_output_embeddings()(own.features[FINAL])
+            own = self(probes.tokens(self)[None], aux_layer_ids=[FINAL_LAYER_ID])
+            raw = self.model.get_output_embeddings()(own.hidden_states[FINAL_LAYER_ID])
         best = min(LogitTransform.candidates(self.config), key=lambda apply: float((apply(raw) - own.logits).norm()))
         require(
             probes.agree(self, best(raw), own.logits),
@@ -236,9 +249,9 @@ class LanguageModel:
         return best
 
     @functools.cached_property
-    def tree_obstacle(self) -> str | None:
+    def tree_unsupported_reason(self) -> str | None:
         """Why this model can verify only chains, or None."""
-        return probes.tree_obstacle(self)
+        return probes.tree_unsupported_reason(self)
 
     @functools.cached_property
     def layers(self) -> nn.ModuleList:

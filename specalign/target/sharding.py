@@ -14,7 +14,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from specalign.distributed.process_group import World
+from specalign.distributed.process_group import ProcessGroup
 from specalign.target.architecture import decoder_layers
 from specalign.target.loading import Placement, load_weights, stored_dtype
 from specalign.target.source import ModelSource
@@ -25,15 +25,17 @@ _IDLE = -1
 class Shards:
     """Ranks say which layer they need before each gather, so they may run different numbers of passes."""
 
-    def __init__(self, layers: nn.ModuleList, world: World, device: torch.device, cast: torch.dtype | None) -> None:
-        self._world, self._layers = world, layers
+    def __init__(
+        self, layers: nn.ModuleList, process_group: ProcessGroup, device: torch.device, cast: torch.dtype | None
+    ) -> None:
+        self._process_group, self._layers = process_group, layers
         self._shapes = [[(p.shape, p.dtype) for p in layer.parameters()] for layer in layers]
         self.slices: list[Tensor] = []
         for index, layer in enumerate(layers):
             # As bytes, since a model may keep a few weights in fp32. Each starts on a boundary that kernels like.
             parts = [parameter.data.flatten().view(torch.uint8) for parameter in layer.parameters()]
             whole = torch.cat([F.pad(part, (0, -len(part) % 64)) for part in parts])
-            own = F.pad(whole, (0, -len(whole) % world.size)).chunk(world.size)[world.rank]
+            own = F.pad(whole, (0, -len(whole) % process_group.size)).chunk(process_group.size)[process_group.rank]
             self.slices.append(own.to(device, copy=True))
             self._release(index)
             layer.register_forward_pre_hook(functools.partial(self._fill, index, cast))
@@ -45,10 +47,10 @@ class Shards:
             pass
 
     def _exchange(self, wanted: int) -> dict[int, Tensor | None]:
-        wishes: dict[int, Tensor | None] = dict.fromkeys(sorted(set(self._world.gather(wanted))))
+        wishes: dict[int, Tensor | None] = dict.fromkeys(sorted(set(self._process_group.gather(wanted))))
         for index in wishes:
             if index != _IDLE:
-                whole = self.slices[index].new_empty((self._world.size, len(self.slices[index])))
+                whole = self.slices[index].new_empty((self._process_group.size, len(self.slices[index])))
                 dist.all_gather(list(whole), self.slices[index])
                 wishes[index] = whole.flatten()
         return wishes
@@ -68,22 +70,24 @@ class Shards:
             parameter.data = parameter.new_empty(0, device=self.slices[index].device)
 
 
-def load_sharded(source: ModelSource, placement: Placement, world: World) -> tuple[Any, Shards]:
+def load_sharded(source: ModelSource, placement: Placement, process_group: ProcessGroup) -> tuple[Any, Shards]:
     if not source.adapter:
-        return _load(source, placement, world, stored_dtype(source))
+        return _load(source, placement, process_group, stored_dtype(source))
     # Merging needs a private copy of the whole model, so the ranks of a host take turns.
-    for turn in range(max(world.gather(world.local_size))):
-        if turn == world.local_rank:
-            loaded = _load(source, placement, world, placement.dtype)
-        world.wait()
+    for turn in range(max(process_group.gather(process_group.local_size))):
+        if turn == process_group.local_rank:
+            loaded = _load(source, placement, process_group, placement.dtype)
+        process_group.barrier()
     return loaded
 
 
-def _load(source: ModelSource, placement: Placement, world: World, dtype: torch.dtype) -> tuple[Any, Shards]:
+def _load(
+    source: ModelSource, placement: Placement, process_group: ProcessGroup, dtype: torch.dtype
+) -> tuple[Any, Shards]:
     """In their stored dtype the weights are only mapped from their files, and the ranks of a host share those pages."""
     model = load_weights(source, torch.device("cpu"), dtype)
     cast = None if dtype == placement.dtype else placement.dtype
-    shards = Shards(decoder_layers(model, source.name), world, placement.device, cast)
+    shards = Shards(decoder_layers(model, source.name), process_group, placement.device, cast)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(placement.device, cast or parameter.dtype, copy=True)
     if cast:

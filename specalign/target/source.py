@@ -13,7 +13,7 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import digest, read_json
 
 _DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -80,7 +80,9 @@ def _why_not_supplied(name: str, revision: str | None, error: BaseException) -> 
             f"{name} is not a folder and is not downloaded, and {cause}. Check the network, or run stage=download "
             "where there is one and share its Hugging Face cache."
         )
-    return f"{name} is not a folder, and the Hub did not supply it: {summary(error)}\nCheck the network and the disk."
+    return (
+        f"{name} is not a folder, and the Hub did not supply it: {first_line(error)}\nCheck the network and the disk."
+    )
 
 
 def hub_revision(folder: Path) -> str | None:
@@ -129,7 +131,7 @@ class ModelSource:
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # config classes validate with their own error types
             raise UserError(
-                f"transformers cannot read the config of {self.name}: {summary(error)}\n"
+                f"transformers cannot read the config of {self.name}: {first_line(error)}\n"
                 "Upgrade transformers, or set target.trust_remote_code=true if the model brings code that you trust."
             ) from error
 
@@ -155,7 +157,7 @@ class ModelSource:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise UserError(f"Cannot load the tokenizer of {self.name}: {summary(error)}") from error
+            raise UserError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}") from error
         if self.adapter and (template := self.adapter / "chat_template.jinja").exists():
             tokenizer.chat_template = template.read_text(encoding="utf-8")
         return tokenizer
@@ -230,5 +232,5 @@ def _tensor_samples(path: Path) -> dict[str, str]:
                     sample.update(file.read(size))
                 samples[name] = sample.hexdigest()
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"{path} is damaged ({summary(error)}). Download or save it again.") from error
+        raise UserError(f"{path} is damaged ({first_line(error)}). Download or save it again.") from error
     return samples

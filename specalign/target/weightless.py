@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.target.loading import Placement, read_embedding
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.sizes import head_shape, skeleton
 from specalign.target.source import ModelSource
 
 
-class StandIn(LanguageModel):
+class WeightlessTarget(ModelRunner):
     """Has no layers, so drafters can draft for it whatever its size. Its embedding may be random, and its head is."""
 
     def __init__(self, source: ModelSource) -> None:

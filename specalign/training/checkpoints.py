@@ -18,7 +18,7 @@ from torch import Tensor
 from specalign.drafters.module import DrafterModule
 from specalign.drafters.registry import Method
 from specalign.drafters.stored import CHECKSUMS, MANIFEST, RESUME, StoredDrafter, write_manifest
-from specalign.evaluation.results import merit
+from specalign.evaluation.results import selection_key
 from specalign.utils.errors import UserError
 from specalign.utils.files import (
     checksum,
@@ -112,7 +112,7 @@ def find_checkpoints(folder: Path, name: str | None = None) -> dict[str, list[St
 
 
 def best_checkpoint(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter:
-    return max(checkpoints, key=lambda stored: merit(stored.manifest))
+    return max(checkpoints, key=lambda stored: selection_key(stored.manifest))
 
 
 def resume_point(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter | None:

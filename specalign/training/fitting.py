@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.training.checkpoints import CheckpointWriter
 from specalign.training.loop import Trainer
 from specalign.training.schedule import Schedule
@@ -21,21 +21,21 @@ log = logging.getLogger(__name__)
 
 def fit(
     trainer: Trainer,
-    rows: Sequence[Row],
-    validation_rows: Sequence[Row],
+    rows: Sequence[Example],
+    validation_rows: Sequence[Example],
     schedule: Schedule,
     chain_length: int,
     tracker: Tracker,
     writer: CheckpointWriter,
 ) -> None:
-    world, interval, saved_at = trainer.world, 60 * trainer.settings.save_minutes, time.monotonic()
-    bar = {"desc": writer.name, "unit": "step", "smoothing": 0, "mininterval": 1, "disable": not world.is_main}
+    process_group, interval, saved_at = trainer.process_group, 60 * trainer.settings.save_minutes, time.monotonic()
+    bar = {"desc": writer.name, "unit": "step", "smoothing": 0, "mininterval": 1, "disable": not process_group.is_main}
     with stop_when_ready() as signals, tqdm(total=schedule.num_steps, initial=trainer.progress.step, **bar) as progress:
         for step, metrics in trainer.steps(rows, schedule):
             progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
             progress.update()
             # A signal may reach one rank, or each at another moment, and all must stop after the same step.
-            votes = world.gather((signals[:1], time.monotonic() - saved_at > interval))
+            votes = process_group.gather((signals[:1], time.monotonic() - saved_at > interval))
             agreed = [number for received, _ in votes for number in received]
             validation = None
             if schedule.saves_at(step) or agreed or any(is_due for _, is_due in votes):
@@ -53,7 +53,7 @@ def fit(
                 break
 
 
-def _validate(trainer: Trainer, rows: Sequence[Row], chain_length: int) -> dict[str, Any]:
+def _validate(trainer: Trainer, rows: Sequence[Example], chain_length: int) -> dict[str, Any]:
     validation = trainer.validate(rows, chain_length)
     log.info(
         "Step %d: validation loss %.3f, accepted length %.2f (replayed chain).",
@@ -66,4 +66,4 @@ def _validate(trainer: Trainer, rows: Sequence[Row], chain_length: int) -> dict[
 
 def _save(trainer: Trainer, writer: CheckpointWriter, validation: dict[str, Any] | None, is_last: bool) -> None:
     state, details = None if is_last else trainer.state(), asdict(trainer.progress) | {"validation": validation}
-    trainer.world.on_main(lambda: writer.save(trainer.method, trainer.module, details, state))
+    trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, details, state))

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch, make_batch
-from specalign.data.example import Row
-from specalign.data.hidden_state_store import FeatureCache
-from specalign.distributed.process_group import ALONE, World
+from specalign.data.example import Example
+from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
-from specalign.drafters.module import DrafterModule, Outcome
+from specalign.drafters.module import DrafterModule, LossOutput
 from specalign.drafters.registry import Method
 from specalign.evaluation.metrics import Acceptance, replay_chain
 from specalign.kernels.loss import Loss
 from specalign.target import probes
 from specalign.target.loading import stored_dtype
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
     """With the seed, this fixes the learning rate, the next rows and every random number."""
 
     step: int = 0
@@ -45,12 +45,12 @@ class Progress:
 
 
 class _Validated(NamedTuple):
-    """One batch's `Outcome`, as it travels between ranks."""
+    """One batch's `LossOutput`, as it travels between ranks."""
 
     loss: float
     ranks: NDArray
     counts: list[int]  # the labels of each row
-    evidence: NDArray | None
+    calibration_data: NDArray | None
 
 
 def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype) -> bool:
@@ -66,12 +66,12 @@ def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype
 class Trainer:
     method: Method
     module: DrafterModule
-    target: LanguageModel
-    features: FeatureCache
+    target: ModelRunner
+    hidden_states: HiddenStateStore
     settings: TrainSettings
     ranking: Tensor  # `Setup.ranking`
-    world: World = ALONE
-    progress: Progress = field(default_factory=Progress)
+    process_group: ProcessGroup = SINGLE_PROCESS
+    progress: TrainingProgress = field(default_factory=TrainingProgress)
 
     def __post_init__(self) -> None:
         self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
@@ -91,15 +91,15 @@ class Trainer:
             return Optimiser(self.parameters, self.settings)
         from specalign.training.zero import ZeroOptimiser
 
-        return ZeroOptimiser(self.parameters, self.settings, self.world, self._num_passes)
+        return ZeroOptimiser(self.parameters, self.settings, self.process_group, self._num_passes)
 
-    def steps(self, rows: Sequence[Row], schedule: Schedule) -> Iterator[tuple[int, dict[str, float]]]:
+    def steps(self, rows: Sequence[Example], schedule: Schedule) -> Iterator[tuple[int, dict[str, float]]]:
         """Trains, yielding each step's number and metrics once the weights have moved."""
         progress = self.progress
         for step in range(progress.step + 1, schedule.num_steps + 1):
             started, rate = time.perf_counter(), schedule.learning_rate(step)
             seed = derive_seed(schedule.seed, step)
-            torch.manual_seed(seed ^ self.world.rank)
+            torch.manual_seed(seed ^ self.process_group.rank)
             chosen = [rows[index] for index in schedule.rows(step)]
             sample = None if self._chances is None else sample_vocabulary(self._chances, chosen, seed)
             context = replace(self._context, seed=seed, progress=step / schedule.num_steps, sample=sample)
@@ -125,18 +125,18 @@ class Trainer:
 
     @property
     def _num_passes(self) -> int:
-        return math.ceil(self.settings.accumulation_steps / self.world.size)
+        return math.ceil(self.settings.accumulation_steps / self.process_group.size)
 
-    def _accumulate(self, rows: Sequence[Row], context: LossContext) -> dict[str, float]:
+    def _accumulate(self, rows: Sequence[Example], context: LossContext) -> dict[str, float]:
         """Every rank gets all the rows of the step, and takes its share."""
         self.module.train()
-        ordered, world = _by_length(rows), self.world
-        num_labels, per_pass = sum(sum(row.loss_mask) for row in rows), self.settings.batch_size * world.size
+        ordered, process_group = _by_length(rows), self.process_group
+        num_labels, per_pass = sum(sum(row.loss_mask) for row in rows), self.settings.batch_size * process_group.size
         sums: dict[str, Any] = Counter()
         for start in range(0, self._num_passes * per_pass, per_pass):
-            own = ordered[start : start + per_pass][world.rank :: world.size]
+            own = ordered[start : start + per_pass][process_group.rank :: process_group.size]
             # ZeRO's ranks must all run every pass, so one with no rows repeats a row and gives it no weight.
-            with self.target.uneven_passes():
+            with self.target.independent_passes():
                 batch = self._batch(own or ordered[:1])
             outcome = self.optimiser.accumulate(
                 functools.partial(self._outcome, batch, context), bool(own) / num_labels
@@ -144,25 +144,29 @@ class Trainer:
             measured = {"loss": outcome.loss, "accuracy": (outcome.ranks[0] == 0).sum()} | outcome.terms
             for name, value in measured.items():
                 sums[name] += value.detach() * bool(own)
-        totals = world.gather({name: float(value) for name, value in sums.items()})
+        totals = process_group.gather({name: float(value) for name, value in sums.items()})
         return {name: sum(total[name] for total in totals) / num_labels for name in sums} | {"tokens": num_labels}
 
     @torch.no_grad()
-    def validate(self, rows: Sequence[Row], chain_length: int) -> dict[str, Any]:
+    def validate(self, rows: Sequence[Example], chain_length: int) -> dict[str, Any]:
         """The loss, and the acceptance of a greedy chain replayed over the stored answers."""
         self.module.eval()
-        ordered, size, world = _by_length(rows), self.settings.batch_size, self.world
+        ordered, size, process_group = _by_length(rows), self.settings.batch_size, self.process_group
         own = []
-        with self.target.uneven_passes():
-            for start in range(0, len(ordered), size)[world.rank :: world.size]:
+        with self.target.independent_passes():
+            for start in range(0, len(ordered), size)[process_group.rank :: process_group.size]:
                 batch = self._batch(ordered[start : start + size])
                 outcome = self._outcome(batch, replace(self._context, min_depth=chain_length))
-                evidence = None if outcome.evidence is None else outcome.evidence.cpu().numpy()
-                own.append(_Validated(float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_row, evidence))
-        results = [result for share in world.gather(own) for result in share]
+                calibration_data = None if outcome.calibration_data is None else outcome.calibration_data.cpu().numpy()
+                own.append(
+                    _Validated(
+                        float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_example, calibration_data
+                    )
+                )
+        results = [result for share in process_group.gather(own) for result in share]
         answers = [row for result in results for row in torch.from_numpy(result.ranks).split(result.counts, dim=1)]
-        if results[0].evidence is not None:
-            self.module.calibrate(torch.cat([torch.from_numpy(result.evidence) for result in results], dim=-1))
+        if results[0].calibration_data is not None:
+            self.module.calibrate(torch.cat([torch.from_numpy(result.calibration_data) for result in results], dim=-1))
         rounds = [round_ for ranks in answers for round_ in replay_chain((ranks[:chain_length] == 0).tolist())]
         acceptance = Acceptance.of(rounds)
         loss = sum(result.loss for result in results) / sum(ranks.shape[1] for ranks in answers)
@@ -175,11 +179,11 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs beside `progress`. Call it on every rank, with whole weights; rank 0 gets it."""
         moments = self.optimiser.moments()
-        own = self._own_tensors().items() if self.world.is_main else ()
+        own = self._own_tensors().items() if self.process_group.is_main else ()
         return moments | {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in own}
 
     @torch.no_grad()
-    def restore(self, state: dict[str, Tensor], progress: Progress) -> None:
+    def restore(self, state: dict[str, Tensor], progress: TrainingProgress) -> None:
         """Before the first step, since ZeRO then splits the weights."""
         self.progress = progress
         for name, tensor in self._own_tensors().items():
@@ -190,14 +194,14 @@ class Trainer:
     def _own_tensors(self) -> dict[str, Tensor | nn.Parameter]:
         return {f"weight/{name}": t for name, t in (*self.parameters.items(), *self.module.named_buffers())}
 
-    def _batch(self, rows: Sequence[Row]) -> Batch:
+    def _batch(self, rows: Sequence[Example]) -> Batch:
         pack_to = self.settings.max_length if self.settings.packing else None
-        return make_batch(rows, self.module.taps, self.target, self.features, pack_to)
+        return make_batch(rows, self.module.aux_layer_ids, self.target, self.hidden_states, pack_to)
 
-    def _outcome(self, batch: Batch, context: LossContext) -> Outcome:
+    def _outcome(self, batch: Batch, context: LossContext) -> LossOutput:
         with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.uses_bf16):
             return self.method.objective(self.module, batch, context)
 
 
-def _by_length(rows: Sequence[Row]) -> list[Row]:
+def _by_length(rows: Sequence[Example]) -> list[Example]:
     return sorted(rows, key=lambda row: len(row.input_ids))

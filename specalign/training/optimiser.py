@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from specalign.drafters.module import Outcome
+from specalign.drafters.module import LossOutput
 from specalign.training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -28,7 +28,7 @@ class Optimiser:
         self._parameters, self._max_norm = parameters, settings.max_grad_norm
         self._adam = torch.optim.AdamW(decay_groups(parameters, settings.weight_decay), betas=BETAS, fused=True)
 
-    def accumulate(self, compute: Callable[[], Outcome], scale: float) -> Outcome:
+    def accumulate(self, compute: Callable[[], LossOutput], scale: float) -> LossOutput:
         """Adds the gradient of `scale` times the loss. The gradients of all ranks add up."""
         outcome = compute()
         (outcome.loss * scale).backward()

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specalign.training.backlog import Backlog
-from specalign.utils.errors import summary
+from specalign.utils.errors import first_line
 from specalign.utils.files import digest
 from specalign.utils.nested import flatten
 from specalign.utils.signals import Stopped
@@ -112,7 +112,7 @@ class Tracker:
         try:
             yield
         except Exception as error:
-            log.warning("wandb failed, and this stage goes on without it: %s", summary(error))
+            log.warning("wandb failed, and this stage goes on without it: %s", first_line(error))
             self._run = None
             # The next stage then starts a new helper process, and a dead one is not waited for at exit.
             end_wandb_helper()

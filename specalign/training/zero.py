@@ -19,11 +19,11 @@ from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from specalign.distributed.process_group import World, backend
-from specalign.drafters.module import Outcome
+from specalign.distributed.process_group import ProcessGroup, backend
+from specalign.drafters.module import LossOutput
 from specalign.training.optimiser import BETAS, MOMENTS, Optimiser, decay_groups
 from specalign.training.settings import TrainSettings
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 
 BUCKET_SIZE = 50_000_000  # gradient entries that are reduced at once
 
@@ -34,7 +34,7 @@ def import_deepspeed(device: torch.device) -> Any:
         import deepspeed
     except Exception as error:  # it probes compilers and drivers as it loads
         raise UserError(
-            f"DeepSpeed does not load: {summary(error)}\nRepair its installation, or use train.strategy=single."
+            f"DeepSpeed does not load: {first_line(error)}\nRepair its installation, or use train.strategy=single."
         ) from error
     # Only inference uses this op. Building it needs a compiler, and a kill during the build leaves a stale lock.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -66,23 +66,28 @@ class _SkippingAdamW(torch.optim.AdamW):
 
 class ZeroOptimiser(Optimiser):
     def __init__(
-        self, parameters: dict[str, nn.Parameter], settings: TrainSettings, world: World, num_passes: int
+        self, parameters: dict[str, nn.Parameter], settings: TrainSettings, process_group: ProcessGroup, num_passes: int
     ) -> None:
         device = next(iter(parameters.values())).device
         self._deepspeed = import_deepspeed(device)
-        self._parameters, self._world, self._num_passes, self._num_done = parameters, world, num_passes, 0
+        self._parameters, self._process_group, self._num_passes, self._num_done = (
+            parameters,
+            process_group,
+            num_passes,
+            0,
+        )
         self._stage = int(settings.strategy.removeprefix("zero"))
         self._adam = _SkippingAdamW(decay_groups(parameters, settings.weight_decay), betas=BETAS, fused=True)
         self._engine = _start(_Weights(parameters), self._adam, self._config(settings), device)
         require(
             isinstance(self._engine, self._deepspeed.DeepSpeedEngine)
-            and (self._engine.zero_optimization_stage(), self._engine.world_size) == (self._stage, world.size),
-            f"accelerate did not start DeepSpeed's ZeRO-{self._stage} on {world.size} rank(s). Launch without --cpu, "
+            and (self._engine.zero_optimization_stage(), self._engine.world_size) == (self._stage, process_group.size),
+            f"accelerate did not start DeepSpeed's ZeRO-{self._stage} on {process_group.size} rank(s). Launch without --cpu, "
             "and with no ACCELERATE_* variables of your own.",
         )
         kinds = f"{type(self._engine).__name__} with {type(self._engine.optimizer).__name__}"
         offloaded = ", offloaded to the CPU" if settings.offload_optimizer else ""
-        self.description = f"{settings.strategy} on {world.size} rank(s) ({kinds}{offloaded})"
+        self.description = f"{settings.strategy} on {process_group.size} rank(s) ({kinds}{offloaded})"
         # Stays 0 unless a gradient is not finite. One number, so that the host waits for the device once a step.
         self._fault = torch.zeros((), device=device)
         for parameter in parameters.values():
@@ -106,7 +111,7 @@ class ZeroOptimiser(Optimiser):
             "gradient_clipping": settings.max_grad_norm,
             "gradient_accumulation_steps": self._num_passes,
             "train_micro_batch_size_per_gpu": 1,
-            "train_batch_size": self._num_passes * self._world.size,
+            "train_batch_size": self._num_passes * self._process_group.size,
         }
 
     def _inspect(self, gradient: Tensor) -> None:
@@ -123,13 +128,13 @@ class ZeroOptimiser(Optimiser):
         self.step(0.0, loss_is_finite=True)
         self._set_num_updates(0)
 
-    def accumulate(self, compute: Callable[[], Outcome], scale: float) -> Outcome:
+    def accumulate(self, compute: Callable[[], LossOutput], scale: float) -> LossOutput:
         outcomes = []
 
         def loss() -> Tensor:
             outcomes.append(compute())
             # The engine averages over passes and ranks.
-            return outcomes[0].loss * (scale * self._num_passes * self._world.size)
+            return outcomes[0].loss * (scale * self._num_passes * self._process_group.size)
 
         self._backward(loss)
         return outcomes[0]
@@ -141,7 +146,7 @@ class ZeroOptimiser(Optimiser):
             self._engine.step()  # only counts the pass
 
     def step(self, learning_rate: float, loss_is_finite: bool) -> float:
-        is_sound = all(self._world.gather(loss_is_finite and bool(self._fault.isfinite())))
+        is_sound = all(self._process_group.gather(loss_is_finite and bool(self._fault.isfinite())))
         self._adam.skips = not is_sound  # type: ignore[attr-defined]
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
@@ -161,12 +166,12 @@ class ZeroOptimiser(Optimiser):
         for name, parameter in self._parameters.items():
             for moment in MOMENTS:
                 whole = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
-                if self._world.is_main:
+                if self._process_group.is_main:
                     moments[f"{moment}/{name}"] = whole.to("cpu", copy=True)
         return moments
 
     def restore(self, moments: dict[str, Tensor], num_updates: int) -> None:
-        utils, world = self._deepspeed.utils, self._world
+        utils, process_group = self._deepspeed.utils, self._process_group
         for name, parameter in self._parameters.items():
             for moment in MOMENTS:
                 whole = moments[f"{moment}/{name}"].flatten()
@@ -174,7 +179,9 @@ class ZeroOptimiser(Optimiser):
                     utils.safe_set_full_optimizer_state(parameter, whole, moment)
                 else:
                     # The setter for whole tensors fails where the ranks do not divide the size.
-                    own = F.pad(whole, (0, -len(whole) % world.size)).chunk(world.size)[world.rank]
+                    own = F.pad(whole, (0, -len(whole) % process_group.size)).chunk(process_group.size)[
+                        process_group.rank
+                    ]
                     utils.safe_set_local_optimizer_state(parameter, own, moment)
         self._set_num_updates(num_updates)
 

@@ -25,7 +25,7 @@ def require_positive(section: str, settings: object, *keys: str) -> None:
         require(value != float("inf"), f"{section}.{key} must be finite.")
 
 
-def summary(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     """The first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 
 
 def bundled(name: str) -> Path:
@@ -106,14 +106,14 @@ def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str])
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {summary(error)}") from error
+        raise OSError(f"Cannot write {path}: {first_line(error)}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {summary(error)}. Restore the file, or build it again.") from error
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Restore the file, or build it again.") from error
     require(isinstance(value, dict), f"{path} should hold a JSON object. Restore the file, or build it again.")
     return value
 

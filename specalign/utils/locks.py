@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from specalign.utils.errors import summary
+from specalign.utils.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Lock:
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 return False
-            return self._unavailable(summary(error))
+            return self._unavailable(first_line(error))
         return True
 
     def release(self) -> None:

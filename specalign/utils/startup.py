@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 
 
-def hide_from_collector() -> None:
+def freeze_gc() -> None:
     """Hides all that exists now. A full collection would spend half a second on what torch and transformers import."""
     gc.freeze()
     # Triton reports what the exit cannot collect as leaks.
@@ -16,13 +16,13 @@ def hide_from_collector() -> None:
 
 
 @functools.cache
-def import_for_good(name: str) -> ModuleType:
+def import_and_freeze(name: str) -> ModuleType:
     """Cached, since a sweep's next job would otherwise hide the last one's garbage too."""
     gc.disable()
     try:
         return importlib.import_module(name)
     finally:
-        hide_from_collector()
+        freeze_gc()
         gc.enable()
 
 
@@ -32,4 +32,4 @@ def main_command(module: str, *arguments: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    import_for_good(sys.argv[1]).main(*sys.argv[2:])
+    import_and_freeze(sys.argv[1]).main(*sys.argv[2:])

@@ -75,7 +75,7 @@ class DraftRecipe:
                     with staged_folder(folder) as staging:
                         write_derived(source, layers, is_rounded, staging)
 
-        run.world.on_main(write)
+        run.process_group.on_main(write)
         return ModelSource.find(str(folder), trust_remote_code=source.trust_remote_code)
 
     def _require_room(self) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 from specalign.config.remembered import corpus_folder
 from specalign.config.schema import Config, SamplingSettings
 from specalign.data.corpus import Corpus
-from specalign.data.encoding import Encoder
+from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import Prompt, read_prompts
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
-from specalign.decoding.sampling import Sampling
-from specalign.distributed.process_group import ALONE, World
+from specalign.decoding.sampling import SamplingParams
+from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.stored import ADAPTER, MANIFEST, StoredDrafter
 from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.loading import Placement
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.sizes import device_bytes, should_shard, weight_bytes
 from specalign.target.source import ModelSource, hub_revision, locate
 from specalign.training.tracking import Tracker
@@ -34,8 +34,8 @@ TARGET_INPUT = "the target (target.model's weights or config)"  # a key of every
 class Run:
     """Making one checks the models but loads no weights; the target is loaded when a stage first needs it."""
 
-    def __init__(self, config: Config, world: World = ALONE) -> None:
-        self.config, self.world, self.folder = config, world, Path(config.run_dir).expanduser()
+    def __init__(self, config: Config, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+        self.config, self.process_group, self.folder = config, process_group, Path(config.run_dir).expanduser()
         self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
         self.checkpoints_folder = self.folder / "checkpoints"
         self.exports_folder = self.folder / "export"
@@ -61,33 +61,33 @@ class Run:
 
     @cached_property
     def placement(self) -> Placement:
-        target, world = self.config.target, self.world
+        target, process_group = self.config.target, self.process_group
         require(
-            world.size == 1 or ":" not in target.device,
-            f"target.device={target.device} would put {world.size} ranks on one card. Use auto.",
+            process_group.size == 1 or ":" not in target.device,
+            f"target.device={target.device} would put {process_group.size} ranks on one card. Use auto.",
         )
         placement = Placement.choose(
             self.source, target.device, target.dtype, target.linear_kernel, target.layer_kernel
         )
-        if world.size == 1:
+        if process_group.size == 1:
             return placement
         if placement.device.type == "cuda":
-            world.check_cards(placement.device)
+            process_group.check_cards(placement.device)
         is_sharded = target.shard
         if is_sharded is None:
-            memory = min(world.gather(device_bytes(placement.device, world.local_size)))
+            memory = min(process_group.gather(device_bytes(placement.device, process_group.local_size)))
             is_sharded = should_shard(self.source, placement.dtype, memory)
         require(
             not (is_sharded and self.source.is_quantised),
             f"{self.source.name} is quantised and cannot be sharded. Set target.shard=false, or give its 16-bit form.",
         )
-        return placement.sharded(world) if is_sharded else placement
+        return placement.sharded(process_group) if is_sharded else placement
 
     @cached_property
-    def target(self) -> LanguageModel:
+    def target(self) -> ModelRunner:
         placement = self.placement
         needed = weight_bytes(self.source, placement.dtype)
-        memory = device_bytes(placement.device, self.world.local_size)
+        memory = device_bytes(placement.device, self.process_group.local_size)
         # On a CPU, the system would kill the process without a word.
         require(
             placement.sharded_over or needed < memory,
@@ -95,17 +95,17 @@ class Run:
             f"{memory / 1e9:.1f} GB. Use a quantised or smaller target, target.dtype=bfloat16, or several ranks with "
             "target.shard=true.",
         )
-        spread = f", {'sharded over' if placement.sharded_over else 'whole on each of'} {self.world.size} ranks"
+        spread = f", {'sharded over' if placement.sharded_over else 'whole on each of'} {self.process_group.size} ranks"
         log.info(
             "Loading %s on %s in %s%s%s; linear layers: %s.",
             self.source.name,
             placement.device,
             self.dtype,
             " around its own quantised layers" if self.source.is_quantised else "",
-            spread if self.world.size > 1 else "",
+            spread if self.process_group.size > 1 else "",
             placement.linear,
         )
-        target = LanguageModel.load(self.source, placement)
+        target = ModelRunner.load(self.source, placement)
         scope = " in the decoder, and stock in generate and training" if target.layer_path.name == "compiled" else ""
         log.info("Decoder layers: %s%s.", target.layer_path, scope)
         release_memory()
@@ -159,27 +159,29 @@ class Run:
             )
         return read_prompts(settings.reading, self.encoder(trained if settings.thinking is None else settings.thinking))
 
-    def encoder(self, thinking: bool | None) -> Encoder:
+    def encoder(self, thinking: bool | None) -> PromptEncoder:
         tokenizer = self.source.tokenizer
         require(
             thinking is None or "thinking" in str(tokenizer.chat_template),
             f"The chat template of {self.source.name} has no switch for thinking. Leave data.thinking and "
             "eval.thinking unset.",
         )
-        return Encoder(tokenizer, self.context_length, self.source.stop_ids, thinking)
+        return PromptEncoder(tokenizer, self.context_length, self.source.stop_ids, thinking)
 
-    def sampling(self, settings: SamplingSettings) -> Sampling:
-        return Sampling(settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source))
+    def sampling(self, settings: SamplingSettings) -> SamplingParams:
+        return SamplingParams(
+            settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source)
+        )
 
     def tracker(self, name: str, work: object = None) -> Tracker:
-        enabled = self.config.tracker == "wandb" and self.world.is_main
+        enabled = self.config.tracker == "wandb" and self.process_group.is_main
         return Tracker(enabled, self.folder, name, asdict(self.config), work)
 
     def lock(self, output: str) -> Lock:
         return Lock(self.folder / ".locks" / output)
 
     def show(self, text: str) -> None:
-        if self.world.is_main:
+        if self.process_group.is_main:
             print(text)
 
     def can_reuse(self, what: str, stored: dict[str, Any], wanted: dict[str, Any], other_place: str) -> bool:

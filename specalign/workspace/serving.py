@@ -7,9 +7,9 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import MANIFEST, StoredDrafter
 from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
-from specalign.engines.meters import Meter
-from specalign.engines.registry import ENGINES, IGNORES, OWN, Route, Routes, route_of
-from specalign.evaluation.in_engine import EngineTrial
+from specalign.engines.meters import MetricsClient
+from specalign.engines.registry import ENGINES, IGNORES, OWN_DECODER, SupportByEngine, Supported, support_in
+from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.evaluation.results import Result, is_of
 from specalign.export.card import recommended_shape
 from specalign.utils.errors import UserError, require
@@ -18,10 +18,10 @@ from specalign.workspace.run import Run
 log = logging.getLogger(__name__)
 
 
-def route(run: Run, stored: StoredDrafter) -> Route | str:
+def route(run: Run, stored: StoredDrafter) -> Supported | str:
     """How the user's engine runs this drafter, or why it does not."""
-    if run.config.serve == OWN:
-        return Route(OWN, drafts_trees=True)
+    if run.config.serve == OWN_DECODER:
+        return Supported(OWN_DECODER, drafts_trees=True)
     return _choose(run, stored.method, stored.routes(run.source))
 
 
@@ -30,9 +30,9 @@ def _is_asked_for(run: Run, method: str) -> bool:
     return bool(config.name) or config.stage == "import" or method in (config.stage, *(config.methods or ()))
 
 
-def _choose(run: Run, method: str, routes: Routes) -> Route | str:
-    found = route_of(routes, run.config.serve, method)
-    if isinstance(found, Route) and found.is_retired and not _is_asked_for(run, method):
+def _choose(run: Run, method: str, routes: SupportByEngine) -> Supported | str:
+    found = support_in(routes, run.config.serve, method)
+    if isinstance(found, Supported) and found.is_retired and not _is_asked_for(run, method):
         return f"{found.note} Name the drafter, or give methods=[{method}], to take it anyway"
     return found
 
@@ -48,21 +48,21 @@ def worth_training(run: Run, names: dict[str, str]) -> dict[str, str]:
         serving, start = get_method(method).serving, run.start_of(method)
         config = start.config if start else serving.outline(run.config.method(method), run.source)
         routes = serving.routes(config, run.source)
-        if run.config.serve == OWN:
+        if run.config.serve == OWN_DECODER:
             kept[name] = method
             for engine, reason in routes.items():
                 if isinstance(reason, str) and reason.startswith(IGNORES):
                     log.warning("Do not serve %s in %s: %s.", name, ENGINES[engine].title, reason)
             continue
         found = _choose(run, method, routes)
-        if isinstance(found, Route):
+        if isinstance(found, Supported):
             kept[name] = method
             if found.note:
                 log.warning("%s: %s", name, found.note)
             continue
         require(
             not _is_asked_for(run, method) and not isinstance(routes.get(run.config.serve), str),
-            f"{_cannot_run(run, name, found)}\nChange that, train another method, or set serve={OWN}.",
+            f"{_cannot_run(run, name, found)}\nChange that, train another method, or set serve={OWN_DECODER}.",
         )
         log.info("%s It is skipped.", _cannot_run(run, name, found))
     return kept
@@ -70,7 +70,7 @@ def worth_training(run: Run, names: dict[str, str]) -> dict[str, str]:
 
 def require_servable(run: Run, stored: StoredDrafter) -> None:
     if isinstance(found := route(run, stored), str):
-        raise UserError(f"{_cannot_run(run, stored.name, found)} To take it anyway, set serve={OWN}.")
+        raise UserError(f"{_cannot_run(run, stored.name, found)} To take it anyway, set serve={OWN_DECODER}.")
 
 
 def servable(run: Run, drafters: dict[str, list[StoredDrafter]]) -> dict[str, list[StoredDrafter]]:
@@ -93,13 +93,13 @@ def how_to_serve(run: Run, choice: Result, drafters: dict[str, list[StoredDrafte
     if draft and not stored and choice["step"] == 0:
         place = draft.name
     export = "stage=all and stage=export write that folder." if stored else ""
-    if engine == OWN:
+    if engine == OWN_DECODER:
         others = " Its README.md has the commands for other engines." if stored else ""
         return {"serve_command": own_command(run.source, place, choice["draft_shape"]), "serve_note": export + others}
     # An adapter has no config. Its export will have the draft's, at the target's size.
     merged = {key: value for key, value in draft.config.to_dict().items() if key != "vocab_size"} if draft else {}
     found = get_method(choice["method"]).serving.routes((stored and stored.config) or merged, run.source)[engine]
-    assert isinstance(found, Route)  # only what the engine runs is recommended
+    assert isinstance(found, Supported)  # only what the engine runs is recommended
     if not stored and found.path:
         kind = "Q8_0 GGUF" if run.config.draft.quantise else "GGUF"
         found = replace(found, path=None, note=f"That file stands for a {kind} of the untrained draft.")
@@ -108,24 +108,26 @@ def how_to_serve(run: Run, choice: Result, drafters: dict[str, list[StoredDrafte
     return {"serve_command": command, "serve_note": " ".join(filter(None, notes))}
 
 
-def connect(run: Run) -> EngineTrial | None:
+def connect(run: Run) -> EngineBenchmark | None:
     """Finds the servers and the export that one of them runs, before anything is measured."""
     config, settings = run.config, run.config.eval.server
     if not settings.url:
         return None
-    require(run.world.size == 1, "eval.server.url needs an otherwise idle server. Run this command on one rank.")
+    require(
+        run.process_group.size == 1, "eval.server.url needs an otherwise idle server. Run this command on one rank."
+    )
     names = sorted(path.parent.name for path in run.exports_folder.glob(f"[!.]*/{MANIFEST}"))
     require(
         config.name in names if config.name else len(names) == 1,
         f"Give name= for the export that the server runs. {run.folder} has exported: {', '.join(names) or 'none'}.",
     )
     export = StoredDrafter.open(run.exports_folder / (config.name or names[0]))
-    drafting = Meter(settings.url, settings.model, settings.timeout_seconds)
-    plain = Meter(settings.plain_url, settings.model, settings.timeout_seconds) if settings.plain_url else None
+    drafting = MetricsClient(settings.url, settings.model, settings.timeout_seconds)
+    plain = MetricsClient(settings.plain_url, settings.model, settings.timeout_seconds) if settings.plain_url else None
     title = ENGINES[drafting.engine].title
-    require(config.serve in (OWN, drafting.engine), f"{drafting.url} is {title}, and serve={config.serve}.")
+    require(config.serve in (OWN_DECODER, drafting.engine), f"{drafting.url} is {title}, and serve={config.serve}.")
     require(not plain or plain.engine == drafting.engine, f"eval.server.plain_url must be {title} too.")
-    found = route_of(export.routes(run.source), drafting.engine, export.method)
+    found = support_in(export.routes(run.source), drafting.engine, export.method)
     if isinstance(found, str):
         raise UserError(f"{title} cannot run {export.name}: {found}.")
     shape = DraftShape.parse(settings.draft_shape) if settings.draft_shape else recommended_shape(export, found)
@@ -133,4 +135,4 @@ def connect(run: Run) -> EngineTrial | None:
         shape == found.fit(shape) and (found.drafts_trees or not shape.is_tree),
         f"{title} cannot draft {shape} (eval.server.draft_shape) with {export.name}.",
     )
-    return EngineTrial(export, shape, drafting, plain)
+    return EngineBenchmark(export, shape, drafting, plain)

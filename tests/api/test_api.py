@@ -76,7 +76,7 @@ def test_bad_shapes_are_refused(zoo, shape):
     ],
 )
 def test_bad_drafters_are_refused_before_any_weights_load(zoo, monkeypatch, arguments, message):
-    monkeypatch.setattr("specalign.api.decoder.LanguageModel", None)
+    monkeypatch.setattr("specalign.api.decoder.ModelRunner", None)
     with pytest.raises(UserError, match=message):
         SpeculativeDecoder.from_pretrained(zoo.folder("llama"), **{"drafter": zoo.draft("llama")} | arguments)
 

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.decoding.detokenizer import Transcript
+from specalign.decoding.detokenizer import IncrementalDetokenizer
 
 TEXT = "Grüße, 世界 🙂! Stop. Stopped… ab"
 
@@ -23,14 +23,14 @@ def prompt(zoo):
 
 
 def pieces(tokenizer, token_ids, stops=()):
-    transcript, found = Transcript(tokenizer, stops), []
+    detokenizer, found = IncrementalDetokenizer(tokenizer, stops), []
     for token in token_ids:
-        is_stopped = transcript.hear(token)
-        found.append(transcript.take())
+        is_stopped = detokenizer.hear(token)
+        found.append(detokenizer.take())
         if is_stopped:
             break
-    transcript.close()
-    return [*found, transcript.take()]
+    detokenizer.close()
+    return [*found, detokenizer.take()]
 
 
 def test_a_character_is_never_split():

@@ -15,7 +15,7 @@ import torch
 
 from specalign import UserError
 from specalign.cli.main import _explain
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 REPLIES = {"gated": (403, "GatedRepo"), "typo": (401, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
 
@@ -109,7 +109,7 @@ assert locate("org/model") == online
 
 def test_a_target_beyond_the_memory_is_refused_before_it_is_loaded(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr("specalign.workspace.run.device_bytes", lambda *_: 1000)
-    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
     with pytest.raises(UserError, match=r"needs .* GB in float32.*quantised or smaller"):
         tiny.command(f"run_dir={tmp_path}", f"target.model={zoo.folder('llama')}", "stage=generate")
 

@@ -10,12 +10,12 @@ import tiny
 
 from specalign import UserError
 from specalign.data.corpus import Corpus
-from specalign.data.encoding import Encoder
+from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts
-from specalign.data.settings import Reading, Source
-from specalign.decoding.plain_batch import Answer
+from specalign.data.settings import DatasetSpec, DataSource
+from specalign.decoding.plain_batch import PlainOutput
 from specalign.target.chat import encode_chat
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 END = "<|im_end|>"
 # Earlier turns lose their reasoning, the last gets a block even without any, and a switch closes it in the prompt.
@@ -57,8 +57,11 @@ def write(tmp_path, *rows):
 
 def kept(tmp_path, template, row, thinking=None):
     """Each of the row's prompts with its supervised text."""
-    tokenizer, reading = tiny.make_tokenizer(template), Reading((Source(str(write(tmp_path, row))),), None, True, True)
-    prompts = read_prompts(reading, Encoder(tokenizer, 999, {tiny.EOS}, thinking))
+    tokenizer, reading = (
+        tiny.make_tokenizer(template),
+        DatasetSpec((DataSource(str(write(tmp_path, row))),), None, True, True),
+    )
+    prompts = read_prompts(reading, PromptEncoder(tokenizer, 999, {tiny.EOS}, thinking))
     return [(tokenizer.decode(p.token_ids), p.answer_ids and tokenizer.decode(p.answer_ids)) for p in prompts]
 
 
@@ -107,12 +110,13 @@ def test_only_a_written_answer_is_supervised_and_its_ids_are_kept(tmp_path, monk
     answer = [*tokenizer.convert_tokens_to_ids(list("OK</think>ab")), tiny.EOS]
     assert len(tokenizer.encode("OKab", add_special_tokens=False)) == 3
     monkeypatch.setattr(
-        "specalign.generation.answering.answer_all", lambda _, r, *a: enumerate([Answer(answer, "stop", {})] * len(r))
+        "specalign.generation.answering.generate_plain",
+        lambda _, r, *a: enumerate([PlainOutput(answer, "stop", {})] * len(r)),
     )
     chats = [[user(f"Say OK {index}"), assistant("old")] for index in range(3)]
     data, model = write(tmp_path, *chats), tiny.make_model(tmp_path / "model", tokenizer=tokenizer)
     tiny.command("stage=generate", f"run_dir={tmp_path}/run", f"target.model={model}", f"data.path={data}")
-    (row,) = Corpus(tmp_path / "run" / "corpus").rows("train")
+    (row,) = Corpus(tmp_path / "run" / "corpus").examples("train")
     prompt = tokenizer.apply_chat_template(chats[row.row_id][:1], add_generation_prompt=True, return_dict=False)
     assert (row.input_ids, row.loss_mask) == (prompt + answer, [0] * len(prompt) + [1] * len(answer))
 
@@ -212,11 +216,11 @@ def test_kept_answers_need_no_target_and_a_conversation_stays_in_one_split(zoo, 
     chats = [[user(f"Hi {index}"), assistant("Yes"), user("And?"), assistant("No")] for index in range(12)]
     settings = [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", "data.answers=keep"]
     with monkeypatch.context() as patch:
-        patch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+        patch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
         tiny.command(*settings, "stage=generate", f"data.path={write(tmp_path, *chats)}")
     corpus, tokenizer = Corpus(tmp_path / "run" / "corpus"), zoo.target("llama").source.tokenizer
     for split in ("train", "validation", "test"):
-        answers = [tokenizer.decode(row.input_ids[len(row.prompt_ids) :]) for row in corpus.rows(split)]
+        answers = [tokenizer.decode(row.input_ids[len(row.prompt_ids) :]) for row in corpus.examples(split)]
         assert answers == [f"Yes{END}", f"No{END}"] * (10 if split == "train" else 1)
 
     write(tmp_path, *chats, [user("Unanswered")])
@@ -232,6 +236,8 @@ def test_the_thinking_mode_is_recorded_and_another_is_a_warning(zoo, tmp_path, c
         tiny.command(*common, f"target.model={zoo.folder('llama')}", "data.thinking=false")
     tiny.command(*common, f"target.model={model}", "data.thinking=false", f"eval.path={data}", "eval.thinking=true")
     assert "a mode that it was not trained in" in caplog.text
-    assert tiny.make_tokenizer().decode(Corpus(tmp_path / "run/corpus").rows("train")[0].prompt_ids).endswith("k>\n\n")
+    assert (
+        tiny.make_tokenizer().decode(Corpus(tmp_path / "run/corpus").examples("train")[0].prompt_ids).endswith("k>\n\n")
+    )
     with pytest.raises(UserError, match=r"data\.thinking: was False, now True"):
         tiny.command(*common, "data.thinking=true")

@@ -5,7 +5,7 @@ import tiny
 
 from specalign import UserError
 from specalign.data.corpus import Corpus, write_corpus
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.data.prompts import Prompt, spread_over_categories
 from specalign.data.splits import assign_splits
 from specalign.utils.files import bundled, digest, staged_folder
@@ -35,21 +35,23 @@ def test_the_bundled_prompts_are_distinct_and_varied():
 
 
 def test_a_corpus_of_several_parts_reads_back_or_says_that_it_is_damaged(tmp_path):
-    rows = [Row(index, "train", "c", [index, 1], [0, 1], "stop") for index in range(5000)]
+    rows = [Example(index, "train", "c", [index, 1], [0, 1], "stop") for index in range(5000)]
     write_corpus(tmp_path, rows, {})
-    assert list(Corpus(tmp_path).rows("train")) == rows
+    assert list(Corpus(tmp_path).examples("train")) == rows
     (tmp_path / "part-00001.parquet").write_bytes(b"torn")
     with pytest.raises(UserError, match="damaged"):
-        Corpus(tmp_path).rows("train")
+        Corpus(tmp_path).examples("train")
 
 
 def test_rows_on_disk_are_cut_and_counted_like_rows_in_memory(tmp_path, caplog):
     rng, rows = random.Random(0), []
     for index in range(700):
         mask = [0] * rng.randint(1, 12) + [1] * rng.randint(1, 9)
-        rows.append(Row(index, rng.choice(["train", "test"]), "", rng.choices(range(99), k=len(mask)), mask, "stop"))
+        rows.append(
+            Example(index, rng.choice(["train", "test"]), "", rng.choices(range(99), k=len(mask)), mask, "stop")
+        )
     write_corpus(tmp_path, rows, {})
-    whole = Corpus(tmp_path).rows("train")
+    whole = Corpus(tmp_path).examples("train")
     table, cut = (
         whole.usable(10),
         [row.truncated(10) for row in rows if row.split == "train" and row.loss_mask[:10][-1]],

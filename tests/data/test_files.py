@@ -15,7 +15,7 @@ from specalign.cli.compose import build_config
 from specalign.data.corpus import Corpus
 from specalign.data.prompts import digest_conversations
 from specalign.data.readers import local_files
-from specalign.data.settings import Reading, Source
+from specalign.data.settings import DatasetSpec, DataSource
 
 PROMPTS = ["007", "Why is the café naïve, really?", 'Say "hi"; then | leave', "[INST] 1,50 €", "NULL"]
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -138,8 +138,8 @@ def test_a_doubtful_column_is_named(tmp_path, caplog):
 
 
 def test_sources_of_one_name_stay_apart_in_a_mix(tmp_path):
-    sources = tuple(Source(str(save(tmp_path, f"{folder}/train.txt", TEXT))) for folder in "ab")
-    assert len({conversation.place for conversation in tiny.conversations(Reading(sources))}) == 10
+    sources = tuple(DataSource(str(save(tmp_path, f"{folder}/train.txt", TEXT))) for folder in "ab")
+    assert len({conversation.place for conversation in tiny.conversations(DatasetSpec(sources))}) == 10
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_too_many_bad_rows_stop_the_run(tmp_path):
     path = save(tmp_path, "a.jsonl", LINES * 8 + "{}\n" * 11)
     with pytest.raises(UserError, match=r"(?s)11 of the 51 rows.*data.max_skipped"):
         texts(path)
-    assert len(texts(Reading((Source(str(path)),), max_skipped=0.25))) == 40
+    assert len(texts(DatasetSpec((DataSource(str(path)),), max_skipped=0.25))) == 40
 
 
 def test_folders_and_globs_take_files_of_any_kind(tmp_path, caplog):
@@ -223,7 +223,7 @@ def test_a_mix_follows_its_weights_and_is_remembered(zoo, tmp_path, monkeypatch,
     common = [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", "generate.max_new_tokens=2"]
     tiny.command(*common, "stage=generate", mix, "data.max_rows=12")
     corpus = Corpus(tmp_path / "run" / "corpus")
-    categories = [row.category for split in corpus.manifest["splits"] for row in corpus.rows(split)]
+    categories = [row.category for split in corpus.manifest["splits"] for row in corpus.examples(split)]
     assert (categories.count("a.txt"), categories.count("set en")) == (3, 9)
     assert asked[0] == {"path": "org/set", "name": "en", "split": "2024", "streaming": True}
     monkeypatch.chdir(zoo.root)

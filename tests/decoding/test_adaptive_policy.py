@@ -9,16 +9,16 @@ import tiny
 import torch
 
 from specalign import SpeculativeDecoder
-from specalign.decoding.draft import Chain, Proposer
+from specalign.decoding.draft import ChainBuilder, Proposer
 from specalign.decoding.draft_tree import Node
 from specalign.decoding.lookup import LookupProposer, Suffixes
 from specalign.decoding.loop import Decoder
 from specalign.decoding.policies import cost_model as costs
 from specalign.decoding.policies.acceptance_stats import Calibration
-from specalign.decoding.policies.cost_model import Costs, DraftCost, PassCost
-from specalign.decoding.policies.draft_budget import Prices, share
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Job
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.policies.draft_budget import RoundCosts, share
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import Request
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.stored import StoredDrafter
 
@@ -33,11 +33,11 @@ class Guesser(Proposer):
     def __init__(self, answers, skill, boast=None):
         self.answers, self.skill, self.boast, self.rng, self.steps = answers, skill, boast, random.Random(0), []
 
-    def start(self, prompt, features, sampler):
+    def start(self, prompt, hidden_states, sampler):
         self.truth, self.sampler = prompt + self.answers[tuple(prompt)], sampler
 
-    def propose(self, sequence, features, shape, steer=None):
-        chain = Chain(torch.tensor(sequence[-1:]), self.sampler, shape.depth, steer)
+    def propose(self, sequence, hidden_states, shape, expansion_policy=None):
+        chain = ChainBuilder(torch.tensor(sequence[-1:]), self.sampler, shape.depth, expansion_policy)
         while chain.is_open:
             place = len(sequence) + len(chain.tokens) - 1
             skill = self.skill(self.truth[:place])
@@ -49,15 +49,15 @@ class Guesser(Proposer):
 
 @pytest.fixture(scope="module")
 def answers(zoo):
-    return {tuple(p): Decoder(zoo.target("qwen2")).decode(p, LENGTH, Sampling()).token_ids for p in PROMPTS}
+    return {tuple(p): Decoder(zoo.target("qwen2")).decode(p, LENGTH, SamplingParams()).token_ids for p in PROMPTS}
 
 
 def run(zoo, guessers, shape=AUTO, passes=CPU, prompt=PROMPTS[0]):
     """The answer, and its speedup if everything takes what the costs say."""
-    decoder = Decoder(zoo.target("qwen2"), guessers, shape, costs=Costs(passes, [DRAFT] * len(guessers)))
-    decoded, curve = decoder.decode(prompt, LENGTH, Sampling()), passes.curve([0], 64)
+    decoder = Decoder(zoo.target("qwen2"), guessers, shape, costs=CostModel(passes, [DRAFT] * len(guessers)))
+    decoded, curve = decoder.decode(prompt, LENGTH, SamplingParams()), passes.curve([0], 64)
     assert decoded.token_ids == guessers[0].answers[tuple(prompt)]
-    drafting = sum(len(guesser.steps) * DRAFT.step + LENGTH * DRAFT.token * shape.is_scheduled for guesser in guessers)
+    drafting = sum(len(guesser.steps) * DRAFT.step + LENGTH * DRAFT.token * shape.is_adaptive for guesser in guessers)
     return decoded, (LENGTH - 1) / (drafting + sum(curve[round_.offered] for round_ in decoded.rounds))
 
 
@@ -92,9 +92,11 @@ def test_a_drafter_that_becomes_good_is_used_again(zoo, answers):
 
 def test_each_request_goes_to_the_drafter_that_is_accepted(zoo, answers):
     guessers = [Guesser(answers, lambda text, first=p[0]: 0.85 if text[0] == first else 0.1, 0.8) for p in PROMPTS]
-    decoder = Decoder(zoo.target("qwen2"), guessers, AUTO, costs=Costs(CPU, [DRAFT] * 2))
+    decoder = Decoder(zoo.target("qwen2"), guessers, AUTO, costs=CostModel(CPU, [DRAFT] * 2))
     for batch_size in (1, 2):
-        first, second = decoder.decode_all([Job(prompt, LENGTH, Sampling()) for prompt in PROMPTS], batch_size)
+        first, second = decoder.decode_all(
+            [Request(prompt, LENGTH, SamplingParams()) for prompt in PROMPTS], batch_size
+        )
         assert first.rounds_by_drafter[0] > 5 * first.rounds_by_drafter[1] > 0
         assert second.rounds_by_drafter[1] > 5 * second.rounds_by_drafter[0] > 0
 
@@ -102,9 +104,9 @@ def test_each_request_goes_to_the_drafter_that_is_accepted(zoo, answers):
 def test_a_budget_goes_to_the_row_that_is_accepted(zoo, answers):
     target, widths = zoo.target("qwen2"), []
     guesser = Guesser(answers, lambda text: 0.97 if text[0] == PROMPTS[0][0] else 0.3)
-    decoder = Decoder(target, guesser, AUTO, costs=Costs(GPU, [DraftCost(0.01, 0.01, 0)]))
+    decoder = Decoder(target, guesser, AUTO, costs=CostModel(GPU, [DraftCost(0.01, 0.01, 0)]))
     with target.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].numel())):
-        good, poor = decoder.decode_all([Job(prompt, 60, Sampling()) for prompt in PROMPTS], 2, budget=7)
+        good, poor = decoder.decode_all([Request(prompt, 60, SamplingParams()) for prompt in PROMPTS], 2, budget=7)
     assert max(widths) == 7
     assert sum(round_.offered for round_ in good.rounds[:8]) > 4 * sum(round_.offered for round_ in poor.rounds[:8])
 
@@ -125,7 +127,7 @@ def test_whether_a_sampled_token_is_verified_ignores_later_confidences():
         return len(share([nodes], [True], prices, 99)[0]) - 1
 
     for _ in range(300):
-        prices = Prices(sorted(3 * rng.random() ** 3 for _ in range(30)), rng.choice([3, 30, 300]))
+        prices = RoundCosts(sorted(3 * rng.random() ** 3 for _ in range(30)), rng.choice([3, 30, 300]))
         chances, place = [rng.random() ** 0.3 for _ in range(6)], rng.randint(1, 5)
         others = chances[:place] + [rng.random() for _ in range(rng.randint(0, 4))]
         assert (num_kept(chances, prices) >= place) == (num_kept(others, prices) >= place)
@@ -145,9 +147,9 @@ def test_a_seed_fixes_the_output_whatever_came_before(zoo):
     decoder = Decoder(
         target, StoredDrafter.open(zoo.trained("llama", "distill")[1]).load(target), AUTO, costs=tiny.COSTS
     )
-    first = decoder.decode(PROMPTS[0], 30, Sampling(1.0), seed=1)
-    decoder.decode(PROMPTS[1], 60, Sampling(1.0))
-    again = decoder.decode(PROMPTS[0], 30, Sampling(1.0), seed=1)
+    first = decoder.decode(PROMPTS[0], 30, SamplingParams(1.0), seed=1)
+    decoder.decode(PROMPTS[1], 60, SamplingParams(1.0))
+    again = decoder.decode(PROMPTS[0], 30, SamplingParams(1.0), seed=1)
     assert (again.token_ids, again.rounds) == (first.token_ids, first.rounds) and any(r.offered for r in first.rounds)
 
 
@@ -192,14 +194,14 @@ def test_matches_kept_up_token_by_token_equal_those_found_afresh():
 def test_lookup_and_a_drafter_each_add_to_a_shared_tree(zoo):
     target, row = zoo.target("llama"), zoo.rows("llama")[0]
     proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
-    decoder = Decoder(target, proposer, replace(AUTO, joins_lookup=True), costs=tiny.COSTS)
-    learn, passes = decoder.planner.learn, []
+    decoder = Decoder(target, proposer, replace(AUTO, adds_lookup=True), costs=tiny.COSTS)
+    learn, passes = decoder.policy.learn, []
 
     def watch(verdicts):
-        passes.append({node.source for plan in decoder.planner._plans for node in plan.verified[1:]})
+        passes.append({node.source for plan in decoder.policy._plans for node in plan.verified[1:]})
         learn(verdicts)
 
-    decoder.planner.learn = watch
-    decoded = decoder.decode(row.prompt_ids, 120, Sampling())
+    decoder.policy.learn = watch
+    decoded = decoder.decode(row.prompt_ids, 120, SamplingParams())
     assert decoded.token_ids == tiny.reference_answer(zoo.reference("llama"), row.prompt_ids, 120, eos_token_id=None)
     assert any({"drafted", "found"} <= sources for sources in passes) and any("both" in sources for sources in passes)

@@ -6,23 +6,27 @@ import torch
 from test_decoder import CHAIN_ONLY_FAMILIES, OTHER_FAMILIES
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.target.runner import FINAL
+from specalign.decoding.sampling import SamplingParams
+from specalign.target.runner import FINAL_LAYER_ID
 
 STOPS, TEMPLATE = set(range(0, tiny.NUM_TOKENS, 9)), [4, 77, 130, 8, 21, 250, 3, 90, 11, 12]
 
 
 def assert_equal_single_answers(target, prompts, batch_size):
-    sampling, progress = Sampling(repetition_penalty=1.2), []
+    sampling, progress = SamplingParams(repetition_penalty=1.2), []
     answers = tiny.answer_batch(
-        target, prompts, 20, sampling, STOPS, [2, FINAL], batch_size, on_progress=progress.append
+        target, prompts, 20, sampling, STOPS, [2, FINAL_LAYER_ID], batch_size, on_progress=progress.append
     )
     assert len({len(answer.token_ids) for answer in answers}) > 1 and sum(progress) == len(prompts) * 20
     for prompt, answer in zip(prompts, answers, strict=True):
         alone = Decoder(target).decode(prompt, 20, sampling, STOPS)
         assert (answer.token_ids, answer.finish_reason) == (alone.token_ids, alone.finish_reason)
-        features = target(torch.tensor([prompt + answer.token_ids[:-1]]), taps=[2, FINAL]).features
-        torch.testing.assert_close(answer.features, {k: v[0] for k, v in features.items()}, atol=5e-4, rtol=1e-4)
+        hidden_states = target(
+            torch.tensor([prompt + answer.token_ids[:-1]]), aux_layer_ids=[2, FINAL_LAYER_ID]
+        ).hidden_states
+        torch.testing.assert_close(
+            answer.hidden_states, {k: v[0] for k, v in hidden_states.items()}, atol=5e-4, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize("template", [[], TEMPLATE], ids=["nothing shared", "a shared prefix"])
@@ -75,7 +79,7 @@ def test_an_answer_ends_at_the_context(zoo):
 
 def test_a_sampled_row_does_not_depend_on_its_batch(zoo):
     def answer(prompts, seeds):
-        return tiny.answer_batch(zoo.target("llama"), prompts, 12, Sampling(1.0), (), (), 2, seeds)[0].token_ids
+        return tiny.answer_batch(zoo.target("llama"), prompts, 12, SamplingParams(1.0), (), (), 2, seeds)[0].token_ids
 
     prompts = tiny.random_prompts(3)
     assert answer(prompts, [8, 7, 9]) == answer(prompts[:1], [8]) != answer(prompts[:1], [9])

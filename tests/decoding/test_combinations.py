@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.policies.cost_model import Costs, DraftCost, PassCost
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Job
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import Request
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
 from specalign.drafters.stored import StoredDrafter
@@ -33,7 +33,7 @@ def proposer(zoo, family, name):
 
 def random_costs(rng, num_drafters):
     passes = PassCost([1, 2, 4, 8, 64], sorted(1 + 2 * rng.random() ** 4 for _ in range(5)), 1e-4, 1e-5)
-    return Costs(passes, [DraftCost(*(rng.choice([0.001, 0.05, 0.3]),) * 2, 0.001) for _ in range(num_drafters)])
+    return CostModel(passes, [DraftCost(*(rng.choice([0.001, 0.05, 0.3]),) * 2, 0.001) for _ in range(num_drafters)])
 
 
 @pytest.mark.parametrize("seed", range(56))
@@ -41,7 +41,7 @@ def test_any_mix_is_exact(zoo, seed):
     rng = random.Random(seed)
     family, names = rng.choice(["llama", "gemma2"]), [DRAFTERS[seed % len(DRAFTERS)]]
     shape = DraftShape.parse(rng.choice(["auto", "auto", "auto+lookup", 3, "chain:5@0.4", "tree:7x3"]))
-    if shape.is_scheduled:
+    if shape.is_adaptive:
         names += rng.sample([name for name in DRAFTERS if name not in names], rng.randint(0, 2))
     proposers = [proposer(zoo, family, name) for name in names]
     shape = shape if proposers[0].drafts_trees or not shape.is_tree else DraftShape.chain(2)
@@ -50,11 +50,11 @@ def test_any_mix_is_exact(zoo, seed):
     prompts = [row.prompt_ids for row in zoo.rows(family)] + [[7], [3, 4, 5] * 9]
     jobs = []
     for prompt in rng.sample(prompts, 4):
-        sampling = Sampling(repetition_penalty=rng.choice([1.0, 1.0, 1.3]))
+        sampling = SamplingParams(repetition_penalty=rng.choice([1.0, 1.0, 1.3]))
         sampling = replace(sampling, temperature=0.8, top_k=rng.choice([None, 20])) if len(jobs) % 2 else sampling
-        jobs.append(Job(prompt, rng.randint(1, 24), sampling, rng.sample(range(tiny.NUM_TOKENS), 4), len(jobs)))
+        jobs.append(Request(prompt, rng.randint(1, 24), sampling, rng.sample(range(tiny.NUM_TOKENS), 4), len(jobs)))
     batch_size = rng.randint(1, 4)
-    budget = rng.choice([None, batch_size + rng.randint(0, 6)]) if shape.is_scheduled else None
+    budget = rng.choice([None, batch_size + rng.randint(0, 6)]) if shape.is_adaptive else None
 
     for job, decoded in zip(jobs, decoder.decode_all(jobs, batch_size, budget), strict=True):
         assert sum(round_.emitted for round_ in decoded.rounds) == len(decoded.token_ids) - 1
@@ -62,7 +62,7 @@ def test_any_mix_is_exact(zoo, seed):
             options = {"eos_token_id": job.stop_ids, "repetition_penalty": job.sampling.repetition_penalty}
             expected = tiny.reference_answer(zoo.reference(family), job.prompt, job.max_new_tokens, **options)
             assert decoded.token_ids == expected
-        if not shape.is_scheduled:
+        if not shape.is_adaptive:
             (alone,) = decoder.decode_all([job])
             assert (decoded.token_ids, decoded.rounds) == (alone.token_ids, alone.rounds)
 
@@ -82,21 +82,23 @@ def test_a_drafter_that_sat_rounds_out_drafts_as_if_it_had_not(zoo, name):
 
     drafter.propose_all = watch
     try:
-        answers = decoder.decode_all([Job(row.prompt_ids, 70, Sampling()) for row in zoo.rows("llama")[:2]], 2)
+        answers = decoder.decode_all(
+            [Request(row.prompt_ids, 70, SamplingParams()) for row in zoo.rows("llama")[:2]], 2
+        )
     finally:
         del drafter.propose_all
     assert len(firsts) > 6 and any(answer.rounds_by_drafter[0] < len(answer.rounds) for answer in answers)
     fresh = Decoder(target, drafter, DraftShape.chain(1))
     for text, token in firsts.items():
         with torch.inference_mode():
-            rows = fresh.run([Job(list(text[:-1]), 9, Sampling())])
-            assert int(fresh.planner.draft([next(rows)])[0].tokens[1]) == token
+            rows = fresh.run([Request(list(text[:-1]), 9, SamplingParams())])
+            assert int(fresh.policy.draft([next(rows)])[0].tokens[1]) == token
             rows.close()
 
 
 def test_a_batch_takes_one_pass_a_round_and_no_padding(zoo):
     target, drafter, widths = zoo.target("llama"), proposer(zoo, "llama", "distill"), {"target": [], "draft": []}
-    jobs = [Job(row.prompt_ids, 20, Sampling()) for row in zoo.rows("llama")]
+    jobs = [Request(row.prompt_ids, 20, SamplingParams()) for row in zoo.rows("llama")]
     hooks = [
         model.model.get_input_embeddings().register_forward_pre_hook(lambda _, a, seen=seen: seen.append(a[0].numel()))
         for model, seen in zip((target, drafter.draft), widths.values(), strict=True)
@@ -130,7 +132,7 @@ def test_the_first_layers_equal_a_model_cut_to_them_and_copy_nothing(zoo):
     cut, widths = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"), num_hidden_layers=3), []
     prompt = zoo.rows("llama")[0].prompt_ids
     with target.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
-        decoded = Decoder(target, shared, DraftShape.chain(1)).decode(prompt, 40, Sampling())
+        decoded = Decoder(target, shared, DraftShape.chain(1)).decode(prompt, 40, SamplingParams())
     text, place = prompt + decoded.token_ids, len(prompt)
     guesses = cut(torch.tensor([text])).logits[0].argmax(-1).tolist()
     for round_ in decoded.rounds[:-1]:
@@ -144,8 +146,10 @@ def test_the_first_layers_equal_a_model_cut_to_them_and_copy_nothing(zoo):
 def test_a_target_that_takes_no_tree_is_scheduled_in_chains(zoo, tmp_path):
     target, prompt = tiny.load(tiny.make_model(tmp_path, "bloom")), [3, 4, 5, 3, 4, 6] * 3
     proposers = [FirstLayersProposer(target, 3), LookupProposer(target)]
-    decoded = Decoder(target, proposers, AUTO, costs=tiny.COSTS).decode(prompt, 40, Sampling())
-    assert decoded.token_ids == Decoder(target).decode(prompt, 40, Sampling()).token_ids and len(decoded.rounds) < 39
+    decoded = Decoder(target, proposers, AUTO, costs=tiny.COSTS).decode(prompt, 40, SamplingParams())
+    assert (
+        decoded.token_ids == Decoder(target).decode(prompt, 40, SamplingParams()).token_ids and len(decoded.rounds) < 39
+    )
 
 
 def test_the_public_batch_equals_single_answers_and_names_its_drafters(zoo):
@@ -155,15 +159,15 @@ def test_the_public_batch_equals_single_answers_and_names_its_drafters(zoo):
     assert [r.token_ids for r in batch] == [
         fixed.generate(p, 16, 1.0, seed=4 + i).token_ids for i, p in enumerate(prompts)
     ]
-    team = SpeculativeDecoder.from_pretrained(zoo.folder("llama"), ["lookup", eagle, "layers:2"], device="cpu")
-    results = team.generate_batch(prompts, 16, verification_budget=8)
+    drafter_set = SpeculativeDecoder.from_pretrained(zoo.folder("llama"), ["lookup", eagle, "layers:2"], device="cpu")
+    results = drafter_set.generate_batch(prompts, 16, verification_budget=8)
     assert [result.token_ids for result in results] == [fixed.generate(prompt, 16).token_ids for prompt in prompts]
-    assert team.draft_shape == "auto+lookup" and list(results[0].rounds_by_drafter) == [str(eagle), "layers:2"]
-    assert team.generate_batch([]) == []
+    assert drafter_set.draft_shape == "auto+lookup" and list(results[0].rounds_by_drafter) == [str(eagle), "layers:2"]
+    assert drafter_set.generate_batch([]) == []
     for decoder, arguments, message in [
-        (team, {"prompts": "Hi"}, "list of prompts"),
-        (team, {"batch_size": 0}, "batch_size"),
-        (team, {"verification_budget": 2}, "3 or more"),
+        (drafter_set, {"prompts": "Hi"}, "list of prompts"),
+        (drafter_set, {"batch_size": 0}, "batch_size"),
+        (drafter_set, {"verification_budget": 2}, "3 or more"),
         (fixed, {"verification_budget": 9}, "draft_shape unset"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -11,11 +11,11 @@ from specalign import UserError
 from specalign.decoding.draft import Draft, Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.target.architecture import require_attention_only
 from specalign.target.cache import KVCache
-from specalign.target.runner import FINAL, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
 
 PROMPT = [5, 80, 33, 200, 17, 64]
 CHAIN, TREE = DraftShape.chain(5), DraftShape(4, 12)
@@ -57,10 +57,10 @@ class Scripted(Proposer):
     def __init__(self, sequence, skill):
         self.truth, self.skill, self.rng = sequence + [0] * 20, skill, random.Random(0)
 
-    def start(self, prompt, features, sampler):
+    def start(self, prompt, hidden_states, sampler):
         pass
 
-    def propose(self, sequence, features, shape, steer=None):
+    def propose(self, sequence, hidden_states, shape, expansion_policy=None):
         tokens, parents, depths = sequence[-1:], [-1], [0]
         for node in range(shape.num_nodes):
             candidates = [index for index, depth in enumerate(depths) if depth < shape.depth]
@@ -75,7 +75,7 @@ class Scripted(Proposer):
 
 def assert_exact(target, reference, shape):
     expected = tiny.reference_answer(reference, PROMPT, 40, eos_token_id=None)
-    decoded = Decoder(target, Scripted(PROMPT + expected, 0.65), shape).decode(PROMPT, 40, Sampling())
+    decoded = Decoder(target, Scripted(PROMPT + expected, 0.65), shape).decode(PROMPT, 40, SamplingParams())
     assert decoded.token_ids == expected
     assert any(r.accepted >= 2 for r in decoded.rounds) and any(r.accepted < r.offered for r in decoded.rounds)
     # Equal tokens can hide slightly wrong attention, so a branch's logits are compared as well.
@@ -88,7 +88,7 @@ def assert_branch_logits(target, reference, sequence):
     cache, (a, b, c) = KVCache(), sequence[-3:]
     target(torch.tensor([sequence[:-3]]), cache)
     draft = Draft.tree(torch.tensor([a, 9, 8, b, 7, c]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
-    logits = target.read(draft.tokens, cache, draft.ancestry).logits[0, [0, 3, 5]]
+    logits = target.forward_step(draft.tokens, cache, draft.tree_mask).logits[0, [0, 3, 5]]
     expected = reference(input_ids=torch.tensor([sequence])).logits[0, -3:]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
@@ -106,9 +106,9 @@ def test_other_architectures_need_no_code_of_their_own(tmp_path, family):
     assert_exact(target, reference, CHAIN)
     assert_exact(target, reference, TREE)
     with torch.no_grad():
-        output = target(torch.tensor([PROMPT]), taps=[1, FINAL])
-        torch.testing.assert_close(target.logits(output.features[FINAL]), output.logits)
-    assert output.features[1].shape == (1, len(PROMPT), 64)
+        output = target(torch.tensor([PROMPT]), aux_layer_ids=[1, FINAL_LAYER_ID])
+        torch.testing.assert_close(target.logits(output.hidden_states[FINAL_LAYER_ID]), output.logits)
+    assert output.hidden_states[1].shape == (1, len(PROMPT), 64)
 
 
 def test_the_language_model_inside_a_multimodal_one(zoo, tmp_path):
@@ -122,7 +122,7 @@ def test_the_language_model_inside_a_multimodal_one(zoo, tmp_path):
     target, reference = tiny.load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_exact(target, reference, CHAIN)
     assert_exact(target, reference, TREE)
-    assert target(torch.tensor([PROMPT]), taps=[2]).features[2].shape == (1, len(PROMPT), 64)
+    assert target(torch.tensor([PROMPT]), aux_layer_ids=[2]).hidden_states[2].shape == (1, len(PROMPT), 64)
 
 
 @pytest.mark.parametrize("family", CHAIN_ONLY_FAMILIES)
@@ -156,7 +156,7 @@ def test_hidden_recurrent_state_is_caught_on_load(zoo):
 
     model.model.layers[0].mlp.register_forward_hook(leak)
     with pytest.raises(UserError, match="cannot roll back"):
-        LanguageModel.for_inference(model, zoo.target("llama").source, zoo.target("llama").placement)
+        ModelRunner.for_inference(model, zoo.target("llama").source, zoo.target("llama").placement)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.6])
@@ -167,7 +167,7 @@ def test_useless_and_perfect_drafters_in_fp64(zoo, shape, skill, penalty):
     reference = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"), dtype=torch.float64)
     expected = tiny.reference_answer(reference, PROMPT, 61, eos_token_id=None, repetition_penalty=penalty)
     decoder = Decoder(target, Scripted(PROMPT + expected, skill), shape)
-    decoded = decoder.decode(PROMPT, 61, Sampling(repetition_penalty=penalty))
+    decoded = decoder.decode(PROMPT, 61, SamplingParams(repetition_penalty=penalty))
     assert decoded.token_ids == expected
     if skill == 1 and not shape.is_tree:
         assert decoded.rounds == [(5, 5, 6)] * 10
@@ -175,19 +175,19 @@ def test_useless_and_perfect_drafters_in_fp64(zoo, shape, skill, penalty):
 
 def test_the_target_reads_no_token_of_the_prefix_twice(zoo):
     target, widths = zoo.target("llama"), []
-    sequence = PROMPT + Decoder(target).decode(PROMPT, 30, Sampling()).token_ids
+    sequence = PROMPT + Decoder(target).decode(PROMPT, 30, SamplingParams()).token_ids
     with target.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].numel())):
-        decoded = Decoder(target, Scripted(sequence, 0.6), CHAIN).decode(PROMPT, 30, Sampling())
+        decoded = Decoder(target, Scripted(sequence, 0.6), CHAIN).decode(PROMPT, 30, SamplingParams())
     assert widths == [len(PROMPT)] + [round_.offered + 1 for round_ in decoded.rounds]
 
 
 @pytest.mark.parametrize("index", [0, 1, 3, 4])
 def test_a_stop_token_inside_an_accepted_block_ends_the_answer(zoo, index):
     target = zoo.target("qwen2")
-    answer = Decoder(target).decode(PROMPT, 12, Sampling()).token_ids
+    answer = Decoder(target).decode(PROMPT, 12, SamplingParams()).token_ids
     assert len(set(answer[:6])) == 6
     decoder = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN)
-    decoded = decoder.decode(PROMPT, 5, Sampling(), stop_ids={answer[5], answer[index]})
+    decoded = decoder.decode(PROMPT, 5, SamplingParams(), stop_ids={answer[5], answer[index]})
     assert (decoded.token_ids, decoded.finish_reason) == (answer[: index + 1], "stop")
     assert sum(round_.emitted for round_ in decoded.rounds) == index
 
@@ -195,12 +195,12 @@ def test_a_stop_token_inside_an_accepted_block_ends_the_answer(zoo, index):
 @pytest.mark.parametrize("cap", [1, 2, 7, 8])
 def test_the_cap_is_met_exactly(zoo, cap):
     target = zoo.target("qwen2")
-    answer = Decoder(target).decode(PROMPT, 12, Sampling()).token_ids
-    decoded = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN).decode(PROMPT, cap, Sampling())
+    answer = Decoder(target).decode(PROMPT, 12, SamplingParams()).token_ids
+    decoded = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN).decode(PROMPT, cap, SamplingParams())
     assert (decoded.token_ids, decoded.finish_reason) == (answer[:cap], "length")
 
 
 def test_an_answer_ends_at_the_context(zoo):
     target, prompt = zoo.target("gpt2"), (PROMPT * 50)[:250]
-    decoded = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, Sampling())
+    decoded = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, SamplingParams())
     assert decoded.token_ids == tiny.reference_answer(zoo.reference("gpt2"), prompt, 6, eos_token_id=None)

@@ -14,18 +14,18 @@ from tokenizers import Tokenizer, models
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.policies.cost_model import Costs, DraftCost, PassCost
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Job
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import Request
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
-from specalign.drafters.ssd.proposer import RemoteProposer
+from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.verify import verify_reference
 
 VOCAB, LENGTH, NUM_SAMPLES, LEVEL = 4, 4, 1000, 1e-3
 PROMPT = [0, 1, 2, 3, 1, 0, 2]
-FULL, TRUNCATED = Sampling(1.0), Sampling(1.3, top_k=3, top_p=0.9, repetition_penalty=1.2)
+FULL, TRUNCATED = SamplingParams(1.0), SamplingParams(1.3, top_k=3, top_p=0.9, repetition_penalty=1.2)
 CASES = [
     ("distill", "chain:2"),
     ("medusa", "chain:2"),
@@ -46,7 +46,7 @@ CASES = [
     ("eagle3+medusa", "auto+lookup"),
 ]
 # Steep enough that the scheduler's choices differ from round to round.
-COSTS = Costs(PassCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
+COSTS = CostModel(PassCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
 
 
 class World:
@@ -99,9 +99,9 @@ class World:
     def p_value(self, decoder, sampling, *batching):
         exact = self.exact(sampling)
         outputs = decoder.decode_all(
-            [Job(PROMPT, LENGTH, sampling, (), seed) for seed in range(NUM_SAMPLES)], *batching
+            [Request(PROMPT, LENGTH, sampling, (), seed) for seed in range(NUM_SAMPLES)], *batching
         )
-        if decoder.planner.proposers and decoder.judge.rule != "typical":
+        if decoder.policy.proposers and decoder.rejection_sampler.rule != "typical":
             assert {round_.accepted for output in outputs for round_ in output.rounds} == {0, 1, 2}
         counts = Counter(tuple(output.token_ids) for output in outputs)
         if any(exact[answer] == 0 for answer in counts):
@@ -118,41 +118,41 @@ class World:
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
+def process_group(tmp_path_factory):
     return World(tmp_path_factory.mktemp("world"))
 
 
 @pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
 @pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_samples_follow_the_target(world, index, turn):
+def test_samples_follow_the_target(process_group, index, turn):
     (drafter, shape), sampling = CASES[index], (FULL, TRUNCATED)[(index + turn) % 2]
-    assert world.p_value(world.decoder(drafter, shape), sampling) > LEVEL
+    assert process_group.p_value(process_group.decoder(drafter, shape), sampling) > LEVEL
 
 
-def test_plain_samples_follow_the_target(world):
-    assert world.p_value(Decoder(world.target), TRUNCATED) > LEVEL
+def test_plain_samples_follow_the_target(process_group):
+    assert process_group.p_value(Decoder(process_group.target), TRUNCATED) > LEVEL
 
 
-def test_the_token_wise_rule_follows_the_target(world):
-    assert world.p_value(world.decoder("distill", 2, "token"), FULL) > LEVEL
+def test_the_token_wise_rule_follows_the_target(process_group):
+    assert process_group.p_value(process_group.decoder("distill", 2, "token"), FULL) > LEVEL
 
 
 @pytest.mark.parametrize(("drafters", "shape"), [("distill", "auto"), ("distill+layers", "auto+lookup")])
-def test_rows_under_one_budget_follow_the_target(world, drafters, shape):
-    assert world.p_value(world.decoder(drafters, shape), TRUNCATED, 3, 7) > LEVEL
+def test_rows_under_one_budget_follow_the_target(process_group, drafters, shape):
+    assert process_group.p_value(process_group.decoder(drafters, shape), TRUNCATED, 3, 7) > LEVEL
 
 
 @pytest.mark.slow
-def test_ssd_follows_the_target_through_hits_and_misses(world):
-    proposer = RemoteProposer(world.draft, world.target, world.target.placement, 2, 3, damping=0.3)
-    decoder, counts, finish = Decoder(world.target, proposer, DraftShape.chain(2)), Counter(), proposer.finish
+def test_ssd_follows_the_target_through_hits_and_misses(process_group):
+    proposer = SSDProposer(process_group.draft, process_group.target, process_group.target.placement, 2, 3, damping=0.3)
+    decoder, counts, finish = Decoder(process_group.target, proposer, DraftShape.chain(2)), Counter(), proposer.finish
     proposer.finish = lambda: (counts.update([(proposer.report.num_rounds, proposer.report.num_hits)]), finish())
-    assert world.p_value(decoder, FULL) > LEVEL and counts[2, 0] > 50 and counts[2, 1] > 50
+    assert process_group.p_value(decoder, FULL) > LEVEL and counts[2, 0] > 50 and counts[2, 1] > 50
     proposer.close()
 
 
-def test_typical_acceptance_does_not(world):
-    assert world.p_value(world.decoder("medusa", 2, "typical"), FULL) < LEVEL
+def test_typical_acceptance_does_not(process_group):
+    assert process_group.p_value(process_group.decoder("medusa", 2, "typical"), FULL) < LEVEL
 
 
 def second_chance(inputs):
@@ -162,7 +162,7 @@ def second_chance(inputs):
 
 
 @pytest.mark.parametrize(("drafter", "shape"), [("distill", "auto"), ("eagle3", "tree:4x2")])
-def test_a_biased_verifier_is_rejected(world, drafter, shape):
-    decoder = world.decoder(drafter, shape)
-    decoder.judge.verifier = second_chance
-    assert world.p_value(decoder, FULL) < LEVEL
+def test_a_biased_verifier_is_rejected(process_group, drafter, shape):
+    decoder = process_group.decoder(drafter, shape)
+    decoder.rejection_sampler.verifier = second_chance
+    assert process_group.p_value(decoder, FULL) < LEVEL

@@ -14,15 +14,15 @@ from transformers import AutoModelForCausalLM
 from specalign import UserError
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.timing import race
+from specalign.evaluation.timing import benchmark_interleaved
 from specalign.kernels.graphs import Graphs
 
 CASES = [(None, 3), ("lookup", 3), ("distill", 3), ("medusa", "tree:8x3")]
 CASES += [("eagle3", 3), ("eagle3", "tree:8x3"), ("eagle1", 3), ("dspark", 3), ("dspark", "tree:8x3")]
-SAMPLED = Sampling(1.0, top_k=40, top_p=0.9, repetition_penalty=1.1)
+SAMPLED = SamplingParams(1.0, top_k=40, top_p=0.9, repetition_penalty=1.1)
 
 
 def static(folder):
@@ -49,7 +49,7 @@ def test_replayed_drafters_take_the_same_rounds(zoo, recorded, drafter, shape):
     ours, usual = (make_decoder(zoo, t, drafter, shape) for t in (static(zoo.folder("llama")), zoo.target("llama")))
     # The long prompt makes the cache grow and move between two requests of the same width.
     for prompt in (zoo.rows("llama")[0].prompt_ids, PROMPT * 20, [5], PROMPT):
-        replayed, expected = (decoder.decode(prompt, 16, Sampling()) for decoder in (ours, usual))
+        replayed, expected = (decoder.decode(prompt, 16, SamplingParams()) for decoder in (ours, usual))
         assert (replayed.token_ids, replayed.rounds) == (expected.token_ids, expected.rounds)
     assert ours.kernel_path["layers"] == "compiled" and recorded["replays"] > 20
 
@@ -57,7 +57,7 @@ def test_replayed_drafters_take_the_same_rounds(zoo, recorded, drafter, shape):
 def test_a_capture_is_never_timed(zoo, recorded):
     decoder = make_decoder(zoo, static(zoo.folder("llama")), "eagle3", 3)
     decoder.clock, before = lambda: Graphs.num_captures, Graphs.num_captures
-    (outputs,) = race([decoder], [PROMPT, PROMPT * 20], 16, Sampling(), (), 0, "")
+    (outputs,) = benchmark_interleaved([decoder], [PROMPT, PROMPT * 20], 16, SamplingParams(), (), 0, "")
     assert Graphs.num_captures > before and [output.decode_seconds for output in outputs] == [0, 0]
 
 
@@ -73,7 +73,9 @@ def test_a_model_that_reads_its_length_on_the_host_is_not_captured(zoo, recorded
         Decoder(load("compiled"))
     decoder = Decoder(load("auto"))
     assert "failed a trial" in decoder.kernel_path["layers"] and "failed a trial" in caplog.text
-    assert decoder.decode(PROMPT, 9, Sampling()).token_ids == tiny.reference_answer(zoo.reference("llama"), PROMPT, 9)
+    assert decoder.decode(PROMPT, 9, SamplingParams()).token_ids == tiny.reference_answer(
+        zoo.reference("llama"), PROMPT, 9
+    )
 
 
 @pytest.fixture
@@ -96,7 +98,7 @@ def test_layers_compile_whole_and_never_again(zoo, compilations, family):
     with torch.compiler.set_stance("fail_on_recompile"):
         for shape in (CHAIN, TREE):
             assert_exact(target, zoo.reference(family), shape)
-        Decoder(target).decode(PROMPT, 9, Sampling())
+        Decoder(target).decode(PROMPT, 9, SamplingParams())
 
 
 @pytest.mark.slow
@@ -138,18 +140,18 @@ def expected_waits(drafter, decoder, rounds):
     return len(rounds) + (drafter == "dspark" and not decoder.shape.is_tree)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("sampling", [SamplingParams(), SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
     decoder = make_decoder(zoo, static(zoo.folder("llama")), drafter, shape)
-    reference = decoder.judge.verifier
+    reference = decoder.rejection_sampler.verifier
 
     def on_the_device(inputs):
         # The reference walks the tree on the host, where the fused kernel does not.
         with torch._C.DisableTorchFunction():
             return reference(inputs)
 
-    decoder.judge.verifier, prompt, counts = on_the_device, zoo.rows("llama")[0].prompt_ids, []
+    decoder.rejection_sampler.verifier, prompt, counts = on_the_device, zoo.rows("llama")[0].prompt_ids, []
     for length in (1, 16):
         with HostReads() as reads:
             rounds = decoder.decode(prompt, length, sampling, seed=0).rounds
@@ -158,7 +160,7 @@ def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sampling", [Sampling(), SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("sampling", [SamplingParams(), SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_cuda_graphs_are_exact_and_sync_once_a_round(zoo, drafter, shape, sampling):
     targets = (tiny.load(zoo.folder("llama"), "cuda", layers=layers) for layers in ("compiled", "stock"))

@@ -13,13 +13,13 @@ from unittest.mock import patch
 import torch
 
 from specalign.cli.compose import build_config
-from specalign.distributed.process_group import World
+from specalign.distributed.process_group import ProcessGroup
 from specalign.export import check
 from specalign.stages.pipeline import run_pipeline
 from specalign.training import zero
 from specalign.training.loop import Trainer
 from specalign.utils.signals import Stopped
-from specalign.utils.startup import hide_from_collector
+from specalign.utils.startup import freeze_gc
 
 
 def faulty(kind, rank, step):
@@ -27,7 +27,10 @@ def faulty(kind, rank, step):
 
     def outcome(trainer, batch, *arguments):
         result = original(trainer, batch, *arguments)
-        if (trainer.world.rank, trainer.progress.step + 1) == (int(rank), int(step)) and torch.is_grad_enabled():
+        if (trainer.process_group.rank, trainer.progress.step + 1) == (
+            int(rank),
+            int(step),
+        ) and torch.is_grad_enabled():
             if kind == "stop":
                 os.kill(os.getpid(), signal.SIGTERM)
             else:
@@ -38,22 +41,22 @@ def faulty(kind, rank, step):
     return patch.object(Trainer, "_outcome", outcome)
 
 
-def run(command, world):
+def run(command, process_group):
     with ExitStack() as context:
         if "=" not in command[0]:
             context.enter_context(faulty(*command[0].split(":")))
             context.enter_context(suppress(Stopped))
             command = command[1:]
-        run_pipeline(*build_config(["target.device=cpu", *command]), world)
+        run_pipeline(*build_config(["target.device=cpu", *command]), process_group)
 
 
 if __name__ == "__main__":
-    world = World.join()
-    hide_from_collector()
+    process_group = ProcessGroup.join()
+    freeze_gc()
     # As in a real drafter, gradients fill several buckets, and some tensors are larger than one.
     zero.BUCKET_SIZE = 5000
     # As in conftest.py. The launchers' test exports with the real one.
     check.check_in_new_process = check.check
     for command in json.loads(sys.argv[1]):
-        run(command, world)
-    world.finish()
+        run(command, process_group)
+    process_group.finish()

@@ -6,9 +6,9 @@ import sys
 import tiny
 import torch
 
-from specalign.distributed.process_group import World
+from specalign.distributed.process_group import ProcessGroup
 from specalign.target.loading import Placement
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 
@@ -18,12 +18,12 @@ def bytes_in_tensors():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def check(folder, world):
+def check(folder, process_group):
     source, before = ModelSource.find(folder), bytes_in_tensors()
-    sharded = LanguageModel.load(source, Placement.choose(source, "cpu").sharded(world))
-    ids = torch.tensor(tiny.random_prompts(1, seed=world.rank))
-    with sharded.uneven_passes():
-        outputs = [sharded(ids).logits for _ in range(1 + 2 * world.rank)]
+    sharded = ModelRunner.load(source, Placement.choose(source, "cpu").sharded(process_group))
+    ids = torch.tensor(tiny.random_prompts(1, seed=process_group.rank))
+    with sharded.independent_passes():
+        outputs = [sharded(ids).logits for _ in range(1 + 2 * process_group.rank)]
     held = bytes_in_tensors() - before - sum(output.nbytes for output in outputs)
     torch.testing.assert_close(outputs[-1], tiny.load(folder, linear="stock")(ids).logits, rtol=0, atol=1e-5)
     before = bytes_in_tensors()
@@ -34,7 +34,7 @@ def check(folder, world):
 
 
 if __name__ == "__main__":
-    world = World.join()
+    process_group = ProcessGroup.join()
     for folder in sys.argv[1:]:
-        check(folder, world)
-    world.finish()
+        check(folder, process_group)
+    process_group.finish()

@@ -17,7 +17,7 @@ from runs import BIN, ROOT, execute, torchrun
 from transformers import AutoModelForCausalLM
 
 from specalign.data.corpus import Corpus
-from specalign.distributed.process_group import ALONE
+from specalign.distributed.process_group import SINGLE_PROCESS
 
 pytestmark = pytest.mark.slow
 NAMES = ["distill", "medusa", "eagle", "eagle1", "dspark"]
@@ -45,7 +45,7 @@ def everything(run, *settings):
 
 def alone(*commands):
     for command in commands:
-        rank_worker.run(command, ALONE)
+        rank_worker.run(command, SINGLE_PROCESS)
 
 
 def on_ranks(count, *commands):
@@ -56,7 +56,7 @@ def on_ranks(count, *commands):
 def whole(base, tmp_path_factory):
     run = tmp_path_factory.mktemp("whole")
     alone(*everything(run, *base, "train.batch_size=6"))
-    rows = Corpus(run / "corpus").rows("train")
+    rows = Corpus(run / "corpus").examples("train")
     assert len(rows) == 19 and len({sum(row.loss_mask) for row in rows}) > 3
     return run
 

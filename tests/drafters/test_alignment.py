@@ -8,16 +8,16 @@ import torch
 
 from specalign import UserError
 from specalign.data.batches import make_batch
-from specalign.data.hidden_state_store import FeatureCache
+from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.methods.medusa.proposer import best_tree
 from specalign.drafters.stored import StoredDrafter, write_manifest
 from specalign.evaluation.metrics import Acceptance
 from specalign.kernels.loss import Loss
-from specalign.target.runner import FINAL
+from specalign.target.runner import FINAL_LAYER_ID
 
 DEPTH = 4
 
@@ -33,7 +33,7 @@ def training_logits(trainer, rows):
             seen.extend([torch.stack(logits), head.token_ids])
             return super().score(batch, states, weights, head, **options)
 
-    batch = make_batch(rows, trainer.module.taps, trainer.target, FeatureCache())
+    batch = make_batch(rows, trainer.module.aux_layer_ids, trainer.target, HiddenStateStore())
     trainer.method.objective(trainer.module.eval(), batch, Recorder(trainer.target, Loss(kl=1), 64, DEPTH))
     return seen[0].expand(DEPTH, -1, -1), seen[1]
 
@@ -53,19 +53,22 @@ def test_training_logits_equal_drafting_logits_at_every_depth(zoo, tmp_path, fam
     trained, token_ids = training_logits(trainer, [row])
 
     ids, start = row.input_ids, len(row.prompt_ids)
-    features = {tap: states[0] for tap, states in target(torch.tensor([ids]), taps=proposer.taps).features.items()}
-    sampler, read = tiny.Forced(Sampling(), target.device), start - 1
-    proposer.start(ids[:start], {tap: states[:read] for tap, states in features.items()}, sampler)
+    hidden_states = {
+        layer_id: states[0]
+        for layer_id, states in target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids).hidden_states.items()
+    }
+    sampler, read = tiny.Forced(SamplingParams(), target.device), start - 1
+    proposer.start(ids[:start], {layer_id: states[:read] for layer_id, states in hidden_states.items()}, sampler)
     # Strides of 1 to 5 stand for rounds that accepted from none to all of the draft.
     for anchor in (start + offset for offset in (0, 1, 3, 8, 11, 15, 16)):
         sampler.seen, sampler.truth = [], iter(ids[anchor + 1 :])
-        fresh, read = {tap: states[read:anchor] for tap, states in features.items()}, anchor
+        fresh, read = {layer_id: states[read:anchor] for layer_id, states in hidden_states.items()}, anchor
         draft = proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(DEPTH))
         expected = torch.stack([trained[depth, anchor - start + 1 + depth] for depth in range(DEPTH)])
         if sampler.seen:
             drafted = torch.stack(sampler.seen)[:, slice(None) if token_ids is None else token_ids]
         else:
-            drafted, best = proposer.module.logits(fresh[FINAL][-1:], DEPTH), expected.argmax(-1)
+            drafted, best = proposer.module.logits(fresh[FINAL_LAYER_ID][-1:], DEPTH), expected.argmax(-1)
             assert torch.equal(draft.tokens[1:], best if token_ids is None else token_ids[best])
         torch.testing.assert_close(drafted, expected, atol=1e-4, rtol=1e-5)
 
@@ -87,7 +90,9 @@ def test_validation_acceptance_is_the_decoders(zoo, drafter):
     trainer, folder = zoo.trained("llama", drafter)
     rows = zoo.rows("llama") + tiny.answered(trainer.target, tiny.random_prompts(2, seed=4))
     decoder = Decoder(trainer.target, StoredDrafter.open(folder).load(trainer.target), DraftShape.chain(3))
-    live = Acceptance.of([round_ for row in rows for round_ in decoder.decode(row.prompt_ids, 24, Sampling()).rounds])
+    live = Acceptance.of(
+        [round_ for row in rows for round_ in decoder.decode(row.prompt_ids, 24, SamplingParams()).rounds]
+    )
     replayed = trainer.validate(rows, 3)
     assert (replayed["accepted_length"], replayed["acceptance_by_position"]) == (live.accepted_length, live.by_position)
 
@@ -97,7 +102,7 @@ def test_an_overfitted_answer_is_drafted_almost_whole(zoo, tmp_path, drafter):
     target, rows = zoo.target("qwen2"), zoo.rows("qwen2")[:1]
     _, folder = tiny.train(tmp_path, drafter, target, rows, zoo.draft("qwen2"), steps=120)
     decoder = Decoder(target, StoredDrafter.open(folder).load(target), DraftShape.chain(3))
-    assert Acceptance.of(decoder.decode(rows[0].prompt_ids, 24, Sampling()).rounds).acceptance_rate > 0.8
+    assert Acceptance.of(decoder.decode(rows[0].prompt_ids, 24, SamplingParams()).rounds).acceptance_rate > 0.8
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "adapter"])
@@ -105,11 +110,13 @@ def test_features_and_teacher_logits_are_the_targets_own(zoo, family):
     target, ids = zoo.target(family), torch.tensor(tiny.random_prompts(1))
     with torch.no_grad():
         expected = zoo.reference(family)(input_ids=ids, output_hidden_states=True)
-    features, subset = target(ids, taps=[1, 3, FINAL]).features, torch.tensor([3, 50, 51])
+    hidden_states, subset = target(ids, aux_layer_ids=[1, 3, FINAL_LAYER_ID]).hidden_states, torch.tensor([3, 50, 51])
     close = {"atol": 1e-4, "rtol": 1e-4}
-    torch.testing.assert_close([features[1], features[3]], list(expected.hidden_states[1:4:2]), **close)
-    torch.testing.assert_close(target.logits(features[FINAL]), expected.logits, **close)
-    torch.testing.assert_close(target.logits_for(subset)(features[FINAL]), expected.logits[..., subset], **close)
+    torch.testing.assert_close([hidden_states[1], hidden_states[3]], list(expected.hidden_states[1:4:2]), **close)
+    torch.testing.assert_close(target.logits(hidden_states[FINAL_LAYER_ID]), expected.logits, **close)
+    torch.testing.assert_close(
+        target.logits_for(subset)(hidden_states[FINAL_LAYER_ID]), expected.logits[..., subset], **close
+    )
 
 
 def test_logits_that_cannot_be_rebuilt_are_refused(zoo):
@@ -127,13 +134,15 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
         trainer, folder = zoo.trained("llama", drafter)
     target, proposer = trainer.target, StoredDrafter.open(folder).load(trainer.target)
     sequence = zoo.rows("llama")[1].input_ids[:-12]
-    features = target(torch.tensor([sequence[:-1]]), taps=proposer.taps).features
-    sampler = tiny.Forced(Sampling(), target.device)
+    hidden_states = target(torch.tensor([sequence[:-1]]), aux_layer_ids=proposer.aux_layer_ids).hidden_states
+    sampler = tiny.Forced(SamplingParams(), target.device)
 
     def propose(shape, path=()):
         sampler.seen, sampler.truth = [], iter([*path, 0])
-        proposer.start(sequence[:-1], {tap: states[0, :-1] for tap, states in features.items()}, sampler)
-        return proposer.propose(sequence, {tap: states[0, -1:] for tap, states in features.items()}, shape)
+        proposer.start(sequence[:-1], {layer_id: states[0, :-1] for layer_id, states in hidden_states.items()}, sampler)
+        return proposer.propose(
+            sequence, {layer_id: states[0, -1:] for layer_id, states in hidden_states.items()}, shape
+        )
 
     frontier, expected = {(): 0.0}, set()
     while len(expected) < 10:
@@ -144,8 +153,8 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
             propose(DraftShape.chain(len(path) + 1), path)
             frontier |= {(*path, t): score + value for t, value in enumerate(sampler.seen[-1].log_softmax(-1).tolist())}
     tree = propose(DraftShape(3, 9))
-    assert {tuple(tree.tokens[seen][1:].tolist()) for seen in tree.ancestry} == expected
-    assert tree.ancestry.sum(-1).max() > 2
+    assert {tuple(tree.tokens[seen][1:].tolist()) for seen in tree.tree_mask} == expected
+    assert tree.tree_mask.sum(-1).max() > 2
 
 
 def test_medusas_tree_follows_the_measured_accuracies(zoo):

@@ -8,15 +8,15 @@ import runs
 import tiny
 import torch
 from safetensors.torch import load_file
+from specalign.drafters.dspark import confidence
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded, Round
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.dspark import confidence
 from specalign.drafters.formats.portable import read_portable, write_portable
-from specalign.drafters.methods.dspark.config import choose_taps
+from specalign.drafters.methods.dspark.config import choose_aux_layer_ids
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.calibration import calibration_errors
@@ -45,9 +45,9 @@ def as_deepspec(zoo, folder, without=(), **changes):
 
 
 @pytest.mark.parametrize(("depth", "taps"), [(2, (1,)), (4, (1, 2, 3)), (36, (2, 26, 35))])
-def test_taps_suit_the_depth(depth, taps):
+def test_taps_suit_the_depth(depth, aux_layer_ids):
     config = tiny.AutoConfig.for_model("llama", num_hidden_layers=depth)
-    assert choose_taps(Settings(**tiny.defaults("method/dspark.yaml")), config) == taps
+    assert choose_aux_layer_ids(Settings(**tiny.defaults("method/dspark.yaml")), config) == aux_layer_ids
 
 
 def test_the_mask_is_no_token_whose_embedding_is_zero(zoo):
@@ -125,17 +125,17 @@ def test_calibration_recovers_a_known_distortion():
     logits = torch.randn(2, 20_000)
     hits = torch.rand(2, 20_000) < (0.5 * logits + 1).sigmoid()
     hits[1] &= hits[0].roll(1)
-    evidence = confidence.evidence(logits, hits, (2 * logits - 1).sigmoid(), torch.ones_like(hits))
-    fitted = {mode: torch.tensor(lines) for mode, lines in confidence.calibrate(evidence).items()}
+    calibration_data = confidence.calibration_data(logits, hits, (2 * logits - 1).sigmoid(), torch.ones_like(hits))
+    fitted = {mode: torch.tensor(lines) for mode, lines in confidence.calibrate(calibration_data).items()}
     expected = {"greedy": torch.tensor([[0.5, 1]] * 2), "sampled": torch.tensor([[2.0, -1]] * 2)}
     torch.testing.assert_close(fitted, expected, atol=0.06, rtol=0)
 
 
 def test_calibration_error_is_the_gap_in_survival():
-    rounds = [Round(2, accepted, accepted + 1) for accepted in (0, 0, 1, 2)]
+    rounds = [RoundStats(2, accepted, accepted + 1) for accepted in (0, 0, 1, 2)]
 
     def errors(*confidences):
-        return calibration_errors([Decoded([], "length", rounds, 0, 0, (), confidences)])
+        return calibration_errors([RequestOutput([], "length", rounds, 0, 0, (), confidences)])
 
     assert errors(*[[0.5, 0.5]] * 4) == [0, 0] and errors(*[[]] * 4) is None
     assert errors(*[[0.9, 1]] * 4) == pytest.approx([0.4, 0.65])
@@ -151,7 +151,7 @@ def test_calibrated_confidence_foretells_acceptance_in_the_decoder(zoo, tmp_path
 
     def error():
         decoder = Decoder(target, proposer, DraftShape.chain(3))
-        return max(calibration_errors([decoder.decode(row.prompt_ids, 24, Sampling()) for row in rows]))
+        return max(calibration_errors([decoder.decode(row.prompt_ids, 24, SamplingParams()) for row in rows]))
 
     calibrated = error()
     del proposer.module.config["confidence_calibration"]

@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.drafters.common.layer_config import rotary_frequencies
 from specalign.drafters.common.vocabulary import likeliest_tokens, rank_tokens
-from specalign.drafters.methods.eagle.config import choose_taps
+from specalign.drafters.methods.eagle.config import choose_aux_layer_ids
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.drafters.stored import StoredDrafter
 
@@ -75,17 +75,17 @@ def test_eagle3_config_names_its_layers_for_each_engine(zoo):
 
 
 @pytest.mark.parametrize(("depth", "taps"), [(2, (1,)), (3, (1, 2)), (6, (1, 3, 5)), (7, (2, 5, 6)), (32, (2, 23, 31))])
-def test_taps_are_valid_at_any_depth(depth, taps):
+def test_taps_are_valid_at_any_depth(depth, aux_layer_ids):
     settings, config = Settings(**tiny.defaults("method/eagle.yaml")), AutoConfig.for_model("llama")
     config.num_hidden_layers = depth
-    assert choose_taps(settings, config) == taps
+    assert choose_aux_layer_ids(settings, config) == aux_layer_ids
     settings.layers = [1, depth]
     with pytest.raises(UserError, match=f"from 1 to {depth - 1}"):
-        choose_taps(settings, config)
+        choose_aux_layer_ids(settings, config)
 
 
 def test_the_vocabulary_map_holds_offsets(zoo):
-    row = Row(0, "train", "", [7, 7, 7, 9, 2, 5, 9, 5, 2, 4], [0, 0, 0] + [1] * 7, "length")
+    row = Example(0, "train", "", [7, 7, 7, 9, 2, 5, 9, 5, 2, 4], [0, 0, 0] + [1] * 7, "length")
     assert likeliest_tokens(rank_tokens([row.input_ids[3:]], 260), 3).tolist() == [2, 5, 9]
     module = tiny.make_trainer("eagle3", zoo.target("llama"), [row], method_options={"vocab_size": 3})[0].module
     assert module.d2t.tolist() == [2, 4, 7] and module.t2d.nonzero().flatten().tolist() == [2, 5, 9]

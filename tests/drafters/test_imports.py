@@ -18,7 +18,7 @@ from specalign.drafters.formats.portable import write_portable
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation import trial
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 OLD_CONFIG = SIZES | {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
 OLD_CONFIG |= {"vocab_size": 260, "max_position_embeddings": 32, "torch_dtype": "float16", "rms_norm_eps": 1e-6}
@@ -60,7 +60,7 @@ def test_eagles_own_first_version_is_read_from_its_pickle(zoo, tmp_path):
 
 def test_the_vocabulary_mask_may_be_left_out(zoo, tmp_path):
     tensors = {name: tensor for name, tensor in weights(zoo, "eagle3").items() if name != "t2d"}
-    folder = publish(tmp_path / "theirs", EAGLE3 | {TAPS: [1, 2, 3]}, tensors)
+    folder = publish(tmp_path / "theirs", EAGLE3 | {AUX_LAYER_IDS: [1, 2, 3]}, tensors)
     assert torch.equal(logits(zoo, folder), logits(zoo, zoo.trained("llama", "eagle3")[1]))
 
 
@@ -74,7 +74,7 @@ def test_a_config_without_layer_ids_gets_the_usual_three(tmp_path):
     target = tiny.load(tiny.make_model(tmp_path / "target", num_hidden_layers=8))
     _, ours = tiny.train(tmp_path, "eagle3", target, tiny.answered(target, [[4, 5]], 6), steps=1)
     folder = publish(tmp_path / "theirs", EAGLE3, load_file(ours / "model.safetensors"), "pytorch_model.bin")
-    assert StoredDrafter.open(folder).load(target).taps == (2, 4, 5)
+    assert StoredDrafter.open(folder).load(target).aux_layer_ids == (2, 4, 5)
 
 
 @pytest.mark.parametrize("nested", [[0, 1, 2], [1, 2, 3]], ids=["outputs", "inputs"])
@@ -89,12 +89,12 @@ def test_import_measures_what_nested_layer_ids_count(tmp_path, nested, caplog):
         method_options={"layers": [1, 2, 3]},
     )
     folder = publish(
-        tmp_path / "theirs", EAGLE3 | {"eagle_config": {TAPS: nested}}, load_file(ours / "model.safetensors")
+        tmp_path / "theirs", EAGLE3 | {"eagle_config": {AUX_LAYER_IDS: nested}}, load_file(ours / "model.safetensors")
     )
     tiny.command(
         f"run_dir={tmp_path}/run", f"target.model={tmp_path}/target", "stage=import", f"imported.model={folder}"
     )
-    assert StoredDrafter.open(tmp_path / "run/checkpoints/imported/step-0").config[TAPS] == [1, 2, 3]
+    assert StoredDrafter.open(tmp_path / "run/checkpoints/imported/step-0").config[AUX_LAYER_IDS] == [1, 2, 3]
     assert "almost none" not in caplog.text
 
 
@@ -153,7 +153,7 @@ def test_a_pickle_that_would_run_code_is_refused(zoo, tmp_path):
     [
         ({"num_hidden_layers": 2}, {}, "has 2 layers"),
         ({"attention_bias": True}, {}, "biases in its layer"),
-        ({TAPS: [2, 16, 29]}, {}, "must ascend from 1 to 3"),
+        ({AUX_LAYER_IDS: [2, 16, 29]}, {}, "must ascend from 1 to 3"),
         ({"hidden_size": 32}, {}, "trained for a target with"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, {}, "RoPE is not supported"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "only the target's final state"),
@@ -163,7 +163,9 @@ def test_a_pickle_that_would_run_code_is_refused(zoo, tmp_path):
     ],
 )
 def test_what_cannot_be_imported_is_named(zoo, tmp_path, command, config, tensors, message):
-    folder = publish(tmp_path / "theirs", EAGLE3 | {TAPS: [1, 2, 3]} | config, weights(zoo, "eagle3") | tensors)
+    folder = publish(
+        tmp_path / "theirs", EAGLE3 | {AUX_LAYER_IDS: [1, 2, 3]} | config, weights(zoo, "eagle3") | tensors
+    )
     with pytest.raises(UserError, match=message):
         command("stage=import", f"imported.model={folder}")
     assert not list(tmp_path.glob("run/checkpoints/*/*"))

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.drafters.methods.dspark.proposer import BlockProposer
 
 FULL = {"vocab_size": None}
@@ -20,7 +20,9 @@ def target(tmp_path_factory):
 
 def said_twice(seed, count=12):
     texts = (torch.randperm(tiny.NUM_TOKENS, generator=torch.Generator().manual_seed(seed + i)) for i in range(count))
-    return [Row(i, "train", "", text[:30].tolist() * 2, [0] * 31 + [1] * 29, "length") for i, text in enumerate(texts)]
+    return [
+        Example(i, "train", "", text[:30].tolist() * 2, [0] * 31 + [1] * 29, "length") for i, text in enumerate(texts)
+    ]
 
 
 def test_eagle_starts_out_copying_from_the_text(target):

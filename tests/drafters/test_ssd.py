@@ -6,10 +6,10 @@ import signal
 import pytest
 import tiny
 import torch
+from specalign.drafters.distill import remote
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.decoding.sampling import Sampler, Sampling
-from specalign.drafters.distill import remote
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.drafters.ssd.outcomes import OutcomeCache, fan_out
 from specalign.drafters.stored import StoredDrafter
 
@@ -67,12 +67,12 @@ def test_the_process_ends_with_its_decoder_and_passes_on_a_refusal(zoo, tmp_path
 def test_every_prepared_draft_is_the_one_made_on_demand(zoo, family):
     draft, prompt = StoredDrafter.open(zoo.draft(family)).load(zoo.target(family)).draft, list(range(20, 32))
     ahead, plain = (OutcomeCache(draft, 3, 12, 1.0) for _ in range(2))
-    ahead.start(prompt, Sampler(Sampling(), draft.device))
+    ahead.start(prompt, Sampler(SamplingParams(), draft.device))
     ahead.answer([40], 3)
     ahead.prepare()
     assert len(ahead._prepared) == 12 and {len(outcome) for outcome in ahead._prepared} == {1, 2, 3, 4}
     for outcome, prepared in ahead._prepared.items():
-        plain.start(prompt, Sampler(Sampling(), draft.device))
+        plain.start(prompt, Sampler(SamplingParams(), draft.device))
         assert plain.answer([40, *outcome], 3) == (prepared, False)
 
 
@@ -81,7 +81,7 @@ def test_damping_scales_the_likeliest_tokens_and_nothing_else(zoo):
     draft, logits = StoredDrafter.open(zoo.draft("llama")).load(zoo.target("llama")).draft, []
     for damping in (1.0, 0.25):
         cache = OutcomeCache(draft, 1, 4, damping)
-        cache.start([5, 6], Sampler(Sampling(0.5), draft.device))
+        cache.start([5, 6], Sampler(SamplingParams(0.5), draft.device))
         logits.append(cache.answer([7], 1)[0].logits[0] / 0.5)
     ratios = (logits[1] - logits[0]).exp()[logits[0].argsort(descending=True)]
     assert ratios.tolist() == pytest.approx([0.25] * 3 + [1] * (tiny.NUM_TOKENS - 3), abs=1e-4)

@@ -15,11 +15,11 @@ from transformers import PreTrainedModel
 @torch.no_grad()
 def outputs(model, inputs):
     """What its forward pass hands to its loss: logits [anchors, slots, draft vocabulary], and confidence logits."""
-    ids, features, anchors = inputs["input_ids"][None], inputs["features"][None], inputs["anchors"]
-    mask, final = torch.zeros_like(ids).index_fill(1, anchors, 1), features[..., : model.fc.out_features]
+    ids, hidden_states, anchors = inputs["input_ids"][None], inputs["features"][None], inputs["anchors"]
+    mask, final = torch.zeros_like(ids).index_fill(1, anchors, 1), hidden_states[..., : model.fc.out_features]
     core = importlib.import_module(type(model).__module__)
     with mock.patch.object(core, "compute_metrics", return_value=(None, None)) as loss:
-        model(features, ids, mask, final, torch.zeros_like(ids), max_anchors=len(anchors))
+        model(hidden_states, ids, mask, final, torch.zeros_like(ids), max_anchors=len(anchors))
     found = {"logits": loss.call_args.args[0]}
     if getattr(model, "confidence_head", None):
         found["confidence"] = loss.call_args.args[2]

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.corpus import Corpus
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.gguf_file import write_gguf
-from specalign.engines.meters import Meter
+from specalign.engines.meters import MetricsClient
 from specalign.target.source import ModelSource
 from specalign.utils.files import read_json
 
@@ -75,7 +75,7 @@ def test_our_gguf_answers_as_transformers_does(tmp_path, family, options):
     reference = tiny.AutoModelForCausalLM.from_pretrained(folder)
     with serving(folder, tmp_path) as url:
         for prompt in tiny.random_prompts(2):
-            answer = Meter(url, None, 60).answer(prompt, 24, Sampling(), (), 0, DraftShape.chain(1))
+            answer = MetricsClient(url, None, 60).answer(prompt, 24, SamplingParams(), (), 0, DraftShape.chain(1))
             assert answer.token_ids == tiny.reference_answer(reference, prompt, 24)
 
 
@@ -108,9 +108,12 @@ def test_a_feature_drafter_is_accepted_as_in_our_decoder(zoo, tmp_path, name, le
     run, target = zoo.exported()
     decoder = SpeculativeDecoder.from_pretrained(target, run / "export" / name, length, device="cpu")
     # Training rows, since a random target's other answers cannot be guessed.
-    prompts = [row.prompt_ids for row in Corpus(run / "corpus").rows("train")]
+    prompts = [row.prompt_ids for row in Corpus(run / "corpus").examples("train")]
     with serving(target, tmp_path, runs.card_command(run / "export" / name, "llama.cpp")) as url:
-        theirs = [Meter(url, None, 60).answer(p, 16, Sampling(), (), 0, DraftShape.chain(length)) for p in prompts]
+        theirs = [
+            MetricsClient(url, None, 60).answer(p, 16, SamplingParams(), (), 0, DraftShape.chain(length))
+            for p in prompts
+        ]
     ours = [decoder.generate(prompt, 16) for prompt in prompts]
     num_rounds = sum((len(answer.token_ids) - 1) / answer.accepted_length for answer in ours)
     assert [answer.token_ids for answer in theirs] == [answer.token_ids for answer in ours]

@@ -16,8 +16,8 @@ import tiny
 
 from specalign import UserError
 from specalign.decoding.loop import Decoder
-from specalign.decoding.request_stats import tally
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.request_stats import request_stats
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 
@@ -45,7 +45,9 @@ class Engine(BaseHTTPRequestHandler):
             request.get("input_ids") or request["prompt"],
             options.get("max_new_tokens") or options["max_tokens"],
         )
-        answer = tally(server.decoder.decode(prompt, cap, Sampling(options["temperature"]), options["stop_token_ids"]))
+        answer = request_stats(
+            server.decoder.decode(prompt, cap, SamplingParams(options["temperature"]), options["stop_token_ids"])
+        )
         num_drafts, seconds = answer.num_rounds * bool(shape.depth), answer.num_rounds * ROUND_SECONDS
         if self.path == "/generate":
             counts = {"e2e_latency": PREFILL_SECONDS + seconds, "first_token_latency": PREFILL_SECONDS}

@@ -13,7 +13,7 @@ import tiny
 
 from specalign import UserError
 from specalign.data.corpus import Corpus
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 KEY = "sk-never-to-be-seen"
 
@@ -75,7 +75,7 @@ def generate(zoo, server, tmp_path, monkeypatch):
     def command(*settings):
         tiny.command(*common, *settings)
         corpus = Corpus(tmp_path / "run" / "corpus")
-        return [row for split in corpus.manifest["splits"] for row in corpus.rows(split)]
+        return [row for split in corpus.manifest["splits"] for row in corpus.examples(split)]
 
     return command
 
@@ -86,7 +86,7 @@ def assert_complete(rows):
 
 
 def test_ids_come_from_the_server_with_bounded_concurrency(generate, server, monkeypatch):
-    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
     assert_complete(generate("generate.temperature=0.7"))
     assert server.most_busy == 3 and len({request["seed"] for request in server.requests}) == 24
     assert {(r["model"], r["temperature"], r["key"]) for r in server.requests} == {("served", 0.7, f"Bearer {KEY}")}

@@ -18,11 +18,13 @@ DEPTH, ROWS = 4, (4, 5, 9, 17, 20)
 
 
 @torch.no_grad()
-def features_of(zoo, layout, key):
+def hidden_states_of(zoo, layout, key):
     """From transformers, so that the layer ids are checked too."""
     ids = torch.tensor([zoo.rows("llama")[0].input_ids])
     states = zoo.reference("llama")(ids, output_hidden_states=True).hidden_states
-    return torch.cat([states[tap][0] for tap in json.loads((layout / "config.json").read_text())[key]], dim=-1)
+    return torch.cat(
+        [states[layer_id][0] for layer_id in json.loads((layout / "config.json").read_text())[key]], dim=-1
+    )
 
 
 def run_peer(script, export, inputs, folder):
@@ -35,8 +37,10 @@ def run_peer(script, export, inputs, folder):
 def peer(zoo, tmp_path_factory):
     folder, ids = tmp_path_factory.mktemp("speculators"), zoo.rows("llama")[0].input_ids
     export = tiny.export(*zoo.trained("llama", "eagle3"), folder / "export")
-    features = features_of(zoo, export / "speculators", "eagle_aux_hidden_state_layer_ids")
-    run_peer("speculators_peer.py", export, {"features": features[:-1], "input_ids": torch.tensor(ids[1:])}, folder)
+    hidden_states = hidden_states_of(zoo, export / "speculators", "eagle_aux_hidden_state_layer_ids")
+    run_peer(
+        "speculators_peer.py", export, {"features": hidden_states[:-1], "input_ids": torch.tensor(ids[1:])}, folder
+    )
     return folder
 
 
@@ -74,8 +78,8 @@ def test_its_drafters_import_and_match(zoo, peer, name):
 def test_block_drafters_match_in_both_directions(zoo, tmp_path, name):
     target, ids, anchors = zoo.target("llama"), zoo.rows("llama")[0].input_ids, [row + 1 for row in ROWS]
     export = tiny.export(*zoo.trained("llama", name), tmp_path / "export")
-    features = features_of(zoo, export / "speculators", "aux_hidden_state_layer_ids")
-    inputs = {"features": features, "input_ids": torch.tensor(ids), "anchors": torch.tensor(anchors)}
+    hidden_states = hidden_states_of(zoo, export / "speculators", "aux_hidden_state_layer_ids")
+    inputs = {"features": hidden_states, "input_ids": torch.tensor(ids), "anchors": torch.tensor(anchors)}
     run_peer("speculators_block_peer.py", export, inputs, tmp_path)
     assert not any(json.loads((tmp_path / "keys.json").read_text()).values())
     for folder, file in ((export, "ours"), (tmp_path / "theirs", "theirs")):

@@ -44,8 +44,8 @@ def test_it_loads_every_weight_and_gives_our_logits(zoo, tmp_path, name, layout,
     assert (facts["unloaded"], facts["length"]) == (unloaded, 3)
     proposer, ids = StoredDrafter.open(export).load(target), inputs["input_ids"].tolist()
     # An EAGLE row is one position behind the token that it reads.
-    anchors = [row + bool(proposer.taps) for row in ROWS]
-    ours = tiny.forced_logits(proposer, target, ids, anchors[:1] + anchors[1:] * bool(proposer.taps), 1)[:, 0]
+    anchors = [row + bool(proposer.aux_layer_ids) for row in ROWS]
+    ours = tiny.forced_logits(proposer, target, ids, anchors[:1] + anchors[1:] * bool(proposer.aux_layer_ids), 1)[:, 0]
     torch.testing.assert_close(logits[ROWS[: len(ours)]], ours, atol=1e-3, rtol=0)
 
 

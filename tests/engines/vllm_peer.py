@@ -64,9 +64,11 @@ def forward(model, speculative, inputs):
         model.model.embed_tokens.weight.data[: len(inputs["embedding"])] = inputs["embedding"]
     if method == "eagle":
         return model(ids[1:], positions[:-1], inputs["final"][:-1])[0] @ inputs["head"].T
-    taps = speculative.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids
-    features = model.combine_hidden_states(torch.cat([inputs["states"][tap, :-1] for tap in taps], dim=-1))
-    return model.compute_logits(model(ids[1:], positions[:-1], features)[0])
+    aux_layer_ids = speculative.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids
+    hidden_states = model.combine_hidden_states(
+        torch.cat([inputs["states"][layer_id, :-1] for layer_id in aux_layer_ids], dim=-1)
+    )
+    return model.compute_logits(model(ids[1:], positions[:-1], hidden_states)[0])
 
 
 @torch.no_grad()

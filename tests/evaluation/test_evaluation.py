@@ -7,21 +7,21 @@ import tiny
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded, Round
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.comparison import Candidate, Workload, compare
 from specalign.evaluation.exactness import first_differences
 from specalign.evaluation.figures import figures, gain
 from specalign.evaluation.metrics import Acceptance, bootstrap
 from specalign.evaluation.report.text import decision, headline, notes, recommend
 from specalign.evaluation.sweep import findings, sweep
-from specalign.evaluation.timing import race
+from specalign.evaluation.timing import benchmark_interleaved
 
 
 def test_the_definitions_on_a_worked_example():
-    acceptance = Acceptance.of([Round(3, accepted, accepted + 1) for accepted in (3, 0, 1, 2)])
+    acceptance = Acceptance.of([RoundStats(3, accepted, accepted + 1) for accepted in (3, 0, 1, 2)])
     assert (acceptance.accepted_length, acceptance.acceptance_rate) == (2.5, 0.5)
     assert acceptance.by_position == [0.75, 0.5, 0.25]
     assert acceptance.conditional_by_position == pytest.approx([0.75, 2 / 3, 0.5])
@@ -35,7 +35,7 @@ def test_intervals_cover_the_truth_about_as_often_as_they_claim():
 
 
 def answer(num_rounds, seconds=1.0, prefill=1.0, token=0):
-    return Decoded([token] * 61, "length", [Round(3, 0, 60 // num_rounds)] * num_rounds, prefill, seconds)
+    return RequestOutput([token] * 61, "length", [RoundStats(3, 0, 60 // num_rounds)] * num_rounds, prefill, seconds)
 
 
 def test_a_gain_is_paired():
@@ -56,7 +56,7 @@ def test_a_drafter_as_costly_as_the_target_is_reported_as_slower(zoo):
     for model in (target.model, proposer.draft.model):
         model.register_forward_pre_hook(lambda *_: passes.append(1))
     decoders = [Decoder(target, p, DraftShape.chain(3), clock=lambda: len(passes)) for p in (None, proposer)]
-    plain, drafted = race(decoders, tiny.random_prompts(4), 16, Sampling(), (), 0, "")
+    plain, drafted = benchmark_interleaved(decoders, tiny.random_prompts(4), 16, SamplingParams(), (), 0, "")
     labels = {"step": 0, "dataset": "d", "temperature": 0, "chain_acceptance_by_position": [], "draft_shape": "chain:3"}
     labels["backend"] = "specalign"
     results = [
@@ -80,17 +80,17 @@ def test_the_choice_ignores_the_evaluation_prompts():
 def test_decoders_take_turns_in_rotating_order(zoo, monkeypatch):
     decoders, order = [Decoder(zoo.target("llama")) for _ in range(2)], []
     monkeypatch.setattr(Decoder, "decode", lambda self, prompt, *a, **k: order.append((decoders.index(self), *prompt)))
-    race(decoders, [[7], [8]], 4, Sampling(), (), 0, "")
+    benchmark_interleaved(decoders, [[7], [8]], 4, SamplingParams(), (), 0, "")
     assert order[2:] == [(0, 7), (1, 7), (1, 8), (0, 8)]
 
 
 def test_grouping_for_memory_changes_no_acceptance(zoo):
     chain, tree = DraftShape.chain(3), DraftShape(3, 6)
     eagle = StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
-    entrants = [Entrant("lookup", "lookup", None, LookupProposer, [chain, tree])]
-    entrants.append(Entrant("eagle", "eagle", 1, eagle.load, [chain, tree], untrained=entrants[0]))
-    workload = Workload("d", [row.prompt_ids for row in zoo.rows("llama")], 12, Sampling(), (), 0)
-    together, apart = (compare(zoo.target("llama"), entrants, workload, size) for size in (8, 1))
+    candidates = [Candidate("lookup", "lookup", None, LookupProposer, [chain, tree])]
+    candidates.append(Candidate("eagle", "eagle", 1, eagle.load, [chain, tree], untrained=candidates[0]))
+    workload = Workload("d", [row.prompt_ids for row in zoo.rows("llama")], 12, SamplingParams(), (), 0)
+    together, apart = (compare(zoo.target("llama"), candidates, workload, size) for size in (8, 1))
     assert [r["draft_shape"] for r in apart] == ["none", *["chain:3", "tree:6x3"] * 2]
     assert [r["accepted_length"] for r in together] == [r["accepted_length"] for r in apart]
     assert apart[3]["accepted_length_gain"] == pytest.approx(apart[3]["accepted_length"] - apart[1]["accepted_length"])
@@ -99,7 +99,7 @@ def test_grouping_for_memory_changes_no_acceptance(zoo):
 
 def test_a_difference_comes_with_its_position_and_logit_gap(zoo):
     target, prompt = tiny.load(zoo.folder("llama"), dtype="bfloat16"), [5, 80, 33]
-    plain = Decoder(target).decode(prompt, 6, Sampling())
+    plain = Decoder(target).decode(prompt, 6, SamplingParams())
     best = target(target.tensor(prompt + plain.token_ids[:4])[None]).logits[0, -1].float().topk(2)
     other = replace(plain, token_ids=[*plain.token_ids[:4], int(best.indices[1]), 0])
     (difference,) = first_differences(target, [prompt] * 2, [plain, other], [plain] * 2)
@@ -107,8 +107,8 @@ def test_a_difference_comes_with_its_position_and_logit_gap(zoo):
 
 
 def test_looping_answers_are_counted_and_set_apart():
-    fresh = Decoded(list(range(41)), "length", [Round(3, 1, 2)] * 20, 1, 1)
-    looping = Decoded([*range(11), *[*range(6)] * 5], "length", [Round(3, 3, 4)] * 10, 1, 1)
+    fresh = RequestOutput(list(range(41)), "length", [RoundStats(3, 1, 2)] * 20, 1, 1)
+    looping = RequestOutput([*range(11), *[*range(6)] * 5], "length", [RoundStats(3, 3, 4)] * 10, 1, 1)
     outputs = [fresh, fresh, fresh, looping]
     result = figures(outputs, outputs, False) | {"name": "a", "method": "eagle", "step": 1, "draft_shape": "chain:3"}
     assert (result["looping_share"], result["accepted_length_without_loops"]) == (0.25, 2) and result[
@@ -136,9 +136,9 @@ def test_a_sweep_counts_a_shared_pass_once(zoo, monkeypatch):
     target, passes = tiny.load(zoo.folder("llama")), []
     target.model.register_forward_pre_hook(lambda *_: passes.append(1))
     monkeypatch.setattr("specalign.evaluation.sweep.Decoder", partial(Decoder, clock=lambda: len(passes)))
-    entrant, workload = (
-        Entrant("a", "lookup", None, LookupProposer, []),
-        Workload("d", [[5], [6, 7]], 9, Sampling(), (), 0),
+    candidate, workload = (
+        Candidate("a", "lookup", None, LookupProposer, []),
+        Workload("d", [[5], [6, 7]], 9, SamplingParams(), (), 0),
     )
-    results = sweep(target, entrant, [], workload, [1, 4], [])
+    results = sweep(target, candidate, [], workload, [1, 4], [])
     assert [(result["tokens_per_second"], result["mean_rows"]) for result in results] == [(1, 1), (4, 4)]

@@ -9,19 +9,19 @@ import tiny
 from specalign import UserError
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
-from specalign.distributed.process_group import ALONE
+from specalign.distributed.process_group import SINGLE_PROCESS
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.comparison import Candidate, Workload, compare
 from specalign.evaluation.replay import Recording
 
 CHAIN, TREE = DraftShape.chain(3), DraftShape(3, 8)
 
 
 def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
-    recording = Recording(target, prompts, 22, sampling, stops, 3, ALONE)
-    recording.include(proposer.taps)
+    recording = Recording(target, prompts, 22, sampling, stops, 3, SINGLE_PROCESS)
+    recording.include(proposer.aux_layer_ids)
     live = [Decoder(target, proposer, shape).decode(prompt, 22, sampling, stops) for prompt in prompts]
     untimed = {"prefill_seconds": 0, "decode_seconds": 0, "round_seconds": ()}
     for replayed, decoded in zip(recording.replay(proposer, shape), live, strict=True):
@@ -39,28 +39,30 @@ def test_every_round_is_the_live_decoders(zoo, family, drafter):
         proposer = StoredDrafter.open(zoo.trained(family, drafter)[1]).load(target)
     prompts, stops = [*(row.prompt_ids for row in rows), [9]], {row.input_ids[-9] for row in rows[:3]}
     for shape in (CHAIN, TREE) if proposer.drafts_trees else (CHAIN,):
-        rounds = assert_same_rounds(target, proposer, shape, prompts, Sampling(), stops)
+        rounds = assert_same_rounds(target, proposer, shape, prompts, SamplingParams(), stops)
         assert drafter == "lookup" or len({round_.accepted for round_ in rounds}) > 1
-    assert_same_rounds(target, proposer, CHAIN, prompts[:1], Sampling(repetition_penalty=1.3), ())
+    assert_same_rounds(target, proposer, CHAIN, prompts[:1], SamplingParams(repetition_penalty=1.3), ())
 
 
 def test_a_draft_with_a_short_context_and_a_stop_inside_its_block(zoo, tmp_path):
     target = zoo.target("llama")
     twin = StoredDrafter.open(tiny.make_model(tmp_path, max_position_embeddings=16)).load(target)
     prompts = [list(range(50, 50 + length)) for length in (3, 9, 15, 16, 20)]
-    stop = Decoder(target).decode(prompts[0], 7, Sampling()).token_ids[-1]
-    rounds = assert_same_rounds(target, twin, CHAIN, prompts, Sampling(), {stop})
+    stop = Decoder(target).decode(prompts[0], 7, SamplingParams()).token_ids[-1]
+    rounds = assert_same_rounds(target, twin, CHAIN, prompts, SamplingParams(), {stop})
     assert any(r.accepted == r.emitted for r in rounds) and {r.offered for r in rounds} >= {0, 2, 3}
 
 
 def test_more_checkpoints_cost_no_more_target_passes(zoo):
     target, stored = zoo.target("llama"), StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
-    workload, passes = Workload("d", tiny.random_prompts(3), 12, Sampling(), (), 0), []
+    workload, passes = Workload("d", tiny.random_prompts(3), 12, SamplingParams(), (), 0), []
     for count in (1, 5):
         passes.append(0)
-        entrants = [Entrant("eagle", "eagle", step, stored.load, [CHAIN], is_replayed=True) for step in range(count)]
+        candidates = [
+            Candidate("eagle", "eagle", step, stored.load, [CHAIN], is_replayed=True) for step in range(count)
+        ]
         with target.model.register_forward_pre_hook(lambda *_: passes.append(passes.pop() + 1)):
-            assert len(compare(target, entrants, workload, 2)) == 1 + count
+            assert len(compare(target, candidates, workload, 2)) == 1 + count
     assert passes[0] == passes[1] > 0
 
 
@@ -97,13 +99,13 @@ def test_a_tree_replayed_along_sampled_answers_is_accepted_as_often_as_live(zoo)
     proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
 
     def replayed(sampling):
-        recording = Recording(target, prompts, 6, sampling, (), 32, ALONE)
-        recording.include(proposer.taps)
+        recording = Recording(target, prompts, 6, sampling, (), 32, SINGLE_PROCESS)
+        recording.include(proposer.aux_layer_ids)
         return recording.replay(proposer, TREE)
 
     decoder = Decoder(target, proposer, TREE)
-    live = [decoder.decode(prompt, 6, Sampling(1.0), seed=1000 + seed) for seed, prompt in enumerate(prompts)]
+    live = [decoder.decode(prompt, 6, SamplingParams(1.0), seed=1000 + seed) for seed, prompt in enumerate(prompts)]
     ours, theirs, greedy = (
-        sum(len(d.rounds) for d in way) for way in (replayed(Sampling(1.0)), live, replayed(Sampling()))
+        sum(len(d.rounds) for d in way) for way in (replayed(SamplingParams(1.0)), live, replayed(SamplingParams()))
     )
     assert ours == pytest.approx(theirs, rel=0.08) and greedy < 0.8 * theirs

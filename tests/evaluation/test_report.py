@@ -12,11 +12,11 @@ import tiny
 import torch
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
-from specalign.decoding.sequence import Decoded, Round
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.audit import Evidence, draw_samples, judge, stock_reference
+from specalign.evaluation.audit import AuditSamples, draw_samples, run_audit, stock_reference
 from specalign.evaluation.breakdowns import breakdowns
 from specalign.evaluation.profiling import sample
 from specalign.evaluation.report.advice import advise
@@ -26,7 +26,7 @@ from specalign.kernels.verify import verify_reference
 from specalign.target import native_layers
 
 HOSTILE = '<script>document.title="ran"</script><img src=x onerror="document.title=1">&amp;{{7*7}}'
-WARM = Sampling(1.0, 40, 0.95, 1.2)
+WARM = SamplingParams(1.0, 40, 0.95, 1.2)
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +53,9 @@ def deployable(report):
 def audit(zoo, sampling=WARM, count=400, verifier=None, greedy=(), dtype=torch.float32, claimed=WARM):
     target = zoo.target("llama")
     decoder = Decoder(target, StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target), DraftShape.chain(2))
-    decoder.judge.verifier = verifier or decoder.judge.verifier
+    decoder.rejection_sampler.verifier = verifier or decoder.rejection_sampler.verifier
     sampled = draw_samples(decoder, tiny.random_prompts(4), count, sampling, (), 0)
-    return judge(Evidence(list(greedy), sampled, claimed), stock_reference(zoo.reference("llama")), dtype)
+    return run_audit(AuditSamples(list(greedy), sampled, claimed), stock_reference(zoo.reference("llama")), dtype)
 
 
 def test_the_sampling_test_passes_our_decoder_and_has_the_power_that_it_claims(zoo):
@@ -70,12 +70,15 @@ def test_the_sampling_test_fails_a_verifier_that_accepts_too_much(zoo):
     def lenient(inputs):
         return verify_reference(replace(inputs, uniforms=inputs.uniforms * torch.tensor([0.0, 1.0])))
 
-    verdicts = [audit(zoo, Sampling(1.0), verifier=each, claimed=Sampling(1.0))["passed"] for each in (None, lenient)]
+    verdicts = [
+        audit(zoo, SamplingParams(1.0), verifier=each, claimed=SamplingParams(1.0))["passed"]
+        for each in (None, lenient)
+    ]
     assert verdicts == [True, False]
 
 
 def test_the_sampling_test_fails_a_decoder_that_ignores_top_p(zoo):
-    verdict = audit(zoo, Sampling(1.0), claimed=Sampling(1.0, top_p=0.95))["sampling"]
+    verdict = audit(zoo, SamplingParams(1.0), claimed=SamplingParams(1.0, top_p=0.95))["sampling"]
     assert verdict["p_value"] > verdict["level"] and verdict["num_excluded"] > 5 and not verdict["passed"]
 
 
@@ -149,8 +152,10 @@ def test_a_report_audits_its_choice_and_splits_its_figures(run):
 
 
 def test_rounds_are_grouped_by_where_they_ran():
-    drafted = Decoded([0] * 8, "length", [Round(3, 3, 4), Round(3, 1, 2), Round(3, 0, 1)], 0, 0, [2, 2, 2])
-    plain = Decoded([0] * 8, "length", [Round(0, 0, 1)] * 7, 0, 0, [1] * 7)
+    drafted = RequestOutput(
+        [0] * 8, "length", [RoundStats(3, 3, 4), RoundStats(3, 1, 2), RoundStats(3, 0, 1)], 0, 0, [2, 2, 2]
+    )
+    plain = RequestOutput([0] * 8, "length", [RoundStats(0, 0, 1)] * 7, 0, 0, [1] * 7)
     split = breakdowns([[0] * 61], ["maths"], [drafted], [plain], 66)
     rows = [(row["up_to"], row["accepted_length"], row["speedup"]) for row in split["by_context_length"]]
     assert rows == [(64, 4, 2), (128, 1.5, 0.75)] and split["by_category"][0]["speedup"] == pytest.approx(7 / 6)
@@ -158,8 +163,8 @@ def test_rounds_are_grouped_by_where_they_ran():
 
 
 def test_a_sample_is_coloured_by_its_rounds_and_keeps_characters_whole():
-    tokenizer, rounds = tiny.make_tokenizer(), [Round(2, 2, 3), Round(2, 1, 2), Round(2, 1, 1)]
-    pieces = sample(tokenizer, [5], Decoded(tokenizer.encode("xyzéuv")[1:], "stop", rounds, 0, 0))["pieces"]
+    tokenizer, rounds = tiny.make_tokenizer(), [RoundStats(2, 2, 3), RoundStats(2, 1, 2), RoundStats(2, 1, 1)]
+    pieces = sample(tokenizer, [5], RequestOutput(tokenizer.encode("xyzéuv")[1:], "stop", rounds, 0, 0))["pieces"]
     expected = [("own", "x"), ("accepted", "y"), ("accepted", "z"), ("accepted", "é"), ("corrected", "u")]
     assert [(piece["kind"], piece["text"]) for piece in pieces] == [*expected, ("accepted", "v")]
 

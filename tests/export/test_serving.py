@@ -11,15 +11,15 @@ import tiny
 import torch
 from huggingface_hub import HfApi, ModelCard
 from safetensors.torch import load_file, save_file
+from specalign.drafters.medusa import serving as medusa_serving
 from transformers import AutoModelForCausalLM
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.medusa import serving as medusa_serving
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.registry import ENGINES, Launch, Route
+from specalign.engines.registry import ENGINES, Launch, Supported
 from specalign.export import check
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 SMALL = ["eval.max_new_tokens=8", "eval.max_rows=2", "eval.selection_rows=1"]
@@ -75,7 +75,7 @@ def test_each_engine_that_needs_another_layout_has_a_folder(zoo):
     ],
 )
 def test_what_the_engine_would_not_run_is_refused_before_any_work(zoo, fresh, tmp_path, monkeypatch, settings, message):
-    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
     with pytest.raises(UserError, match=message):
         tiny.command(*fresh, *settings.format(qwen2=zoo.folder("qwen2"), gpt2=zoo.folder("gpt2")).split())
     assert not (tmp_path / "run").exists()
@@ -140,7 +140,7 @@ def test_sglang_gets_trees_and_its_cards_the_fastest_shape_that_each_engine_runs
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_path_stays_one_word_of_a_command(engine):
     path = "/a b/it's $(x) `y`;"
-    command = ENGINES[engine].command(Launch(path, None, path, Route("eagle3"), DraftShape.chain(2)))
+    command = ENGINES[engine].command(Launch(path, None, path, Supported("eagle3"), DraftShape.chain(2)))
     words = runs.execute("sh", "-c", f"printf '%s\\n' {command}").splitlines()
     assert path in words and (engine != "vllm" or json.loads(words[-1])["model"] == path)
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from specalign.decoding.sampling import Sampler, Sampling
-from specalign.kernels.path import KernelPath, triton_obstacle
+from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.kernels.path import KernelPath, triton_unsupported_reason
 from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, fused_agrees, probabilities, verify_reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SAMPLINGS = [Sampling(), Sampling(1.0), Sampling(0.6, top_k=5), Sampling(1.4, top_p=0.8)]
+SAMPLINGS = [SamplingParams(), SamplingParams(1.0), SamplingParams(0.6, top_k=5), SamplingParams(1.4, top_p=0.8)]
 
 
 @pytest.fixture
@@ -93,16 +93,20 @@ def test_kernels_compile_for(fused, architecture, tmp_path):
 
 
 def test_the_fused_kernel_must_pass_a_trial(fused, monkeypatch):
-    assert triton_obstacle(lambda: fused_agrees(DEVICE)) is None
-    assert "did not launch: division" in triton_obstacle(lambda: 1 / 0)
+    assert triton_unsupported_reason(lambda: fused_agrees(DEVICE)) is None
+    assert "did not launch: division" in triton_unsupported_reason(lambda: 1 / 0)
     monkeypatch.setattr("specalign.kernels.verify_triton.verify_fused", lambda x: fused(replace(x, uniforms=None)))
-    assert "disagrees" in triton_obstacle(lambda: fused_agrees(DEVICE))
+    assert "disagrees" in triton_unsupported_reason(lambda: fused_agrees(DEVICE))
 
 
 @pytest.mark.parametrize("obstacle", [None, "no compiler"])
-def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, obstacle):
-    monkeypatch.setattr("specalign.kernels.verify.triton_obstacle", lambda _: obstacle)
-    expected = (verify_reference, KernelPath("pytorch", obstacle)) if obstacle else (fused, KernelPath("triton"))
+def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, unsupported_reason):
+    monkeypatch.setattr("specalign.kernels.verify.triton_unsupported_reason", lambda _: unsupported_reason)
+    expected = (
+        (verify_reference, KernelPath("pytorch", unsupported_reason))
+        if unsupported_reason
+        else (fused, KernelPath("triton"))
+    )
     assert choose_verifier.__wrapped__(torch.device("cuda")) == expected
     assert "needs CUDA" in choose_verifier(torch.device("cpu"))[1].reason
 
@@ -110,7 +114,7 @@ def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, obstacle):
 @pytest.mark.parametrize("drafting", ["argmax", "sampled", "reduced vocabulary"])
 def test_first_token_follows_the_target(drafting):
     """Taking the softmax as q for an argmax draft, a known fault, would give 0.75."""
-    sampler = Sampler(Sampling(1.0), torch.device("cpu"), 0)
+    sampler = Sampler(SamplingParams(1.0), torch.device("cpu"), 0)
     logits, parents = torch.tensor([[0.6, 0.4]] * 2).log(), torch.tensor([-1, 0])
     q = torch.tensor([[1.0, 0.0] if drafting == "reduced vocabulary" else [0.8, 0.2]]).log()
     zeros = 0
@@ -123,7 +127,7 @@ def test_first_token_follows_the_target(drafting):
 
 def test_block_verification_is_exact_and_keeps_more():
     """With p = (1/3, 2/3) and q = (2/3, 1/3) at each of two tokens, the rules keep 10/9 and 11/9 on average."""
-    sampler, kept, counts = Sampler(Sampling(1.0), torch.device("cpu"), 0), {False: 0, True: 0}, torch.zeros(2, 2)
+    sampler, kept, counts = Sampler(SamplingParams(1.0), torch.device("cpu"), 0), {False: 0, True: 0}, torch.zeros(2, 2)
     p, q, parents = torch.tensor([[1.0, 2.0]] * 3).log(), torch.tensor([[2.0, 1.0]] * 2).log(), torch.arange(-1, 2)
     for _ in range(5000):
         tokens = (sampler.uniforms(3) < 1 / 3).long()
@@ -142,12 +146,12 @@ def test_truncation_equals_transformers(top_k, top_p):
     expected = TemperatureLogitsWarper(0.7)(None, logits)
     expected = TopKLogitsWarper(top_k)(None, expected) if top_k else expected
     expected = TopPLogitsWarper(top_p)(None, expected) if top_p else expected
-    floors = Sampling(0.7, top_k, top_p).floors(logits)
+    floors = SamplingParams(0.7, top_k, top_p).floors(logits)
     torch.testing.assert_close(probabilities(logits, 0.7, floors), expected.softmax(-1))
 
 
 def test_a_broken_drafter_still_gives_a_distribution():
-    sampler = Sampler(Sampling(0.5), torch.device("cpu"), 0)
+    sampler = Sampler(SamplingParams(0.5), torch.device("cpu"), 0)
     token, logits = sampler.draft_token(torch.tensor([[torch.nan, torch.inf, 0.0, -torch.inf]]))
     assert token == draw(probabilities(logits, 0.5), torch.tensor([0.5])) == 1
 

@@ -8,14 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specalign import UserError
 from specalign.data.batches import make_batch
-from specalign.data.hidden_state_store import FeatureCache
+from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
 from specalign.kernels import divergence
 from specalign.kernels.divergence import Chunk, Scored, divergence_native, divergence_reference
 from specalign.kernels.loss import Loss
 from specalign.kernels.native import load_native
 from specalign.kernels.vocabulary_loss import Projection, chunked_loss
-from specalign.target.runner import FINAL
+from specalign.target.runner import FINAL_LAYER_ID
 
 KL, EVERY_TERM = Loss(kl=1), Loss(0.3, 0.2, 0.5, 0.4, 0.7, 0.1)
 
@@ -96,8 +96,8 @@ def test_no_logit_tensor_outgrows_a_chunk():
 def scored_near_the_target(zoo, token_ids, loss, sample=None):
     """A student with the target's head, or some rows of it, and a softened copy of its final states."""
     target, head = zoo.target("llama"), zoo.target("llama").head_weight
-    batch = make_batch(zoo.rows("llama")[:1], (), target, FeatureCache())
-    final = batch.at_labels(batch.features[FINAL])
+    batch = make_batch(zoo.rows("llama")[:1], (), target, HiddenStateStore())
+    final = batch.at_labels(batch.hidden_states[FINAL_LAYER_ID])
     states = (0.5 * final[None]).requires_grad_()
     projection = Projection(
         lambda rows, _, own: rows @ own[0].T, [head if token_ids is None else head[token_ids]], token_ids
@@ -181,6 +181,8 @@ def test_overflowed_logits_show_in_the_loss_and_rank_last(kernel, term):
 def test_cuda_gets_the_fused_divergence_or_the_reason(monkeypatch):
     pytest.importorskip("triton")
     assert divergence._fused_agrees(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    for obstacle, expected in ((None, "triton"), ("no compiler", "pytorch (no compiler)")):
-        monkeypatch.setattr(divergence, "triton_obstacle", lambda _, obstacle=obstacle: obstacle)
+    for unsupported_reason, expected in ((None, "triton"), ("no compiler", "pytorch (no compiler)")):
+        monkeypatch.setattr(
+            divergence, "triton_obstacle", lambda _, unsupported_reason=unsupported_reason: unsupported_reason
+        )
         assert str(divergence.choose_divergence.__wrapped__(torch.device("cuda"))[1]) == expected

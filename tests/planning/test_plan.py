@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from specalign import UserError
 from specalign.drafters.registry import get_method, settings_class
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 
@@ -64,15 +64,17 @@ def test_a_footprint_counts_the_real_weights(zoo, drafter):
     (name, options), target = tiny.DRAFTERS[drafter], zoo.target("llama")
     trainer, _ = tiny.make_trainer(drafter, target, zoo.rows("llama"), zoo.draft("llama"))
     settings = settings_class(name)(**tiny.defaults(f"method/{name}.yaml") | options)
-    footprint = get_method(name).footprint(settings, target.source, ModelSource.find(str(zoo.draft("llama"))))
-    assert footprint.trained == pytest.approx(sum(p.numel() for p in trainer.parameters.values()), rel=0.01)
-    assert footprint.held == pytest.approx(sum(p.numel() for p in trainer.module.parameters()), rel=0.01)
+    memory_estimate = get_method(name).memory_estimate(
+        settings, target.source, ModelSource.find(str(zoo.draft("llama")))
+    )
+    assert memory_estimate.trained == pytest.approx(sum(p.numel() for p in trainer.parameters.values()), rel=0.01)
+    assert memory_estimate.held == pytest.approx(sum(p.numel() for p in trainer.module.parameters()), rel=0.01)
 
 
 def test_a_run_that_cannot_fit_its_disk_stops_before_it_starts(zoo, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage._replace(free=1_000_000))
-    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
     with pytest.raises(UserError, match=r"needs up to .* of disk"):
         tiny.command(f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}")
     assert not (tmp_path / "run").exists()

@@ -14,7 +14,7 @@ from specalign import SpeculativeDecoder, UserError
 from specalign.cli.compose import build_config
 from specalign.config.remembered import remember
 from specalign.data.corpus import Corpus
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.training.loop import Trainer
 from specalign.training.tracking import Tracker
 
@@ -55,7 +55,7 @@ def fresh(zoo, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(LanguageModel, "load", lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
 
 
 def test_the_run_folder(finished):
@@ -93,7 +93,7 @@ def test_the_report(finished):
     assert data["format_version"] == 1 and data["hardware"]["device"] and data["kernel_path"]["linear"]
     assert "accepted_length_gain_interval" in chains["distill", 4]
     assert {key[0] for key, result in chains.items() if result["calibration_error_by_position"]} == {"dspark"}
-    test_rows = {row.row_id for row in Corpus(finished[0] / "corpus").rows("test")}
+    test_rows = {row.row_id for row in Corpus(finished[0] / "corpus").examples("test")}
     assert {prompt["row_id"] for prompt in data["prompts"]} == test_rows
 
 
@@ -106,7 +106,7 @@ def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
     assert decoder.draft_shape == max(timed, key=lambda result: result["speedup"])["draft_shape"]
     key = (name, manifest["step"], decoder.draft_shape)
     (measured,) = [r for r in report(run)["results"] if (r["name"], r["step"], r["draft_shape"]) == key]
-    rows = {row.row_id: row for row in Corpus(run / "corpus").rows("test")}
+    rows = {row.row_id: row for row in Corpus(run / "corpus").examples("test")}
     for prompt, counts in zip(report(run)["prompts"], measured["per_prompt"], strict=True):
         result = decoder.generate(rows[prompt["row_id"]].prompt_ids, 8)
         assert result.token_ids == tiny.reference_answer(zoo.reference("adapter"), rows[prompt["row_id"]].prompt_ids, 8)
@@ -232,13 +232,13 @@ def test_a_template_that_writes_the_time_cannot_hide_a_training_prompt(fresh, tm
     arguments = [*fresh, f"target.model={tiny.make_model(tmp_path / 'model', tokenizer=tokenizer)}"]
     tiny.command(*arguments, "stage=generate")
     tiny.command(*arguments, "stage=evaluate", f"eval.path={tmp_path}/data.jsonl")
-    test_rows = {row.row_id for row in Corpus(tmp_path / "run" / "corpus").rows("test")}
+    test_rows = {row.row_id for row in Corpus(tmp_path / "run" / "corpus").examples("test")}
     assert {prompt["row_id"] for prompt in report(tmp_path / "run")["prompts"]} == test_rows
 
 
 def test_evaluating_on_training_prompts_alone_is_refused_before_training(run, finished, tmp_path, no_weights):
     lines = (finished[0].parent / "data.jsonl").read_text().splitlines()
-    (tmp_path / "seen.jsonl").write_text(lines[Corpus(run / "corpus").rows("train")[0].row_id])
+    (tmp_path / "seen.jsonl").write_text(lines[Corpus(run / "corpus").examples("train")[0].row_id])
     with pytest.raises(UserError, match="Every prompt"):
         tiny.command(f"run_dir={run}", "methods=[medusa]", "name=new", f"eval.path={tmp_path}/seen.jsonl")
 
@@ -263,7 +263,7 @@ def test_without_a_draft_distill_is_skipped_and_held_out_rows_never_train(fresh,
     overlapping = tiny.write_prompts(tmp_path / "eval.jsonl", 5)
     tiny.command(*fresh, f"eval.path={overlapping}", "train.max_steps=10", "corpus.feature_cache_gb=0")
     assert "Skipping distill" in caplog.text and not (tmp_path / "run" / "corpus" / "features").exists()
-    assert trained == {row.row_id for row in Corpus(tmp_path / "run" / "corpus").rows("train")}
+    assert trained == {row.row_id for row in Corpus(tmp_path / "run" / "corpus").examples("train")}
     assert not trained & set(range(5)) and report(tmp_path / "run")["results"][0]["dataset"] == "eval.jsonl"
 
 

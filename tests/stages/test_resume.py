@@ -18,7 +18,7 @@ import torch
 
 from specalign import UserError
 from specalign.data.corpus import Corpus
-from specalign.distributed.process_group import ALONE, slurm_variables
+from specalign.distributed.process_group import SINGLE_PROCESS, slurm_variables
 from specalign.generation import answering
 from specalign.training.checkpoints import CheckpointWriter
 from specalign.training.loop import Trainer
@@ -41,7 +41,7 @@ def unbroken(base, tmp_path_factory):
 
 
 def stop_at(step, *settings):
-    rank_worker.run([f"stop:0:{step}", "tracker=none", *settings], ALONE)
+    rank_worker.run([f"stop:0:{step}", "tracker=none", *settings], SINGLE_PROCESS)
 
 
 def assert_same(run, expected):
@@ -194,7 +194,7 @@ def test_a_replacement_that_is_killed_before_it_tidies_up_goes_on(base, unbroken
 @pytest.fixture
 def answers(monkeypatch):
     """Counts the answers. Generation stops once, when `limit` are done."""
-    tally, answer_all = SimpleNamespace(count=0, limit=None), answering.answer_all
+    tally, answer_all = SimpleNamespace(count=0, limit=None), answering.generate_plain
 
     def counted(*arguments):
         for answer in answer_all(*arguments):
@@ -204,7 +204,7 @@ def answers(monkeypatch):
             tally.count += 1
             yield answer
 
-    monkeypatch.setattr(answering, "answer_all", counted)
+    monkeypatch.setattr(answering, "generate_plain", counted)
     return tally
 
 

@@ -15,23 +15,23 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from specalign.data.batches import make_batch
-from specalign.data.example import Row
-from specalign.data.hidden_state_store import FeatureCache
-from specalign.data.prompts import open_ledger, stream_conversations
-from specalign.data.settings import Reading
-from specalign.decoding.plain_batch import Request, answer_all
-from specalign.decoding.policies.cost_model import Costs, DraftCost, PassCost
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.data.example import Example
+from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.prompts import open_read_log, stream_conversations
+from specalign.data.settings import DatasetSpec
+from specalign.decoding.plain_batch import PlainRequest, generate_plain
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.vocabulary import rank_tokens
 from specalign.drafters.formats.portable import read_portable, write_portable
-from specalign.drafters.module import Setup
+from specalign.drafters.module import BuildContext
 from specalign.drafters.registry import get_method, settings_class
 from specalign.drafters.stored import StoredDrafter, write_manifest
 from specalign.kernels import native
 from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.training.checkpoints import save_checkpoint
 from specalign.training.loop import Trainer
@@ -71,7 +71,7 @@ LLAMA3 = {
 # With no scheduled shape, whose rounds would depend on the machine's speed.
 SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2", "eval.shapes=['tree:7x3']"]
 # A tiny model's own would seldom let a draft pay.
-COSTS = Costs(PassCost([1, 4, 64], [1, 1.1, 6]), [DraftCost(0.03, 0.03, 0.001)] * 2)
+COSTS = CostModel(PassCost([1, 4, 64], [1, 1.1, 6]), [DraftCost(0.03, 0.03, 0.001)] * 2)
 TARGETS_LAYER = {"mlp_width": 96, "grouped_attention": True}
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),
@@ -156,7 +156,7 @@ def edit_json(path, **changes):
 
 def load(folder, device="cpu", **placement):
     source = ModelSource.find(str(folder))
-    return LanguageModel.load(source, Placement.choose(source, device, **placement))
+    return ModelRunner.load(source, Placement.choose(source, device, **placement))
 
 
 def reference_answer(model, prompt, length, **options):
@@ -175,16 +175,21 @@ def random_prompts(count, seed=0, vocab=NUM_TOKENS):
     return [[*rng.choices(range(vocab), k=rng.randint(3, 12)), vocab - 1] for _ in range(count)]
 
 
-def answer_batch(target, prompts, length, sampling=None, stops=(), taps=(), batch_size=8, seeds=None, **options):
-    requests = [Request(prompt, seed, taps) for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True)]
-    answers = dict(answer_all(target, requests, batch_size, length, sampling or Sampling(), stops, **options))
+def answer_batch(
+    target, prompts, length, sampling=None, stops=(), aux_layer_ids=(), batch_size=8, seeds=None, **options
+):
+    requests = [
+        PlainRequest(prompt, seed, aux_layer_ids)
+        for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True)
+    ]
+    answers = dict(generate_plain(target, requests, batch_size, length, sampling or SamplingParams(), stops, **options))
     return [answers[index] for index in range(len(prompts))]
 
 
 def answered(target, prompts, length=24, sampling=None):
     answers = answer_batch(target, prompts, length, sampling)
     return [
-        Row(index, "train", "", prompt + answer.token_ids, [0] * len(prompt) + [1] * length, "length")
+        Example(index, "train", "", prompt + answer.token_ids, [0] * len(prompt) + [1] * length, "length")
         for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
     ]
 
@@ -197,16 +202,18 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
     name, options = DRAFTERS[drafter]
     method = get_method(name)
     settings = settings_class(name)(**defaults(f"method/{name}.yaml") | options | dict(method_options))
-    train_settings, features = TrainSettings(**defaults("train/default.yaml") | train), FeatureCache()
+    train_settings, hidden_states = TrainSettings(**defaults("train/default.yaml") | train), HiddenStateStore()
     source = ModelSource.find(str(draft)) if draft else None
     if start:
         settings = replace(settings, **method.adopt(settings, start, target.source, source))
     method.prepare(settings, target.source, source)
     torch.manual_seed(0)
     ranking = rank_tokens([row.input_ids[len(row.prompt_ids) :] for row in rows], target.vocab_size)
-    setup = Setup(target, source, ranking, lambda taps: make_batch(rows, taps, target, features), start)
+    setup = BuildContext(
+        target, source, ranking, lambda aux_layer_ids: make_batch(rows, aux_layer_ids, target, hidden_states), start
+    )
     module = method.build(settings, setup)
-    trainer = Trainer(method, module, target, features, train_settings, ranking)
+    trainer = Trainer(method, module, target, hidden_states, train_settings, ranking)
     return trainer, Schedule(train_settings, settings, len(rows), 0)
 
 
@@ -257,22 +264,25 @@ def forced_logits(*arguments):
 @torch.no_grad()
 def forced_drafts(proposer, target, ids, anchors, depth):
     """The drafts along `ids` from each of these ascending positions, and their logits [anchors, depths, vocabulary]."""
-    features = {tap: states[0] for tap, states in target(torch.tensor([ids]), taps=proposer.taps).features.items()}
-    sampler, read = Forced(Sampling(), target.device), anchors[0] - 1
+    hidden_states = {
+        layer_id: states[0]
+        for layer_id, states in target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids).hidden_states.items()
+    }
+    sampler, read = Forced(SamplingParams(), target.device), anchors[0] - 1
     sampler.seen, drafts = [], []
-    proposer.start(ids[: read + 1], {tap: states[:read] for tap, states in features.items()}, sampler)
+    proposer.start(ids[: read + 1], {layer_id: states[:read] for layer_id, states in hidden_states.items()}, sampler)
     for anchor in anchors:
         sampler.truth = iter(ids[anchor + 1 :])
-        fresh, read = {tap: states[read:anchor] for tap, states in features.items()}, anchor
+        fresh, read = {layer_id: states[read:anchor] for layer_id, states in hidden_states.items()}, anchor
         drafts.append(proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(depth)))
     return drafts, torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
 
 
 def conversations(path, max_rows=None, **options):
-    reading = path if isinstance(path, Reading) else Reading.of(str(path), max_rows, **options)
-    ledger = open_ledger(reading)
-    found = list(stream_conversations(reading, ledger))
-    ledger.close(len(found))
+    reading = path if isinstance(path, DatasetSpec) else DatasetSpec.of(str(path), max_rows, **options)
+    read_log = open_read_log(reading)
+    found = list(stream_conversations(reading, read_log))
+    read_log.close(len(found))
     return found
 
 

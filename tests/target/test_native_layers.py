@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from specalign import UserError
 from specalign.decoding.draft import Draft
-from specalign.decoding.sampling import Sampler, Sampling
+from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.eagle.model import Eagle3
 from specalign.drafters.methods.eagle.proposer import EagleProposer
@@ -15,7 +15,7 @@ from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.native import load_native
 from specalign.target import native_layers
 from specalign.target.cache import KVCache
-from specalign.target.runner import FINAL, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
 
 pytestmark = tiny.needs_x86
 
@@ -57,17 +57,19 @@ def test_a_token_has_the_same_bits_alone_in_a_chain_and_in_a_tree(zoo, family):
     target, ids, cache = zoo.target(family), torch.arange(30, 60), KVCache()
     assert target.is_batch_invariant
     whole = target(ids[None]).logits[0]
-    assert torch.equal(torch.cat([target.read(token, cache).logits[0] for token in ids[:27, None]]), whole[:27])
+    assert torch.equal(torch.cat([target.forward_step(token, cache).logits[0] for token in ids[:27, None]]), whole[:27])
     tree = Draft.tree(torch.tensor([57, 9, 8, 58, 7, 59]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
-    assert torch.equal(target.read(tree.tokens, cache, tree.ancestry).logits[0, [0, 3, 5]], whole[27:])
+    assert torch.equal(target.forward_step(tree.tokens, cache, tree.tree_mask).logits[0, [0, 3, 5]], whole[27:])
 
 
 def test_neither_the_batch_nor_the_threads_change_a_bit(zoo, request):
     target, prompts = zoo.target("qwen2"), [[5, 6, 7, *prompt] for prompt in tiny.random_prompts(5)]
-    alone = [tiny.answer_batch(target, [prompt], 6, taps=[1, FINAL])[0].features for prompt in prompts]
+    alone = [
+        tiny.answer_batch(target, [prompt], 6, aux_layer_ids=[1, FINAL_LAYER_ID])[0].hidden_states for prompt in prompts
+    ]
     request.getfixturevalue("two_threads")
-    together = tiny.answer_batch(target, prompts, 6, taps=[1, FINAL], batch_size=3)
-    torch.testing.assert_close([answer.features for answer in together], alone, atol=0, rtol=0)
+    together = tiny.answer_batch(target, prompts, 6, aux_layer_ids=[1, FINAL_LAYER_ID], batch_size=3)
+    torch.testing.assert_close([answer.hidden_states for answer in together], alone, atol=0, rtol=0)
 
 
 def test_other_layers_are_left_alone_with_the_reason(zoo, tmp_path, caplog):
@@ -85,7 +87,7 @@ def test_a_changed_layer_fails_the_trial_and_is_restored(zoo):
     model, usual, ids = AutoModelForCausalLM.from_pretrained(zoo.folder("llama")), zoo.target("llama"), torch.arange(9)
     model.model.layers[2].self_attn.scaling = 1.0
     expected = model(ids[None]).logits
-    target = LanguageModel.for_inference(model, usual.source, usual.placement)
+    target = ModelRunner.for_inference(model, usual.source, usual.placement)
     assert str(target.layer_path) == "stock (native layers disagree with the model's own)"
     torch.testing.assert_close(target(ids[None]).logits, expected, atol=1e-3, rtol=1e-4)
 
@@ -128,12 +130,12 @@ def test_eagles_native_layer_drafts_as_its_own(zoo, changes):
     assert native._native
     stock._native = None
     module.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
-    features = target(torch.tensor([ids]), taps=module.taps).features
+    hidden_states = target(torch.tensor([ids]), aux_layer_ids=module.aux_layer_ids).hidden_states
     for proposer in (native, stock):
-        sampler = Sampler(Sampling(), target.device)
-        proposer.start(ids[:9], {tap: states[0, :8] for tap, states in features.items()}, sampler)
+        sampler = Sampler(SamplingParams(), target.device)
+        proposer.start(ids[:9], {layer_id: states[0, :8] for layer_id, states in hidden_states.items()}, sampler)
         for start, end, shape in ((8, 9, "tree:7x3"), (9, 12, "chain:3"), (12, 14, "tree:5x2")):
-            fresh = {tap: states[0, start:end] for tap, states in features.items()}
+            fresh = {layer_id: states[0, start:end] for layer_id, states in hidden_states.items()}
             proposer.propose(ids[: end + 1], fresh, DraftShape.parse(shape))
     torch.testing.assert_close(logits[: len(logits) // 2], logits[len(logits) // 2 :], atol=1e-4, rtol=1e-4)
 

@@ -6,9 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specalign import UserError
-from specalign.data.example import Row
-from specalign.data.hidden_state_store import FeatureCache, write_features
-from specalign.target.runner import FINAL
+from specalign.data.example import Example
+from specalign.data.hidden_state_store import HiddenStateStore, write_hidden_states
+from specalign.target.runner import FINAL_LAYER_ID
 
 
 @pytest.fixture
@@ -36,12 +36,12 @@ def test_accumulation_and_chunking_equal_one_large_batch(zoo, rows, drafter):
 @pytest.mark.parametrize("drafter", ["distill", "medusa", "eagle3"])
 def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_path, drafter):
     target, passes = zoo.target("llama"), []
-    answers = tiny.answer_batch(target, [row.prompt_ids for row in rows], 24, taps=[1, 2, 3, FINAL])
+    answers = tiny.answer_batch(target, [row.prompt_ids for row in rows], 24, aux_layer_ids=[1, 2, 3, FINAL_LAYER_ID])
     for index, answer in enumerate(answers):
-        write_features(tmp_path, index, answer.features)
+        write_hidden_states(tmp_path, index, answer.hidden_states)
     online = curve(*make(zoo, drafter, rows), rows)
     trainer, schedule = make(zoo, drafter, rows)
-    trainer.features = FeatureCache(tmp_path)
+    trainer.hidden_states = HiddenStateStore(tmp_path)
     with target.model.register_forward_pre_hook(lambda *_: passes.append(1)):
         assert curve(trainer, schedule, rows) == pytest.approx(online, rel=1e-4)
     assert not passes
@@ -58,9 +58,9 @@ def test_every_loss_trains_every_method_on_a_sampled_vocabulary(zoo, rows, draft
 
 def test_the_feature_cache_survives_damage(tmp_path, caplog):
     for row_id in range(2):
-        write_features(tmp_path, row_id, {FINAL: torch.ones(10, 100)})
+        write_hidden_states(tmp_path, row_id, {FINAL_LAYER_ID: torch.ones(10, 100)})
     min(tmp_path.iterdir()).write_bytes(b"torn")
-    assert [FeatureCache(tmp_path).has(row_id, [FINAL]) for row_id in range(2)] == [False, True]
+    assert [HiddenStateStore(tmp_path).has(row_id, [FINAL_LAYER_ID]) for row_id in range(2)] == [False, True]
     assert "recomputed" in caplog.text
 
 
@@ -77,7 +77,7 @@ def poisoned(trainer, steps):
 
     def with_nan(module, batch, context):
         if next(calls) in steps:
-            batch.features[FINAL][0] = torch.nan
+            batch.hidden_states[FINAL_LAYER_ID][0] = torch.nan
         return objective(module, batch, context)
 
     trainer.method = replace(trainer.method, objective=with_nan)
@@ -182,7 +182,7 @@ class Sizes(TorchDispatchMode):
 def test_a_row_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
     sizes = {"hidden_size": 16, "head_dim": 8, "num_attention_heads": 2, "intermediate_size": 16}
     target = tiny.load(tiny.make_model(tmp_path, max_position_embeddings=8192, num_hidden_layers=2, **sizes))
-    rows = [Row(0, "train", "", torch.randint(3, 99, (8000,)).tolist(), [0] * 10 + [1] * 7990, "length")]
+    rows = [Example(0, "train", "", torch.randint(3, 99, (8000,)).tolist(), [0] * 10 + [1] * 7990, "length")]
     options = {"method_options": {"unroll_steps": 3, "vocab_size": 20}, "max_steps": 1, "max_length": 8000}
     largest, saved = Sizes().of(*tiny.make_trainer("eagle3", target, rows, **options), rows)
     assert largest < 8000**2 / 10 and saved < 8000**2

@@ -18,7 +18,7 @@ from recipes import NUM_NEW_TOKENS as LENGTH
 from specalign.data.corpus import Corpus
 from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.shapes import DraftShape
-from specalign.evaluation.results import merit
+from specalign.evaluation.results import selection_key
 from specalign.utils.files import read_json, write_json
 
 PARTS = ("screen", "train", "acceptance", "calibration", "speed", "adapt", "align")
@@ -46,19 +46,19 @@ class Comparison:
         def measure() -> Results:
             drafters, sets = measuring.best_checkpoints(self.run), self._sets(self.run)
             screened = measuring.best_checkpoints(self.options.folder / "screen")
-            paper = max(recipes.TUNED.keys() & screened, key=lambda name: merit(screened[name].manifest))
-            entrants = drafters | {name: screened[name] for name in ("ours", paper)}, drafters
+            paper = max(recipes.TUNED.keys() & screened, key=lambda name: selection_key(screened[name].manifest))
+            candidates = drafters | {name: screened[name] for name in ("ours", paper)}, drafters
             replay = partial(measuring.acceptance, self.run, sets, LENGTH)
             # Nothing is timed, so the two temperatures share the cores.
             threads = measuring.use_threads, (max(1, os.cpu_count() // 2),)
             with ProcessPoolExecutor(2, get_context("spawn"), *threads) as pool:
-                return [result for part in pool.map(replay, (0.0, 1.0), entrants) for result in part]
+                return [result for part in pool.map(replay, (0.0, 1.0), candidates) for result in part]
 
         tables.acceptance(self._kept("acceptance", measure))
 
     def calibration(self) -> None:
         """On the corpus's test rows; the fit saw only its validation rows."""
-        sets = {TEST: [row.prompt_ids for row in self.corpus.rows(TEST)]}
+        sets = {TEST: [row.prompt_ids for row in self.corpus.examples(TEST)]}
         drafters = {"dspark": measuring.best_checkpoints(self.run)["dspark"]}
         measure = partial(measuring.acceptance, self.run, sets, LENGTH, 0.0, drafters)
         tables.acceptance(self._kept("calibration", measure))

@@ -11,14 +11,14 @@ from specalign.cli.compose import build_config
 from specalign.data.prompts import spread_over_categories
 from specalign.data.splits import VALIDATION
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import Sampling
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.dspark.config import CALIBRATION
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.comparison import Entrant, Workload, compare
+from specalign.evaluation.comparison import Candidate, Workload, compare
 from specalign.evaluation.figures import figures, without_times
 from specalign.evaluation.replay import Recording
-from specalign.evaluation.timing import race
+from specalign.evaluation.timing import benchmark_interleaved
 from specalign.stages.evaluate import unseen_prompts
 from specalign.training.checkpoints import best_checkpoint, find_checkpoints
 from specalign.workspace.run import Run
@@ -55,8 +55,10 @@ def acceptance(
     run = open_run(folder)
     proposers, results = {name: stored.load(run.target) for name, stored in drafters.items()}, []
     for dataset, prompts in sets.items():
-        recording = Recording(run.target, prompts, length, Sampling(temperature), run.source.stop_ids, 32, run.world)
-        recording.include([tap for proposer in proposers.values() for tap in proposer.taps])
+        recording = Recording(
+            run.target, prompts, length, SamplingParams(temperature), run.source.stop_ids, 32, run.process_group
+        )
+        recording.include([layer_id for proposer in proposers.values() for layer_id in proposer.aux_layer_ids])
         for name, proposer in proposers.items():
             wants_chain = not proposer.drafts_trees or CALIBRATION in drafters[name].config
             for shape in [TREE] * proposer.drafts_trees + [CHAIN] * (wants_chain and not temperature):
@@ -72,7 +74,7 @@ def against_untrained(folder: Path, sets: dict[str, list[list[int]]], length: in
     drafts = StoredDrafter.open(run.draft.folder), best_checkpoints(folder)["distill"]
     decoders = [Decoder(run.target, stored.load(run.target), shape) for stored in drafts]
     for dataset, prompts in sets.items():
-        outputs = race(decoders, prompts, length, Sampling(), run.source.stop_ids, 0, dataset)
+        outputs = benchmark_interleaved(decoders, prompts, length, SamplingParams(), run.source.stop_ids, 0, dataset)
         for name, own in zip(("step 0", "distill"), outputs, strict=True):
             label = {"name": name, "dataset": dataset, "temperature": 0.0, "draft_shape": str(shape)}
             results.append(label | figures(own, outputs[0], True))
@@ -84,19 +86,21 @@ def speed(
 ) -> Results:
     """Each drafter takes the shape that is fastest on `num_rows` greedy validation rows, at both temperatures."""
     run, drafters = open_run(folder), best_checkpoints(folder)
-    entrants = [
-        Entrant(name, drafters[name].method, drafters[name].step, drafters[name].load, list(map(DraftShape.parse, own)))
+    candidates = [
+        Candidate(
+            name, drafters[name].method, drafters[name].step, drafters[name].load, list(map(DraftShape.parse, own))
+        )
         for name, own in shapes.items()
     ]
-    rows = [row.prompt_ids for row in run.corpus.rows(VALIDATION)][:num_rows]
-    workload = Workload(VALIDATION, rows, length, Sampling(), run.source.stop_ids, 0)
-    results = compare(run.target, [entrant for entrant in entrants if len(entrant.shapes) > 1], workload, 8)
-    for index, entrant in enumerate(entrants):
-        if tried := [result for result in results if result["name"] == entrant.name]:
+    rows = [row.prompt_ids for row in run.corpus.examples(VALIDATION)][:num_rows]
+    workload = Workload(VALIDATION, rows, length, SamplingParams(), run.source.stop_ids, 0)
+    results = compare(run.target, [candidate for candidate in candidates if len(candidate.shapes) > 1], workload, 8)
+    for index, candidate in enumerate(candidates):
+        if tried := [result for result in results if result["name"] == candidate.name]:
             best = DraftShape.parse(max(tried, key=lambda result: result["speedup"])["draft_shape"])
-            entrants[index] = replace(entrant, shapes=[best])
+            candidates[index] = replace(candidate, shapes=[best])
     for temperature in (0.0, 1.0):
         for dataset, prompts in sets.items():
-            timed = replace(workload, dataset=dataset, prompts=prompts, sampling=Sampling(temperature))
-            results += compare(run.target, entrants, timed, 8)
+            timed = replace(workload, dataset=dataset, prompts=prompts, sampling=SamplingParams(temperature))
+            results += compare(run.target, candidates, timed, 8)
     return results

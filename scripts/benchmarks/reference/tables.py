@@ -35,7 +35,7 @@ def _mean(group: Results, key: str) -> float:
 
 def trained_tokens(stored: StoredDrafter, corpus: Corpus) -> float:
     """Answer tokens that it has trained on, repeats included."""
-    rows = corpus.rows(TRAIN)
+    rows = corpus.examples(TRAIN)
     return (
         stored.step
         * stored.manifest["recipe"]["train.batch_size x train.accumulation_steps"]
@@ -104,7 +104,9 @@ def plot(run: Path, corpus: Corpus, path: Path) -> None:
     for name, checkpoints in find_checkpoints(run / "checkpoints").items():
         lengths = [stored.manifest["validation"]["accepted_length"] for stored in checkpoints]
         axes.plot([trained_tokens(stored, corpus) for stored in checkpoints], lengths, marker="o", label=name)
-    axes.axvline(corpus.rows(TRAIN).num_labels().sum(), color="grey", linestyle=":", label="one pass over the corpus")
+    axes.axvline(
+        corpus.examples(TRAIN).num_labels().sum(), color="grey", linestyle=":", label="one pass over the corpus"
+    )
     axes.set(xscale="log", xlabel="Answer tokens trained on", ylabel=f"Accepted length on validation rows, {CHAIN}")
     axes.grid(alpha=0.3)
     axes.legend()

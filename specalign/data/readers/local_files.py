@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from specalign.data.readers import csv_files, json_files
 from specalign.data.readers.records import MAX_ROW_CHARACTERS, Record
-from specalign.data.settings import Source
-from specalign.utils.errors import UserError, require, summary
+from specalign.data.settings import DataSource
+from specalign.utils.errors import UserError, first_line, require
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def file_records(path: Path, source: Source) -> Iterator[Record]:
+def file_records(path: Path, source: DataSource) -> Iterator[Record]:
     try:
         with _open(path) as file:
             head = file.read(_HEAD_BYTES)
@@ -42,7 +42,7 @@ def file_records(path: Path, source: Source) -> Iterator[Record]:
             )
             yield from _parquet_records(file) if head.startswith(b"PAR1") else _text_records(file, head, path, source)
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-        raise UserError(f"{path} is damaged or cut short: {summary(error)}. Save or fetch it again.") from error
+        raise UserError(f"{path} is damaged or cut short: {first_line(error)}. Save or fetch it again.") from error
 
 
 def _open(path: Path) -> Any:
@@ -59,7 +59,7 @@ def _parquet_records(file: IO[bytes]) -> Iterator[Record]:
         rows = (row for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
         yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
     except pa.ArrowException as error:
-        raise EOFError(summary(error)) from error
+        raise EOFError(first_line(error)) from error
 
 
 def _encoding(head: bytes, path: Path, section: str) -> str:
@@ -77,7 +77,7 @@ def _encoding(head: bytes, path: Path, section: str) -> str:
     return "cp1252"
 
 
-def _text_records(file: IO[bytes], start: bytes, path: Path, source: Source) -> Iterator[Record]:
+def _text_records(file: IO[bytes], start: bytes, path: Path, source: DataSource) -> Iterator[Record]:
     # A row with undecodable bytes is skipped later, so that it costs no more than itself.
     text = io.TextIOWrapper(file, source.encoding or _encoding(start, path, source.section), "surrogateescape")
     head = text.read(_HEAD_BYTES).lstrip("\ufeff")
@@ -108,7 +108,7 @@ def _json_kind(lines: list[str], suffix: str) -> str | None:
     return "JSON" if starts_as_json else None
 
 
-def _kind(head: str, path: Path, source: Source) -> str | csv_files.Header:
+def _kind(head: str, path: Path, source: DataSource) -> str | csv_files.Header:
     lines, suffix = list(itertools.islice(filter(str.strip, io.StringIO(head)), 20)), extension(path)
     if kind := _json_kind(lines, suffix) or csv_files.find_header(head, source.column, suffix in _TABLES):
         return kind
@@ -152,7 +152,7 @@ def _whole(text: IO[str], path: Path) -> str:
     return content.rstrip("\0\x1a")
 
 
-def _plain_records(lines: Iterable[str], path: Path, source: Source) -> Iterator[Record]:
+def _plain_records(lines: Iterable[str], path: Path, source: DataSource) -> Iterator[Record]:
     num_paragraphs, has_warned = 0, False
     for is_text, group in itertools.groupby(enumerate(lines, 1), key=lambda entry: bool(entry[1].strip())):
         if is_text and source.text_rows == "paragraphs":

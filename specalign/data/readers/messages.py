@@ -11,7 +11,7 @@ from typing import Any
 from specalign.data.readers import columns
 from specalign.data.readers.columns import by_plain_names, is_message, plain_name
 from specalign.data.readers.records import MAX_DEPTH, MAX_ROW_CHARACTERS
-from specalign.data.settings import Source
+from specalign.data.settings import DataSource
 from specalign.utils.errors import UserError, require
 
 Message = dict[str, Any]
@@ -33,7 +33,7 @@ class Chat:
     doubt: str | None
 
 
-def to_chat(value: Any, source: Source) -> Chat:
+def to_chat(value: Any, source: DataSource) -> Chat:
     require(source.column or not is_message(value), f"it is one message; name its text with {source.section}.column")
     row = by_plain_names(value) if isinstance(value, dict) else {plain_name(source.column or "prompt"): value}
     # A request in OpenAI's batch format, and one to its Responses API.
@@ -59,7 +59,7 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
-def _messages(row: dict[str, Any], key: str, source: Source) -> list[Message]:
+def _messages(row: dict[str, Any], key: str, source: DataSource) -> list[Message]:
     value, holds_turns = row[key], key in (*columns.CHATS, columns.TURNS)
     if holds_turns or (isinstance(value, str) and re.match(r"\s*\[\s*\{\s*.(role|from|content|value)\b", value)):
         value = _nested(value, key)
@@ -77,7 +77,7 @@ def _messages(row: dict[str, Any], key: str, source: Source) -> list[Message]:
     return [*_history(row.get("history")), {"role": "user", "content": prompt}, *_answer(row)]
 
 
-def _prompt_column(row: dict[str, Any], source: Source) -> str:
+def _prompt_column(row: dict[str, Any], source: DataSource) -> str:
     if source.column:
         require(plain_name(source.column) in row, f"nothing in the column {source.column}, among {sorted(row)[:12]}")
         return plain_name(source.column)

@@ -21,7 +21,7 @@ class Record(NamedTuple):
     fault: str | None = None  # why it could not be read
 
 
-class Ledger:
+class ReadLog:
     def __init__(self, name: str, section: str, max_skipped: float) -> None:
         self._name, self._section, self._max_skipped = name, section, max_skipped
         self.num_rows = 0

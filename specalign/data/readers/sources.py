@@ -14,8 +14,8 @@ from huggingface_hub import constants
 
 from specalign.data.readers.local_files import EXTENSIONS, extension, file_records
 from specalign.data.readers.records import Record
-from specalign.data.settings import Reading, Source
-from specalign.utils.errors import UserError, require, summary
+from specalign.data.settings import DatasetSpec, DataSource
+from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import digest, is_glob, staged_file
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|dataset_infos?|state)(\..*)?", re.IGNORECASE)
 
 
-def read_records(reading: Reading) -> Iterator[tuple[int, Record]]:
+def read_records(reading: DatasetSpec) -> Iterator[tuple[int, Record]]:
     """With the index of their source. A mix follows the weights, and ends with the first source that runs out."""
     sources = reading.sources
     streams, taken = [_source_records(source, reading.max_rows) for source in sources], [0] * len(sources)
@@ -39,7 +39,7 @@ def read_records(reading: Reading) -> Iterator[tuple[int, Record]]:
         yield turn, record._replace(place=f"{reading.labels[turn]} {record.place}") if sources[1:] else record
 
 
-def download_rows(reading: Reading) -> None:
+def download_rows(reading: DatasetSpec) -> None:
     """Keeps a Hub data set's rows for `read_records`. Streaming leaves no cache, and a whole download may be vast."""
     for source in reading.sources:
         if local_files(source.path) is None:
@@ -81,7 +81,7 @@ def _matches(pattern: Path) -> list[Path]:
     return sorted(file for file in map(Path, names) if file.is_file())
 
 
-def _source_records(source: Source, max_rows: int | None) -> Iterator[Record]:
+def _source_records(source: DataSource, max_rows: int | None) -> Iterator[Record]:
     files = local_files(source.path)
     if files is None:
         rows = _copied_rows(copy) if (copy := _copy_of(source, max_rows)).exists() else _hub_rows(source)
@@ -93,7 +93,7 @@ def _source_records(source: Source, max_rows: int | None) -> Iterator[Record]:
         yield from (record._replace(place=name + record.place) for record in file_records(file, source))
 
 
-def _copy_of(source: Source, max_rows: int | None) -> Path:
+def _copy_of(source: DataSource, max_rows: int | None) -> Path:
     request = source.path, max_rows, source.subset, source.split
     return Path(constants.HF_ASSETS_CACHE) / "specalign" / "prompts" / f"{digest(request)}.jsonl"
 
@@ -103,7 +103,7 @@ def _copied_rows(path: Path) -> Iterator[Any]:
         yield from map(json.loads, file)
 
 
-def _hub_rows(source: Source) -> Iterator[dict[str, Any]]:
+def _hub_rows(source: DataSource) -> Iterator[dict[str, Any]]:
     import datasets
 
     require(
@@ -116,7 +116,7 @@ def _hub_rows(source: Source) -> Iterator[dict[str, Any]]:
         yield from datasets.load_dataset(path=source.path, name=source.subset, split=source.split, streaming=True)
     except Exception as error:  # the readers raise the errors of Arrow, pandas, JSON and HTTP libraries
         raise UserError(
-            f"{source.path} is no file here, and the Hub did not supply it: {summary(error.__cause__ or error)}\n"
+            f"{source.path} is no file here, and the Hub did not supply it: {first_line(error.__cause__ or error)}\n"
             f"Check the spelling, {source.section}.subset, {source.section}.split and the network. For a gated data "
             "set, run `hf auth login`."
         ) from error

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specalign.decoding.draft_tree import Sketch
+from specalign.decoding.draft_tree import DraftTree
 
 # In rounds of plain decoding: what drafting may lose at first, may save up, and is given for each round sat out.
 _FIRST_CREDIT, _MAX_CREDIT, _ALLOWANCE = 1.5, 8.0, 0.02
@@ -46,7 +46,7 @@ def _logit(confidence: float) -> float:
     return math.log(bounded / (1 - bounded))
 
 
-class Experience:
+class AcceptanceStats:
     def __init__(self) -> None:
         self.calibrations: dict[tuple[Hashable, str], Calibration] = defaultdict(Calibration)
         self.usual_chances: dict[Hashable, float] = defaultdict(lambda: 0.7)  # of a level's best node
@@ -58,7 +58,7 @@ class Experience:
     def speedup(self) -> float:
         return max(1.0, self._tokens / self._rounds)
 
-    def rate(self, nodes: Sketch, kind: Hashable) -> None:
+    def rate(self, nodes: DraftTree, kind: Hashable) -> None:
         """Gives each node its survival."""
         chances, totals = [1.0], defaultdict[int, float](float)
         for node in nodes[1:]:
@@ -68,7 +68,7 @@ class Experience:
             # At most one of some siblings is accepted.
             node.survival = nodes[node.parent].survival * chance / max(1.0, totals[node.parent])
 
-    def observe(self, nodes: Sketch, kind: Hashable, tokens: list[int]) -> None:
+    def observe(self, nodes: DraftTree, kind: Hashable, tokens: list[int]) -> None:
         """The round emitted `tokens`. That also judges the children of an accepted node that were never verified."""
         tip: int | None = 0
         for token in tokens:
@@ -88,7 +88,7 @@ class Experience:
 
 
 @dataclass
-class Standing:
+class DrafterStats:
     """How one drafter has done on one request."""
 
     backlog: int = 0  # tokens that it must read before it drafts again

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from specalign.decoding.draft import Proposer
-from specalign.decoding.sampling import Sampler, Sampling
-from specalign.decoding.shapes import LARGEST, LONGEST
+from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN
 from specalign.target.pool import prefill
-from specalign.target.runner import NONE, LanguageModel
+from specalign.target.runner import NO_POSITIONS, ModelRunner
 from specalign.target.static_cache import make_cache
-from specalign.utils.errors import UserError, summary
+from specalign.utils.errors import UserError, first_line
 from specalign.utils.files import cache_folder, digest, read_versioned, write_json
 from specalign.utils.machine import describe_hardware, describe_software
 
@@ -58,7 +58,7 @@ class DraftCost:
 
 
 @dataclass(frozen=True)
-class Costs:
+class CostModel:
     target: PassCost
     drafters: Sequence[DraftCost] = ()
 
@@ -66,7 +66,7 @@ class Costs:
 Cost = TypeVar("Cost", PassCost, DraftCost)
 
 
-def load_costs(target: LanguageModel, proposers: Sequence[Proposer]) -> Costs:
+def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
     kernels = target.placement.linear.name, target.layer_path.name, str(target.placement.dtype)
     key = [describe_hardware(target.device), describe_software(), kernels, target.source.fingerprint]
     passes = _kept(PassCost, key, partial(measure_passes, target), f"a pass of {target.source.name}")
@@ -74,7 +74,7 @@ def load_costs(target: LanguageModel, proposers: Sequence[Proposer]) -> Costs:
     for proposer in proposers:
         own = [key, type(proposer).__name__, repr(proposer.cost_key)]
         drafters.append(_kept(DraftCost, own, partial(measure_drafts, target, proposer), "a draft"))
-    return Costs(passes, drafters)
+    return CostModel(passes, drafters)
 
 
 def _kept(kind: type[Cost], key: Any, measure: Callable[[], Cost], what: str) -> Cost:
@@ -83,17 +83,19 @@ def _kept(kind: type[Cost], key: Any, measure: Callable[[], Cost], what: str) ->
         try:
             return kind(**read_versioned(file, FORMAT_VERSION)["cost"])
         except (UserError, KeyError, TypeError) as error:
-            log.warning("%s is no use as a cost model, so it is replaced: %s", file, summary(error))
+            log.warning("%s is no use as a cost model, so it is replaced: %s", file, first_line(error))
     log.info("Timing %s for the scheduler. Delete %s to have it timed again.", what, file)
     cost = measure()
     try:
         write_json(file, {"format_version": FORMAT_VERSION, "of": what, "cost": asdict(cost)})
     except OSError as error:
-        log.warning("The costs cannot be kept, so each start times them: %s. Set %s.", summary(error), FOLDER_VARIABLE)
+        log.warning(
+            "The costs cannot be kept, so each start times them: %s. Set %s.", first_line(error), FOLDER_VARIABLE
+        )
     return cost
 
 
-def _seconds(target: LanguageModel, work: Callable[[], object]) -> float:
+def _seconds(target: ModelRunner, work: Callable[[], object]) -> float:
     target.wait()
     started = time.perf_counter()
     work()
@@ -101,7 +103,7 @@ def _seconds(target: LanguageModel, work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _fastest(target: LanguageModel, works: Sequence[Callable[[], object]]) -> list[float]:
+def _fastest(target: ModelRunner, works: Sequence[Callable[[], object]]) -> list[float]:
     """Other programs only ever add time. So the works take turns, each until its two best tries agree."""
     tries = [list[float]() for _ in works]
 
@@ -116,21 +118,21 @@ def _fastest(target: LanguageModel, works: Sequence[Callable[[], object]]) -> li
     return [own[0] for own in tries]
 
 
-def _text(target: LanguageModel, length: int) -> list[int]:
+def _text(target: ModelRunner, length: int) -> list[int]:
     # Varied, since a mixture of experts reads more weights for tokens that differ.
     return [(7919 * index + 1) % target.vocab_size for index in range(length)]
 
 
 @torch.inference_mode()
-def measure_passes(target: LanguageModel) -> PassCost:
+def measure_passes(target: ModelRunner) -> PassCost:
     cache, half = make_cache(target.capture), target.context_length // 2
-    prefill(target, _text(target, 1), cache, (), NONE)
+    prefill(target, _text(target, 1), cache, (), NO_POSITIONS)
 
     def read(context: int, size: int) -> None:
         # Whatever the slots hold, attention takes as long over them.
         for layer in cache.filled_layers():
             layer.extend(context - layer.length)
-        target.read(target.tensor(_text(target, size)), cache).logits.argmax(-1)
+        target.forward_step(target.tensor(_text(target, size)), cache).logits.argmax(-1)
 
     sizes, tries = list[int](), list[float]()
     for size in _SIZES:
@@ -148,24 +150,26 @@ def measure_passes(target: LanguageModel) -> PassCost:
 
 
 @torch.inference_mode()
-def measure_drafts(target: LanguageModel, proposer: Proposer) -> DraftCost:
+def measure_drafts(target: ModelRunner, proposer: Proposer) -> DraftCost:
     text = _text(target, max(2, min(_PROMPT, target.context_length - _STEPS - 2)))
-    states = prefill(target, text[:-1], target.request_cache, proposer.taps, NONE).features
-    shape = (LARGEST if proposer.drafts_trees else LONGEST).at_most(proposer.max_depth)
-    before, newest = ({tap: each[0, part] for tap, each in states.items()} for part in (slice(-1), slice(-1, None)))
+    states = prefill(target, text[:-1], target.request_cache, proposer.aux_layer_ids, NO_POSITIONS).hidden_states
+    shape = (LARGEST_TREE if proposer.drafts_trees else LONGEST_CHAIN).at_most(proposer.max_depth)
+    before, newest = (
+        {layer_id: each[0, part] for layer_id, each in states.items()} for part in (slice(-1), slice(-1, None))
+    )
 
-    start = partial(proposer.start, text[:-1], before, Sampler(Sampling(), target.device))
+    start = partial(proposer.start, text[:-1], before, Sampler(SamplingParams(), target.device))
     marks, prompts, firsts, steps = list[float](), list[float](), list[float](), list[float]()
 
     # Levels are timed one by one, since a short time is more often undisturbed.
-    def steer(_: object) -> list[int]:
+    def expansion_policy(_: object) -> list[int]:
         marks.append(time.perf_counter())
         return [0] if len(marks) <= _STEPS else []
 
     for _ in range(_MOST_TRIES):
         marks.clear()
         prompts.append(_seconds(target, start))
-        whole = _seconds(target, partial(proposer.propose, text, newest, shape, steer))
+        whole = _seconds(target, partial(proposer.propose, text, newest, shape, expansion_policy))
         levels = np.diff(marks).tolist()
         firsts.append(whole - sum(levels))
         steps += levels

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from specalign.decoding.draft_tree import Sketch
+from specalign.decoding.draft_tree import DraftTree
 from specalign.decoding.shapes import MAX_BRANCHING
 
 LOOKAHEAD = 8
@@ -16,7 +16,7 @@ _LEAST_SURVIVAL = 0.02
 
 
 @dataclass(frozen=True)
-class Prices:
+class RoundCosts:
     curve: list[float]  # the seconds of the target's pass, by the drafted tokens in it
     rate: float  # tokens that a second is worth
 
@@ -34,7 +34,7 @@ class Guide:
     """Steers one draft: it goes a level deeper while that is expected to pay for the step and the verifying."""
 
     def __init__(
-        self, prices: Prices, count: int, step: float, chance: Callable[[float, bool], float], usual: float
+        self, prices: RoundCosts, count: int, step: float, chance: Callable[[float, bool], float], usual: float
     ) -> None:
         """count: the tokens that other rows are expected to draft. usual: the chance of a level's best node."""
         self._prices, self._count, self._step, self._chance, self._usual = prices, count, step, chance, usual
@@ -58,7 +58,7 @@ class Guide:
         return []
 
 
-def share(sketches: Sequence[Sketch], sampled: Sequence[bool], prices: Prices, limit: int) -> list[list[int]]:
+def share(sketches: Sequence[DraftTree], sampled: Sequence[bool], prices: RoundCosts, limit: int) -> list[list[int]]:
     """For each row, the nodes to verify: the likeliest of all rows, as many as pay, and at most `limit` in all.
 
     Whether a sampled token is verified must not depend on which token it is, and the confidence in the next one

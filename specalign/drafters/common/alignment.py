@@ -11,13 +11,13 @@ from specalign.utils.errors import UserError
 
 
 @dataclass(frozen=True)
-class Alignment:
+class VocabularyAlignment:
     vocab_size: int  # the target's, padding included
     num_known: int  # the draft's own tokens are the ids below this
     added: list[int]  # ids that only the target's tokenizer has
 
     @classmethod
-    def between(cls, target: ModelSource, draft: ModelSource, vocab_size: int) -> "Alignment":
+    def between(cls, target: ModelSource, draft: ModelSource, vocab_size: int) -> "VocabularyAlignment":
         """Sizes prove nothing either way, so the tokenizers are compared id by id."""
         ours, theirs = (source.tokenizer.get_vocab() for source in (target, draft))
         target_tokens, draft_tokens = ({id_: token for token, id_ in vocab.items()} for vocab in (ours, theirs))

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch
 from specalign.drafters.common.layers import KeysAndValues
-from specalign.target.runner import Features
+from specalign.target.runner import HiddenStates
 
 BLOCK_ANCHORS = 256
 
@@ -21,7 +21,7 @@ class Anchors:
 
     def __init__(self, batch: Batch) -> None:
         self._batch, device = batch, batch.input_ids.device
-        self._lengths, self._counts = [len(row.input_ids) - 1 for row in batch.rows], batch.labels_per_row
+        self._lengths, self._counts = [len(row.input_ids) - 1 for row in batch.examples], batch.labels_per_example
         widths = torch.tensor([sum(len(row.input_ids) - 1 for row in line) for line in batch.lines])
         is_text = torch.arange(batch.input_ids.shape[1]) < widths[:, None]
         self._text = is_text.flatten().nonzero()[:, 0].to(device)
@@ -34,8 +34,8 @@ class Anchors:
     def _unpadded(self, values: Tensor) -> Tensor:
         return values.flatten(0, 1).index_select(0, self._text)
 
-    def features(self, taps: tuple[int, ...]) -> Features:
-        return {tap: self._unpadded(self._batch.features[tap]) for tap in taps}
+    def hidden_states(self, aux_layer_ids: tuple[int, ...]) -> HiddenStates:
+        return {layer_id: self._unpadded(self._batch.hidden_states[layer_id]) for layer_id in aux_layer_ids}
 
     def tokens_after(self, count: int) -> Tensor:
         """[anchors]. Past the end of a row these are another's, but no label lies there."""

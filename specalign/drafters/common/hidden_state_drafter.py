@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from specalign.drafters.common.layer_config import OWN_EMBEDDING
 from specalign.drafters.common.layers import FeedForward, Rotary
 from specalign.drafters.common.vocabulary import are_distinct_ids
-from specalign.drafters.formats.portable import fill, write_portable
+from specalign.drafters.formats.portable import load_checked_weights, write_portable
 from specalign.drafters.module import DrafterModule
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 
-class FeatureDrafter(DrafterModule):
+class HiddenStateDrafter(DrafterModule):
     """The embedding is never trained, and is the target's unless one was imported."""
 
     fc: nn.Linear
@@ -23,7 +23,7 @@ class FeatureDrafter(DrafterModule):
     d2t: Tensor | None
     t2d: Tensor | None
 
-    def __init__(self, config: dict[str, Any], target: LanguageModel) -> None:
+    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
         super().__init__()
         self.config, self.target, self.rotary = config, target, Rotary(config)
         # Training divides fc's inputs by their typical size; `save` folds that into the weights.
@@ -69,7 +69,7 @@ class FeatureDrafter(DrafterModule):
     def continue_from(self, tensors: dict[str, Tensor], folder: Path) -> None:
         """Once `input_scale` is set."""
         assert self.input_scale is not None
-        fill(self, tensors, folder)
+        load_checked_weights(self, tensors, folder)
         self.fc.weight.mul_(self.input_scale.cpu())
 
     def save(self, folder: Path) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from specalign.drafters.formats.portable import serving_dtype
-from specalign.drafters.settings import FeatureSettings
+from specalign.drafters.settings import HiddenStateDrafterSettings
 from specalign.target import architecture
 from specalign.target.architecture import layer_sizes, rope_parameters
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
 OWN_EMBEDDING = "has_own_embedding"
@@ -19,7 +19,7 @@ def window(config: dict[str, Any]) -> int | None:
     return config.get("sliding_window") if "sliding_attention" in (config.get("layer_types") or ()) else None
 
 
-def inner_taps(section: str, layers: list[int] | None, depth: int) -> tuple[int, ...]:
+def inner_layer_ids(section: str, layers: list[int] | None, depth: int) -> tuple[int, ...]:
     """Later than the published ones: the nearer a state is to the target's last, the less there is to learn."""
     if layers is None:
         return (2, (3 * depth - 1) // 4, depth - 1) if depth >= 7 else tuple(sorted({1, depth // 2, depth - 1}))
@@ -56,17 +56,17 @@ def layer_settings(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def chosen_sizes(settings: FeatureSettings, target_config: Any, width: int) -> dict[str, int]:
+def chosen_sizes(settings: HiddenStateDrafterSettings, target_config: Any, width: int) -> dict[str, int]:
     sizes = layer_sizes(target_config, width) | {"intermediate_size": settings.mlp_width or width}
     return sizes if settings.grouped_attention else sizes | {"num_key_value_heads": sizes["num_attention_heads"]}
 
 
-def like_target(section: str, settings: FeatureSettings, target: LanguageModel) -> dict[str, Any]:
+def like_target(section: str, settings: HiddenStateDrafterSettings, target: ModelRunner) -> dict[str, Any]:
     eps, rope = getattr(target.config, "rms_norm_eps", None) or 1e-6, choose_rope(section, settings.rope, target.config)
     return layer_config(chosen_sizes(settings, target.config, target.hidden_size), eps, rope, target)
 
 
-def layer_config(sizes: dict[str, int], eps: float, rope: dict[str, Any], target: LanguageModel) -> dict[str, Any]:
+def layer_config(sizes: dict[str, int], eps: float, rope: dict[str, Any], target: ModelRunner) -> dict[str, Any]:
     """That of a Llama model with one layer."""
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     return {

@@ -13,7 +13,7 @@ from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.layers import Attention
 from specalign.drafters.common.vocabulary import head_rows
-from specalign.target.runner import Features, LanguageModel
+from specalign.target.runner import HiddenStates, ModelRunner
 
 _NUM_CODED = 16384  # tokens, the likeliest
 _RIDGE = 0.05
@@ -27,12 +27,15 @@ def unit(states: Tensor) -> Tensor:
     return F.rms_norm(states.float().nan_to_num(), states.shape[-1:], eps=1e-6)
 
 
-def text_of(sample: Batch) -> tuple[Tensor, Features]:
+def text_of(sample: Batch) -> tuple[Tensor, HiddenStates]:
     """Tokens and their features. A row's first is left out: its states are a thousand times the rest."""
     anchors = Anchors(sample)
     kept = anchors.context_positions > 0
-    features = {tap: states[kept].float() for tap, states in anchors.features(tuple(sample.features)).items()}
-    return anchors.context_tokens[kept], features
+    hidden_states = {
+        layer_id: states[kept].float()
+        for layer_id, states in anchors.hidden_states(tuple(sample.hidden_states)).items()
+    }
+    return anchors.context_tokens[kept], hidden_states
 
 
 def least_squares(inputs: Tensor, outputs: Tensor) -> Tensor:
@@ -45,7 +48,7 @@ def least_squares(inputs: Tensor, outputs: Tensor) -> Tensor:
 class TokenCodes:
     """Normed embeddings, whitened: a token's code is nearly at right angles to every other's."""
 
-    def __init__(self, target: LanguageModel, ranking: Tensor, text: Tensor) -> None:
+    def __init__(self, target: ModelRunner, ranking: Tensor, text: Tensor) -> None:
         self._target, self._likeliest = target, ranking[:_NUM_CODED].to(target.device)
         self._embedded = self.embed(self._likeliest)
         # Common tokens count for half, or their codes would be the longest and match everything.
@@ -67,9 +70,9 @@ class TokenCodes:
         return least_squares(head_rows(self._target, self._likeliest), self._embedded @ self.coder(size).T).T / size
 
 
-def pass_features(fc: nn.Linear, num_taps: int) -> None:
+def pass_hidden_states(fc: nn.Linear, num_aux_layers: int) -> None:
     """The last tap knows most about what follows, and the first about the token itself."""
-    parts = fc.weight.chunk(num_taps, dim=1)
+    parts = fc.weight.chunk(num_aux_layers, dim=1)
     parts[0].diagonal().add_(_FIRST_SHARE)
     parts[-1].diagonal().add_(1)
 

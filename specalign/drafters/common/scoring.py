@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from specalign.data.batches import Batch
-from specalign.data.example import Row
+from specalign.data.example import Example
 from specalign.kernels.loss import Loss
 from specalign.kernels.vocabulary_loss import Projection, Scores, Teacher, chunked_loss
-from specalign.target.runner import FINAL, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
 
 
 def sampling_chances(ranking: Tensor, size: int) -> Tensor:
@@ -22,7 +22,7 @@ def sampling_chances(ranking: Tensor, size: int) -> Tensor:
     return (scale * falling).clamp(max=1)
 
 
-def sample_vocabulary(chances: Tensor, rows: Sequence[Row], seed: int) -> Tensor:
+def sample_vocabulary(chances: Tensor, rows: Sequence[Example], seed: int) -> Tensor:
     """[vocabulary]: the log of how many tokens each stands for in this step's loss; -inf if it is left out.
 
     The tokens of the step's own rows are always in. With these weights, sums over the sample estimate sums over the
@@ -35,7 +35,7 @@ def sample_vocabulary(chances: Tensor, rows: Sequence[Row], seed: int) -> Tensor
 
 @dataclass(frozen=True)
 class LossContext:
-    target: LanguageModel
+    target: ModelRunner
     loss: Loss
     chunk_size: int
     min_depth: int = 1  # ranks are wanted this deep, if the drafter reaches that far
@@ -61,7 +61,7 @@ class LossContext:
 
     def _teacher(self, batch: Batch, taught: Tensor | None, drafted: Tensor | None, offsets: Tensor) -> Teacher:
         """The target gives logits for the ids `taught`, which include those `drafted`. None is every id."""
-        final, logits_of = batch.at_labels(batch.features[FINAL]), self.target.logits_for(taught)
+        final, logits_of = batch.at_labels(batch.hidden_states[FINAL_LAYER_ID]), self.target.logits_for(taught)
         columns = None
         if drafted is not None and drafted is not taught:
             columns = drafted if taught is None else torch.searchsorted(taught, drafted)

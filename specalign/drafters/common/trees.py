@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, Steer
+from specalign.decoding.draft import Draft, ExpansionPolicy
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
 
 # The tokens [nodes] of a level, and for each the row of the last logits that it came from -> their logits.
@@ -13,7 +13,12 @@ Expand = Callable[[Tensor, Tensor], Tensor]
 
 
 def grow_tree(
-    anchor: Tensor, logits: Tensor, expand: Expand, token_ids: Tensor | None, shape: DraftShape, steer: Steer | None
+    anchor: Tensor,
+    logits: Tensor,
+    expand: Expand,
+    token_ids: Tensor | None,
+    shape: DraftShape,
+    expansion_policy: ExpansionPolicy | None,
 ) -> Draft:
     """Expands the likeliest nodes of each level, then keeps the likeliest of all. logits [1, any] are the anchor's.
 
@@ -29,8 +34,8 @@ def grow_tree(
         tokens, scores = torch.cat([tokens, children]), torch.cat([scores, child_scores])
         if depth == shape.depth:
             break
-        if steer:
-            expanded = anchor.new_tensor(steer(best.values.exp().tolist()))
+        if expansion_policy:
+            expanded = anchor.new_tensor(expansion_policy(best.values.exp().tolist()))
         else:
             # A child is kept only with its parent, that parent's betters and a node of each level above.
             expanded = child_scores.topk(min(width, shape.num_nodes - depth)).indices
@@ -40,5 +45,5 @@ def grow_tree(
     # No child outscores its parent, and a stable sort breaks ties in the parent's favour: the result is connected.
     kept = scores.argsort(descending=True, stable=True)[: shape.num_nodes + 1].sort().values
     renumbered = torch.searchsorted(kept, parents[kept]).masked_fill(kept == 0, -1)
-    confidences = (scores[kept[1:]] - scores[parents[kept[1:]]]).exp() if steer else None
+    confidences = (scores[kept[1:]] - scores[parents[kept[1:]]]).exp() if expansion_policy else None
     return Draft.tree(tokens[kept], renumbered, depth, confidences)

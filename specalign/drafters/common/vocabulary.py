@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 
 def rank_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
@@ -26,7 +26,7 @@ def likeliest_tokens(ranking: Tensor, size: int | None) -> Tensor | None:
     return None if size is None or size >= len(ranking) else ranking[:size].sort().values
 
 
-def widened(logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> Tensor:
+def to_target_vocabulary(logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> Tensor:
     """logits [rows, draft vocabulary] over the target's."""
     if token_ids is None:
         return logits
@@ -38,7 +38,7 @@ def are_distinct_ids(token_ids: Tensor, vocab_size: int) -> bool:
     return bool(in_range) and len(token_ids.unique()) == len(token_ids)
 
 
-def head_rows(target: LanguageModel, token_ids: Tensor | None) -> Tensor:
+def head_rows(target: ModelRunner, token_ids: Tensor | None) -> Tensor:
     """The target's head for these ids, as a starting point for a drafter's own."""
     weight = target.head_weight if token_ids is None else target.head_weight[token_ids.to(target.device)]
     return weight.float() * target.logit_transform.scale

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specalign.engines.registry import Route
+from specalign.engines.registry import Supported
 from specalign.kernels.int8 import INT8_KEY
 from specalign.target.architecture import layer_sizes, rotary_frequencies
 from specalign.target.source import ModelSource
@@ -41,7 +41,7 @@ _OWN_NAMES = {
 }
 
 
-def gguf_obstacle(config: dict[str, Any], target: ModelSource) -> str | None:
+def gguf_unsupported_reason(config: dict[str, Any], target: ModelSource) -> str | None:
     """Why `write_gguf` cannot write this drafter."""
     architecture, rope = _ARCHITECTURES.get(config["model_type"]), config.get("rope_parameters") or {}
     if architecture is None or config.get("hidden_act") != "silu":
@@ -53,14 +53,16 @@ def gguf_obstacle(config: dict[str, Any], target: ModelSource) -> str | None:
     return _TOKENIZER_OBSTACLES.get(target.tokenizer_kind)
 
 
-def gguf_route(algorithm: str, config: dict[str, Any], target: ModelSource, note: str = "", options: str = "") -> Route:
+def gguf_support(
+    algorithm: str, config: dict[str, Any], target: ModelSource, note: str = "", options: str = ""
+) -> Supported:
     """`options` are those that llama.cpp's converter would need for this drafter."""
-    obstacle = gguf_obstacle(config, target)
-    if obstacle is None:
-        return Route(algorithm, GGUF_PATH, note=note)
+    unsupported_reason = gguf_unsupported_reason(config, target)
+    if unsupported_reason is None:
+        return Supported(algorithm, GGUF_PATH, note=note)
     command = f"python convert_hf_to_gguf.py THIS_FOLDER {options}--outfile THIS_FOLDER.gguf"
-    how = f"specalign writes no GGUF for {obstacle}. Make it in a clone of llama.cpp, with `{command}`."
-    return Route(algorithm, None, note=f"{note} {how}".strip())
+    how = f"specalign writes no GGUF for {unsupported_reason}. Make it in a clone of llama.cpp, with `{command}`."
+    return Supported(algorithm, None, note=f"{note} {how}".strip())
 
 
 def write_gguf(

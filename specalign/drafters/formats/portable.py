@@ -11,12 +11,12 @@ from torch import Tensor
 
 from specalign.drafters.module import DrafterModule
 from specalign.target.loading import stored_dtype
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import read_json, write_json, write_tensors
 
-Weights = tuple[dict[str, Any], dict[str, Tensor]]  # a config, and its tensors
+PortableWeights = tuple[dict[str, Any], dict[str, Tensor]]  # a config, and its tensors
 
 
 def serving_dtype(target: ModelSource) -> str:
@@ -31,15 +31,17 @@ def write_portable(
     write_tensors(folder / file, contiguous, {"format": "pt"})
 
 
-def read_portable(folder: Path) -> Weights:
+def read_portable(folder: Path) -> PortableWeights:
     config = read_json(folder / "config.json")
     try:
         return as_served(config, load_file(folder / "model.safetensors"))
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read the weights in {folder}: {summary(error)}. Export the drafter again.") from error
+        raise UserError(
+            f"Cannot read the weights in {folder}: {first_line(error)}. Export the drafter again."
+        ) from error
 
 
-def as_served(config: dict[str, Any], tensors: dict[str, Tensor]) -> Weights:
+def as_served(config: dict[str, Any], tensors: dict[str, Tensor]) -> PortableWeights:
     """In the config's dtype, so an fp32 checkpoint drafts exactly as its export will."""
     dtype = getattr(torch, config["dtype"])
     return config, {
@@ -47,7 +49,7 @@ def as_served(config: dict[str, Any], tensors: dict[str, Tensor]) -> Weights:
     }
 
 
-def read_start(folder: Path, target: ModelSource) -> Weights:
+def read_warm_start(folder: Path, target: ModelSource) -> PortableWeights:
     """For a warm start: fp32 copies, and a config for this target's dtype."""
     config, tensors = read_portable(folder)
     copies = {name: (t.float() if t.is_floating_point() else t).clone() for name, t in tensors.items()}
@@ -66,7 +68,9 @@ def require_target_shape(folder: Path, trained: dict[str, int], actual: dict[str
     )
 
 
-def require_filled(tensors: Iterable[tuple[str, Tensor]], folder: Path, may_be_zero: tuple[str, ...] = ()) -> None:
+def require_nonzero_tensors(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, may_be_zero: tuple[str, ...] = ()
+) -> None:
     """A tensor that was never gathered or written loads without complaint, and only lowers acceptance."""
     for name, tensor in tensors:
         is_blank = not (tensor.any() or name.endswith("bias") or name.startswith(may_be_zero))
@@ -76,19 +80,19 @@ def require_filled(tensors: Iterable[tuple[str, Tensor]], folder: Path, may_be_z
         )
 
 
-def fill(module: DrafterModule, tensors: dict[str, Tensor], folder: Path) -> None:
+def load_checked_weights(module: DrafterModule, tensors: dict[str, Tensor], folder: Path) -> None:
     """`module` takes these tensors as its own, and may have been built on the meta device."""
     expected = {name: tensor.shape for name, tensor in module.state_dict().items()}
     found = {name: tensor.shape for name, tensor in tensors.items()}
     odd = sorted(name for name in expected.keys() | found.keys() if expected.get(name) != found.get(name))
     require(not odd, f"{folder} has missing, extra or misshapen tensors: {', '.join(odd[:5])}. Export it again.")
-    require_filled(tensors.items(), folder, module.may_be_zero)
+    require_nonzero_tensors(tensors.items(), folder, module.may_be_zero)
     module.load_state_dict(tensors, assign=True)
     require(module.has_sound_vocabulary(), f"The vocabulary map in {folder} is damaged. Export or fetch it again.")
 
 
-def load_for_drafting(module: DrafterModule, tensors: dict[str, Tensor], folder: Path, target: LanguageModel) -> None:
+def load_for_drafting(module: DrafterModule, tensors: dict[str, Tensor], folder: Path, target: ModelRunner) -> None:
     """Fills `module`, and puts it on the target's device and kernel path."""
-    fill(module, tensors, folder)
+    load_checked_weights(module, tensors, folder)
     module.to(target.device, target.placement.dtype).eval().requires_grad_(False)
     target.placement.linear.pack(module)

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from specalign.utils.errors import UserError, require, summary
+from specalign.utils.errors import UserError, first_line, require
 
 # In order of preference. A trainer's folder also holds pickles that are not weights.
 PICKLES = ("pytorch_model*.bin", "medusa_lm_head.pt", "model.pt", "model.bin")
@@ -49,7 +49,7 @@ def _read(path: Path) -> dict[str, Tensor]:
             "its author for safetensors."
         ) from error
     except Exception as error:  # a damaged pickle fails in many ways
-        raise UserError(f"Cannot read {path}: {summary(error)}. Fetch it again.") from error
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Fetch it again.") from error
     require(
         isinstance(loaded, dict) and all(isinstance(tensor, Tensor) for tensor in loaded.values()),
         f"{path} is not a set of named tensors. Give the drafter's weights, not a trainer's state.",

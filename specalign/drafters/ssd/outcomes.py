@@ -15,7 +15,7 @@ from specalign.decoding.sampling import Sampler
 from specalign.target.cache import KVCache
 from specalign.target.masks import additive_mask, visible_slots
 from specalign.target.pool import prefill
-from specalign.target.runner import LAST, NONE, LanguageModel
+from specalign.target.runner import LAST_POSITION, NO_POSITIONS, ModelRunner
 
 
 class Prepared(NamedTuple):
@@ -34,7 +34,7 @@ def fan_out(total: int, depth: int, acceptance: float) -> list[int]:
 
 
 class OutcomeCache:
-    def __init__(self, draft: LanguageModel, depth: int, num_outcomes: int, damping: float) -> None:
+    def __init__(self, draft: ModelRunner, depth: int, num_outcomes: int, damping: float) -> None:
         """`damping` scales the likeliest tokens of a sampled draft, so that a correction is more often one of them."""
         self._draft, self._depth, self._num_outcomes, self._damping = draft, depth, num_outcomes, damping
         self._cache = KVCache()
@@ -45,7 +45,7 @@ class OutcomeCache:
         self._sent: list[int] = []
         self._num_accepted, self._num_judged = 3.5, 5.0  # a prior
         if len(prompt) < self._draft.context_length:
-            prefill(self._draft, prompt, self._cache, (), NONE)
+            prefill(self._draft, prompt, self._cache, (), NO_POSITIONS)
 
     def answer(self, emitted: list[int], depth: int) -> tuple[Prepared, bool]:
         """The draft that follows these new tokens, and whether it was ready."""
@@ -92,7 +92,7 @@ class OutcomeCache:
         draft, steps = self._draft, []
         unread = draft.tensor(self._text[self._cache.length :])
         for level in range(min(depth, draft.context_length - len(self._text))):
-            steps.append(self._draw(draft(unread[None], self._cache, logits_at=LAST).logits[0], level))
+            steps.append(self._draw(draft(unread[None], self._cache, logits_at=LAST_POSITION).logits[0], level))
             unread = steps[-1][0]
         return _by_row(steps)[0] if steps else Prepared([], None)
 

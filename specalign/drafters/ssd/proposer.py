@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 import specalign
-from specalign.decoding.draft import Draft, Proposer, Steer
+from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.ssd.worker import Setup
+from specalign.drafters.ssd.worker import WorkerConfig
 from specalign.target.loading import Placement
-from specalign.target.runner import Features, LanguageModel
+from specalign.target.runner import HiddenStates, ModelRunner
 from specalign.utils.errors import UserError
 from specalign.utils.startup import main_command
 
@@ -50,9 +50,9 @@ class SSDReport:
         return 1 - self.waited_seconds / (self.miss_seconds / (self.num_rounds - self.num_hits) * self.num_rounds)
 
 
-class RemoteProposer(Proposer):
+class SSDProposer(Proposer):
     def __init__(
-        self, folder: Path, target: LanguageModel, placement: Placement, depth: int, num_outcomes: int, damping: float
+        self, folder: Path, target: ModelRunner, placement: Placement, depth: int, num_outcomes: int, damping: float
     ) -> None:
         self._target, self.max_depth, self.report = target, depth, SSDReport()
         self._number, self._all_threads = 0, torch.get_num_threads()
@@ -61,26 +61,34 @@ class RemoteProposer(Proposer):
         self._target_threads = max(1, self._all_threads - own) if shares_cores else self._all_threads
         self._pipe, theirs = Pipe()
         # Not multiprocessing's spawn, which would run the user's script again.
-        command = main_command(Setup.__module__, str(theirs.fileno()))
+        command = main_command(WorkerConfig.__module__, str(theirs.fileno()))
         path = os.pathsep.join(filter(None, [str(Path(specalign.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path}
         self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)
         self._stop = weakref.finalize(self, _kill, self.process)
         theirs.close()
-        setup = Setup(folder, replace(target.source), target.vocab_size, placement, own, depth, num_outcomes, damping)
+        setup = WorkerConfig(
+            folder, replace(target.source), target.vocab_size, placement, own, depth, num_outcomes, damping
+        )
         if refusal := self._ask("load", setup) or self.report.failure:
             self._stop()
             raise UserError(refusal)
         log.info("SSD: the draft has %d thread(s) on %s, the target %d.", own, placement.device, self._target_threads)
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self.report, self._num_told = SSDReport(failure=self.report.failure), len(prompt)
         high, low = (sampler.uniforms(2) * 2**24).long().tolist()
         self._ask("start", prompt, sampler.sampling, high << 24 | low)
         if not self.report.failure:
             torch.set_num_threads(self._target_threads)
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
         started, report = time.perf_counter(), self.report
         reply, self._num_told = self._ask("draft", sequence[self._num_told :], shape.depth), len(sequence)
         if reply is None:

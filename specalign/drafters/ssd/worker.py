@@ -18,7 +18,7 @@ from specalign.utils.errors import UserError, require
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerConfig:
     folder: Path
     target: ModelSource
     vocab_size: int
@@ -29,10 +29,13 @@ class Setup:
     damping: float
 
 
-def _load(setup: Setup) -> OutcomeCache:
+def _load(setup: WorkerConfig) -> OutcomeCache:
     torch.set_num_threads(setup.num_threads)
     draft = load_draft(setup.folder, setup.target, setup.vocab_size, setup.placement)
-    require(draft.tree_obstacle is None, f"{draft.source.name} cannot draft for SSD: {draft.tree_obstacle}.")
+    require(
+        draft.tree_unsupported_reason is None,
+        f"{draft.source.name} cannot draft for SSD: {draft.tree_unsupported_reason}.",
+    )
     return OutcomeCache(draft, setup.depth, setup.num_outcomes, setup.damping)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from specalign.engines.registry import ENGINES, OWN
+from specalign.engines.registry import ENGINES, OWN_DECODER
 from specalign.evaluation.report.advice import BEYOND_TRAINING
 from specalign.evaluation.results import Result, alike, decoder_name, estimate, label, number, own_results
 from specalign.evaluation.sweep import findings
@@ -156,7 +156,7 @@ def notes(results: Sequence[Result]) -> list[str]:
 
 
 def engine_notes(report: dict[str, Any]) -> Iterator[str]:
-    if report["results"][-1]["backend"] == OWN:
+    if report["results"][-1]["backend"] == OWN_DECODER:
         if engine := ENGINES.get(report["serve"]):
             yield f"These speeds are not {engine.title}'s. To measure there, give eval.server.url."
         return
@@ -179,7 +179,7 @@ def engine_notes(report: dict[str, Any]) -> Iterator[str]:
 
 def _beside_engine(report: dict[str, Any]) -> list[str]:
     last = report["results"][-1]
-    if last["backend"] == OWN:
+    if last["backend"] == OWN_DECODER:
         return []
     lines = [
         [decoder_name(result), number(result["acceptance_rate"]), estimate(result, "accepted_length"), *_speed(result)]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from peft import get_peft_model_state_dict
 
-from specalign.drafters.common.alignment import Alignment
+from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.drafters.methods.distill.model import BASE_FILE, LoraDraft
 from specalign.drafters.stored import ADAPTER, CHECKSUMS, RESUME
 from specalign.target.derived import DERIVED_FOLDER, round_if_marked, save_model
@@ -42,7 +42,7 @@ def merged_model(checkpoint: Path, trust_remote_code: bool) -> tuple[Any, ModelS
         source.fingerprint == base["fingerprint"],
         f"{source.name} has changed since the adapter in {checkpoint} was trained on it. Restore it, or train again.",
     )
-    model = Alignment(**base["alignment"]).load(source, torch.device("cpu"), torch.float32)
+    model = VocabularyAlignment(**base["alignment"]).load(source, torch.device("cpu"), torch.float32)
     model = attach_adapter(model, checkpoint).merge_and_unload().requires_grad_(False)
     round_if_marked(model)
     for parameter in model.parameters():

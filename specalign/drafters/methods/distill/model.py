@@ -13,15 +13,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from specalign.drafters.common.alignment import Alignment
+from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.drafters.methods.distill.settings import Settings
-from specalign.drafters.module import DrafterModule, Footprint, Setup
+from specalign.drafters.module import BuildContext, DrafterModule, MemoryEstimate
 from specalign.drafters.stored import ADAPTER
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target import probes
 from specalign.target.architecture import require_attention_only
 from specalign.target.loading import require_whole_adapter
-from specalign.target.runner import FINAL, NONE, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, NO_POSITIONS, ModelRunner
 from specalign.target.sizes import count_weights, head_shape, skeleton
 from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, require
@@ -33,12 +33,12 @@ BASE_FILE = "base.json"
 
 
 class LoraDraft(DrafterModule):
-    def __init__(self, settings: Settings, source: ModelSource, target: LanguageModel) -> None:
+    def __init__(self, settings: Settings, source: ModelSource, target: ModelRunner) -> None:
         super().__init__()
         self.settings, self.source = settings, source
-        self.alignment = Alignment.between(target.source, source, target.vocab_size)
+        self.alignment = VocabularyAlignment.between(target.source, source, target.vocab_size)
         model = self.alignment.load(source, target.device, target.placement.dtype)
-        self.draft = LanguageModel(model, source, target.placement)
+        self.draft = ModelRunner(model, source, target.placement)
         self.max_length = self.draft.context_length
         self._transform = self.draft.logit_transform
         self.adapted = get_peft_model(model, _lora_config(settings, model, self.alignment.added))
@@ -51,7 +51,9 @@ class LoraDraft(DrafterModule):
         return super().train(False)
 
     def forward(self, input_ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        return self.draft(input_ids, taps=[FINAL], logits_at=NONE, positions=positions).features[FINAL]
+        return self.draft(
+            input_ids, aux_layer_ids=[FINAL_LAYER_ID], logits_at=NO_POSITIONS, positions=positions
+        ).hidden_states[FINAL_LAYER_ID]
 
     def recomputable(self) -> nn.ModuleList:
         return self.draft.layers
@@ -104,7 +106,7 @@ def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) 
     )
     require(not draft.is_quantised, f"The draft {draft.name} is quantised, so an adapter cannot be merged into it.")
     require_attention_only(draft.name, draft.config)
-    Alignment.between(target, draft, target.text_config.vocab_size)
+    VocabularyAlignment.between(target, draft, target.text_config.vocab_size)
     if settings.modules != ["all-linear"]:
         names = _linear_layers(draft)
         for wanted in settings.modules:
@@ -126,7 +128,7 @@ def _is_named(path: str, wanted: str) -> bool:
     return wanted in (path, "all-linear") or path.endswith(f".{wanted}")
 
 
-def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None) -> Footprint:
+def memory_estimate(settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
     assert draft is not None  # `prepare` has checked
     layers, total, config = _linear_layers(draft), count_weights(draft).total, draft.text_config
     adapted = [shape for name, shape in layers.items() if any(_is_named(name, w) for w in settings.modules)]
@@ -135,7 +137,7 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
     activations = sum(map(sum, layers.values()))
     recomputable = activations - activations // config.num_hidden_layers - config.num_hidden_layers * config.hidden_size
     vocab_size = target.text_config.vocab_size
-    return Footprint(
+    return MemoryEstimate(
         trained, total + trained, trained, total + 2 * trained, total, vocab_size, activations, recomputable
     )
 
@@ -150,7 +152,7 @@ def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSour
     if draft is None or (any(draft.folder.glob("*.safetensors")) and draft.fingerprint != base["fingerprint"]):
         raise UserError(f"{start} is an adapter for {base['model']}. Give that model, unchanged, as draft.model.")
     require(
-        base["alignment"] == asdict(Alignment.between(target, draft, head_shape(target)[0])),
+        base["alignment"] == asdict(VocabularyAlignment.between(target, draft, head_shape(target)[0])),
         f"{start} was trained for a target with another vocabulary. Start from the draft itself.",
     )
     return {
@@ -160,7 +162,7 @@ def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSour
     }
 
 
-def build(settings: Settings, setup: Setup) -> LoraDraft:
+def build(settings: Settings, setup: BuildContext) -> LoraDraft:
     assert setup.draft is not None  # `prepare` has checked
     module = LoraDraft(settings, setup.draft, setup.target)
     if setup.start:

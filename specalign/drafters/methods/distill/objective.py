@@ -8,10 +8,10 @@ from specalign.data.batches import Batch
 from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.methods.distill.model import LoraDraft
 from specalign.drafters.methods.distill.on_policy import drafted_batch
-from specalign.drafters.module import Outcome
+from specalign.drafters.module import LossOutput
 
 
-def objective(module: LoraDraft, batch: Batch, context: LossContext) -> Outcome:
+def objective(module: LoraDraft, batch: Batch, context: LossContext) -> LossOutput:
     if context.progress > 1 - module.settings.on_policy_fraction:
         # The step's sample of the vocabulary was drawn for the stored answers.
         batch, context = drafted_batch(module.draft, batch, context), replace(context, sample=None)
@@ -19,4 +19,4 @@ def objective(module: LoraDraft, batch: Batch, context: LossContext) -> Outcome:
     weights = torch.ones(states.shape[:2], device=states.device)
     loss, ranks, _ = context.score(batch, states, weights, module.projection())
     # A language model that has been right so far has read the true tokens, whatever the depth.
-    return Outcome(loss, ranks.expand(context.min_depth, -1))
+    return LossOutput(loss, ranks.expand(context.min_depth, -1))

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from specalign.decoding.draft import Call, Chain, Draft, Proposer, Steer
+from specalign.decoding.draft import ChainBuilder, Draft, DraftRequest, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.common.alignment import Alignment
-from specalign.drafters.formats.portable import require_filled
+from specalign.drafters.common.alignment import VocabularyAlignment
+from specalign.drafters.formats.portable import require_nonzero_tensors
 from specalign.drafters.methods.distill.export import merged_model
 from specalign.drafters.methods.distill.model import BASE_FILE
 from specalign.drafters.stored import MANIFEST
@@ -19,48 +19,54 @@ from specalign.kernels.int8 import INT8_KEY
 from specalign.target.cache import KVCache
 from specalign.target.derived import round_if_marked
 from specalign.target.loading import Placement, resize_vocabulary
-from specalign.target.pool import Line, Pool, PoolLine, Step, prefill, read_all
-from specalign.target.runner import NONE, Features, LanguageModel
+from specalign.target.pool import Line, Pool, PoolLine, StepInput, prefill, read_all
+from specalign.target.runner import NO_POSITIONS, HiddenStates, ModelRunner
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 
 class DraftModelProposer(Proposer):
-    def __init__(self, draft: LanguageModel) -> None:
-        self.draft, self.drafts_together = draft, draft.tree_obstacle is None
+    def __init__(self, draft: ModelRunner) -> None:
+        self.draft, self.batches_drafts = draft, draft.tree_unsupported_reason is None
         self.cost_key = draft.config.to_dict(), draft.placement.linear, draft.layer_path
         self._line: Line = draft.request_cache
         self._num_sure = 0
         self._pools: WeakKeyDictionary[Pool, Pool] = WeakKeyDictionary()  # its own, for each of the target's
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler = sampler
         self._line.clear()
         if len(prompt) < self.draft.context_length:
-            prefill(self.draft, prompt, self._line, (), NONE)
+            prefill(self.draft, prompt, self._line, (), NO_POSITIONS)
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
-        return self.propose_all([Call(self, sequence, features, shape, steer)])[0]
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
+        return self.propose_all([DraftRequest(self, sequence, hidden_states, shape, expansion_policy)])[0]
 
-    def propose_all(self, calls: Sequence[Call]) -> list[Draft]:
+    def propose_all(self, calls: Sequence[DraftRequest]) -> list[Draft]:
         """The rows take their steps together, and each leaves when its chain is done."""
         chains, steps = [], []
-        for fork, sequence, _, shape, steer in calls:
+        for fork, sequence, _, shape, expansion_policy in calls:
             assert isinstance(fork, DraftModelProposer)
             # The cache holds the last draft. Up to the anchor, that is what the target accepted.
             fork._line.keep(min(fork._line.length, len(sequence) - 1))
             unread, fork._num_sure = self.draft.tensor(sequence[fork._line.length :]), len(sequence)
             depth = min(shape.depth, self.draft.context_length - len(sequence))
-            chains.append(Chain(unread[-1:], fork._sampler, depth, steer))
-            steps.append(Step(unread, fork._line))
+            chains.append(ChainBuilder(unread[-1:], fork._sampler, depth, expansion_policy))
+            steps.append(StepInput(unread, fork._line))
         while rows := [row for row, chain in enumerate(chains) if chain.is_open]:
             for row, output in zip(rows, read_all(self.draft, [steps[row] for row in rows], (), True), strict=True):
                 chains[row].add(output.logits[0])
-                steps[row] = Step(chains[row].tokens[-1], steps[row].line)
+                steps[row] = StepInput(chains[row].tokens[-1], steps[row].line)
         return [chain.draft() for chain in chains]
 
-    def settle(self, num_accepted: int) -> None:
+    def rollback(self, num_accepted: int) -> None:
         self._line.keep(min(self._line.length, self._num_sure + num_accepted))
 
     def finish(self) -> None:
@@ -68,7 +74,7 @@ class DraftModelProposer(Proposer):
 
     def fork(self, line: PoolLine) -> Proposer:
         fork = copy.copy(self)
-        fork._line = PoolLine(self._pools.setdefault(line.pool, Pool())) if self.drafts_together else KVCache()
+        fork._line = PoolLine(self._pools.setdefault(line.pool, Pool())) if self.batches_drafts else KVCache()
         return fork
 
     def for_replay(self, text: list[int]) -> Proposer:
@@ -78,34 +84,40 @@ class DraftModelProposer(Proposer):
 class _Foresight(Proposer):
     """Until its first miss a draft has read the true tokens, so one pass over them gives every guess that counts."""
 
-    def __init__(self, draft: LanguageModel, text: list[int]) -> None:
+    def __init__(self, draft: ModelRunner, text: list[int]) -> None:
         self._draft, self._text = draft, text[: draft.context_length]
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._guesses = list(prompt)
         if len(prompt) < len(self._text):
             tokens = self._draft.tensor(self._text[:-1])[None]
             self._guesses += self._draft(tokens, logits_at=slice(len(prompt) - 1, None)).logits[0].argmax(-1).tolist()
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
         depth = max(0, min(shape.depth, self._draft.context_length - len(sequence)))
         guesses = self._guesses[len(sequence) : len(sequence) + depth]
         # Past a stop token there is nothing to guess, but the live draft is as deep as ever.
         return Draft.chain(self._draft.tensor(sequence[-1:] + guesses + [0] * (depth - len(guesses))))
 
 
-def load(folder: Path, target: LanguageModel) -> DraftModelProposer:
+def load(folder: Path, target: ModelRunner) -> DraftModelProposer:
     draft = load_draft(folder, target.source, target.vocab_size, target.placement)
     if draft.layer_path.name == "stock" != target.layer_path.name:
         log.warning("Decoder layers of %s: %s.", draft.source.name, draft.layer_path)
     return DraftModelProposer(draft)
 
 
-def load_draft(folder: Path, target: ModelSource, vocab_size: int, placement: Placement) -> LanguageModel:
+def load_draft(folder: Path, target: ModelSource, vocab_size: int, placement: Placement) -> ModelRunner:
     trusted = target.trust_remote_code
     if (folder / BASE_FILE).exists():
         model, source = merged_model(folder, trusted)
-        alignment = Alignment.between(target, source, vocab_size)
+        alignment = VocabularyAlignment.between(target, source, vocab_size)
         if model.get_output_embeddings().out_features != vocab_size:
             resize_vocabulary(model, vocab_size, alignment.num_known)
         # Only the parameters are cast: rotary frequencies must stay fp32.
@@ -114,13 +126,15 @@ def load_draft(folder: Path, target: ModelSource, vocab_size: int, placement: Pl
         model.to(placement.device)
     else:
         source = ModelSource.find(str(folder), trust_remote_code=trusted)
-        alignment, is_export = Alignment.between(target, source, vocab_size), (folder / MANIFEST).exists()
+        alignment, is_export = VocabularyAlignment.between(target, source, vocab_size), (folder / MANIFEST).exists()
         model = alignment.load(source, placement.device, placement.dtype, is_strict=is_export)
         # Some models keep a norm's weight as its distance from one.
-        require_filled(((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder)
+        require_nonzero_tensors(
+            ((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder
+        )
         round_if_marked(model)
     if getattr(model.config, INT8_KEY, False):
         placement = replace(placement, linear=replace(placement.linear, takes_int8=True))
         if placement.linear.name != "native":
             log.warning("%s is no faster for fitting 8 bits: only the native CPU kernel reads them.", source.name)
-    return LanguageModel.for_inference(model, source, placement)
+    return ModelRunner.for_inference(model, source, placement)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_obstacle, gguf_route, write_gguf
+from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, gguf_unsupported_reason, write_gguf
 from specalign.drafters.formats.published import read_tensors
 from specalign.drafters.methods.distill.settings import Settings
 from specalign.drafters.stored import ADAPTER
-from specalign.engines.registry import Route, Routes, sglang_context_flags
+from specalign.engines.registry import SupportByEngine, Supported, sglang_context_flags
 from specalign.kernels.int8 import INT8_KEY
 from specalign.target.architecture import context_length
 from specalign.target.sizes import head_shape
@@ -21,26 +21,26 @@ def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
     return {}
 
 
-def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     """`config` is empty until the adapter is merged. An untrained draft has its own, with no padding to the target."""
     size, context = head_shape(target)[0], context_length(target.text_config)
     padding, reach = abs(config.get("vocab_size", size) - size), config.get("max_position_embeddings", context)
     mismatch = f"the draft's vocabulary differs from the target's in size, by {padding}"
     flags = sglang_context_flags(config, target.text_config.to_dict())
     note = f"The draft's context is {reach} tokens, and the target's {context}." if reach < context else ""
-    llama_cpp = gguf_route("draft-simple", config, target, note) if config else Route("draft-simple")
+    llama_cpp = gguf_support("draft-simple", config, target, note) if config else Supported("draft-simple")
     unfit = mismatch if padding else config.get(INT8_KEY) and "it would run this 8-bit draft in 16 bits"
     return {
-        "vllm": unfit or Route("draft_model", note=note),
-        "sglang": unfit or Route("STANDALONE", flags=flags, note=note),
+        "vllm": unfit or Supported("draft_model", note=note),
+        "sglang": unfit or Supported("STANDALONE", flags=flags, note=note),
         "llamacpp": mismatch if padding > _MAX_LLAMA_CPP_PADDING else llama_cpp,
-        "transformers": Route("assisted", note=note),
+        "transformers": Supported("assisted", note=note),
     }
 
 
 def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
     config, layouts = read_json(folder / "config.json"), {ADAPTER: "the PEFT adapter alone"}
-    if gguf_obstacle(config, target):
+    if gguf_unsupported_reason(config, target):
         return layouts
     write_gguf(folder / GGUF_PATH, config, read_tensors(folder), target)
     return layouts | {GGUF_PATH: "for llama.cpp"}

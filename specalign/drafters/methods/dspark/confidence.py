@@ -11,7 +11,7 @@ from torch import Tensor
 MODES = ("greedy", "sampled")
 
 
-def evidence(logits: Tensor, hits: Tensor, overlaps: Tensor, is_drafted: Tensor) -> Tensor:
+def calibration_data(logits: Tensor, hits: Tensor, overlaps: Tensor, is_drafted: Tensor) -> Tensor:
     """From [depths, labels] each: the logits, and for each mode the chances of acceptance and of getting that far."""
     parts = [logits.float()]
     for accepted in (hits.float(), overlaps):
@@ -22,8 +22,8 @@ def evidence(logits: Tensor, hits: Tensor, overlaps: Tensor, is_drafted: Tensor)
     return torch.stack(parts)
 
 
-def calibrate(evidence: Tensor) -> dict[str, list[list[float]]]:
-    logits, *observed = evidence.double().nan_to_num()
+def calibrate(calibration_data: Tensor) -> dict[str, list[list[float]]]:
+    logits, *observed = calibration_data.double().nan_to_num()
     return {
         mode: [_fit(*position) for position in zip(logits, *observed[2 * index : 2 * index + 2], strict=True)]
         for index, mode in enumerate(MODES)

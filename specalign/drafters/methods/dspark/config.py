@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specalign.drafters.common.layer_config import inner_taps
+from specalign.drafters.common.layer_config import inner_layer_ids
 from specalign.drafters.formats.portable import require_target_shape
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.target.source import ModelSource
@@ -13,13 +13,13 @@ from specalign.utils.errors import require
 CALIBRATION = "confidence_calibration"
 
 
-def choose_taps(settings: Settings, target_config: Any) -> tuple[int, ...]:
+def choose_aux_layer_ids(settings: Settings, target_config: Any) -> tuple[int, ...]:
     depth = target_config.num_hidden_layers
     require(depth >= 2, "DSpark reads states between the target's layers, and it has one. Train medusa.")
-    return inner_taps("dspark", settings.layers, depth)
+    return inner_layer_ids("dspark", settings.layers, depth)
 
 
-def taps_of(config: dict[str, Any]) -> tuple[int, ...]:
+def aux_layer_ids_of(config: dict[str, Any]) -> tuple[int, ...]:
     """The config counts layer outputs, and a tap is a layer's input."""
     return tuple(id_ + 1 for id_ in config["target_layer_ids"])
 
@@ -30,10 +30,15 @@ def num_drafts(config: dict[str, Any]) -> int:
 
 
 def block_keys(
-    num_layers: int, taps: Sequence[int], block_size: int, mask_token_id: int, markov_rank: int, from_anchor: bool
+    num_layers: int,
+    aux_layer_ids: Sequence[int],
+    block_size: int,
+    mask_token_id: int,
+    markov_rank: int,
+    from_anchor: bool,
 ) -> dict[str, Any]:
     """A drafter with no Markov head is DFlash."""
-    reading = {"target_layer_ids": [tap - 1 for tap in taps], "mask_token_id": mask_token_id}
+    reading = {"target_layer_ids": [layer_id - 1 for layer_id in aux_layer_ids], "mask_token_id": mask_token_id}
     keys = {
         "model_type": "qwen3",
         "num_hidden_layers": num_layers,
@@ -54,9 +59,9 @@ def block_keys(
 
 
 def chosen_keys(settings: Settings, target_config: Any, mask_token_id: int) -> dict[str, Any]:
-    is_dspark, taps = settings.variant == "dspark", choose_taps(settings, target_config)
+    is_dspark, aux_layer_ids = settings.variant == "dspark", choose_aux_layer_ids(settings, target_config)
     rank = settings.markov_rank if is_dspark else 0
-    return block_keys(settings.num_layers, taps, settings.block_size, mask_token_id, rank, is_dspark)
+    return block_keys(settings.num_layers, aux_layer_ids, settings.block_size, mask_token_id, rank, is_dspark)
 
 
 def require_target(folder: Path, config: dict[str, Any], target: ModelSource, vocab_size: int, width: int) -> None:

@@ -14,24 +14,24 @@ from torch import Tensor, nn
 
 from specalign.data.batches import Batch
 from specalign.drafters.common import priors
-from specalign.drafters.common.hidden_state_drafter import FeatureDrafter, channel_sizes
+from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter, channel_sizes
 from specalign.drafters.common.layer_config import choose_rope, chosen_sizes, layer_settings, like_target
 from specalign.drafters.common.layers import KeysAndValues, Layer
 from specalign.drafters.common.vocabulary import likeliest_tokens
 from specalign.drafters.dspark import confidence
-from specalign.drafters.formats.portable import read_start
+from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.dspark.config import (
     CALIBRATION,
-    choose_taps,
+    aux_layer_ids_of,
+    choose_aux_layer_ids,
     chosen_keys,
     num_drafts,
     require_target,
-    taps_of,
 )
 from specalign.drafters.methods.dspark.settings import Settings
-from specalign.drafters.module import Footprint, Setup
+from specalign.drafters.module import BuildContext, MemoryEstimate
 from specalign.kernels.vocabulary_loss import Projection
-from specalign.target.runner import FINAL, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
 from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
@@ -51,16 +51,16 @@ class MarkovHead(nn.Module):
         self.markov_w2 = nn.Linear(rank, config.get("draft_vocab_size", size), bias=False)
 
 
-class DSpark(FeatureDrafter):
+class DSpark(HiddenStateDrafter):
     """Its head is frozen: the target's own, or under a reduced vocabulary some rows of that."""
 
     settings: Settings
     may_be_zero = ("markov_head.markov_w2", "confidence_head")
 
-    def __init__(self, config: dict[str, Any], target: LanguageModel) -> None:
+    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
         super().__init__(config, target)
-        self.taps, self.num_drafts, width = taps_of(config), num_drafts(config), config["hidden_size"]
-        self.fc = nn.Linear(len(self.taps) * width, width, bias=False)
+        self.aux_layer_ids, self.num_drafts, width = aux_layer_ids_of(config), num_drafts(config), config["hidden_size"]
+        self.fc = nn.Linear(len(self.aux_layer_ids) * width, width, bias=False)
         self.hidden_norm, self.norm = (nn.RMSNorm(width, config["rms_norm_eps"]) for _ in range(2))
         self.layers: Any = nn.ModuleList(Layer(config, ("input_layernorm",)) for _ in config["layer_types"])
         self.lm_head = None if self.d2t is None else nn.Linear(width, len(self.d2t), bias=False).requires_grad_(False)
@@ -70,10 +70,10 @@ class DSpark(FeatureDrafter):
             self.confidence_head = nn.ModuleDict({"proj": nn.Linear(width + config["markov_rank"], 1)})
 
     def forward(
-        self, features: list[Tensor], context_positions: Tensor, anchors: Tensor, positions: Tensor, attend: Attend
+        self, hidden_states: list[Tensor], context_positions: Tensor, anchors: Tensor, positions: Tensor, attend: Attend
     ) -> Tensor:
         """Features [columns, width] at each tap, and anchors [blocks] -> the head's input [blocks, drafts, width]."""
-        context, size = self.hidden_norm(self.fuse(features)), self.config["block_size"]
+        context, size = self.hidden_norm(self.fuse(hidden_states)), self.config["block_size"]
         states = self.embed(F.pad(anchors[:, None], (0, size - 1), value=self.config["mask_token_id"]), context)
         rotation = self.rotary(positions[:, None] + torch.arange(size, device=positions.device))
         context_rotation = self.rotary(context_positions)
@@ -102,8 +102,8 @@ class DSpark(FeatureDrafter):
 
         return Projection(apply, [self.markov_head.markov_w2.weight, *base.tensors], self.token_ids)
 
-    def calibrate(self, evidence: Tensor) -> None:
-        self.config[CALIBRATION] = confidence.calibrate(evidence)
+    def calibrate(self, calibration_data: Tensor) -> None:
+        self.config[CALIBRATION] = confidence.calibrate(calibration_data)
 
 
 def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
@@ -112,21 +112,21 @@ def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) 
         head_shape(target)[1] == target.text_config.hidden_size,
         f"DSpark needs a target whose head is as wide as its layers, and that of {target.name} is not. Train eagle.",
     )
-    return choose_taps(settings, target.text_config)
+    return choose_aux_layer_ids(settings, target.text_config)
 
 
-def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None) -> Footprint:
+def memory_estimate(settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
     config = target.text_config
     width, sizes = config.hidden_size, chosen_sizes(settings, config, config.hidden_size)
     vocab_size = min(settings.vocab_size or config.vocab_size, config.vocab_size)
     queries, keys = (sizes[key] * sizes["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
-    inputs, inner = len(choose_taps(settings, config)) * width, sizes["intermediate_size"]
+    inputs, inner = len(choose_aux_layer_ids(settings, config)) * width, sizes["intermediate_size"]
     trained = inputs * width + settings.num_layers * width * (2 * queries + 2 * keys + 3 * inner)
     trained += (settings.variant == "dspark") * settings.markov_rank * (config.vocab_size + vocab_size)
     total = trained + (vocab_size < config.vocab_size) * vocab_size * width
     num_slots = settings.num_layers * settings.block_size
     activations = 2 * inputs + num_slots * (8 * width + 6 * queries + 6 * keys + 4 * inner)
-    return Footprint(trained, total, total, total, 2 * total, vocab_size, activations, num_slots * 4 * inner)
+    return MemoryEstimate(trained, total, total, total, 2 * total, vocab_size, activations, num_slots * 4 * inner)
 
 
 def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
@@ -136,24 +136,26 @@ def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSour
         "variant": "dspark" if config.get("markov_rank") else "dflash",
         "block_size": config["block_size"],
         "num_layers": config["num_hidden_layers"],
-        "layers": list(taps_of(config)),
+        "layers": list(aux_layer_ids_of(config)),
         "vocab_size": config.get("draft_vocab_size"),
         "markov_rank": config.get("markov_rank") or settings.markov_rank,
     } | layer_settings(config)
 
 
 @torch.no_grad()
-def build(settings: Settings, setup: Setup) -> DSpark:
+def build(settings: Settings, setup: BuildContext) -> DSpark:
     target, token_ids = setup.target, likeliest_tokens(setup.ranking, settings.vocab_size)
     if setup.start:
-        config, tensors = read_start(setup.start, target.source)
+        config, tensors = read_warm_start(setup.start, target.source)
     else:
         config = like_target("dspark", settings, target)
         config |= chosen_keys(settings, target.config, _mask_token(target, setup.ranking))
         config |= {} if token_ids is None else {"draft_vocab_size": len(token_ids)}
     module = DSpark(config, target)
-    module.settings, sample = settings, setup.sample(module.taps)
-    module.input_scale = torch.cat([channel_sizes(sample.at_labels(sample.features[tap])) for tap in module.taps])
+    module.settings, sample = settings, setup.sample(module.aux_layer_ids)
+    module.input_scale = torch.cat(
+        [channel_sizes(sample.at_labels(sample.hidden_states[layer_id])) for layer_id in module.aux_layer_ids]
+    )
     if setup.start:
         module.continue_from(tensors, setup.start)
         return module.to(target.device)
@@ -166,7 +168,7 @@ def build(settings: Settings, setup: Setup) -> DSpark:
     return module.to(target.device)
 
 
-def _mask_token(target: LanguageModel, ranking: Tensor) -> int:
+def _mask_token(target: ModelRunner, ranking: Tensor) -> int:
     """The rarest with a real embedding. Llama 3's reserved tokens are zero, and would make every slot alike."""
     sizes = target.embedding_weight[: len(target.source.tokenizer)].norm(dim=1).float().cpu()
     known = ranking[ranking < len(sizes)]
@@ -174,11 +176,13 @@ def _mask_token(target: LanguageModel, ranking: Tensor) -> int:
 
 
 def _fit_start(module: DSpark, sample: Batch, ranking: Tensor) -> None:
-    tokens, features = priors.text_of(sample)
+    tokens, hidden_states = priors.text_of(sample)
     codes = priors.TokenCodes(module.target, ranking, tokens)
-    priors.pass_features(module.fc, len(module.taps))
-    context = priors.unit(module.fuse([features[tap] for tap in module.taps]))
-    module.norm.weight.copy_(priors.head_norm(context, features[FINAL]) * module.target.logit_transform.scale)
+    priors.pass_hidden_states(module.fc, len(module.aux_layer_ids))
+    context = priors.unit(module.fuse([hidden_states[layer_id] for layer_id in module.aux_layer_ids]))
+    module.norm.weight.copy_(
+        priors.head_norm(context, hidden_states[FINAL_LAYER_ID]) * module.target.logit_transform.scale
+    )
     slots = codes.embed(F.pad(tokens, (0, len(tokens)), value=module.config["mask_token_id"]))
     priors.read_nearest(module.layers[0].self_attn, context, slots)
     if markov := module.markov_head:

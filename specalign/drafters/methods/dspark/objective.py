@@ -7,14 +7,18 @@ from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.dspark import confidence
 from specalign.drafters.methods.dspark.model import DSpark
-from specalign.drafters.module import Outcome
+from specalign.drafters.module import LossOutput
 
 
-def objective(module: DSpark, batch: Batch, context: LossContext) -> Outcome:
+def objective(module: DSpark, batch: Batch, context: LossContext) -> LossOutput:
     settings, anchors = module.settings, Anchors(batch)
-    features = list(anchors.features(module.taps).values())
+    hidden_states = list(anchors.hidden_states(module.aux_layer_ids).values())
     blocks = module(
-        features, anchors.context_positions, anchors.tokens, anchors.positions, lambda _, *parts: anchors.attend(*parts)
+        hidden_states,
+        anchors.context_positions,
+        anchors.tokens,
+        anchors.positions,
+        lambda _, *parts: anchors.attend(*parts),
     )
     states = anchors.by_label(list(blocks.unbind(1)))
     states = module.with_previous(states, anchors.tokens.expand(len(states), -1))
@@ -22,9 +26,9 @@ def objective(module: DSpark, batch: Batch, context: LossContext) -> Outcome:
     has_confidence = bool(module.confidence_head)
     loss, ranks, overlaps = context.score(batch, states, weights, module.projection(), needs_overlaps=has_confidence)
     if not has_confidence:
-        return Outcome(loss, ranks)
+        return LossOutput(loss, ranks)
     logits = module.confidence_head.proj(states)[..., 0].float()
     doubt = F.binary_cross_entropy_with_logits(logits, overlaps.nan_to_num().clamp(max=1), weights, reduction="sum")
-    evidence = confidence.evidence(logits.detach(), ranks == 0, overlaps, weights > 0)
+    calibration_data = confidence.calibration_data(logits.detach(), ranks == 0, overlaps, weights > 0)
     terms = {"tokens_loss": loss, "confidence_loss": doubt}
-    return Outcome(loss + settings.confidence_weight * doubt, ranks, terms, evidence)
+    return LossOutput(loss + settings.confidence_weight * doubt, ranks, terms, calibration_data)

@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Chain, Draft, Proposer, Steer
+from specalign.decoding.draft import ChainBuilder, Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.common.trees import grow_tree
-from specalign.drafters.common.vocabulary import widened
-from specalign.drafters.formats.portable import Weights, load_for_drafting, read_portable
+from specalign.drafters.common.vocabulary import to_target_vocabulary
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, read_portable
 from specalign.drafters.methods.dspark.config import CALIBRATION, require_target
 from specalign.drafters.methods.dspark.model import DSpark
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.pool import PoolLine
-from specalign.target.runner import Features, LanguageModel
+from specalign.target.runner import HiddenStates, ModelRunner
 from specalign.target.static_cache import Window, make_cache
 
 
@@ -27,24 +27,37 @@ class BlockProposer(Proposer):
 
     drafts_trees = True
 
-    def __init__(self, module: DSpark, target: LanguageModel) -> None:
-        self.module, self.target, self.taps, self.max_depth = module, target, module.taps, module.num_drafts
+    def __init__(self, module: DSpark, target: ModelRunner) -> None:
+        self.module, self.target, self.aux_layer_ids, self.max_depth = (
+            module,
+            target,
+            module.aux_layer_ids,
+            module.num_drafts,
+        )
         self._token_ids, self._size = module.token_ids, module.config["block_size"]
         self._cache, self.cost_key = make_cache(target.capture), module.config
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler, self._num_kept = sampler, len(prompt) - 1
         lines = self.module.config.get(CALIBRATION, {}).get("greedy" if sampler.sampling.is_greedy else "sampled")
         self._calibration = torch.tensor(lines or [[1.0, 0.0]] * self.max_depth, device=self.target.device)
         self._cache.clear()
         if len(prompt) > 1:
-            self._step(self._cache, self._slots(prompt), *(features[tap] for tap in self.taps))
+            self._step(self._cache, self._slots(prompt), *(hidden_states[layer_id] for layer_id in self.aux_layer_ids))
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
         # The last block gives way to the target's features for the tokens that were kept.
         self._cache.keep(self._num_kept)
         tokens, self._num_kept = self._slots(sequence[self._num_kept :]), len(sequence) - 1
-        states, logits = self._cache.step(self._step, tokens, *(features[tap] for tap in self.taps))
+        states, logits = self._cache.step(
+            self._step, tokens, *(hidden_states[layer_id] for layer_id in self.aux_layer_ids)
+        )
         anchor, slots = tokens[-self._size :][:1], iter(logits)
 
         def follow(previous: Tensor, _: object = None) -> Tensor:
@@ -52,11 +65,11 @@ class BlockProposer(Proposer):
             return base + markov.markov_w2(markov.markov_w1(previous)) if markov else base.expand(len(previous), -1)
 
         if shape.is_tree:
-            return grow_tree(anchor, follow(anchor), follow, self._token_ids, shape, steer)
-        chain = Chain(anchor, self._sampler, shape.depth, steer)
+            return grow_tree(anchor, follow(anchor), follow, self._token_ids, shape, expansion_policy)
+        chain = ChainBuilder(anchor, self._sampler, shape.depth, expansion_policy)
         while chain.is_open:
             previous, confidence = chain.tokens[-1], self._confidence(states, len(chain.tokens) - 1, chain.tokens[-1])
-            chain.add(widened(follow(previous), self._token_ids, self.target.vocab_size), confidence)
+            chain.add(to_target_vocabulary(follow(previous), self._token_ids, self.target.vocab_size), confidence)
         return chain.draft()
 
     def fork(self, line: PoolLine) -> Proposer:
@@ -68,7 +81,7 @@ class BlockProposer(Proposer):
         """A token for each new slot of the cache: the context's, the anchor's and the masks'."""
         return self.target.tensor(through_anchor + [self.module.config["mask_token_id"]] * (self._size - 1))
 
-    def _step(self, cache: KVCache | Window, tokens: Tensor, *features: Tensor) -> Tensors:
+    def _step(self, cache: KVCache | Window, tokens: Tensor, *hidden_states: Tensor) -> Tensors:
         """The block's states and base logits, each [drafts, any]."""
         start, width = cache.span(len(tokens))
         positions, at = start + torch.arange(len(tokens), device=tokens.device), len(tokens) - self._size
@@ -78,7 +91,9 @@ class BlockProposer(Proposer):
             keys, values = (as_cached(torch.cat([old, new[0]])) for old, new in zip(context, own, strict=True))
             return attend_to_cache(queries[0], cache.update(keys, values, layer), visible)[None]
 
-        states = self.module(list(features), positions[:at], tokens[at : at + 1], positions[at : at + 1], attend)[0]
+        states = self.module(list(hidden_states), positions[:at], tokens[at : at + 1], positions[at : at + 1], attend)[
+            0
+        ]
         return states, self.module.base_logits(states)
 
     def _confidence(self, states: Tensor, slot: int, previous: Tensor) -> Tensor | None:
@@ -89,11 +104,11 @@ class BlockProposer(Proposer):
         return (scale * logit + offset).sigmoid()
 
 
-def load(folder: Path, target: LanguageModel) -> BlockProposer:
+def load(folder: Path, target: ModelRunner) -> BlockProposer:
     return from_weights(read_portable(folder), folder, target)
 
 
-def from_weights(weights: Weights, folder: Path, target: LanguageModel) -> BlockProposer:
+def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> BlockProposer:
     config, tensors = weights
     require_target(folder, config, target.source, target.vocab_size, target.hidden_size)
     with torch.device("meta"):

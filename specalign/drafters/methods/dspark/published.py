@@ -9,11 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specalign.drafters.common.layer_config import window
-from specalign.drafters.formats.portable import Weights
-from specalign.drafters.formats.published_layers import NESTED, is_copy, read_layers, readable_taps, tidy_vocabulary
+from specalign.drafters.formats.portable import PortableWeights
+from specalign.drafters.formats.published_layers import (
+    NESTED,
+    is_copy,
+    read_layers,
+    tidy_vocabulary,
+    valid_aux_layer_ids,
+)
 from specalign.drafters.methods.dspark.config import block_keys
 from specalign.drafters.methods.dspark.proposer import from_weights
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +39,7 @@ def _classes(config: dict[str, Any]) -> list[str]:
     return config.get("architectures") or []
 
 
-def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[Weights]:
+def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[PortableWeights]:
     layer, keys = stored.get(NESTED, stored), stored | (stored.get("dflash_config") or {})
     rank = keys.get("markov_rank") or 0
     lacking: dict[str, object] = {
@@ -62,12 +68,14 @@ def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[We
         missing = config["hidden_size"] + rank - tensors[_CONFIDENCE].shape[1]
         tensors[_CONFIDENCE] = F.pad(tensors[_CONFIDENCE], (0, max(0, missing)))
     ids = keys.get("aux_hidden_state_layer_ids") or [id_ + 1 for id_ in keys["target_layer_ids"]]
-    (taps,) = readable_taps(folder, [ids], target)
-    config |= block_keys(layer["num_hidden_layers"], taps, keys["block_size"], keys["mask_token_id"], rank, from_anchor)
+    (aux_layer_ids,) = valid_aux_layer_ids(folder, [ids], target)
+    config |= block_keys(
+        layer["num_hidden_layers"], aux_layer_ids, keys["block_size"], keys["mask_token_id"], rank, from_anchor
+    )
     return [(config | ({"enable_confidence_head": _CONFIDENCE in tensors} if rank else {}), tensors)]
 
 
-def _drop_shared(folder: Path, tensors: dict[str, Tensor], name: str, target: LanguageModel) -> None:
+def _drop_shared(folder: Path, tensors: dict[str, Tensor], name: str, target: ModelRunner) -> None:
     if name not in tensors:
         return
     shared = target.head_weight if name == "lm_head.weight" else target.embedding_weight

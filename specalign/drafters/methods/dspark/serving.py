@@ -7,12 +7,18 @@ from typing import Any
 import torch
 
 from specalign.drafters.common.layer_config import choose_rope
-from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_route, write_gguf
+from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
-from specalign.drafters.methods.dspark.config import chosen_keys, num_drafts, taps_of
+from specalign.drafters.methods.dspark.config import aux_layer_ids_of, chosen_keys, num_drafts
 from specalign.drafters.methods.dspark.settings import Settings
-from specalign.engines.registry import IGNORES, Route, Routes, needing_inner_layers, sglang_context_flags
+from specalign.engines.registry import (
+    IGNORES,
+    SupportByEngine,
+    Supported,
+    require_aux_hidden_states_support,
+    sglang_context_flags,
+)
 from specalign.target.source import ModelSource
 
 _LLAMA_CPP_NOTE = "It needs llama.cpp b10467 or later."
@@ -32,19 +38,21 @@ def _kind(config: dict[str, Any]) -> str:
     return "dspark" if config.get("markov_rank") else "dflash"
 
 
-def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     kind, rope = _kind(config), config["rope_parameters"]["rope_type"]
-    found: Routes = {
-        "vllm": Route(kind),
-        "sglang": Route(kind.upper(), flags=sglang_context_flags(config, target.text_config.to_dict())),
-        "llamacpp": gguf_route(f"draft-{kind}", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
+    found: SupportByEngine = {
+        "vllm": Supported(kind),
+        "sglang": Supported(kind.upper(), flags=sglang_context_flags(config, target.text_config.to_dict())),
+        "llamacpp": gguf_support(f"draft-{kind}", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
     }
     if "draft_vocab_size" in config:
         found["sglang"] = "it has no reduced vocabulary for block drafters (dspark.vocab_size=null)"
     if rope == "llama3":
         found["llamacpp"] = f"{IGNORES} the drafter's Llama 3 RoPE (dspark.rope=plain)"
-    blocks: Routes = {k: r if isinstance(r, str) else replace(r, block=num_drafts(config)) for k, r in found.items()}
-    return needing_inner_layers(blocks, target.text_config.model_type)
+    blocks: SupportByEngine = {
+        k: r if isinstance(r, str) else replace(r, block=num_drafts(config)) for k, r in found.items()
+    }
+    return require_aux_hidden_states_support(blocks, target.text_config.model_type)
 
 
 def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
@@ -53,15 +61,17 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
     keys = {key: config[key] for key in _IN_SPECULATORS if key in config}
     keys |= {"architectures": ["DSparkSpeculator" if kind == "dspark" else "DFlashSpeculator"]}
     # vLLM reads false here as making every layer causal.
-    keys |= {"aux_hidden_state_layer_ids": list(taps_of(config)), "sliding_window_non_causal": True}
+    keys |= {"aux_hidden_state_layer_ids": list(aux_layer_ids_of(config)), "sliding_window_non_causal": True}
     layouts = write_speculators(folder, kind, config, keys, tensors, target, num_drafts(config))
     route = routes(config, target)["llamacpp"]
-    if isinstance(route, Route) and route.path:
+    if isinstance(route, Supported) and route.path:
         if kind == "dspark":
             # llama.cpp demands the head, and reads it only under --spec-draft-p-min.
             blank = torch.zeros(1, config["hidden_size"] + config["markov_rank"])
             tensors.setdefault("confidence_head.proj.weight", blank)
-        keys = {"target_layers": list(taps_of(config))} | {k: config[k] for k in ("block_size", "sample_from_anchor")}
+        keys = {"target_layers": list(aux_layer_ids_of(config))} | {
+            k: config[k] for k in ("block_size", "sample_from_anchor")
+        }
         write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, "dflash", keys)
         layouts[GGUF_PATH] = "for llama.cpp"
     return layouts

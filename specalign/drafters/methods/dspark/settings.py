@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
-from specalign.drafters.settings import FeatureSettings
+from specalign.drafters.settings import HiddenStateDrafterSettings
 from specalign.utils.errors import require, require_choice, require_positive
 
 
 @dataclass
-class Settings(FeatureSettings):
+class Settings(HiddenStateDrafterSettings):
     variant: str
     block_size: int
     num_layers: int

@@ -9,8 +9,8 @@ from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.layers import KeysAndValues
 from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3
-from specalign.drafters.module import Outcome
-from specalign.target.runner import FINAL
+from specalign.drafters.module import LossOutput
+from specalign.target.runner import FINAL_LAYER_ID
 
 
 def unroll(module: Eagle, first: Tensor, anchors: Anchors, num_steps: int) -> list[Tensor]:
@@ -34,19 +34,21 @@ def unroll(module: Eagle, first: Tensor, anchors: Anchors, num_steps: int) -> li
     return outputs
 
 
-def objective(module: Eagle, batch: Batch, context: LossContext) -> Outcome:
+def objective(module: Eagle, batch: Batch, context: LossContext) -> LossOutput:
     settings, is_eagle3, anchors = module.settings, isinstance(module, Eagle3), Anchors(batch)
     num_trained = settings.unroll_steps if is_eagle3 else 1
     num_steps = max(num_trained, context.min_depth)
-    first = module.first_state(anchors.features(module.taps)).float()
+    first = module.first_state(anchors.hidden_states(module.aux_layer_ids)).float()
     if module.training and not is_eagle3:
         first = first + settings.feature_noise * (2 * batch.uniforms(first.shape[-1], context.seed) - 1)
     states = anchors.by_label(unroll(module, first, anchors, num_steps))
     weights = batch.depth_weights([settings.decay**step * (step < num_trained) for step in range(num_steps)])
     scores = context.score(batch, module.head_input(states), weights, module.projection())
     if is_eagle3:
-        return Outcome(scores.loss, scores.ranks)
-    errors = F.smooth_l1_loss(states[0].float(), batch.at_labels(batch.features[FINAL]).float(), reduction="none")
+        return LossOutput(scores.loss, scores.ranks)
+    errors = F.smooth_l1_loss(
+        states[0].float(), batch.at_labels(batch.hidden_states[FINAL_LAYER_ID]).float(), reduction="none"
+    )
     regression = (errors.mean(-1) * weights[0]).sum()
     terms = {"tokens_loss": scores.loss, "regression": regression}
-    return Outcome(scores.loss + settings.regression_weight * regression, scores.ranks, terms)
+    return LossOutput(scores.loss + settings.regression_weight * regression, scores.ranks, terms)

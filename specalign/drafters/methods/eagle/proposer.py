@@ -7,22 +7,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Chain, Draft, Proposer, Steer
+from specalign.decoding.draft import ChainBuilder, Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.layer_config import window
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.common.trees import grow_tree
-from specalign.drafters.common.vocabulary import widened
-from specalign.drafters.formats.portable import Weights, load_for_drafting, read_portable
+from specalign.drafters.common.vocabulary import to_target_vocabulary
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, read_portable
 from specalign.drafters.methods.eagle.config import require_target
 from specalign.drafters.methods.eagle.model import Eagle, from_config
 from specalign.drafters.methods.eagle.native import fuse
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
-from specalign.target.masks import chain_ancestry, visible_slots
+from specalign.target.masks import chain_tree_mask, visible_slots
 from specalign.target.pool import PoolLine
-from specalign.target.runner import ALL, LAST, Features, LanguageModel
+from specalign.target.runner import ALL_POSITIONS, LAST_POSITION, HiddenStates, ModelRunner
 from specalign.target.static_cache import Window, make_cache
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 class EagleProposer(Proposer):
     drafts_trees = True
 
-    def __init__(self, module: Eagle, target: LanguageModel) -> None:
-        self.module, self.target, self.taps = module, target, module.taps
+    def __init__(self, module: Eagle, target: ModelRunner) -> None:
+        self.module, self.target, self.aux_layer_ids = module, target, module.aux_layer_ids
         self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
         self._window, self._native, self.cost_key = window(module.config), None, module.config
         if target.layer_path.name == "native":
@@ -41,21 +41,27 @@ class EagleProposer(Proposer):
             else:
                 self._native = native
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler, self._num_kept = sampler, len(prompt) - 1
         self._cache.clear()
         if len(prompt) > 1:
-            self._step(self._cache, self.target.tensor(prompt[1:]), self.module.first_state(features), None)
+            self._step(self._cache, self.target.tensor(prompt[1:]), self.module.first_state(hidden_states), None)
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
         # The rows built from guessed states give way to rows built from the target's real ones.
         self._cache.keep(self._num_kept)
         tokens, self._num_kept = self.target.tensor(sequence[self._num_kept + 1 :]), len(sequence) - 1
-        state, logits = self._cache.step(self._step, tokens, self.module.first_state(features), None)
+        state, logits = self._cache.step(self._step, tokens, self.module.first_state(hidden_states), None)
         if shape.is_tree:
-            return self._tree(state, logits, tokens[-1:], shape, steer)
-        chain = Chain(tokens[-1:], self._sampler, shape.depth, steer)
-        while chain.add(widened(logits, self._token_ids, self.target.vocab_size)):
+            return self._tree(state, logits, tokens[-1:], shape, expansion_policy)
+        chain = ChainBuilder(tokens[-1:], self._sampler, shape.depth, expansion_policy)
+        while chain.add(to_target_vocabulary(logits, self._token_ids, self.target.vocab_size)):
             state, logits = self._cache.step(self._step, chain.tokens[-1], state, None)
         return chain.draft()
 
@@ -64,19 +70,19 @@ class EagleProposer(Proposer):
         fork._cache = KVCache()
         return fork
 
-    def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, ancestry: Tensor | None) -> Tensors:
+    def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, tree_mask: Tensor | None) -> Tensors:
         """The states and logits of a chain's last row, or of each row of a tree's level.
 
         ancestry [rows, nodes] covers the newest slots, these rows' own included.
         """
-        seen = chain_ancestry(tokens) if ancestry is None else ancestry
+        seen = chain_tree_mask(tokens) if tree_mask is None else tree_mask
         start, width = cache.span(len(tokens))
         prefix = start + (len(tokens) - seen.shape[1])
         positions, visible = prefix + seen.sum(-1) - 1, visible_slots(seen, prefix, width)
         if self._window:
             visible = visible & (torch.arange(width, device=tokens.device) > positions[:, None] - self._window)
 
-        wanted = LAST if ancestry is None else ALL
+        wanted = LAST_POSITION if tree_mask is None else ALL_POSITIONS
 
         def attend(queries: Tensor, entries: KeysAndValues) -> Tensor:
             return attend_to_cache(queries, cache.update(*map(as_cached, entries), 0), visible[wanted])
@@ -88,7 +94,14 @@ class EagleProposer(Proposer):
             states = self.module(states, tokens, positions, attend, wanted)
         return states, self.module.logits(states)
 
-    def _tree(self, states: Tensor, logits: Tensor, anchor: Tensor, shape: DraftShape, steer: Steer | None) -> Draft:
+    def _tree(
+        self,
+        states: Tensor,
+        logits: Tensor,
+        anchor: Tensor,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None,
+    ) -> Draft:
         visible = anchor.new_ones((1, 0), dtype=torch.bool)
 
         def expand(tokens: Tensor, rows: Tensor) -> Tensor:
@@ -97,14 +110,14 @@ class EagleProposer(Proposer):
             states, logits = self._cache.step(self._step, tokens, states[rows], visible)
             return logits
 
-        return grow_tree(anchor, logits, expand, self._token_ids, shape, steer)
+        return grow_tree(anchor, logits, expand, self._token_ids, shape, expansion_policy)
 
 
-def load(folder: Path, target: LanguageModel) -> EagleProposer:
+def load(folder: Path, target: ModelRunner) -> EagleProposer:
     return from_weights(read_portable(folder), folder, target)
 
 
-def from_weights(weights: Weights, folder: Path, target: LanguageModel) -> EagleProposer:
+def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> EagleProposer:
     config, tensors = weights
     require_target(folder, config, target.source, target.vocab_size, target.hidden_size)
     with torch.device("meta"):

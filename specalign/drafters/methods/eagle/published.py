@@ -9,12 +9,18 @@ from torch import Tensor
 
 from specalign.drafters.common.layer_config import OWN_EMBEDDING, window
 from specalign.drafters.common.vocabulary import head_rows
-from specalign.drafters.formats.portable import Weights
+from specalign.drafters.formats.portable import PortableWeights
 from specalign.drafters.formats.published import tensor_names
-from specalign.drafters.formats.published_layers import NESTED, is_copy, read_layers, readable_taps, tidy_vocabulary
-from specalign.drafters.methods.eagle.config import NORMS, TAPS_KEY, eagle3_keys
+from specalign.drafters.formats.published_layers import (
+    NESTED,
+    is_copy,
+    read_layers,
+    tidy_vocabulary,
+    valid_aux_layer_ids,
+)
+from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORMS, eagle3_keys
 from specalign.drafters.methods.eagle.proposer import from_weights
-from specalign.target.runner import LanguageModel
+from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
 load = from_weights
@@ -33,7 +39,7 @@ def recognises(folder: Path, config: dict[str, Any]) -> bool:
     return config.get("num_hidden_layers") == 1 and "fc.weight" in (tensor_names(folder) or ["fc.weight"])
 
 
-def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[Weights]:
+def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[PortableWeights]:
     layer = stored.get(NESTED, stored)
     depth = layer.get("num_hidden_layers")
     config, tensors = read_layers(folder, layer, target, {f"{depth} layers": depth != 1})
@@ -54,7 +60,7 @@ def read(folder: Path, stored: dict[str, Any], target: LanguageModel) -> list[We
 
 
 def _eagle3_configs(
-    folder: Path, stored: dict[str, Any], config: dict[str, Any], tensors: dict[str, Tensor], target: LanguageModel
+    folder: Path, stored: dict[str, Any], config: dict[str, Any], tensors: dict[str, Tensor], target: ModelRunner
 ) -> list[dict[str, Any]]:
     layer, nested = stored.get(NESTED, stored), stored.get("eagle_config") or {}
     require(
@@ -74,14 +80,18 @@ def _eagle3_configs(
         extras |= {"model_type": "qwen3", "architectures": ["Eagle3Qwen3ForCausalLM"]}
     if size := window(layer):
         extras |= {"layer_types": ["sliding_attention"], "sliding_window": size, "use_sliding_window": True}
-    readings = readable_taps(folder, _readings(stored, nested.get(TAPS_KEY), target.config.num_hidden_layers), target)
-    return [config | eagle3_keys(taps, draft_vocab_size, target) | flags | extras for taps in readings]
+    readings = valid_aux_layer_ids(
+        folder, _readings(stored, nested.get(AUX_LAYER_IDS_KEY), target.config.num_hidden_layers), target
+    )
+    return [
+        config | eagle3_keys(aux_layer_ids, draft_vocab_size, target) | flags | extras for aux_layer_ids in readings
+    ]
 
 
 def _readings(stored: dict[str, Any], nested: list[int] | None, depth: int) -> list[list[int]]:
     """Ids under eagle_config alone count layer outputs for SGLang and SpecForge, and inputs for some others."""
-    if taps := stored.get(TAPS_KEY) or [id_ + 1 for id_ in stored.get("target_layer_ids") or ()]:
-        return [taps]
+    if aux_layer_ids := stored.get(AUX_LAYER_IDS_KEY) or [id_ + 1 for id_ in stored.get("target_layer_ids") or ()]:
+        return [aux_layer_ids]
     if nested:
         return [[id_ + 1 for id_ in nested], nested]
     return [[2, depth // 2, depth - 3]]  # the paper's

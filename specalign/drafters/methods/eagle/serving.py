@@ -7,12 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from specalign.drafters.common.layer_config import OWN_EMBEDDING, choose_rope, window
-from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_route, write_gguf
+from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
-from specalign.drafters.methods.eagle.config import NORMS, TAPS_KEY, choose_taps, chosen_norms
+from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORMS, choose_aux_layer_ids, chosen_norms
 from specalign.drafters.methods.eagle.settings import Settings
-from specalign.engines.registry import ENGINES, IGNORES, Route, Routes, needing_inner_layers, sglang_context_flags
+from specalign.engines.registry import (
+    ENGINES,
+    IGNORES,
+    SupportByEngine,
+    Supported,
+    require_aux_hidden_states_support,
+    sglang_context_flags,
+)
 from specalign.target.loading import read_embedding
 from specalign.target.source import ModelSource
 
@@ -27,25 +34,29 @@ def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
         "hidden_act": "silu",
         "rope_parameters": choose_rope("eagle", settings.rope, target.text_config),
     } | chosen_norms(settings)
-    return config | ({TAPS_KEY: choose_taps(settings, target.text_config)} if settings.variant == "eagle3" else {})
+    return config | (
+        {AUX_LAYER_IDS_KEY: choose_aux_layer_ids(settings, target.text_config)} if settings.variant == "eagle3" else {}
+    )
 
 
-def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     flags, family = sglang_context_flags(config, target.text_config.to_dict()), target.text_config.model_type
-    if TAPS_KEY in config:
+    if AUX_LAYER_IDS_KEY in config:
         flags += ("--speculative-draft-window-size", str(window(config))) if window(config) else ()
-        found: Routes = {
-            "vllm": Route("eagle3"),
-            "sglang": _sglang_obstacle(config) or Route("EAGLE3", drafts_trees=True, flags=flags),
-            "llamacpp": _llama_cpp_obstacle(config)
-            or gguf_route("draft-eagle3", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
+        found: SupportByEngine = {
+            "vllm": Supported("eagle3"),
+            "sglang": _sglang_unsupported(config) or Supported("EAGLE3", drafts_trees=True, flags=flags),
+            "llamacpp": _llama_cpp_unsupported(config)
+            or gguf_support("draft-eagle3", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
         }
-        return needing_inner_layers(found, family)
+        return require_aux_hidden_states_support(found, family)
     # The same models of SGLang's keep their embedding and head to themselves.
-    is_closed = family in ENGINES["sglang"].untapped and f"it runs no EAGLE with a {family} target"
+    is_closed = family in ENGINES["sglang"].targets_without_aux_states and f"it runs no EAGLE with a {family} target"
     return {
-        "vllm": f"{IGNORES} the bias of fc" if config.get("bias") else Route("eagle"),
-        "sglang": is_closed or _sglang_obstacle(config) or Route("EAGLE", "sglang", drafts_trees=True, flags=flags),
+        "vllm": f"{IGNORES} the bias of fc" if config.get("bias") else Supported("eagle"),
+        "sglang": is_closed
+        or _sglang_unsupported(config)
+        or Supported("EAGLE", "sglang", drafts_trees=True, flags=flags),
         "llamacpp": "it has EAGLE-3 only (eagle.variant=eagle3)",
     }
 
@@ -55,17 +66,17 @@ def _would_ignore(features: dict[str, object]) -> str | None:
     return f"{IGNORES} {' and '.join(present)}" if present else None
 
 
-def _sglang_obstacle(config: dict[str, Any]) -> str | None:
-    if len(config.get(TAPS_KEY, ())) == 1 and _has_target_width(config):
+def _sglang_unsupported(config: dict[str, Any]) -> str | None:
+    if len(config.get(AUX_LAYER_IDS_KEY, ())) == 1 and _has_target_width(config):
         return "it would skip fc for a drafter that reads a single layer (eagle.layers)"
     is_replaced = config.get(OWN_EMBEDDING) and _has_target_width(config)
     features = {"the drafter's own embedding": is_replaced, "the q and k norms": config["model_type"] == "qwen3"}
     return _would_ignore({"norm_before_residual": config.get("norm_before_residual"), **features})
 
 
-def _llama_cpp_obstacle(config: dict[str, Any]) -> str | None:
-    if len(config[TAPS_KEY]) != 3:
-        return f"it reads exactly three of the target's layers, not {list(config[TAPS_KEY])} (eagle.layers)"
+def _llama_cpp_unsupported(config: dict[str, Any]) -> str | None:
+    if len(config[AUX_LAYER_IDS_KEY]) != 3:
+        return f"it reads exactly three of the target's layers, not {list(config[AUX_LAYER_IDS_KEY])} (eagle.layers)"
     features = {"the sliding window": window(config), "the q and k norms": config["model_type"] == "qwen3"}
     return _would_ignore({key: config.get(key) for key in ("fc_norm", "norm_output")} | features)
 
@@ -76,15 +87,15 @@ def _has_target_width(config: dict[str, Any]) -> bool:
 
 def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
     config, tensors = read_portable(folder)
-    paths, layouts = {route.path for route in routes(config, target).values() if isinstance(route, Route)}, {}
+    paths, layouts = {route.path for route in routes(config, target).values() if isinstance(route, Supported)}, {}
     if "sglang" in paths:
         write_portable(folder / "sglang", config | {"architectures": ["LlamaForCausalLMEagle"]}, tensors)
         layouts["sglang"] = "for SGLang, which knows EAGLE-1 by another name"
     tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
-    if TAPS_KEY in config:
+    if AUX_LAYER_IDS_KEY in config:
         layouts |= _write_speculators(folder, config, tensors, target, draft_length)
     if GGUF_PATH in paths:
-        keys = {"target_layers": config[TAPS_KEY], "target_hidden_size": config["target_hidden_size"]}
+        keys = {"target_layers": config[AUX_LAYER_IDS_KEY], "target_hidden_size": config["target_hidden_size"]}
         keys |= {key: bool(config.get(key)) for key in ("norm_before_residual", "norm_before_fc")}
         write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, "eagle3", keys)
         layouts[GGUF_PATH] = "for llama.cpp"
@@ -100,6 +111,8 @@ def _write_speculators(
         return {}
     # Without a stored embedding, the library drafts from uninitialised memory and reports nothing missing.
     whole = {"embed_tokens.weight": embedding} | tensors
-    keys = {"architectures": ["Eagle3DraftModel"]} | {key: config[key] for key in ("target_hidden_size", TAPS_KEY)}
+    keys = {"architectures": ["Eagle3DraftModel"]} | {
+        key: config[key] for key in ("target_hidden_size", AUX_LAYER_IDS_KEY)
+    }
     keys |= {key: bool(config.get(key)) for key in NORMS}
     return write_speculators(folder, "eagle3", config, keys, whole, target, draft_length)

@@ -8,10 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.drafters.common.vocabulary import are_distinct_ids, head_rows, likeliest_tokens
-from specalign.drafters.formats.portable import fill, read_start, require_target_shape, serving_dtype
+from specalign.drafters.formats.portable import (
+    load_checked_weights,
+    read_warm_start,
+    require_target_shape,
+    serving_dtype,
+)
 from specalign.drafters.methods.medusa.settings import Settings
-from specalign.drafters.module import DrafterModule, Footprint, Setup
-from specalign.target.runner import FINAL, LanguageModel
+from specalign.drafters.module import BuildContext, DrafterModule, MemoryEstimate
+from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
 from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
 from specalign.utils.files import read_json
@@ -32,7 +37,7 @@ class ResidualBlock(nn.Module):
 
 
 class Medusa(DrafterModule):
-    taps = (FINAL,)
+    aux_layer_ids = (FINAL_LAYER_ID,)
     token_map: Tensor | None
     may_be_zero = ("blocks.",)
 
@@ -71,10 +76,10 @@ class Medusa(DrafterModule):
 
 
 def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
-    return Medusa.taps
+    return Medusa.aux_layer_ids
 
 
-def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None) -> Footprint:
+def memory_estimate(settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
     config, num_heads = target.text_config, settings.num_heads
     width, vocab_size = config.hidden_size, min(settings.vocab_size or config.vocab_size, config.vocab_size)
     blocks = num_heads * settings.num_layers * width * (width + 1)
@@ -82,11 +87,11 @@ def footprint(settings: Settings, target: ModelSource, draft: ModelSource | None
     inside = 2 * num_heads * settings.num_layers * width
     trained = total if settings.own_projections else blocks
     layouts = (1 + settings.own_projections) * (blocks + num_heads * config.vocab_size * width)
-    return Footprint(trained, total, total, total, layouts, vocab_size, inside + 3 * num_heads * width, inside)
+    return MemoryEstimate(trained, total, total, total, layouts, vocab_size, inside + 3 * num_heads * width, inside)
 
 
 def make_config(
-    target: LanguageModel, draft_vocab_size: int, num_heads: int, num_layers: int, own_projections: bool
+    target: ModelRunner, draft_vocab_size: int, num_heads: int, num_layers: int, own_projections: bool
 ) -> dict[str, Any]:
     return {
         "architectures": ["MedusaModel"],
@@ -119,12 +124,12 @@ def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSour
 
 
 @torch.no_grad()
-def build(settings: Settings, setup: Setup) -> Medusa:
+def build(settings: Settings, setup: BuildContext) -> Medusa:
     target = setup.target
     if setup.start:
-        config, tensors = read_start(setup.start, target.source)
+        config, tensors = read_warm_start(setup.start, target.source)
         module = Medusa(config)
-        fill(module, tensors, setup.start)
+        load_checked_weights(module, tensors, setup.start)
     else:
         token_ids = likeliest_tokens(setup.ranking, settings.vocab_size)
         head = _SOFTENING * head_rows(target, token_ids)

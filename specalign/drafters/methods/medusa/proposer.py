@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, Proposer, Steer
+from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.formats.portable import Weights, load_for_drafting, read_portable
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, read_portable
 from specalign.drafters.methods.medusa.model import NUM_RANKS, Medusa, require_target
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.target.pool import PoolLine
-from specalign.target.runner import FINAL, Features, LanguageModel
+from specalign.target.runner import FINAL_LAYER_ID, HiddenStates, ModelRunner
 
 
 def best_tree(accuracies: list[list[float]], num_nodes: int) -> list[tuple[int, ...]]:
@@ -30,24 +30,32 @@ def best_tree(accuracies: list[list[float]], num_nodes: int) -> list[tuple[int, 
 
 
 class MedusaProposer(Proposer):
-    taps = Medusa.taps
-    drafts_trees, samples_chains = True, False
+    aux_layer_ids = Medusa.aux_layer_ids
+    drafts_trees, can_sample_chains = True, False
 
-    def __init__(self, module: Medusa, target: LanguageModel) -> None:
+    def __init__(self, module: Medusa, target: ModelRunner) -> None:
         self.module, self._tensor, self._graphs = module, target.tensor, Graphs(target.capture)
         self.max_depth, self.cost_key = len(module.blocks), module.config
         self._num_ranks = min(NUM_RANKS, module.config["truncated_vocab_size"])
         self._layouts: dict[DraftShape, tuple[Tensor, Draft]] = {}
 
-    def start(self, prompt: list[int], features: Features, sampler: Sampler) -> None:
+    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         """The heads keep no state."""
 
-    def propose(self, sequence: list[int], features: Features, shape: DraftShape, steer: Steer | None = None) -> Draft:
+    def propose(
+        self,
+        sequence: list[int],
+        hidden_states: HiddenStates,
+        shape: DraftShape,
+        expansion_policy: ExpansionPolicy | None = None,
+    ) -> Draft:
         if shape not in self._layouts:
             self._layouts[shape] = self._layout(shape)
-        guesses, *confidences = self._graphs.run(self._guess, features[FINAL][-1:], shape, steer is not None)
+        guesses, *confidences = self._graphs.run(
+            self._guess, hidden_states[FINAL_LAYER_ID][-1:], shape, expansion_policy is not None
+        )
         tokens = torch.cat([self._tensor(sequence[-1:]), guesses])
-        return replace(self._layouts[shape][1], tokens=tokens, confidences=confidences[0] if steer else None)
+        return replace(self._layouts[shape][1], tokens=tokens, confidences=confidences[0] if expansion_policy else None)
 
     def fork(self, line: PoolLine) -> Proposer:
         return self
@@ -71,11 +79,11 @@ class MedusaProposer(Proposer):
         return slots, Draft.tree(blank, parents, shape.depth) if shape.is_tree else Draft.chain(blank)
 
 
-def load(folder: Path, target: LanguageModel) -> MedusaProposer:
+def load(folder: Path, target: ModelRunner) -> MedusaProposer:
     return from_weights(read_portable(folder), folder, target)
 
 
-def from_weights(weights: Weights, folder: Path, target: LanguageModel) -> MedusaProposer:
+def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> MedusaProposer:
     config, tensors = weights
     require_target(folder, config, target.vocab_size, target.hidden_size)
     with torch.device("meta"):

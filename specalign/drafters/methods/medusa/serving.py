@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.methods.medusa.settings import Settings
-from specalign.engines.registry import Route, Routes
+from specalign.engines.registry import SupportByEngine, Supported
 from specalign.target.source import ModelSource
 
 
@@ -16,9 +16,9 @@ def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
     return {"num_heads": settings.num_heads}
 
 
-def routes(config: dict[str, Any], target: ModelSource) -> Routes:
+def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     path, note = "vllm" if _needs_full_heads(config) else "", "vLLM has Medusa up to 0.32; 0.33 removed it."
-    return {"vllm": Route("medusa", path, max_depth=config["num_heads"], note=note, is_retired=True)}
+    return {"vllm": Supported("medusa", path, max_depth=config["num_heads"], note=note, is_retired=True)}
 
 
 def _needs_full_heads(config: dict[str, Any]) -> bool:
