@@ -13,7 +13,26 @@ from specalign.cli.compose import build_config
 from specalign.utils.nested import flatten
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["stages", "training", "evaluation", "drafters", "serving", "decoding", "data", "target", "kernels"]
+LAYERS = [
+    "api",
+    "cli",
+    "stages",
+    "generation",
+    "export",
+    "workspace",
+    "planning",
+    "config",
+    "training",
+    "evaluation",
+    "drafters",
+    "engines",
+    "decoding",
+    "data",
+    "target",
+    "distributed",
+    "kernels",
+    "utils",
+]
 
 
 def run_without(modules, code):

@@ -27,7 +27,7 @@ from specalign.decoding.rejection_sampler import BLOCK, TOKEN
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.sequence import Request, RequestOutput
 from specalign.decoding.shapes import AUTO, DraftShape
-from specalign.drafters.methods.distill.proposer import DraftModelProposer
+from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.drafters.ssd.proposer import SSDProposer, SSDReport
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.figures import figures, gain

@@ -4,7 +4,6 @@ A tiny random model trains EAGLE on synthetic rows, through the real command lin
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,9 @@ import psutil
 
 from specalign.data.corpus import write_corpus
 from specalign.data.example import Example
+from specalign.data.manifest import CorpusOrigin, read_corpus_manifest
 from specalign.data.prompts import digest_conversations, stream_conversations
+from specalign.data.recipe import PROMPTS
 from specalign.data.settings import DatasetSpec
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
@@ -39,11 +40,11 @@ def make_run(folder: Path, model: Path, num_rows: int, length: int) -> None:
     data, corpus = tiny.write_prompts(folder / "data.jsonl", 3), folder / "corpus"
     settings = [f"run_dir={folder}", f"target.model={model}", f"data.path={data}", "corpus.feature_cache_gb=0"]
     tiny.command("stage=generate", "generate.max_new_tokens=1", *settings)
-    manifest = json.loads((corpus / "manifest.json").read_text())
+    manifest = read_corpus_manifest(corpus)
     tiny.write_prompts(data, num_rows, prefix="x" * (length // 4))
-    (key,) = (key for key in manifest["recipe"] if key.startswith("the prompts"))
-    manifest["recipe"][key] = digest_conversations(stream_conversations(DatasetSpec.of(str(data))))
-    write_corpus(corpus, synthetic_rows(num_rows, length), {k: manifest[k] for k in ("target", "recipe", "settings")})
+    recipe = manifest.recipe | {PROMPTS: digest_conversations(stream_conversations(DatasetSpec.of(str(data))))}
+    origin = CorpusOrigin(target=manifest.target, recipe=recipe, settings=manifest.settings)
+    write_corpus(corpus, synthetic_rows(num_rows, length), origin)
 
 
 def measure(folder: Path) -> tuple[float, float]:

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from specalign.cli.compose import build_config
 from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
+from specalign.data.hidden_state_source import ModelHiddenStates, StoredHiddenStates
 from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.data.splits import TRAIN
 from specalign.data.table import ExampleTable
@@ -43,10 +44,9 @@ def open_run(run_dir: str, num_steps: int) -> tuple[Run, ExampleTable, Schedule]
 
 def with_specalign(run_dir: str, num_steps: int, is_cached: bool) -> Work:
     run, rows, schedule = open_run(run_dir, num_steps)
-    target, hidden_states = (
-        run.target,
-        HiddenStateStore(run.corpus_folder / HIDDEN_STATES_FOLDER if is_cached else None),
-    )
+    target = run.target.head
+    store = HiddenStateStore(run.corpus_folder / HIDDEN_STATES_FOLDER if is_cached else None)
+    hidden_states = StoredHiddenStates(store, fallback=ModelHiddenStates(run.target))
     torch.manual_seed(0)
     module = LoraDraft(schedule.method, run.draft, target)
     trainer = Trainer(

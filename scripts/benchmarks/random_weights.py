@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.methods.distill.proposer import DraftModelProposer
+from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.evaluation.timing import benchmark_interleaved
 from specalign.target.loading import Placement
 from specalign.target.runner import ModelRunner

@@ -266,8 +266,8 @@ class SpeculativeDecoder:
             raise UserError("A prompt is a string, a list of chat messages, or a flat list of token ids.") from error
         require(token_ids, "The prompt is empty.")
         require(
-            all(0 <= token < len(target.embedding_weight) for token in token_ids),
-            f"The prompt has token ids outside the target's vocabulary of {len(target.embedding_weight)}.",
+            all(0 <= token < len(target.head.embedding_weight) for token in token_ids),
+            f"The prompt has token ids outside the target's vocabulary of {len(target.head.embedding_weight)}.",
         )
         require(
             len(token_ids) < target.context_length,

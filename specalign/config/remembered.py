@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specalign.config.schema import Config
-from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
+from specalign.data.manifest import CORPUS_MANIFEST, CORPUS_VERSION
 from specalign.engines.registry import OWN_DECODER
 from specalign.utils.files import is_glob, read_versioned, write_json
 from specalign.utils.nested import flatten

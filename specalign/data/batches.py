@@ -1,28 +1,25 @@
 """Rows and the target's features, as a drafter trains on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from specalign.data.example import Example
-from specalign.data.hidden_state_store import HiddenStateStore
-from specalign.target.runner import FINAL_LAYER_ID, NO_POSITIONS, HiddenStates, ModelRunner
+from specalign.data.hidden_state_source import HiddenStateSource
+from specalign.data.layout import BatchLayout, lay_out
+from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
 from specalign.utils.files import derive_seed
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(BatchLayout):
     """A line holds one row, or several when packed. Lines are padded on the right, where causal attention never looks.
 
     A label is a column u whose next token the target wrote; its teacher is the target's distribution at u.
     """
 
-    lines: Sequence[Sequence[Example]]
-    input_ids: Tensor  # [lines, columns]: each row without its last token
-    positions: Tensor | None  # [lines, columns]: from 0 in each row; None unless a line holds several
     hidden_states: HiddenStates  # each [lines, columns, width]; FINAL is always there
     labels: Tensor  # [labels]: those next tokens, row after row
     label_lines: Tensor  # [labels]
@@ -31,10 +28,6 @@ class Batch:
     @property
     def label_positions(self) -> Tensor:
         return self.label_columns if self.positions is None else self.positions[self.label_lines, self.label_columns]
-
-    @property
-    def examples(self) -> list[Example]:
-        return [row for line in self.lines for row in line]
 
     @property
     def labels_per_example(self) -> list[int]:
@@ -60,10 +53,6 @@ class Batch:
         return torch.cat([draw(row) for row in self.examples])
 
 
-def _laid_out(lines: Sequence[Sequence[Example]], values: Callable[[Example], Tensor]) -> Tensor:
-    return pad_sequence([torch.cat([values(row) for row in line]) for line in lines], batch_first=True)
-
-
 def _pack(rows: Sequence[Example], num_columns: int) -> list[list[Example]]:
     """Longest first, each into the emptiest of as few lines as will do."""
     lines: list[list[Example]] = []
@@ -80,29 +69,31 @@ def _pack(rows: Sequence[Example], num_columns: int) -> list[list[Example]]:
 
 @torch.no_grad()
 def make_batch(
-    rows: Sequence[Example],
-    aux_layer_ids: Sequence[int],
-    target: ModelRunner,
-    cache: HiddenStateStore,
-    pack_to: int | None = None,
+    examples: Sequence[Example], aux_layer_ids: Sequence[int], source: HiddenStateSource, pack_to: int | None = None
 ) -> Batch:
-    aux_layer_ids = sorted({FINAL_LAYER_ID, *aux_layer_ids})
-    lines = _pack(rows, pack_to) if pack_to else [[row] for row in rows]
-    input_ids = _laid_out(lines, lambda row: target.tensor(row.input_ids[:-1]))
-    next_ids = _laid_out(lines, lambda row: target.tensor(row.input_ids[1:]))
-    has_label = _laid_out(lines, lambda row: target.tensor(row.loss_mask[1:])).bool()
+    """Lays out the examples, packed into lines of `pack_to` tokens if that is given, and reads their hidden states."""
+
+    def on_device(values: Sequence[int]) -> Tensor:
+        # A blocking copy would make the host wait for the device.
+        return torch.tensor(values, dtype=torch.long).to(source.device, non_blocking=True)
+
+    lines = _pack(examples, pack_to) if pack_to else [[example] for example in examples]
+    input_ids = lay_out(lines, lambda example: on_device(example.input_ids[:-1]))
+    next_ids = lay_out(lines, lambda example: on_device(example.input_ids[1:]))
+    has_label = lay_out(lines, lambda example: on_device(example.loss_mask[1:])).bool()
     positions = None
-    if len(lines) < len(rows):
-        positions = _laid_out(lines, lambda row: torch.arange(len(row.input_ids) - 1, device=target.device))
+    if len(lines) < len(examples):
+        positions = lay_out(lines, lambda example: torch.arange(len(example.input_ids) - 1, device=source.device))
 
-    def stored(layer_id: int) -> Tensor:
-        states = _laid_out(lines, lambda row: cache.read(row.row_id, layer_id)[: len(row.input_ids) - 1])
-        return states.to(target.device, target.placement.dtype)
-
-    if all(cache.has(row.row_id, aux_layer_ids) for row in rows):
-        hidden_states = {layer_id: stored(layer_id) for layer_id in aux_layer_ids}
-    else:
-        hidden_states = target(
-            input_ids, aux_layer_ids=aux_layer_ids, logits_at=NO_POSITIONS, positions=positions
-        ).hidden_states
-    return Batch(lines, input_ids, positions, hidden_states, next_ids[has_label], *has_label.nonzero(as_tuple=True))
+    layer_ids = sorted({FINAL_LAYER_ID, *aux_layer_ids})
+    hidden_states = source.read(BatchLayout(lines, input_ids, positions), layer_ids)
+    label_lines, label_columns = has_label.nonzero(as_tuple=True)
+    return Batch(
+        lines=lines,
+        input_ids=input_ids,
+        positions=positions,
+        hidden_states=hidden_states,
+        labels=next_ids[has_label],
+        label_lines=label_lines,
+        label_columns=label_columns,
+    )

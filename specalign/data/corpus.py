@@ -7,17 +7,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from specalign.data.example import Example
-from specalign.data.settings import CORPUS_MANIFEST, CORPUS_VERSION
+from specalign.data.manifest import (
+    CORPUS_MANIFEST,
+    CorpusManifest,
+    CorpusOrigin,
+    SplitCounts,
+    read_corpus_manifest,
+    write_corpus_manifest,
+)
 from specalign.data.splits import TEST
 from specalign.data.table import ExampleTable
 from specalign.utils.errors import UserError, first_line, require
-from specalign.utils.files import digest, read_versioned, staged_file, write_json
+from specalign.utils.files import digest, staged_file
 
 HIDDEN_STATES_FOLDER = "features"
 _MAPPED = "rows.arrow"  # the parts again, uncompressed, so that any row can be read alone
@@ -38,8 +44,8 @@ _SCHEMA = pa.schema(
 class Corpus:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_versioned(folder / CORPUS_MANIFEST, CORPUS_VERSION)
-        self.id: str = self.manifest["id"]
+        self.manifest = read_corpus_manifest(folder)
+        self.id: str = self.manifest.id
         self._remedy = f"Restore it, or delete {folder} to generate it again."
 
     @staticmethod
@@ -48,14 +54,12 @@ class Corpus:
 
     def foreign_files(self) -> list[str]:
         """What someone else has put into the folder."""
-        ours = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest["parts"]}
+        ours = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest.parts}
         return sorted(path.name for path in self.folder.iterdir() if path.name not in ours and _MAPPED not in path.name)
 
     def examples(self, split: str) -> ExampleTable:
         rows = ExampleTable.of_split(self._batches, split)
-        require(
-            len(rows) == self.manifest["splits"][split]["rows"], f"The corpus has lost {split} rows. {self._remedy}"
-        )
+        require(len(rows) == self.manifest.splits[split].rows, f"The corpus has lost {split} rows. {self._remedy}")
         return rows
 
     def seen_keys(self) -> set[str]:
@@ -66,7 +70,7 @@ class Corpus:
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
         try:
-            stats = [(self.folder / part).stat() for part in self.manifest["parts"]]
+            stats = [(self.folder / part).stat() for part in self.manifest.parts]
         except OSError as error:
             raise UserError(f"The corpus is damaged: {first_line(error)}\n{self._remedy}") from error
         stamp = digest([self.id, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
@@ -87,7 +91,7 @@ class Corpus:
 
     def _read_parts(self) -> Iterator[pa.RecordBatch]:
         try:
-            for part in self.manifest["parts"]:
+            for part in self.manifest.parts:
                 with pq.ParquetFile(self.folder / part, page_checksum_verification=True) as file:
                     yield from file.iter_batches(_ROWS_PER_BATCH, columns=_SCHEMA.names, use_threads=False)
         except (OSError, pa.ArrowException) as error:
@@ -101,7 +105,7 @@ def _read_mapped(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
     return [reader.get_batch(index) for index in range(reader.num_record_batches)]
 
 
-def write_corpus(folder: Path, rows: Iterable[Example], description: dict[str, Any]) -> None:
+def write_corpus(folder: Path, rows: Iterable[Example], origin: CorpusOrigin) -> None:
     """Holds one part in memory at a time."""
     parts: list[str] = []
     splits: dict[str, Counter[str]] = defaultdict(Counter)
@@ -115,5 +119,5 @@ def write_corpus(folder: Path, rows: Iterable[Example], description: dict[str, A
             splits[row.split].update(
                 rows=1, answer_tokens=sum(row.loss_mask), cut_off=int(row.finish_reason == "length")
             )
-    manifest = {"format_version": CORPUS_VERSION, "id": digest(digests), "parts": parts}
-    write_json(folder / CORPUS_MANIFEST, manifest | {"splits": dict(sorted(splits.items()))} | description)
+    counts = {split: SplitCounts(**splits[split]) for split in sorted(splits)}
+    write_corpus_manifest(folder, CorpusManifest(id=digest(digests), parts=parts, splits=counts, **vars(origin)))

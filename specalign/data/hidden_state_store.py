@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specalign.target.runner import HiddenStates
+from specalign.target.hidden_states import HiddenStates
 from specalign.utils.files import staged_file, write_tensors
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,6 @@ from typing import Any
 from specalign.utils.errors import UserError, require, require_choice, require_positive
 from specalign.utils.files import bundled
 
-# Here, since building a config reads a corpus's settings, and should not wait for pyarrow.
-CORPUS_MANIFEST, CORPUS_VERSION = "manifest.json", 1
-
 
 @dataclass(frozen=True)
 class DataSource:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.masks import chain_tree_mask
 from specalign.target.pool import PoolLine
-from specalign.target.runner import HiddenStates
 
 # Hears the confidences [parents, children] of a draft's newest level. Returns the flat indices of the nodes to go on
 # from, and none to stop.

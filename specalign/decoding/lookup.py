@@ -11,7 +11,8 @@ from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
 from specalign.decoding.draft_tree import FOUND, DraftTree, Node, as_draft
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.target.hidden_states import HiddenStates
+from specalign.target.runner import ModelRunner
 
 _MAX_MATCH, _MAX_PLACES = 64, 16
 _EVEN_MATCH = 2  # a match of this length is taken to go on half the time

@@ -10,7 +10,8 @@ from torch import Tensor
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.target.batch_cache import BatchCache
 from specalign.target.cache import KVCache
-from specalign.target.runner import NO_POSITIONS, HiddenStates, ModelRunner
+from specalign.target.hidden_states import HiddenStates
+from specalign.target.runner import NO_POSITIONS, ModelRunner
 
 _MAX_PADDING = 0.05  # of a prefill
 

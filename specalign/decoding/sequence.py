@@ -11,8 +11,8 @@ from torch import Tensor
 from specalign.decoding.draft import DraftRequest, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.pool import Line
-from specalign.target.runner import HiddenStates
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
+from specalign.drafters.method import DraftModelMethod
+from specalign.drafters.registry import get_method
 from specalign.drafters.ssd.proposer import SSDProposer
-from specalign.drafters.stored import LANGUAGE_MODEL_METHOD, StoredDrafter
+from specalign.drafters.stored import StoredDrafter
 from specalign.target.loading import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
@@ -62,9 +64,9 @@ class DrafterSet:
         self.names, self._ssd = names, ssd
         self._members = [_find(name, target) for name in names]
         if ssd:
-            methods = [getattr(member, "method", None) for member in self._members]
+            methods = [get_method(member.method) for member in self._members if isinstance(member, StoredDrafter)]
             require(
-                methods == [LANGUAGE_MODEL_METHOD],
+                len(methods) == len(self._members) == 1 and isinstance(methods[0], DraftModelMethod),
                 "SSD needs one drafter, and a language model of its own: the others wait for the target's states.",
             )
             require(self.shape.is_fixed and not self.shape.is_tree, f"SSD drafts a fixed chain, not {self.shape}.")
@@ -81,7 +83,9 @@ class DrafterSet:
         if not (ssd := self._ssd):
             return member.load(target)
         member.warn_if_trained_for_another(target.source)
-        return SSDProposer(member.folder, target, ssd.placement, self.shape.depth, ssd.fan_out, ssd.damping)
+        method = get_method(member.method)
+        assert isinstance(method, DraftModelMethod)  # checked in __init__
+        return SSDProposer(method, member.folder, target, ssd.placement, self.shape.depth, ssd.fan_out, ssd.damping)
 
 
 def _find(name: str, target: ModelSource) -> StoredDrafter | int | None:

@@ -8,11 +8,12 @@ from torch import nn
 
 from specalign.decoding.draft import Draft, DraftRequest, Proposer
 from specalign.decoding.sampling import Sampler
-from specalign.drafters.methods.distill.proposer import DraftModelProposer
+from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.target import probes
 from specalign.target.cache import KVCache
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.pool import PoolLine
-from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.target.runner import ModelRunner
 from specalign.utils.errors import UserError, first_line
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from specalign.data.batches import Batch
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 from specalign.target.source import ModelSource
 
 
@@ -51,7 +51,7 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class BuildContext:
-    target: ModelRunner
+    target: TargetHead
     draft: ModelSource | None
     ranking: Tensor  # every token id, the likeliest in the training rows first
     sample: Callable[[Sequence[int]], Batch]  # a few training rows, with the features at these taps

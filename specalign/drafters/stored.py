@@ -9,44 +9,47 @@ from pathlib import Path
 from typing import Any
 
 from specalign.decoding.draft import Proposer
+from specalign.drafters.formats.manifest import MANIFEST, CheckpointManifest, ExportManifest, read_manifest
 from specalign.drafters.formats.portable import PortableWeights, as_served
 from specalign.drafters.formats.published import PICKLES, weight_files
-from specalign.drafters.registry import Published, get_method, method_names
+from specalign.drafters.method import DraftModelMethod, PortableMethod
+from specalign.drafters.registry import get_method, method_names
 from specalign.engines.registry import SupportByEngine
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource, locate
 from specalign.utils.errors import UserError, require
-from specalign.utils.files import checksum, digest, read_json, read_versioned, write_json
+from specalign.utils.files import checksum, digest, read_json
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-MANIFEST = "specalign.json"
-CHECKSUMS, RESUME = "checksums.json", "resume"  # in checkpoints only
-ADAPTER = "adapter"  # in an export that has merged its trained weights into a model
-LANGUAGE_MODEL_METHOD = "distill"  # reads a folder with no manifest: any causal model can draft
 
 
 @dataclass(frozen=True)
 class StoredDrafter:
     folder: Path
-    manifest: dict[str, Any]
+    manifest: CheckpointManifest
+    export: ExportManifest | None = None  # only in an export
     is_published: bool = False  # in the layout of another trainer
 
     @classmethod
     def open(cls, folder: Path) -> "StoredDrafter":
+        """Reads the manifest. Without one, the folder holds a published drafter or a plain language model."""
         if (folder / MANIFEST).exists():
-            return cls(folder, read_versioned(folder / MANIFEST, FORMAT_VERSION))
+            manifest, export = read_manifest(folder)
+            return cls(folder, manifest, export)
+
         config = _config(folder)
-        for name in method_names():
-            if (published := get_method(name).published) and published.recognises(folder, config):
-                return cls(folder, {"name": name, "method": name, "step": 0}, is_published=True)
+        methods = [get_method(name) for name in method_names()]
+        for method in methods:
+            if isinstance(method, PortableMethod) and method.recognises_published(folder, config):
+                return cls(folder, CheckpointManifest(name=method.name, method=method.name, step=0), is_published=True)
+
         require(
             "speculators_model_type" not in config,
             f"{folder} holds a speculators drafter of the kind {config.get('speculators_model_type')}, which "
             "specalign does not run.",
         )
-        return cls(folder, {"name": LANGUAGE_MODEL_METHOD, "method": LANGUAGE_MODEL_METHOD, "step": 0})
+        name = next(method.name for method in methods if isinstance(method, DraftModelMethod))
+        return cls(folder, CheckpointManifest(name=name, method=name, step=0))
 
     @classmethod
     def find(cls, location: str, revision: str | None = None) -> "StoredDrafter":
@@ -62,15 +65,15 @@ class StoredDrafter:
 
     @property
     def name(self) -> str:
-        return self.manifest["name"]
+        return self.manifest.name
 
     @property
     def method(self) -> str:
-        return self.manifest["method"]
+        return self.manifest.method
 
     @property
     def step(self) -> int:
-        return self.manifest["step"]
+        return self.manifest.step
 
     @cached_property
     def fingerprint(self) -> str:
@@ -78,8 +81,8 @@ class StoredDrafter:
         paths = [*self.folder.glob("config.json"), *weight_files(self.folder)]
         return digest({path.name: checksum(path) for path in paths})
 
-    def routes(self, target: ModelSource) -> SupportByEngine:
-        return get_method(self.method).serving.routes(self.config, target)
+    def engine_support(self, target: ModelSource) -> SupportByEngine:
+        return get_method(self.method).engine_support(self.config, target)
 
     def load(self, target: ModelRunner) -> Proposer:
         proposer = self.load_unwarned(target)
@@ -89,7 +92,7 @@ class StoredDrafter:
     def load_unwarned(self, target: ModelRunner) -> Proposer:
         if not self.is_published:
             with self._naming_missing_keys():
-                return get_method(self.method).load(self.folder, target)
+                return get_method(self.method).load_proposer(self.folder, target)
         first, *others = self.readings(target)
         if others:
             log.warning(
@@ -100,26 +103,26 @@ class StoredDrafter:
     def readings(self, target: ModelRunner) -> list[PortableWeights]:
         """A published drafter in the portable layout; more than one if its config is ambiguous."""
         with self._naming_missing_keys():
-            return self._published.read(self.folder, self.config, target)
+            return self._portable_method.read_published(self.folder, self.config, target.head)
 
     def load_reading(self, weights: PortableWeights, target: ModelRunner) -> Proposer:
-        return self._published.load(as_served(*weights), self.folder, target)
+        return self._portable_method.make_proposer(as_served(*weights), self.folder, target)
 
     def warn_if_trained_for_another(self, target: ModelSource) -> None:
-        trained_for = self.manifest.get("target")
-        if trained_for and trained_for["fingerprint"] != target.fingerprint:
+        trained_for = self.manifest.target
+        if trained_for and trained_for.fingerprint != target.fingerprint:
             log.warning(
                 "%s was trained for %s, and %s has other weights. Output stays exact, but it may be slower.",
                 self.folder,
-                trained_for["model"],
+                trained_for.model,
                 target.name,
             )
 
     @property
-    def _published(self) -> Published:
-        published = get_method(self.method).published
-        assert published is not None
-        return published
+    def _portable_method(self) -> PortableMethod:
+        method = get_method(self.method)
+        assert isinstance(method, PortableMethod)  # no other recognises a published drafter
+        return method
 
     @contextmanager
     def _naming_missing_keys(self) -> Iterator[None]:
@@ -132,7 +135,3 @@ class StoredDrafter:
 def _config(folder: Path) -> dict[str, Any]:
     """Empty for an adapter, which has none."""
     return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-
-
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    write_json(folder / MANIFEST, manifest | {"format_version": FORMAT_VERSION})

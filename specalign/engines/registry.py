@@ -9,7 +9,6 @@ from typing import Any
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
 
 OWN_DECODER = "specalign"
-IGNORES = "it would ignore"  # starts the reason, where an engine loads a drafter and runs it wrongly without a word
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,26 @@ class Supported:
         return DraftShape.chain(self.block) if self.block else shape.at_most(self.max_depth)
 
 
-SupportByEngine = dict[str, Supported | str]
-"""By engine: the route, or why it cannot run this drafter. An engine that lacks the whole method is left out."""
+@dataclass(frozen=True)
+class Unsupported:
+    """Why an engine cannot run a drafter as it was trained."""
+
+    reason: str  # a clause in which "it" is the engine
+    is_silent: bool = False  # the engine would load the drafter, and run it wrongly with no error
+
+    @classmethod
+    def would_ignore(cls, what: str) -> "Unsupported":
+        return cls(f"it would ignore {what}", is_silent=True)
 
 
-def support_in(routes: SupportByEngine, engine: str, method: str) -> Supported | str:
-    return routes.get(engine, f"it has no {method} drafters")
+Support = Supported | Unsupported
+
+SupportByEngine = dict[str, Support]
+"""An engine that lacks the whole method is left out."""
+
+
+def support_in(support: SupportByEngine, engine: str, method: str) -> Support:
+    return support.get(engine, Unsupported(f"it has no {method} drafters"))
 
 
 @dataclass(frozen=True)
@@ -159,7 +172,7 @@ def require_aux_hidden_states_support(routes: SupportByEngine, model_type: str) 
     limited = dict(routes)
     for key, route in routes.items():
         if model_type in ENGINES[key].targets_without_aux_states:
-            limited[key] = f"it cannot read the inner layers of a {model_type} target"
+            limited[key] = Unsupported(f"it cannot read the inner layers of a {model_type} target")
         elif model_type not in KNOWN_TARGETS and isinstance(route, Supported):
             doubt = f"Whether it can read the inner layers of a {model_type} target has not been checked."
             limited[key] = replace(route, note=f"{route.note} {doubt}".strip())

@@ -29,7 +29,7 @@ class Candidate:
     step: int | None
     load: Callable[[ModelRunner], Proposer | None]
     shapes: Sequence[DraftShape]  # the first is the chain at which all are compared
-    untrained: "Entrant | None" = None  # what it started from
+    untrained: "Candidate | None" = None  # what it started from
     is_replayed: bool = False
     trained_length: int | None = None
 

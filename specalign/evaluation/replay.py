@@ -10,7 +10,8 @@ from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.sequence import RequestOutput, RoundStats, as_lists
 from specalign.decoding.shapes import DraftShape
 from specalign.distributed.process_group import ProcessGroup
-from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.target.hidden_states import HiddenStates
+from specalign.target.runner import ModelRunner
 
 
 class Recording:

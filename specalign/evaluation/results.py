@@ -17,11 +17,6 @@ def is_of(result: Result, drafter: dict[str, Any]) -> bool:
     return all(result[key] == drafter[key] for key in ("name", "method", "step"))
 
 
-def selection_key(manifest: dict[str, Any]) -> tuple[float, int]:
-    """Orders a drafter's checkpoints by accepted length on the validation rows; the later one wins a tie."""
-    return manifest["validation"]["accepted_length"], manifest["step"]
-
-
 def alike(result: Result, results: Sequence[Result]) -> list[Result]:
     """Those of the same drafter and shape: ours, and then any engine's."""
     return [other for other in results if is_of(other, result) and other["draft_shape"] == result["draft_shape"]]

@@ -7,10 +7,12 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from specalign.data.recipe import wording
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.formats.manifest import CheckpointManifest, ExportManifest
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
-from specalign.engines.registry import ENGINES, Supported, support_in
+from specalign.engines.registry import ENGINES, Supported, Unsupported, support_in
 from specalign.evaluation.results import Result, decoder_name, estimate, is_of, number
 from specalign.target.source import ModelSource
 
@@ -20,11 +22,12 @@ _NOT_KEPT = ("per_prompt", "differences", "by_category")
 
 def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[str, Any]:
     """What the report knows of this checkpoint. An export's manifest keeps it, since later reports may not."""
-    if not report or checkpoint.manifest not in report["checkpoints"]:
+    stored = report["checkpoints"] if report else []
+    if not report or checkpoint.manifest not in [CheckpointManifest.from_json(each, "The report") for each in stored]:
         return {}
 
     def own(results: Sequence[Result]) -> list[Result]:
-        return [result for result in results if is_of(result, checkpoint.manifest)]
+        return [result for result in results if is_of(result, checkpoint.manifest.to_json())]
 
     results = [{key: value for key, value in r.items() if key not in _NOT_KEPT} for r in own(report["results"])]
     conditions = {key: report[key] for key in ("hardware", "dtype")}
@@ -39,35 +42,41 @@ def measured(report: dict[str, Any] | None, checkpoint: StoredDrafter) -> dict[s
 
 
 def recommended_shape(export: StoredDrafter, route: Supported) -> DraftShape:
-    fastest = export.manifest["draft_shape"]
-    shape = fastest if fastest and route.drafts_trees else export.manifest["draft_length"]
+    fastest = _details(export).draft_shape
+    shape = fastest if fastest and route.drafts_trees else _details(export).draft_length
     return route.fit(DraftShape.parse(shape))
 
 
 def render_card(export: StoredDrafter, target: ModelSource, place: str, repository: str | None = None) -> str:
     """Commands find the export at `place`. With a `repository`, the first of them downloads it there."""
-    manifest, trained_for = export.manifest, export.manifest["target"]
+    manifest, trained_for = export.manifest, export.manifest.target
+    assert trained_for is not None
     metadata = ModelCardData(
-        base_model=trained_for["model"] if trained_for["revision"] else None,
+        base_model=trained_for.model if trained_for.revision else None,
         library_name="specalign",
         tags=["speculative-decoding", export.method],
     )
-    revision = f", revision {_code(trained_for['revision'])}" if trained_for["revision"] else ""
+    revision = f", revision {_code(trained_for.revision)}" if trained_for.revision else ""
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {export.name}",
-        f"A drafter for speculative decoding (method `{export.method}`). Its target is {_code(trained_for['model'])}"
-        f"{revision}, whose weights have the fingerprint `{trained_for['fingerprint']}`. The target checks every "
+        f"A drafter for speculative decoding (method `{export.method}`). Its target is {_code(trained_for.model)}"
+        f"{revision}, whose weights have the fingerprint `{trained_for.fingerprint}`. The target checks every "
         "drafted token, so the drafter changes the speed and not the output.",
-        *_figures(manifest),
+        *_figures(_details(export)),
         "## Serving",
         *_before_serving(export, target, place, repository),
         *_commands(export, target, place),
         *_recipe(manifest),
-        "## Other layouts" if manifest["layouts"] else "",
-        "\n".join(f"- `{path}`: {what}" for path, what in manifest["layouts"].items()),
+        "## Other layouts" if _details(export).layouts else "",
+        "\n".join(f"- `{path}`: {what}" for path, what in _details(export).layouts.items()),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _details(export: StoredDrafter) -> ExportManifest:
+    assert export.export is not None
+    return export.export
 
 
 def _code(text: object) -> str:
@@ -83,9 +92,9 @@ def _table(*rows: Sequence[str]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
 
 
-def _figures(manifest: dict[str, Any]) -> Iterator[str]:
+def _figures(manifest: ExportManifest) -> Iterator[str]:
     yield "## Measured"
-    if not (known := manifest.get("measured")):
+    if not (known := manifest.measured):
         yield "Nothing yet, so it may be slower than plain decoding. Run `stage=evaluate`, and export again."
         return
     first, hardware = known["results"][0], known["hardware"]
@@ -105,7 +114,7 @@ def _row(result: Result) -> list[str]:
 
 
 def _before_serving(export: StoredDrafter, target: ModelSource, place: str, repository: str | None) -> Iterator[str]:
-    if export.manifest["draft_shape"]:
+    if _details(export).draft_shape:
         yield (
             "Each engine's command has the fixed shape that was fastest on the validation rows, in specalign's "
             "decoder. That decoder chooses its own shape in each round, unless it is given `draft_shape`."
@@ -119,12 +128,12 @@ def _before_serving(export: StoredDrafter, target: ModelSource, place: str, repo
 
 
 def _commands(export: StoredDrafter, target: ModelSource, place: str) -> Iterator[str]:
-    routes = export.routes(target)
+    routes = export.engine_support(target)
     for key, engine in ENGINES.items():
         yield f"### {engine.title}"
         route = support_in(routes, key, export.method)
-        if isinstance(route, str):
-            yield f"Not supported: {route}."
+        if isinstance(route, Unsupported):
+            yield f"Not supported: {route.reason}."
             continue
         yield route.note
         yield "The command asks for the whole block, since the drafter was trained on no shorter one." * bool(
@@ -135,7 +144,7 @@ def _commands(export: StoredDrafter, target: ModelSource, place: str) -> Iterato
         yield "\n".join(f"- {line}" for line in (*engine.advice, watch, engine.checked))
     if "transformers" in routes:
         yield "### transformers"
-        yield _block(_assisted_generation(place, export.manifest["draft_length"]))
+        yield _block(_assisted_generation(place, _details(export).draft_length))
     yield "### specalign"
     yield _block(own_command(target, place))
 
@@ -150,17 +159,15 @@ def _assisted_generation(place: str, length: int) -> str:
     )
 
 
-def _recipe(manifest: dict[str, Any]) -> Iterator[str]:
+def _recipe(manifest: CheckpointManifest) -> Iterator[str]:
     yield "## Recipe"
-    if origin := manifest.get("imported"):
-        yield f"Imported from {_code(origin['model'])}, and not trained here. That drafter's licence applies."
+    if origin := manifest.imported:
+        yield f"Imported from {_code(origin.model)}, and not trained here. That drafter's licence applies."
         return
-    versions = ", ".join(f"{name} {version}" for name, version in manifest["software"].items())
-    starts = [
-        f" It started from {_code(start['model'])}." for key in ("draft", "start") if (start := manifest.get(key))
-    ]
+    versions = ", ".join(f"{name} {version}" for name, version in manifest.software.items())
+    starts = [f" It started from {_code(start.model)}." for start in (manifest.draft, manifest.start) if start]
     yield (
-        f"Step {manifest['step']} of {manifest['num_steps']}, on the run's corpus, in rows of up to "
-        f"{manifest['longest_row']} tokens; acceptance may fall beyond that.{''.join(starts)} Software: {versions}."
+        f"Step {manifest.step} of {manifest.num_steps}, on the run's corpus, in rows of up to "
+        f"{manifest.longest_row} tokens; acceptance may fall beyond that.{''.join(starts)} Software: {versions}."
     )
-    yield _table(["Setting", "Value"], *([_code(key), _code(value)] for key, value in manifest["recipe"].items()))
+    yield _table(["Setting", "Value"], *([_code(wording(key)), _code(value)] for key, value in manifest.recipe.items()))

@@ -16,7 +16,8 @@ from specalign.decoding.draft import Draft
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.target.runner import FINAL_LAYER_ID, HiddenStates, ModelRunner
+from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.target.weightless import WeightlessTarget
 from specalign.utils.errors import UserError, require
@@ -32,7 +33,7 @@ def _drafts(folder: Path, target: ModelRunner) -> list[Draft]:
 
     def hidden_states(count: int) -> HiddenStates:
         widths = {
-            layer_id: target.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
+            layer_id: target.head.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
             for layer_id in proposer.aux_layer_ids
         }
         return {layer_id: torch.randn(count, width, generator=generator) for layer_id, width in widths.items()}

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
-from specalign.drafters.stored import MANIFEST, StoredDrafter
+from specalign.drafters.formats.manifest import MANIFEST
+from specalign.drafters.stored import StoredDrafter
 from specalign.export.card import CARD
 from specalign.utils.errors import UserError, first_line, require
 
@@ -46,7 +47,8 @@ def require_pushable(repository: str, is_private: bool, may_overwrite: bool) -> 
 
 def push(export: StoredDrafter, card: bytes, repository: str, is_private: bool) -> None:
     """One commit of the export's own files. What a user has put beside them stays here."""
-    files = {name: str(export.folder / name) for name in (*export.manifest["files"], MANIFEST)}
+    assert export.export is not None
+    files = {name: str(export.folder / name) for name in (*export.export.files, MANIFEST)}
     with _explaining(repository):
         api = HfApi()
         api.create_repo(repository, private=is_private, exist_ok=True)

@@ -74,7 +74,7 @@ def answer_locally(
 def _rows_that_fit(run: Run, prompts: Sequence[Prompt], caching: Caching) -> set[int]:
     """Those whose features are kept. Answers are taken to reach the cap, so the choice does not wait for them."""
     target, bytes_left, cached = run.target, caching.budget_bytes, set()
-    token_bytes = max(target.hidden_size, target.config.hidden_size) * target.placement.dtype.itemsize
+    token_bytes = max(target.head.hidden_size, target.config.hidden_size) * target.placement.dtype.itemsize
     for prompt in prompts:
         if prompt.row_id in caching.row_ids:
             # The constant covers a tensor's entry in its file's header.

@@ -10,8 +10,8 @@ from specalign.config.schema import Config
 from specalign.decoding.plain_batch import prefill_rows
 from specalign.drafters.module import MemoryEstimate
 from specalign.target.architecture import layer_sizes
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.loading import stored_dtype
-from specalign.target.runner import FINAL_LAYER_ID
 from specalign.target.sizes import cache_numbers, count_weights, should_shard, weight_bytes
 from specalign.target.source import ModelSource
 from specalign.training.checkpoints import NUM_RESUMABLE

@@ -38,9 +38,9 @@ def choose_candidates(
         if isinstance(found, Supported) and found.block:
             runnable = [found.fit(chains[0])]
         for stored in checkpoints:
-            origin = untrained.get(stored.manifest["draft"]["fingerprint"]) if stored.manifest["draft"] else None
+            origin = untrained.get(stored.manifest.draft.fingerprint) if stored.manifest.draft else None
             identity = stored.name, stored.method, stored.step, stored.load
-            length = stored.manifest.get("longest_row")
+            length = stored.manifest.longest_row
             beside_engine = [trial.shape] if trial and stored is served else []
             if stored is best_checkpoint(checkpoints):
                 finalists.append(finalist(*identity, runnable + beside_engine, origin, trained_length=length))
@@ -70,6 +70,6 @@ def _shapes(run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool) 
 
 def _served_checkpoint(drafters: dict[str, list[StoredDrafter]], trial: EngineBenchmark) -> StoredDrafter:
     export = trial.export
-    found = [stored for stored in drafters.get(export.name, ()) if export.manifest.items() >= stored.manifest.items()]
+    found = [stored for stored in drafters.get(export.name, ()) if export.manifest == stored.manifest]
     require(found, f"The checkpoint of {export.folder} is no longer in the run. Export again, and serve that.")
     return found[0]

@@ -55,10 +55,10 @@ def evaluate(
         log.info("evaluate: only acceptance is measured, because %s.", untimed_because)
     conditions = {
         "serve": config.serve,
-        "target": run.source.identity(),
-        "draft": run.draft and run.draft.identity(),
+        "target": asdict(run.source.identity()),
+        "draft": run.draft and asdict(run.draft.identity()),
         "corpus": run.corpus and run.corpus.id,
-        "checkpoints": [checkpoint.manifest for steps in drafters.values() for checkpoint in steps],
+        "checkpoints": [checkpoint.manifest.to_json() for steps in drafters.values() for checkpoint in steps],
         "settings": asdict(settings) | {"seed": config.seed},
         "prompts": [{"row_id": prompt.row_id, "category": prompt.category} for prompt in prompts],
         "hardware": describe_hardware(run.placement.device) | {"ranks": run.process_group.size},
@@ -169,7 +169,8 @@ def _keep_unaudited(run: Run, measured: dict[str, Any]) -> None:
 def _describe_data(run: Run) -> dict[str, Any] | None:
     if not (corpus := run.corpus):
         return None
-    return {"splits": corpus.manifest["splits"]} | corpus.manifest.get("reading", {"skipped": [], "noted": []})
+    splits = {name: asdict(counts) for name, counts in corpus.manifest.splits.items()}
+    return {"splits": splits} | asdict(corpus.manifest.reading)
 
 
 def _present(run: Run, report: dict[str, Any]) -> None:

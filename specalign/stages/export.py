@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from specalign.drafters.formats.manifest import MANIFEST, ExportManifest, write_manifest
 from specalign.drafters.registry import get_method
-from specalign.drafters.stored import MANIFEST, StoredDrafter, write_manifest
+from specalign.drafters.stored import StoredDrafter
 from specalign.export import check
 from specalign.export.card import CARD, measured, render_card
 from specalign.export.hub import push
@@ -17,8 +18,6 @@ from specalign.utils.files import digest, staged_folder, write_text
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
-
-_FROM_REPORTS = ("measured", "draft_shape", "draft_length")
 
 
 def export(run: Run, drafters: dict[str, list[StoredDrafter]]) -> None:
@@ -52,20 +51,20 @@ def _chosen(checkpoints: list[StoredDrafter], step: int | None) -> StoredDrafter
 
 def _export(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
     checkpoint.warn_if_trained_for_another(run.source)
-    earlier = StoredDrafter.open(folder).manifest
-    files, is_same = earlier.get("files", []), earlier.items() >= checkpoint.manifest.items()
-    manifest = checkpoint.manifest | {"draft_shape": None, "draft_length": run.config.eval.chain_length}
-    manifest |= {key: earlier[key] for key in _FROM_REPORTS if is_same and key in earlier}
-    manifest |= measured(read_report(run), checkpoint)
-    manifest["exported_for"], is_edited = run.source.fingerprint, _is_card_edited(folder)
+    earlier = StoredDrafter.open(folder)
+    same = earlier.export if earlier.manifest == checkpoint.manifest else None
+    files = earlier.export.files if earlier.export else []
+    details = same or ExportManifest(draft_length=run.config.eval.chain_length)
+    details = replace(details, exported_for=run.source.fingerprint, **measured(read_report(run), checkpoint))
+    is_edited = _is_card_edited(folder)
     # Some layouts hold the draft length, or parts of the target.
-    is_current = is_same and all(earlier.get(key) == manifest[key] for key in ("draft_length", "exported_for"))
+    is_current = same and (same.draft_length, same.exported_for) == (details.draft_length, details.exported_for)
     if is_current and all((folder / file).exists() for file in files):
         log.info("export: %s already holds %s step %d.", folder, checkpoint.name, checkpoint.step)
-        exported = StoredDrafter(folder, earlier | manifest)
+        exported = StoredDrafter(folder, checkpoint.manifest, details)
         if is_edited:
             log.warning("%s has been edited, so it is not brought up to date. Delete it for a new one.", folder / CARD)
-            write_manifest(folder, exported.manifest)
+            write_manifest(folder, exported.manifest, details)
         else:
             _describe(run, exported, folder)
         return exported
@@ -74,12 +73,12 @@ def _export(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
     require(not foreign, f"{folder} holds files that specalign did not write, such as {foreign[:3]}. Move them.")
     # The older export may be all that is left of its checkpoint.
     require(
-        is_same or not files or run.config.overwrite,
+        same or not files or run.config.overwrite,
         f"{folder} holds another checkpoint than {checkpoint.folder}. Move it away, or give overwrite=true to "
         "replace it.",
     )
     with staged_folder(folder) as staging:
-        exported = StoredDrafter(folder, _write(run, checkpoint, manifest, staging))
+        exported = StoredDrafter(folder, checkpoint.manifest, _write(run, checkpoint, details, staging))
         _describe(run, exported, staging)
     log.info(
         "export: wrote %s step %d to %s. Its %s says how to serve it.", checkpoint.name, checkpoint.step, folder, CARD
@@ -87,25 +86,26 @@ def _export(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
     return exported
 
 
-def _write(run: Run, checkpoint: StoredDrafter, manifest: dict[str, Any], staging: Path) -> dict[str, Any]:
+def _write(run: Run, checkpoint: StoredDrafter, details: ExportManifest, staging: Path) -> ExportManifest:
     method = get_method(checkpoint.method)
     method.export(checkpoint.folder, staging, run.source)
-    layouts = method.serving.write_layouts(staging, run.source, manifest["draft_length"])
-    manifest = manifest | {"layouts": layouts, "files": _files(staging)}
-    write_manifest(staging, manifest)
+    layouts = method.write_layouts(staging, run.source, details.draft_length)
+    details = replace(details, layouts=layouts, files=_files(staging))
+    write_manifest(staging, checkpoint.manifest, details)
     readable = [staging / path for path in layouts if (staging / path / "config.json").exists()]
     try:
         check.check_in_new_process(run.source, checkpoint.folder, [staging, *readable])
     except UserError as error:
         raise UserError(f"The export of {checkpoint.name} failed its check, and was not kept: {error}") from error
-    return manifest
+    return details
 
 
 def _describe(run: Run, exported: StoredDrafter, folder: Path) -> None:
     """Writes the card and the manifest into `folder`, which may not have its final name yet."""
-    card = render_card(StoredDrafter(folder, exported.manifest), run.source, str(exported.folder.resolve()))
+    card = render_card(replace(exported, folder=folder), run.source, str(exported.folder.resolve()))
     write_text(folder / CARD, card)
-    write_manifest(folder, exported.manifest | {"card": _card_digest(folder)})
+    assert exported.export is not None
+    write_manifest(folder, exported.manifest, replace(exported.export, card=_card_digest(folder)))
 
 
 def _card_for_hub(run: Run, exported: StoredDrafter, repository: str) -> bytes:
@@ -116,7 +116,10 @@ def _card_for_hub(run: Run, exported: StoredDrafter, repository: str) -> bytes:
 
 
 def _is_card_edited(folder: Path) -> bool:
-    return (folder / CARD).exists() and _card_digest(folder) != StoredDrafter.open(folder).manifest.get("card")
+    if not (folder / CARD).exists():
+        return False
+    details = StoredDrafter.open(folder).export
+    return details is None or _card_digest(folder) != details.card
 
 
 def _card_digest(folder: Path) -> str:

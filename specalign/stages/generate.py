@@ -8,9 +8,14 @@ from dataclasses import asdict
 from typing import Any
 
 from specalign.config.remembered import corpus_settings
+from specalign.data import recipe as inputs
 from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus, write_corpus
 from specalign.data.example import Example
 from specalign.data.journal import Journal, JournalEntry
+from specalign.data.manifest import (
+    CORPUS_VERSION,
+    CorpusOrigin,
+)
 from specalign.data.prompts import (
     Prompt,
     digest_conversations,
@@ -19,17 +24,16 @@ from specalign.data.prompts import (
     stream_conversations,
 )
 from specalign.data.readers.sources import is_gone
-from specalign.data.settings import CORPUS_VERSION
+from specalign.data.recipe import changed_inputs, describe_changes, migrate_recipe, wording
 from specalign.data.splits import TEST, TRAIN, assign_splits
 from specalign.generation.answering import Caching, answer_locally, answer_remotely
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.utils.errors import require
 from specalign.utils.files import digest, free_bytes, read_versioned, remove_leftovers, replace_folder, write_json
-from specalign.workspace.run import TARGET_INPUT, Run, describe_changes
+from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
 
-_PROMPTS = "the prompts (data.path, data.max_rows)"
 _LOCATIONS = ("data.path", "data.mix")
 _PLAN = "plan.json"
 
@@ -53,10 +57,10 @@ class Generate:
         self.recipe, self.read_log = self._recipe(), open_read_log(reading)
         gone = [path for source in reading.sources if is_gone(path := source.path)]
         locations = {key: value for key, value in corpus_settings(run.config).items() if key in _LOCATIONS}
-        if corpus and gone and all(corpus.manifest["settings"].get(key, []) == locations[key] for key in locations):
+        if corpus and gone and all(corpus.manifest.settings.get(key, []) == locations[key] for key in locations):
             log.warning("%s is gone, so the corpus is taken to be up to date with it.", gone[0])
         elif corpus:
-            self.recipe[_PROMPTS] = digest_conversations(stream_conversations(reading))
+            self.recipe[inputs.PROMPTS] = digest_conversations(stream_conversations(reading))
         self.is_needed = not (corpus and self._can_reuse(corpus, will_train))
         if self.is_needed:
             self._read_prompts()
@@ -66,7 +70,7 @@ class Generate:
         if not (data.path or data.mix):
             log.info("data.path is not set, so the bundled, model-written prompts are used.")
         conversations = list(stream_conversations(data.reading, self.read_log))
-        self.recipe[_PROMPTS] = digest_conversations(conversations)
+        self.recipe[inputs.PROMPTS] = digest_conversations(conversations)
         self.prompts = encode_prompts(conversations, run.encoder(data.thinking), self.read_log)
         self._can_resume()
         reserved = {prompt.key for prompt in run.eval_prompts}
@@ -82,7 +86,7 @@ class Generate:
             log.info("%d answers are kept, and the target writes the other %d.", num_kept, len(self.prompts) - num_kept)
 
     def _can_reuse(self, corpus: Corpus, will_train: bool) -> bool:
-        stage, what, stored = self.run.config.stage, f"The corpus in {corpus.folder}", dict(corpus.manifest["recipe"])
+        stage, what, stored = self.run.config.stage, f"The corpus in {corpus.folder}", dict(corpus.manifest.recipe)
         if stage not in ("generate", "all"):
             # Another seed here asks for another drafter or evaluation, not for other answers.
             stored.pop("seed", None)
@@ -92,15 +96,15 @@ class Generate:
             require(not foreign, f"{what} holds files that specalign did not write, such as {foreign[:3]}. Move them.")
             return is_current
         # A new corpus would orphan the very checkpoints that this command is about.
-        prompts = stored.pop(_PROMPTS)
-        changes = describe_changes(stored, self.recipe)
+        prompts = stored.pop(inputs.PROMPTS)
+        changes = changed_inputs(stored, self.recipe)
         require(
             not changes,
-            f"{what} was made with other inputs:{changes}\nstage={stage} never replaces a corpus. Use another run_dir, "
+            f"{what} was made with other inputs:{describe_changes(changes)}\nstage={stage} never replaces a corpus. Use another run_dir, "
             "or stage=all with overwrite=true.",
         )
-        if prompts != self.recipe.get(_PROMPTS, prompts):
-            log.warning("%s is used as it is, though %s have changed since.", what, _PROMPTS)
+        if prompts != self.recipe.get(inputs.PROMPTS, prompts):
+            log.warning("%s is used as it is, though %s have changed since.", what, wording(inputs.PROMPTS))
         return True
 
     def seen_keys(self) -> set[str]:
@@ -113,10 +117,10 @@ class Generate:
         """Whatever would change the corpus. A template may write the date, so its text counts, not its output."""
         config, source = self.run.config, self.run.source
         recipe: dict[str, Any] = {
-            TARGET_INPUT: source.fingerprint,
-            "the target's tokenizer": digest(source.tokenizer.get_vocab()),
-            "the target's chat template": digest(source.tokenizer.chat_template),
-            "the target's stop tokens": sorted(source.stop_ids),
+            inputs.TARGET: source.fingerprint,
+            inputs.TARGET_TOKENIZER: digest(source.tokenizer.get_vocab()),
+            inputs.TARGET_CHAT_TEMPLATE: digest(source.tokenizer.chat_template),
+            inputs.TARGET_STOP_TOKENS: sorted(source.stop_ids),
             "data.held_out_fraction": config.data.held_out_fraction,
             "data.max_held_out": config.data.max_held_out,
             "data.thinking": config.data.thinking,
@@ -141,7 +145,7 @@ class Generate:
                 num_tokens += sum(len(entry.answer_ids) for entry in entries)
             speed = sum(process_group.gather(num_tokens)) / (time.perf_counter() - started)
             process_group.on_main(lambda: self._finish(journal, plan["allows_text"]))
-            splits = Corpus(run.corpus_folder).manifest["splits"]
+            splits = {name: vars(counts) for name, counts in Corpus(run.corpus_folder).manifest.splits.items()}
             totals = {key: sum(split[key] for split in splits.values()) for key in splits[TRAIN]}
             tracker.log({"generate": totals | {"tokens_per_second": speed}})
         log.info(
@@ -180,12 +184,15 @@ class Generate:
     def _unfinished_recipe(self) -> dict[str, Any]:
         server = self.run.config.generate.server
         origin = "a server" if server.url else "specalign"
-        return self.recipe | {"answered by": origin, "generate.server.model": server.model}
+        return self.recipe | {inputs.ANSWERED_BY: origin, "generate.server.model": server.model}
 
     def _can_resume(self) -> bool:
         if not (self.work / _PLAN).exists() or not (self.work / "corpus").exists():
             return False
-        stored, wanted = read_versioned(self.work / _PLAN, CORPUS_VERSION)["recipe"], self._unfinished_recipe()
+        stored, wanted = (
+            migrate_recipe(read_versioned(self.work / _PLAN, CORPUS_VERSION)["recipe"]),
+            self._unfinished_recipe(),
+        )
         if not Journal(self.work / "answers").has_entries():
             return False
         return self.run.can_reuse(f"The unfinished corpus in {self.work}", stored, wanted, "run_dir or corpus.path")
@@ -201,6 +208,7 @@ class Generate:
             plan: dict[str, Any] = {"recipe": self._unfinished_recipe(), "taps": aux_layer_ids, "cache_bytes": budget}
         else:
             plan = read_versioned(self.work / _PLAN, CORPUS_VERSION)
+            plan["recipe"] = migrate_recipe(plan["recipe"])
         plan["allows_text"] = plan.get("allows_text") or self.run.config.generate.server.allow_text
         write_json(self.work / _PLAN, plan | {"format_version": CORPUS_VERSION})
         return plan
@@ -215,17 +223,17 @@ class Generate:
             "file system, and every split needs an answer. The same command resumes.",
         )
         rows = (self._row(prompts[entry.row_id], entry) for entry in journal.entries())
-        description: dict[str, Any] = {
-            "target": run.source.identity(),
-            "recipe": self.recipe,
-            "settings": corpus_settings(run.config),
-            "reading": self.read_log.summary(),
-            "answered_by": ("a server, text allowed" if allows_text else "a server") if server.url else "specalign",
-            "left_out": sorted(prompts.keys() - answered),
-        }
+        origin = CorpusOrigin(
+            target=run.source.identity(),
+            recipe=self.recipe,
+            settings=corpus_settings(run.config),
+            reading=self.read_log.summary(),
+            answered_by=("a server, text allowed" if allows_text else "a server") if server.url else "specalign",
+            left_out=sorted(prompts.keys() - answered),
+        )
         for place in (folder, folder / HIDDEN_STATES_FOLDER):
             remove_leftovers(place)
-        write_corpus(folder, rows, description)
+        write_corpus(folder, rows, origin)
         replace_folder(run.corpus_folder, folder)
         shutil.rmtree(self.work, ignore_errors=True)
 

@@ -3,7 +3,14 @@
 import logging
 from pathlib import Path
 
+from specalign.data import recipe as inputs
+from specalign.drafters.formats.manifest import (
+    CheckpointManifest,
+    Origin,
+    Validation,
+)
 from specalign.drafters.formats.portable import PortableWeights, read_portable, write_portable
+from specalign.drafters.method import PortableMethod
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.trial import try_drafter
@@ -12,7 +19,7 @@ from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
 from specalign.utils.errors import require
 from specalign.utils.files import remove_folder
 from specalign.utils.machine import describe_software
-from specalign.workspace.run import TARGET_INPUT, Run
+from specalign.workspace.run import Run
 from specalign.workspace.serving import require_servable
 
 log = logging.getLogger(__name__)
@@ -25,40 +32,37 @@ def import_drafter(run: Run) -> None:
     settings, name = run.config.imported, run.config.name or DEFAULT_NAME
     stored = StoredDrafter.find(str(settings.model), settings.revision)
     require(
-        get_method(stored.method).published,
+        isinstance(get_method(stored.method), PortableMethod),
         f"{settings.model} is not a drafter that specalign reads. If it is a language model, give it as draft.model.",
     )
     require(
-        not (corpus := run.corpus) or corpus.manifest["target"]["fingerprint"] == run.source.fingerprint,
+        not (corpus := run.corpus) or corpus.manifest.target.fingerprint == run.source.fingerprint,
         f"The corpus in {run.corpus_folder} is of another target than {run.source.name}. Use another run_dir.",
     )
     folder = run.checkpoints_folder / name
     recipe = {
         "stage": "import",
-        "the imported drafter (imported.model's weights or config)": stored.fingerprint,
-        TARGET_INPUT: run.source.fingerprint,
+        inputs.IMPORTED: stored.fingerprint,
+        inputs.TARGET: run.source.fingerprint,
     }
     with run.lock(f"checkpoints-{name}") as lock:
         require(lock.acquire(write=True), f"Another command is writing {folder}. Wait for it, or give another name.")
         earlier = read_checkpoints(folder)
-        if earlier and run.can_reuse(f"The drafter in {folder}", earlier[-1].manifest["recipe"], recipe, "name"):
+        if earlier and run.can_reuse(f"The drafter in {folder}", earlier[-1].manifest.recipe, recipe, "name"):
             log.info("import: %s already holds %s.", folder, settings.model)
             return
         (config, tensors), accepted_length = _best_reading(run, stored)
         origin = str(stored.folder) if Path(str(settings.model)).expanduser().is_dir() else settings.model
-        manifest = {
-            "name": name,
-            "method": stored.method,
-            "step": 0,
-            "num_steps": 0,
-            "draft": None,
-            "corpus": None,
-            "target": run.source.identity(),
-            "imported": {"model": origin, "revision": hub_revision(stored.folder)},
-            "recipe": recipe,
-            "validation": {"accepted_length": accepted_length},
-            "software": describe_software(),
-        }
+        manifest = CheckpointManifest(
+            name=name,
+            method=stored.method,
+            step=0,
+            target=run.source.identity(),
+            imported=Origin(str(origin), hub_revision(stored.folder)),
+            recipe=recipe,
+            validation=Validation(accepted_length),
+            software=describe_software(),
+        )
         with staged_checkpoint(run.checkpoints_folder, manifest) as staging:
             write_portable(staging, config, tensors)
             # What the user's engine would run wrongly is refused while nothing has been replaced.

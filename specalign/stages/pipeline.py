@@ -182,7 +182,7 @@ def _adopt_start(run: Run, names: dict[str, str]) -> None:
     )
     settings = run.config.method(start.method)
     draft = run.draft if settings.needs_draft_model else None
-    fixed = get_method(start.method).adopt(settings, start.folder, run.source, draft)
+    fixed = get_method(start.method).warm_start_settings(settings, start.folder, run.source, draft)
     log.info("%s continues from %s, whose weights fix its shape and vocabulary.", heirs[0], start.folder)
     setattr(run.config, start.method, replace(settings, **fixed))
 
@@ -220,17 +220,17 @@ def _checkpoints(run: Run) -> dict[str, list[StoredDrafter]]:
 
 
 def _has_trained(run: Run) -> bool:
-    return any(checkpoints[-1].manifest["corpus"] for checkpoints in _checkpoints(run).values())
+    return any(checkpoints[-1].manifest.corpus for checkpoints in _checkpoints(run).values())
 
 
 def _current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
     """Those that `serve` runs, imported or of this corpus. Another corpus may have trained on what is now held out."""
     current, corpus = {}, run.corpus
     for name, checkpoints in _checkpoints(run).items():
-        if corpus is None or all(stored.manifest["corpus"] in (None, corpus.id) for stored in checkpoints):
+        if corpus is None or all(stored.manifest.corpus in (None, corpus.id) for stored in checkpoints):
             current[name] = checkpoints
-            if (last := checkpoints[-1]).step < last.manifest["num_steps"]:
-                log.warning("%s is unfinished, at step %d of %d.", name, last.step, last.manifest["num_steps"])
+            if (last := checkpoints[-1]).step < last.manifest.num_steps:
+                log.warning("%s is unfinished, at step %d of %d.", name, last.step, last.manifest.num_steps)
         else:
             log.warning("%s is left out: it was trained on another corpus. Train it again with overwrite=true.", name)
     return servable(run, current)

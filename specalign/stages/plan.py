@@ -36,7 +36,7 @@ def _estimate(run: Run, volume: Volume, names: dict[str, str]) -> Estimate:
         method, settings = get_method(kind), run.config.method(kind)
         models = run.source, draft if settings.needs_draft_model else None
         aux_layer_ids = method.prepare(settings, *models)
-        drafters.append(Drafter(name, kind, method.memory_estimate(settings, *models), aux_layer_ids))
+        drafters.append(Drafter(name, kind, method.estimate_memory(settings, *models), aux_layer_ids))
     return Estimate(run.config, run.source, volume, drafters, draft)
 
 
@@ -178,7 +178,7 @@ def require_disk(run: Run, generate: Generate | None, trainings: Sequence[Train]
     if generate and generate.is_needed:
         volume = _volume(run, generate.prompts, len(generate.prompts))
     elif unfinished and (corpus := run.corpus):
-        num_rows = corpus.manifest["splits"][TRAIN]["rows"]
+        num_rows = corpus.manifest.splits[TRAIN].rows
         volume = Volume(num_rows, num_rows, 0, 0, 0)
     else:
         return 0.0

@@ -1,33 +1,92 @@
-"""Logits from a final hidden state."""
+"""The target's embedding and LM head, which are all that a drafter needs of its weights."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from specalign.target.architecture import context_length
+from specalign.target.loading import Placement
+from specalign.target.logit_transform import LogitTransform, find_logit_transform
+from specalign.target.source import ModelSource
 
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to the output of its head."""
 
-    scale: float = 1.0
-    soft_cap: float | None = None
+class TargetHead:
+    """Embeds tokens, and turns final hidden states into the target's logits. It runs no decoder layer."""
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        if self.scale != 1.0:
-            logits = logits * self.scale
-        return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
+    def __init__(
+        self,
+        source: ModelSource,
+        placement: Placement,
+        config: Any,
+        embedding: Any,
+        lm_head: Any,
+        find_transform: Callable[[], LogitTransform],
+    ) -> None:
+        self.source = source
+        self.placement = placement
+        self.device = placement.device
+        self.config = config
+        self.context_length = context_length(config)
+
+        self.embedding = embedding
+        self.lm_head = lm_head
+        self.vocab_size: int = lm_head.out_features
+        self.hidden_size: int = lm_head.in_features
+
+        self._find_transform = find_transform
+        self._reduced: tuple[Tensor, nn.Module] | None = None
 
     @classmethod
-    def candidates(cls, config: Any) -> list["LogitTransform"]:
-        """Each reading of the config. Some families apply the scale before the head, where it needs no repeating."""
-        soft_cap = getattr(config, "final_logit_softcapping", None)
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return [cls(scale, soft_cap), cls(1.0, soft_cap)]
+    def of_model(cls, model: Any, source: ModelSource, placement: Placement) -> "TargetHead":
+        """Returns a head that shares its weights with a loaded transformers model."""
+        return cls(
+            source,
+            placement,
+            config=model.config.get_text_config(decoder=True),
+            embedding=model.get_input_embeddings(),
+            lm_head=model.get_output_embeddings(),
+            find_transform=functools.partial(find_logit_transform, model, source, placement),
+        )
+
+    @property
+    def embedding_weight(self) -> Tensor:
+        return self.embedding.weight
+
+    @property
+    def lm_head_weight(self) -> Tensor:
+        return self.lm_head.weight
+
+    @functools.cached_property
+    def logit_transform(self) -> LogitTransform:
+        """Found on first use, since a target whose transform is unknown can still decode."""
+        return self._find_transform()
+
+    def raw_logits(self, final_states: Tensor) -> Tensor:
+        """Applies the LM head alone, without the model's scale or soft cap."""
+        return self.lm_head(final_states.to(self.placement.dtype))
+
+    def logits(self, final_states: Tensor) -> Tensor:
+        """Rebuilds the model's own logits from its final hidden states."""
+        return self.logit_transform(self.raw_logits(final_states))
+
+    def logits_for(self, token_ids: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """Returns `logits` restricted to these tokens. Their rows of the head are kept for the next call."""
+        if token_ids is None:
+            return self.logits
+
+        if self._reduced is None or not torch.equal(self._reduced[0], token_ids):
+            self._reduced = (token_ids, _select_rows(self.lm_head, token_ids))
+            self.placement.linear.pack(self._reduced[1])
+        reduced_head = self._reduced[1]
+        return lambda final_states: self.logit_transform(reduced_head(final_states.to(self.placement.dtype)))
 
 
-def reduce_head(head: Any, token_ids: Tensor) -> nn.Module:
-    reduced = nn.Linear(head.in_features, len(token_ids), bias=head.bias is not None, device="meta")
-    reduced.load_state_dict({name: getattr(head, name)[token_ids] for name in reduced.state_dict()}, assign=True)
+def _select_rows(lm_head: Any, token_ids: Tensor) -> nn.Module:
+    reduced = nn.Linear(lm_head.in_features, len(token_ids), bias=lm_head.bias is not None, device="meta")
+    rows = {name: getattr(lm_head, name)[token_ids] for name in reduced.state_dict()}
+    reduced.load_state_dict(rows, assign=True)
+    # Packing replaces a linear layer inside its parent, so it needs one.
     return nn.Sequential(reduced).requires_grad_(False)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from specalign.target.architecture import places_by_cache_slot
 from specalign.target.cache import KVCache
-from specalign.target.loading import rounding_tolerance
+from specalign.target.numerics import logits_agree, probe_tokens
 from specalign.utils.errors import UserError, first_line, require
 
 if TYPE_CHECKING:
@@ -17,14 +17,11 @@ MODEL_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError
 
 
 def tokens(model: "ModelRunner") -> Tensor:
-    return model.tensor([model.vocab_size * eighth // 8 for eighth in range(1, 7)])
+    return probe_tokens(model.vocab_size, model.device)
 
 
 def agree(model: "ModelRunner", logits: Tensor, expected: Tensor) -> bool:
-    if logits.shape != expected.shape:
-        return False
-    logits, expected = (tensor.float().nan_to_num(neginf=0.0) for tensor in (logits, expected))
-    return bool((logits - expected).norm() <= rounding_tolerance(model.placement.dtype) * expected.norm())
+    return logits_agree(logits, expected, model.placement.dtype)
 
 
 @torch.inference_mode()

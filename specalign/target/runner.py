@@ -3,7 +3,7 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,8 @@ from specalign.target import probes
 from specalign.target.architecture import context_length, decoder_layers
 from specalign.target.cache import KVCache
 from specalign.target.compiled_layers import compile_layers
-from specalign.target.head import LogitTransform, reduce_head
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
 from specalign.target.loading import Placement, load_weights
 from specalign.target.masks import chain_tree_mask, tree_attention_mask
 from specalign.target.native_layers import fuse_layers
@@ -27,11 +28,6 @@ from specalign.target.static_cache import Window, make_cache
 from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
-
-FINAL_LAYER_ID = -1
-"""The key, in `HiddenStates`, of the state that the head reads. Any other key h is the input of layer h."""
-
-HiddenStates = dict[int, Tensor]
 
 ALL_POSITIONS, LAST_POSITION, NO_POSITIONS = slice(None), slice(-1, None), slice(0, 0)
 
@@ -49,12 +45,11 @@ class ModelRunner:
         self.model, self.source, self.placement = model, source, placement
         self.device = placement.device
         self.shards: Shards | None = None
-        self._reduced_head: tuple[Tensor, nn.Module] | None = None
+        self.head = TargetHead.of_model(model, source, placement)
         self.layer_path = KernelPath("stock", "as requested")
         self.config = model.config.get_text_config(decoder=True)
         self.context_length = context_length(self.config)
-        self.vocab_size: int = model.get_output_embeddings().out_features
-        self.hidden_size: int = model.get_output_embeddings().in_features
+        self.vocab_size = self.head.vocab_size
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         self.takes_positions = "position_ids" in arguments
@@ -194,23 +189,6 @@ class ModelRunner:
         """Whether a token's logits have the same bits whatever else is in its pass."""
         return self.layer_path.name == "native"
 
-    def head(self, final: Tensor) -> Tensor:
-        return self.model.get_output_embeddings()(final.to(self.placement.dtype))
-
-    def logits(self, final: Tensor) -> Tensor:
-        """The model's own logits, rebuilt from final states, with no gradient."""
-        return self.logit_transform(self.head(final))
-
-    def logits_for(self, token_ids: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """`logits` for these tokens alone. Their rows of the head are kept for the next call."""
-        if token_ids is None:
-            return self.logits
-        if self._reduced_head is None or not torch.equal(self._reduced_head[0], token_ids):
-            self._reduced_head = token_ids, reduce_head(self.model.get_output_embeddings(), token_ids)
-            self.placement.linear.pack(self._reduced_head[1])
-        head = self._reduced_head[1]
-        return lambda final: self.logit_transform(head(final.to(self.placement.dtype)))
-
     def tensor(self, token_ids: Sequence[int]) -> Tensor:
         # A blocking copy would make the host wait for the device.
         return torch.tensor(token_ids, dtype=torch.long).to(self.device, non_blocking=True)
@@ -219,34 +197,6 @@ class ModelRunner:
         """Until the device has done what it was given."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    @property
-    def embedding_weight(self) -> Tensor:
-        return self.model.get_input_embeddings().weight
-
-    @property
-    def head_weight(self) -> Tensor:
-        return self.model.get_output_embeddings().weight
-
-    @functools.cached_property
-    def logit_transform(self) -> LogitTransform:
-        """Checked against the model itself, because a wrong teacher would train a useless drafter in silence."""
-        if self.source.is_quantised:
-            head = getattr(self.model.get_output_embeddings(), "weight", None)
-            require(
-                isinstance(head, Tensor) and head.dtype == self.placement.dtype,
-                f"The head of {self.source.name} is quantised, and drafters start from it. Quantise only its layers.",
-            )
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            own = self(probes.tokens(self)[None], aux_layer_ids=[FINAL_LAYER_ID])
-            raw = self.model.get_output_embeddings()(own.hidden_states[FINAL_LAYER_ID])
-        best = min(LogitTransform.candidates(self.config), key=lambda apply: float((apply(raw) - own.logits).norm()))
-        require(
-            probes.agree(self, best(raw), own.logits),
-            f"{self.source.name} changes its logits after the head in a way that specalign cannot rebuild, so no "
-            "drafter can be trained with it. Lookup and untrained drafts still work.",
-        )
-        return best
 
     @functools.cached_property
     def tree_unsupported_reason(self) -> str | None:

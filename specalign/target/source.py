@@ -13,6 +13,7 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from specalign.target.identity import ModelIdentity
 from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import digest, read_json
 
@@ -208,8 +209,8 @@ class ModelSource:
         folder = self.adapter or self.folder
         return hub_revision(folder) if self.name != str(folder) else None
 
-    def identity(self) -> dict[str, str | None]:
-        return {"model": self.name, "revision": self.revision, "fingerprint": self.fingerprint}
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(model=self.name, revision=self.revision, fingerprint=self.fingerprint)
 
     def _folder_with(self, *names: str) -> Path | None:
         folders = [self.adapter, self.folder] if self.adapter else [self.folder]

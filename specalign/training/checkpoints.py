@@ -9,16 +9,15 @@ import logging
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from specalign.drafters.formats.manifest import CHECKSUMS, MANIFEST, RESUME, CheckpointManifest, write_manifest
+from specalign.drafters.method import Method
 from specalign.drafters.module import DrafterModule
-from specalign.drafters.registry import Method
-from specalign.drafters.stored import CHECKSUMS, MANIFEST, RESUME, StoredDrafter, write_manifest
-from specalign.evaluation.results import selection_key
+from specalign.drafters.stored import StoredDrafter
 from specalign.utils.errors import UserError
 from specalign.utils.files import (
     checksum,
@@ -37,7 +36,9 @@ NUM_RESUMABLE = 2  # so that there is one to fall back on
 
 
 @contextmanager
-def staged_checkpoint(folder: Path, manifest: dict[str, Any], state: dict[str, Tensor] | None = None) -> Iterator[Path]:
+def staged_checkpoint(
+    folder: Path, manifest: CheckpointManifest, state: dict[str, Tensor] | None = None
+) -> Iterator[Path]:
     """Yields a folder for the weights, and completes it."""
     with staged_folder(_path(folder, manifest)) as staging:
         yield staging
@@ -49,18 +50,18 @@ def staged_checkpoint(folder: Path, manifest: dict[str, Any], state: dict[str, T
             _write_checksums(staging / RESUME)
 
 
-def _path(folder: Path, manifest: dict[str, Any]) -> Path:
-    return folder / manifest["name"] / f"step-{manifest['step']}"
+def _path(folder: Path, manifest: CheckpointManifest) -> Path:
+    return folder / manifest.name / f"step-{manifest.step}"
 
 
 def save_checkpoint(
     folder: Path,
     method: Method,
     module: DrafterModule,
-    manifest: dict[str, Any],
+    manifest: CheckpointManifest,
     state: dict[str, Tensor] | None = None,
 ) -> Path:
-    with staged_checkpoint(folder, manifest | {"method": method.name}, state) as staging:
+    with staged_checkpoint(folder, manifest, state) as staging:
         method.save(module, staging)
     return _path(folder, manifest)
 
@@ -93,14 +94,14 @@ def _is_intact(folder: Path, _: object) -> bool:
 
 
 def is_interim(checkpoint: StoredDrafter) -> bool:
-    return checkpoint.manifest["validation"] is None
+    return checkpoint.manifest.validation is None
 
 
 def read_checkpoints(folder: Path) -> list[StoredDrafter]:
     """One drafter's intact checkpoints, oldest first."""
     paths = [path for path in folder.glob("step-*") if is_intact(path) and (path / MANIFEST).exists()]
     # The folder's name counts, so a user can rename or copy a drafter.
-    found = [StoredDrafter(path, StoredDrafter.open(path).manifest | {"name": folder.name}) for path in paths]
+    found = [StoredDrafter(path, replace(StoredDrafter.open(path).manifest, name=folder.name)) for path in paths]
     return sorted(found, key=lambda stored: stored.step)
 
 
@@ -112,7 +113,7 @@ def find_checkpoints(folder: Path, name: str | None = None) -> dict[str, list[St
 
 
 def best_checkpoint(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter:
-    return max(checkpoints, key=lambda stored: selection_key(stored.manifest))
+    return max(checkpoints, key=lambda stored: stored.manifest.selection_key)
 
 
 def resume_point(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter | None:
@@ -125,7 +126,7 @@ class CheckpointWriter:
     """Saves one drafter's checkpoints, and only then removes those that are no longer wanted."""
 
     folder: Path
-    manifest: dict[str, Any]  # what all of them share
+    manifest: CheckpointManifest  # what all of them share
     num_kept: int | None
     current: list[StoredDrafter]  # oldest first
     superseded: list[StoredDrafter]  # made with other inputs
@@ -133,33 +134,33 @@ class CheckpointWriter:
 
     @property
     def name(self) -> str:
-        return self.manifest["name"]
+        return self.manifest.name
 
-    def save(self, method: Method, module: DrafterModule, details: dict[str, Any], state: dict | None) -> None:
-        path = _path(self.folder, self.manifest | details)
-        if details["validation"] is None and any(stored.folder == path for stored in self.superseded):
-            log.warning("Step %d is not saved, since it would replace a checkpoint that can be used.", details["step"])
+    def save(self, method: Method, module: DrafterModule, manifest: CheckpointManifest, state: dict | None) -> None:
+        path = _path(self.folder, manifest)
+        if manifest.validation is None and any(stored.folder == path for stored in self.superseded):
+            log.warning("Step %d is not saved, since it would replace a checkpoint that can be used.", manifest.step)
             return
         try:
             if path.exists() and not is_intact(path):
                 # It may be the user's own edit, or from other settings.
                 aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
                 log.info("The damaged checkpoint is kept as %s.", aside)
-            save_checkpoint(self.folder, method, module, self.manifest | details, state)
+            save_checkpoint(self.folder, method, module, manifest, state)
         except OSError as error:
             kept = f"Step {self.current[-1].step} is intact" if self.current else "There is no earlier checkpoint"
             raise UserError(
-                f"Cannot save step {details['step']} of {self.name}: {error}\n"
+                f"Cannot save step {manifest.step} of {self.name}: {error}\n"
                 f"{kept}. Free some space, or set train.keep_checkpoints; the same command then resumes."
             ) from error
-        self.current += [stored for stored in self.ahead if stored.step < details["step"]] + [StoredDrafter.open(path)]
-        self.ahead = [stored for stored in self.ahead if stored.step > details["step"]]
+        self.current += [stored for stored in self.ahead if stored.step < manifest.step] + [StoredDrafter.open(path)]
+        self.ahead = [stored for stored in self.ahead if stored.step > manifest.step]
         self.superseded = [stored for stored in self.superseded if stored.folder != path]
         self.prune()
 
     def prune(self) -> None:
         last, recent = self.current[-1], self.current[-NUM_RESUMABLE:]
-        is_finished = last.step == last.manifest["num_steps"]
+        is_finished = last.step == last.manifest.num_steps
         validated = [stored for stored in self.current if not is_interim(stored)]
         kept = [*validated[-(self.num_kept or 0) :], best_checkpoint(validated)] if validated else []
         kept += [] if is_finished else recent

@@ -4,12 +4,12 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
 
 from tqdm import tqdm
 
 from specalign.data.example import Example
+from specalign.drafters.formats.manifest import Validation
 from specalign.training.checkpoints import CheckpointWriter
 from specalign.training.loop import Trainer
 from specalign.training.schedule import Schedule
@@ -42,7 +42,7 @@ def fit(
                 with trainer.optimiser.whole_weights():
                     if schedule.saves_at(step):
                         validation = _validate(trainer, validation_rows, chain_length)
-                    tracker.log({"train": metrics, "validation": validation or {}}, step)
+                    tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
                     _save(trainer, writer, validation, is_last=step == schedule.num_steps)
                 saved_at = time.monotonic()
             else:
@@ -53,17 +53,20 @@ def fit(
                 break
 
 
-def _validate(trainer: Trainer, rows: Sequence[Example], chain_length: int) -> dict[str, Any]:
+def _validate(trainer: Trainer, rows: Sequence[Example], chain_length: int) -> Validation:
     validation = trainer.validate(rows, chain_length)
     log.info(
         "Step %d: validation loss %.3f, accepted length %.2f (replayed chain).",
         trainer.progress.step,
-        math.nan if validation["loss"] is None else validation["loss"],
-        validation["accepted_length"],
+        math.nan if validation.loss is None else validation.loss,
+        validation.accepted_length,
     )
     return validation
 
 
-def _save(trainer: Trainer, writer: CheckpointWriter, validation: dict[str, Any] | None, is_last: bool) -> None:
-    state, details = None if is_last else trainer.state(), asdict(trainer.progress) | {"validation": validation}
+def _save(trainer: Trainer, writer: CheckpointWriter, validation: Validation | None, is_last: bool) -> None:
+    state, details = (
+        None if is_last else trainer.state(),
+        replace(writer.manifest, validation=validation, **asdict(trainer.progress)),
+    )
     trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, details, state))

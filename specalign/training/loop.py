@@ -16,16 +16,16 @@ from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch, make_batch
 from specalign.data.example import Example
-from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
+from specalign.drafters.formats.manifest import Validation
+from specalign.drafters.method import Method
 from specalign.drafters.module import DrafterModule, LossOutput
-from specalign.drafters.registry import Method
 from specalign.evaluation.metrics import Acceptance, replay_chain
 from specalign.kernels.loss import Loss
-from specalign.target import probes
+from specalign.target.head import TargetHead
 from specalign.target.loading import stored_dtype
-from specalign.target.runner import ModelRunner
 from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
@@ -66,8 +66,8 @@ def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype
 class Trainer:
     method: Method
     module: DrafterModule
-    target: ModelRunner
-    hidden_states: HiddenStateStore
+    target: TargetHead
+    source: HiddenStateSource
     settings: TrainSettings
     ranking: Tensor  # `Setup.ranking`
     process_group: ProcessGroup = SINGLE_PROCESS
@@ -76,11 +76,13 @@ class Trainer:
     def __post_init__(self) -> None:
         self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
         self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
-        self._context = LossContext(self.target, Loss.parse(self.module.settings.loss), self.settings.loss_chunk_size)
+        self._context = LossContext(
+            self.target, self.source, Loss.parse(self.module.settings.loss), self.settings.loss_chunk_size
+        )
         size = self.settings.loss_vocab_size
         self._chances = sampling_chances(self.ranking, size) if size and size < len(self.ranking) else None
         if self.settings.packing:
-            probes.require_packing(self.target)
+            self.source.require_packing()
             self.module.require_packing()
         for part in self.module.recomputable() if self.settings.gradient_checkpointing else ():
             part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
@@ -136,7 +138,7 @@ class Trainer:
         for start in range(0, self._num_passes * per_pass, per_pass):
             own = ordered[start : start + per_pass][process_group.rank :: process_group.size]
             # ZeRO's ranks must all run every pass, so one with no rows repeats a row and gives it no weight.
-            with self.target.independent_passes():
+            with self.source.independent_passes():
                 batch = self._batch(own or ordered[:1])
             outcome = self.optimiser.accumulate(
                 functools.partial(self._outcome, batch, context), bool(own) / num_labels
@@ -148,12 +150,12 @@ class Trainer:
         return {name: sum(total[name] for total in totals) / num_labels for name in sums} | {"tokens": num_labels}
 
     @torch.no_grad()
-    def validate(self, rows: Sequence[Example], chain_length: int) -> dict[str, Any]:
+    def validate(self, rows: Sequence[Example], chain_length: int) -> Validation:
         """The loss, and the acceptance of a greedy chain replayed over the stored answers."""
         self.module.eval()
         ordered, size, process_group = _by_length(rows), self.settings.batch_size, self.process_group
         own = []
-        with self.target.independent_passes():
+        with self.source.independent_passes():
             for start in range(0, len(ordered), size)[process_group.rank :: process_group.size]:
                 batch = self._batch(ordered[start : start + size])
                 outcome = self._outcome(batch, replace(self._context, min_depth=chain_length))
@@ -170,11 +172,11 @@ class Trainer:
         rounds = [round_ for ranks in answers for round_ in replay_chain((ranks[:chain_length] == 0).tolist())]
         acceptance = Acceptance.of(rounds)
         loss = sum(result.loss for result in results) / sum(ranks.shape[1] for ranks in answers)
-        return {
-            "loss": loss if loss < torch.inf else None,
-            "accepted_length": acceptance.accepted_length,
-            "acceptance_by_position": acceptance.by_position,
-        }
+        return Validation(
+            accepted_length=acceptance.accepted_length,
+            loss=loss if loss < torch.inf else None,
+            acceptance_by_position=acceptance.by_position,
+        )
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs beside `progress`. Call it on every rank, with whole weights; rank 0 gets it."""
@@ -196,11 +198,11 @@ class Trainer:
 
     def _batch(self, rows: Sequence[Example]) -> Batch:
         pack_to = self.settings.max_length if self.settings.packing else None
-        return make_batch(rows, self.module.aux_layer_ids, self.target, self.hidden_states, pack_to)
+        return make_batch(rows, self.module.aux_layer_ids, self.source, pack_to)
 
     def _outcome(self, batch: Batch, context: LossContext) -> LossOutput:
         with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.uses_bf16):
-            return self.method.objective(self.module, batch, context)
+            return self.method.loss(self.module, batch, context)
 
 
 def _by_length(rows: Sequence[Example]) -> list[Example]:

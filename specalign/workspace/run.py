@@ -11,10 +11,12 @@ from specalign.config.schema import Config, SamplingSettings
 from specalign.data.corpus import Corpus
 from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import Prompt, read_prompts
+from specalign.data.recipe import Recipe, changed_inputs, describe_changes, with_version_1_keys
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import SamplingParams
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from specalign.drafters.stored import ADAPTER, MANIFEST, StoredDrafter
+from specalign.drafters.formats.manifest import ADAPTER, MANIFEST
+from specalign.drafters.stored import StoredDrafter
 from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.loading import Placement
 from specalign.target.runner import ModelRunner
@@ -27,8 +29,6 @@ from specalign.utils.memory import release_memory
 from specalign.workspace.derived_draft import DraftRecipe
 
 log = logging.getLogger(__name__)
-
-TARGET_INPUT = "the target (target.model's weights or config)"  # a key of every stored recipe
 
 
 class Run:
@@ -135,7 +135,7 @@ class Run:
             f"train.warm_start={location} is no checkpoint or export of specalign's. Give a published drafter to "
             "stage=import first, and a language model as draft.model.",
         )
-        if ADAPTER in stored.manifest.get("layouts", ()):
+        if stored.export and ADAPTER in stored.export.layouts:
             locate(location, hub_revision(stored.folder), subfolder=ADAPTER)
         return stored
 
@@ -173,7 +173,9 @@ class Run:
             settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source)
         )
 
-    def tracker(self, name: str, work: object = None) -> Tracker:
+    def tracker(self, name: str, recipe: Recipe | None = None) -> Tracker:
+        # An unfinished stage finds its wandb run again by a digest of this.
+        work = None if recipe is None else with_version_1_keys(recipe)
         enabled = self.config.tracker == "wandb" and self.process_group.is_main
         return Tracker(enabled, self.folder, name, asdict(self.config), work)
 
@@ -186,19 +188,9 @@ class Run:
 
     def can_reuse(self, what: str, stored: dict[str, Any], wanted: dict[str, Any], other_place: str) -> bool:
         """Whether finished work was made the same way. If not, only overwrite=true lets the command go on."""
-        changes = describe_changes(stored, wanted)
+        changes = changed_inputs(stored, wanted)
         if changes:
-            difference = f"{what} was made with other inputs:{changes}"
+            difference = f"{what} was made with other inputs:{describe_changes(changes)}"
             require(self.config.overwrite, f"{difference}\nUse another {other_place}, or overwrite=true to replace it.")
             log.info("%s\nIt will be replaced.", difference)
         return not changes
-
-
-def describe_changes(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """A line for each input that differs between two recipes. A key that starts with "the" has no value to show."""
-    return "".join(
-        f"\n  {key}: changed" if key.startswith("the ") else f"\n  {key}: was {stored[key]}, now {wanted[key]}"
-        for key in wanted
-        # A setting that a later release added must not make older work look stale.
-        if key in stored and stored[key] != wanted[key]
-    )

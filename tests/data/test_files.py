@@ -223,7 +223,7 @@ def test_a_mix_follows_its_weights_and_is_remembered(zoo, tmp_path, monkeypatch,
     common = [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", "generate.max_new_tokens=2"]
     tiny.command(*common, "stage=generate", mix, "data.max_rows=12")
     corpus = Corpus(tmp_path / "run" / "corpus")
-    categories = [row.category for split in corpus.manifest["splits"] for row in corpus.examples(split)]
+    categories = [row.category for split in corpus.manifest.splits for row in corpus.examples(split)]
     assert (categories.count("a.txt"), categories.count("set en")) == (3, 9)
     assert asked[0] == {"path": "org/set", "name": "en", "split": "2024", "streaming": True}
     monkeypatch.chdir(zoo.root)

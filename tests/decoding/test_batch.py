@@ -7,7 +7,7 @@ from test_decoder import CHAIN_ONLY_FAMILIES, OTHER_FAMILIES
 
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 STOPS, TEMPLATE = set(range(0, tiny.NUM_TOKENS, 9)), [4, 77, 130, 8, 21, 250, 3, 90, 11, 12]
 
@@ -65,7 +65,7 @@ def test_no_work_is_wasted(zoo):
 def test_a_row_that_overflowed_does_not_reach_the_next_in_its_place(zoo):
     target, prompts = tiny.load(zoo.folder("qwen2"), layers="stock"), [[200, *TEMPLATE], TEMPLATE, [8, 9]]
     expected = tiny.answer_batch(target, prompts[2:], 6)[0].token_ids
-    target.embedding_weight[200] = torch.inf
+    target.head.embedding_weight[200] = torch.inf
     assert (
         200 not in expected and tiny.answer_batch(target, prompts, 6, stops={0}, batch_size=2)[2].token_ids == expected
     )

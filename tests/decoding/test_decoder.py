@@ -15,7 +15,8 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.target.architecture import require_attention_only
 from specalign.target.cache import KVCache
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.hidden_states import FINAL_LAYER_ID
+from specalign.target.runner import ModelRunner
 
 PROMPT = [5, 80, 33, 200, 17, 64]
 CHAIN, TREE = DraftShape.chain(5), DraftShape(4, 12)
@@ -107,7 +108,7 @@ def test_other_architectures_need_no_code_of_their_own(tmp_path, family):
     assert_exact(target, reference, TREE)
     with torch.no_grad():
         output = target(torch.tensor([PROMPT]), aux_layer_ids=[1, FINAL_LAYER_ID])
-        torch.testing.assert_close(target.logits(output.hidden_states[FINAL_LAYER_ID]), output.logits)
+        torch.testing.assert_close(target.head.logits(output.hidden_states[FINAL_LAYER_ID]), output.logits)
     assert output.hidden_states[1].shape == (1, len(PROMPT), 64)
 
 

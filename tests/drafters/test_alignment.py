@@ -8,16 +8,16 @@ import torch
 
 from specalign import UserError
 from specalign.data.batches import make_batch
-from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.formats.manifest import write_manifest
 from specalign.drafters.methods.medusa.proposer import best_tree
-from specalign.drafters.stored import StoredDrafter, write_manifest
+from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.metrics import Acceptance
 from specalign.kernels.loss import Loss
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 DEPTH = 4
 
@@ -33,8 +33,8 @@ def training_logits(trainer, rows):
             seen.extend([torch.stack(logits), head.token_ids])
             return super().score(batch, states, weights, head, **options)
 
-    batch = make_batch(rows, trainer.module.aux_layer_ids, trainer.target, HiddenStateStore())
-    trainer.method.objective(trainer.module.eval(), batch, Recorder(trainer.target, Loss(kl=1), 64, DEPTH))
+    batch = make_batch(rows, trainer.module.aux_layer_ids, trainer.source)
+    trainer.method.loss(trainer.module.eval(), batch, Recorder(trainer.target, trainer.source, Loss(kl=1), 64, DEPTH))
     return seen[0].expand(DEPTH, -1, -1), seen[1]
 
 
@@ -88,8 +88,8 @@ def test_later_tokens_and_padding_change_nothing(zoo, drafter):
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 def test_validation_acceptance_is_the_decoders(zoo, drafter):
     trainer, folder = zoo.trained("llama", drafter)
-    rows = zoo.rows("llama") + tiny.answered(trainer.target, tiny.random_prompts(2, seed=4))
-    decoder = Decoder(trainer.target, StoredDrafter.open(folder).load(trainer.target), DraftShape.chain(3))
+    rows = zoo.rows("llama") + tiny.answered(zoo.target("llama"), tiny.random_prompts(2, seed=4))
+    decoder = Decoder(zoo.target("llama"), StoredDrafter.open(folder).load(zoo.target("llama")), DraftShape.chain(3))
     live = Acceptance.of(
         [round_ for row in rows for round_ in decoder.decode(row.prompt_ids, 24, SamplingParams()).rounds]
     )
@@ -113,9 +113,9 @@ def test_features_and_teacher_logits_are_the_targets_own(zoo, family):
     hidden_states, subset = target(ids, aux_layer_ids=[1, 3, FINAL_LAYER_ID]).hidden_states, torch.tensor([3, 50, 51])
     close = {"atol": 1e-4, "rtol": 1e-4}
     torch.testing.assert_close([hidden_states[1], hidden_states[3]], list(expected.hidden_states[1:4:2]), **close)
-    torch.testing.assert_close(target.logits(hidden_states[FINAL_LAYER_ID]), expected.logits, **close)
+    torch.testing.assert_close(target.head.logits(hidden_states[FINAL_LAYER_ID]), expected.logits, **close)
     torch.testing.assert_close(
-        target.logits_for(subset)(hidden_states[FINAL_LAYER_ID]), expected.logits[..., subset], **close
+        target.head.logits_for(subset)(hidden_states[FINAL_LAYER_ID]), expected.logits[..., subset], **close
     )
 
 
@@ -123,7 +123,7 @@ def test_logits_that_cannot_be_rebuilt_are_refused(zoo):
     target = tiny.load(zoo.folder("llama"))
     target.model.register_forward_hook(lambda _, args, output: replace(output, logits=output.logits * 3))
     with pytest.raises(UserError, match="cannot rebuild"):
-        target.logits(torch.zeros(1, 64))
+        target.head.logits(torch.zeros(1, 64))
 
 
 @torch.no_grad()
@@ -132,7 +132,7 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
     """Against a best-first search that scores every path with a fresh chain."""
     with torch.enable_grad():
         trainer, folder = zoo.trained("llama", drafter)
-    target, proposer = trainer.target, StoredDrafter.open(folder).load(trainer.target)
+    target, proposer = zoo.target("llama"), StoredDrafter.open(folder).load(zoo.target("llama"))
     sequence = zoo.rows("llama")[1].input_ids[:-12]
     hidden_states = target(torch.tensor([sequence[:-1]]), aux_layer_ids=proposer.aux_layer_ids).hidden_states
     sampler = tiny.Forced(SamplingParams(), target.device)

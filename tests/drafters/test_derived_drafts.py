@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from specalign import SpeculativeDecoder, UserError
 from specalign.cli.compose import build_config
 from specalign.data.batches import make_batch
-from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.methods.distill.on_policy import drafted_batch
 from specalign.drafters.stored import StoredDrafter
@@ -120,8 +120,8 @@ def test_remembered_layers_give_way_to_another_draft(zoo, command, tmp_path):
 
 def test_on_policy_answers_are_the_drafts_and_their_labels_the_targets(zoo):
     target, rows, draft = zoo.target("llama"), zoo.rows("llama")[:2], tiny.load(zoo.draft("llama"))
-    stored = make_batch(rows, (), target, HiddenStateStore())
-    batch = drafted_batch(draft, stored, LossContext(target, Loss(kl=1), 7, seed=3))
+    stored = make_batch(rows, (), ModelHiddenStates(target))
+    batch = drafted_batch(draft, stored, LossContext(target.head, ModelHiddenStates(target), Loss(kl=1), 7, seed=3))
     assert [row.prompt_ids for row in batch.examples] == [row.prompt_ids for row in rows]
     by_target, by_draft = (batch.at_labels(model(batch.input_ids).logits) for model in (target, draft))
     written = torch.tensor([token for row in batch.examples for token in row.input_ids[len(row.prompt_ids) :]])

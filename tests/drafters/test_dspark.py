@@ -39,12 +39,15 @@ def as_deepspec(zoo, folder, without=(), **changes):
     keys = ["architectures", "model_type", "num_hidden_layers", "layer_types", "block_size", "mask_token_id"]
     keys += ["target_layer_ids", "markov_rank", "markov_head_type", "enable_confidence_head"]
     theirs = json.loads((zoo.folder("llama") / "config.json").read_text()) | {key: config[key] for key in keys}
-    tensors |= {"embed_tokens.weight": target.embedding_weight.bfloat16(), "lm_head.weight": target.head_weight.clone()}
+    tensors |= {
+        "embed_tokens.weight": target.head.embedding_weight.bfloat16(),
+        "lm_head.weight": target.head.lm_head_weight.clone(),
+    }
     write_portable(folder, theirs | changes, {name: t for name, t in tensors.items() if not name.startswith(without)})
     return ours
 
 
-@pytest.mark.parametrize(("depth", "taps"), [(2, (1,)), (4, (1, 2, 3)), (36, (2, 26, 35))])
+@pytest.mark.parametrize(("depth", "aux_layer_ids"), [(2, (1,)), (4, (1, 2, 3)), (36, (2, 26, 35))])
 def test_taps_suit_the_depth(depth, aux_layer_ids):
     config = tiny.AutoConfig.for_model("llama", num_hidden_layers=depth)
     assert choose_aux_layer_ids(Settings(**tiny.defaults("method/dspark.yaml")), config) == aux_layer_ids
@@ -55,8 +58,8 @@ def test_the_mask_is_no_token_whose_embedding_is_zero(zoo):
         return tiny.make_trainer("dspark", target, zoo.rows("llama"))[0].module.config["mask_token_id"]
 
     target = tiny.load(zoo.folder("llama"))
-    target.embedding_weight.data[mask()] = 0
-    assert target.embedding_weight[mask()].any()
+    target.head.embedding_weight.data[mask()] = 0
+    assert target.head.embedding_weight[mask()].any()
 
 
 def test_a_deepspec_checkpoint_drafts_as_ours(zoo, tmp_path, caplog):
@@ -116,7 +119,7 @@ def test_engines_are_asked_for_the_whole_block(zoo):
 
 def test_a_reduced_head_stays_the_targets(zoo):
     tensors = load_file(zoo.trained("llama", "dspark")[1] / "model.safetensors")
-    assert torch.equal(tensors["lm_head.weight"], zoo.target("llama").head_weight[tensors["t2d"]])
+    assert torch.equal(tensors["lm_head.weight"], zoo.target("llama").head.lm_head_weight[tensors["t2d"]])
 
 
 def test_calibration_recovers_a_known_distortion():

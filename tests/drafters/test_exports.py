@@ -74,7 +74,9 @@ def test_eagle3_config_names_its_layers_for_each_engine(zoo):
     assert (config["draft_vocab_size"], config["head_dim"], config["max_position_embeddings"]) == (150, 32, 256)
 
 
-@pytest.mark.parametrize(("depth", "taps"), [(2, (1,)), (3, (1, 2)), (6, (1, 3, 5)), (7, (2, 5, 6)), (32, (2, 23, 31))])
+@pytest.mark.parametrize(
+    ("depth", "aux_layer_ids"), [(2, (1,)), (3, (1, 2)), (6, (1, 3, 5)), (7, (2, 5, 6)), (32, (2, 23, 31))]
+)
 def test_taps_are_valid_at_any_depth(depth, aux_layer_ids):
     settings, config = Settings(**tiny.defaults("method/eagle.yaml")), AutoConfig.for_model("llama")
     config.num_hidden_layers = depth
@@ -208,6 +210,6 @@ def test_another_target_is_a_warning_or_an_error(zoo, tmp_path, drafter, caplog)
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "specalign.json").write_text('{"format_version": 2}')
+    (tmp_path / "specalign.json").write_text('{"format_version": 3}')
     with pytest.raises(UserError, match="Upgrade specalign"):
         StoredDrafter.open(tmp_path)

@@ -51,7 +51,7 @@ def command(zoo, tmp_path):
 
 
 def test_eagles_own_first_version_is_read_from_its_pickle(zoo, tmp_path):
-    tensors = weights(zoo, "eagle1") | {"embed_tokens.weight": zoo.target("llama").embedding_weight.half()}
+    tensors = weights(zoo, "eagle1") | {"embed_tokens.weight": zoo.target("llama").head.embedding_weight.half()}
     folder = publish(tmp_path / "theirs", OLD_CONFIG, tensors, "pytorch_model.bin")
     assert torch.equal(logits(zoo, folder), logits(zoo, zoo.trained("llama", "eagle1")[1]))
     ((config, _),) = StoredDrafter.open(folder).readings(zoo.target("llama"))

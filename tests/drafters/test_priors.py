@@ -52,4 +52,4 @@ def test_dspark_starts_out_reading_the_nearest_features(target):
 def test_eagles_head_moves_only_if_asked(zoo, tmp_path, is_trained):
     target, options = zoo.target("llama"), {"train_head": is_trained}
     module = tiny.train(tmp_path, "eagle3", target, zoo.rows("llama"), steps=2, method_options=options)[0].module
-    assert torch.equal(module.lm_head.weight, target.head_weight[module.token_ids]) != is_trained
+    assert torch.equal(module.lm_head.weight, target.head.lm_head_weight[module.token_ids]) != is_trained

@@ -133,5 +133,5 @@ def test_the_servers_corpus_equals_ours_and_trains(zoo, url, tmp_path, monkeypat
     tiny.command(*served)
     tiny.command(f"run_dir={tmp_path}/local", *common)
     theirs, ours = (Corpus(tmp_path / name / "corpus") for name in ("served", "local"))
-    assert list(theirs.rows("train")) == list(ours.rows("train")) and theirs.id == ours.id
+    assert list(theirs.examples("train")) == list(ours.examples("train")) and theirs.id == ours.id
     assert runs.steps(tmp_path / "served", "medusa") == [1, 2]

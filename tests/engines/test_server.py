@@ -75,7 +75,7 @@ def generate(zoo, server, tmp_path, monkeypatch):
     def command(*settings):
         tiny.command(*common, *settings)
         corpus = Corpus(tmp_path / "run" / "corpus")
-        return [row for split in corpus.manifest["splits"] for row in corpus.examples(split)]
+        return [row for split in corpus.manifest.splits for row in corpus.examples(split)]
 
     return command
 
@@ -151,7 +151,7 @@ def test_text_is_taken_only_when_allowed_and_says_so(generate, server, caplog, t
     server.reply = lambda request: (200, completion(request, token_ids=None))
     rows = generate("generate.server.allow_text=true")
     assert rows[0].input_ids[len(rows[0].prompt_ids) :] == [tiny.NUM_TOKENS - 1, tiny.EOS]
-    assert "tokenised again" in caplog.text and "text" in Corpus(tmp_path / "run" / "corpus").manifest["answered_by"]
+    assert "tokenised again" in caplog.text and "text" in Corpus(tmp_path / "run" / "corpus").manifest.answered_by
 
 
 def test_a_row_that_the_server_refuses_is_left_out_only_when_allowed(generate, server, tmp_path, caplog):
@@ -160,7 +160,7 @@ def test_a_row_that_the_server_refuses_is_left_out_only_when_allowed(generate, s
     with pytest.raises(UserError, match=r"(?s)at line 12: .*max_failed_rows"):
         generate()
     assert {row.row_id for row in generate("generate.server.max_failed_rows=1")} == set(range(24)) - {11}
-    assert Corpus(tmp_path / "run" / "corpus").manifest["left_out"] == [11] and "line 12 is left out" in caplog.text
+    assert Corpus(tmp_path / "run" / "corpus").manifest.left_out == [11] and "line 12 is left out" in caplog.text
 
 
 def test_several_models_need_a_name(generate, server):

@@ -150,7 +150,10 @@ def test_sglang_is_told_a_context_that_the_drafter_has(zoo, tmp_path):
     for name in ("distill", "eagle3", "eagle1"):
         export = StoredDrafter.open(zoo.exported()[0] / "export" / name)
         targets = (ModelSource.find(str(folder)) for folder in (zoo.exported()[1], stretched))
-        assert [export.routes(target)["sglang"].flags for target in targets] == [(), ("--context-length", "256")]
+        assert [export.engine_support(target)["sglang"].flags for target in targets] == [
+            (),
+            ("--context-length", "256"),
+        ]
 
 
 def test_a_distilled_export_on_the_hub_is_a_warm_start(zoo, fresh, tmp_path, monkeypatch):

@@ -8,14 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specalign import UserError
 from specalign.data.batches import make_batch
-from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
 from specalign.kernels import divergence
 from specalign.kernels.divergence import Chunk, Scored, divergence_native, divergence_reference
 from specalign.kernels.loss import Loss
 from specalign.kernels.native import load_native
 from specalign.kernels.vocabulary_loss import Projection, chunked_loss
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 KL, EVERY_TERM = Loss(kl=1), Loss(0.3, 0.2, 0.5, 0.4, 0.7, 0.1)
 
@@ -95,14 +95,16 @@ def test_no_logit_tensor_outgrows_a_chunk():
 
 def scored_near_the_target(zoo, token_ids, loss, sample=None):
     """A student with the target's head, or some rows of it, and a softened copy of its final states."""
-    target, head = zoo.target("llama"), zoo.target("llama").head_weight
-    batch = make_batch(zoo.rows("llama")[:1], (), target, HiddenStateStore())
+    target, head = zoo.target("llama"), zoo.target("llama").head.lm_head_weight
+    batch = make_batch(zoo.rows("llama")[:1], (), ModelHiddenStates(target))
     final = batch.at_labels(batch.hidden_states[FINAL_LAYER_ID])
     states = (0.5 * final[None]).requires_grad_()
     projection = Projection(
         lambda rows, _, own: rows @ own[0].T, [head if token_ids is None else head[token_ids]], token_ids
     )
-    scores = LossContext(target, loss, 10, sample=sample).score(batch, states, torch.ones(1, 24), projection)
+    scores = LossContext(target.head, ModelHiddenStates(target), loss, 10, sample=sample).score(
+        batch, states, torch.ones(1, 24), projection
+    )
     return scores, *torch.autograd.grad(scores.loss, states), final @ head.T
 
 

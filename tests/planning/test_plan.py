@@ -64,7 +64,7 @@ def test_a_footprint_counts_the_real_weights(zoo, drafter):
     (name, options), target = tiny.DRAFTERS[drafter], zoo.target("llama")
     trainer, _ = tiny.make_trainer(drafter, target, zoo.rows("llama"), zoo.draft("llama"))
     settings = settings_class(name)(**tiny.defaults(f"method/{name}.yaml") | options)
-    memory_estimate = get_method(name).memory_estimate(
+    memory_estimate = get_method(name).estimate_memory(
         settings, target.source, ModelSource.find(str(zoo.draft("llama")))
     )
     assert memory_estimate.trained == pytest.approx(sum(p.numel() for p in trainer.parameters.values()), rel=0.01)

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from specalign.data.batches import make_batch
 from specalign.data.example import Example
-from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.settings import DatasetSpec
 from specalign.decoding.plain_batch import PlainRequest, generate_plain
@@ -24,10 +24,11 @@ from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCos
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.vocabulary import rank_tokens
+from specalign.drafters.formats.manifest import CheckpointManifest, write_manifest
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.module import BuildContext
 from specalign.drafters.registry import get_method, settings_class
-from specalign.drafters.stored import StoredDrafter, write_manifest
+from specalign.drafters.stored import StoredDrafter
 from specalign.kernels import native
 from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement
@@ -202,18 +203,18 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
     name, options = DRAFTERS[drafter]
     method = get_method(name)
     settings = settings_class(name)(**defaults(f"method/{name}.yaml") | options | dict(method_options))
-    train_settings, hidden_states = TrainSettings(**defaults("train/default.yaml") | train), HiddenStateStore()
+    train_settings, hidden_states = TrainSettings(**defaults("train/default.yaml") | train), ModelHiddenStates(target)
     source = ModelSource.find(str(draft)) if draft else None
     if start:
-        settings = replace(settings, **method.adopt(settings, start, target.source, source))
+        settings = replace(settings, **method.warm_start_settings(settings, start, target.source, source))
     method.prepare(settings, target.source, source)
     torch.manual_seed(0)
     ranking = rank_tokens([row.input_ids[len(row.prompt_ids) :] for row in rows], target.vocab_size)
     setup = BuildContext(
-        target, source, ranking, lambda aux_layer_ids: make_batch(rows, aux_layer_ids, target, hidden_states), start
+        target.head, source, ranking, lambda aux_layer_ids: make_batch(rows, aux_layer_ids, hidden_states), start
     )
     module = method.build(settings, setup)
-    trainer = Trainer(method, module, target, hidden_states, train_settings, ranking)
+    trainer = Trainer(method, module, target.head, hidden_states, train_settings, ranking)
     return trainer, Schedule(train_settings, settings, len(rows), 0)
 
 
@@ -221,8 +222,13 @@ def train(folder, drafter, target, rows, draft=None, steps=30, **options):
     """The trainer, and its checkpoint."""
     trainer, schedule = make_trainer(drafter, target, rows, draft, max_steps=steps, **options)
     list(trainer.steps(rows, schedule))
-    manifest = {"name": drafter, "step": steps, "target": target.source.identity()}
-    manifest["validation"] = trainer.validate(rows, 3)
+    manifest = CheckpointManifest(
+        name=drafter,
+        method=trainer.method.name,
+        step=steps,
+        target=target.source.identity(),
+        validation=trainer.validate(rows, 3),
+    )
     return trainer, save_checkpoint(folder, trainer.method, trainer.module, manifest)
 
 
@@ -230,7 +236,7 @@ def export(trainer, checkpoint, folder):
     """With every layout, but with no card and no check."""
     folder.mkdir()
     trainer.method.export(checkpoint, folder, trainer.target.source)
-    trainer.method.serving.write_layouts(folder, trainer.target.source, 3)
+    trainer.method.write_layouts(folder, trainer.target.source, 3)
     write_manifest(folder, StoredDrafter.open(checkpoint).manifest)
     return folder
 

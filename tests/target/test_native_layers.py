@@ -15,7 +15,8 @@ from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.native import load_native
 from specalign.target import native_layers
 from specalign.target.cache import KVCache
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.hidden_states import FINAL_LAYER_ID
+from specalign.target.runner import ModelRunner
 
 pytestmark = tiny.needs_x86
 

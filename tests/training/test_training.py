@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import tiny
 import torch
@@ -7,8 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specalign import UserError
 from specalign.data.example import Example
+from specalign.data.hidden_state_source import StoredHiddenStates
 from specalign.data.hidden_state_store import HiddenStateStore, write_hidden_states
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_p
         write_hidden_states(tmp_path, index, answer.hidden_states)
     online = curve(*make(zoo, drafter, rows), rows)
     trainer, schedule = make(zoo, drafter, rows)
-    trainer.hidden_states = HiddenStateStore(tmp_path)
+    trainer.source = StoredHiddenStates(HiddenStateStore(tmp_path), fallback=trainer.source)
     with target.model.register_forward_pre_hook(lambda *_: passes.append(1)):
         assert curve(trainer, schedule, rows) == pytest.approx(online, rel=1e-4)
     assert not passes
@@ -52,8 +51,8 @@ def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_p
 def test_every_loss_trains_every_method_on_a_sampled_vocabulary(zoo, rows, drafter, loss):
     common = drafter, zoo.target("llama"), rows, zoo.draft("llama"), {"loss": loss}
     trainer, schedule = tiny.make_trainer(*common, max_steps=5, loss_vocab_size=100)
-    before = trainer.validate(rows, 3)["loss"]
-    assert curve(trainer, schedule, rows)[0] != before > trainer.validate(rows, 3)["loss"]
+    before = trainer.validate(rows, 3).loss
+    assert curve(trainer, schedule, rows)[0] != before > trainer.validate(rows, 3).loss
 
 
 def test_the_feature_cache_survives_damage(tmp_path, caplog):
@@ -69,18 +68,18 @@ def test_one_token_rows_give_a_finite_loss(zoo, drafter):
     rows = tiny.answered(zoo.target("llama"), [[5], [9, 4]], length=1)
     trainer, schedule = make(zoo, drafter, rows, batch_size=1)
     assert torch.tensor(curve(trainer, schedule, rows)).isfinite().all()
-    assert trainer.validate(rows, 3)["accepted_length"] == 1
+    assert trainer.validate(rows, 3).accepted_length == 1
 
 
 def poisoned(trainer, steps):
-    objective, calls = trainer.method.objective, iter(range(1, 100))
+    objective, calls = trainer.method.loss, iter(range(1, 100))
 
     def with_nan(module, batch, context):
         if next(calls) in steps:
             batch.hidden_states[FINAL_LAYER_ID][0] = torch.nan
         return objective(module, batch, context)
 
-    trainer.method = replace(trainer.method, objective=with_nan)
+    trainer.method.loss = with_nan
 
 
 def test_a_nan_step_is_skipped_and_counted(zoo, rows):
@@ -116,8 +115,8 @@ def test_bf16_keeps_fp32_master_weights_that_all_move(zoo, rows, drafter, dtype)
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 def test_the_target_is_never_trained(zoo, drafter):
     trainer, _ = zoo.trained("llama", drafter)
-    assert not any(p.requires_grad or p.grad is not None for p in trainer.target.model.parameters())
-    torch.testing.assert_close(trainer.target.head_weight, zoo.reference("llama").lm_head.weight, rtol=0, atol=0)
+    assert not any(p.requires_grad or p.grad is not None for p in zoo.target("llama").model.parameters())
+    torch.testing.assert_close(trainer.target.lm_head_weight, zoo.reference("llama").lm_head.weight, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("epochs", "num_steps"), [(0.01, 1), (0.5, 2), (1.5, 6)])

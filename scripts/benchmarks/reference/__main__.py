@@ -18,7 +18,6 @@ from recipes import NUM_NEW_TOKENS as LENGTH
 from specalign.data.corpus import Corpus
 from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.shapes import DraftShape
-from specalign.evaluation.results import selection_key
 from specalign.utils.files import read_json, write_json
 
 PARTS = ("screen", "train", "acceptance", "calibration", "speed", "adapt", "align")
@@ -46,7 +45,7 @@ class Comparison:
         def measure() -> Results:
             drafters, sets = measuring.best_checkpoints(self.run), self._sets(self.run)
             screened = measuring.best_checkpoints(self.options.folder / "screen")
-            paper = max(recipes.TUNED.keys() & screened, key=lambda name: selection_key(screened[name].manifest))
+            paper = max(recipes.TUNED.keys() & screened, key=lambda name: screened[name].manifest.selection_key)
             candidates = drafters | {name: screened[name] for name in ("ours", paper)}, drafters
             replay = partial(measuring.acceptance, self.run, sets, LENGTH)
             # Nothing is timed, so the two temperatures share the cores.

@@ -9,6 +9,7 @@ import jobs
 from measuring import CHAIN, Results
 
 from specalign.data.corpus import Corpus
+from specalign.data.recipe import ROWS_PER_STEP
 from specalign.data.splits import TRAIN
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.metrics import bootstrap
@@ -36,11 +37,7 @@ def _mean(group: Results, key: str) -> float:
 def trained_tokens(stored: StoredDrafter, corpus: Corpus) -> float:
     """Answer tokens that it has trained on, repeats included."""
     rows = corpus.examples(TRAIN)
-    return (
-        stored.step
-        * stored.manifest["recipe"]["train.batch_size x train.accumulation_steps"]
-        * rows.num_labels().mean()
-    )
+    return stored.step * stored.manifest.recipe[ROWS_PER_STEP] * rows.num_labels().mean()
 
 
 def training(run: Path, corpus: Corpus, names: Sequence[str]) -> None:
@@ -48,7 +45,7 @@ def training(run: Path, corpus: Corpus, names: Sequence[str]) -> None:
     lines = [
         [
             *(name, last[name].step, f"{trained_tokens(last[name], corpus):,.0f}", jobs.seconds(run, name)),
-            f"{last[name].manifest['validation']['accepted_length']:.3f}",
+            f"{last[name].manifest.validation.accepted_length:.3f}",
         ]
         for name in names
     ]
@@ -102,7 +99,7 @@ def plot(run: Path, corpus: Corpus, path: Path) -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "specalign"}
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for name, checkpoints in find_checkpoints(run / "checkpoints").items():
-        lengths = [stored.manifest["validation"]["accepted_length"] for stored in checkpoints]
+        lengths = [stored.manifest.validation.accepted_length for stored in checkpoints]
         axes.plot([trained_tokens(stored, corpus) for stored in checkpoints], lengths, marker="o", label=name)
     axes.axvline(
         corpus.examples(TRAIN).num_labels().sum(), color="grey", linestyle=":", label="one pass over the corpus"

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from specalign.data.manifest import ReadSummary, RowRemark
 from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
@@ -57,14 +58,14 @@ class ReadLog:
         if self._noted:
             log.warning("Kept, but worth knowing, in %s:%s", self._name, _lines(self._noted))
 
-    def summary(self) -> dict[str, Any]:
-        def listed(entries: dict[str, dict[str, None]]) -> list[dict[str, Any]]:
+    def summary(self) -> ReadSummary:
+        def listed(entries: dict[str, dict[str, None]]) -> list[RowRemark]:
             return [
-                {"reason": reason, "count": len(places), "places": list(places)[:_NUM_LISTED]}
+                RowRemark(reason, count=len(places), places=list(places)[:_NUM_LISTED])
                 for reason, places in entries.items()
             ]
 
-        return {"rows": self.num_rows, "skipped": listed(self._skipped), "noted": listed(self._noted)}
+        return ReadSummary(rows=self.num_rows, skipped=listed(self._skipped), noted=listed(self._noted))
 
 
 def _lines(entries: dict[str, dict[str, None]]) -> str:

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch
 from specalign.drafters.common.layers import KeysAndValues
-from specalign.target.runner import HiddenStates
+from specalign.target.hidden_states import HiddenStates
 
 BLOCK_ANCHORS = 256
 

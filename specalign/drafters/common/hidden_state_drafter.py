@@ -12,7 +12,7 @@ from specalign.drafters.common.layers import FeedForward, Rotary
 from specalign.drafters.common.vocabulary import are_distinct_ids
 from specalign.drafters.formats.portable import load_checked_weights, write_portable
 from specalign.drafters.module import DrafterModule
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 
 
 class HiddenStateDrafter(DrafterModule):
@@ -23,7 +23,7 @@ class HiddenStateDrafter(DrafterModule):
     d2t: Tensor | None
     t2d: Tensor | None
 
-    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
+    def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__()
         self.config, self.target, self.rotary = config, target, Rotary(config)
         # Training divides fc's inputs by their typical size; `save` folds that into the weights.

@@ -8,7 +8,7 @@ from specalign.drafters.formats.portable import serving_dtype
 from specalign.drafters.settings import HiddenStateDrafterSettings
 from specalign.target import architecture
 from specalign.target.architecture import layer_sizes, rope_parameters
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 from specalign.utils.errors import require
 
 OWN_EMBEDDING = "has_own_embedding"
@@ -61,12 +61,12 @@ def chosen_sizes(settings: HiddenStateDrafterSettings, target_config: Any, width
     return sizes if settings.grouped_attention else sizes | {"num_key_value_heads": sizes["num_attention_heads"]}
 
 
-def like_target(section: str, settings: HiddenStateDrafterSettings, target: ModelRunner) -> dict[str, Any]:
+def like_target(section: str, settings: HiddenStateDrafterSettings, target: TargetHead) -> dict[str, Any]:
     eps, rope = getattr(target.config, "rms_norm_eps", None) or 1e-6, choose_rope(section, settings.rope, target.config)
     return layer_config(chosen_sizes(settings, target.config, target.hidden_size), eps, rope, target)
 
 
-def layer_config(sizes: dict[str, int], eps: float, rope: dict[str, Any], target: ModelRunner) -> dict[str, Any]:
+def layer_config(sizes: dict[str, int], eps: float, rope: dict[str, Any], target: TargetHead) -> dict[str, Any]:
     """That of a Llama model with one layer."""
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     return {

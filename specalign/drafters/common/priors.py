@@ -13,7 +13,8 @@ from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.layers import Attention
 from specalign.drafters.common.vocabulary import head_rows
-from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import HiddenStates
 
 _NUM_CODED = 16384  # tokens, the likeliest
 _RIDGE = 0.05
@@ -48,7 +49,7 @@ def least_squares(inputs: Tensor, outputs: Tensor) -> Tensor:
 class TokenCodes:
     """Normed embeddings, whitened: a token's code is nearly at right angles to every other's."""
 
-    def __init__(self, target: ModelRunner, ranking: Tensor, text: Tensor) -> None:
+    def __init__(self, target: TargetHead, ranking: Tensor, text: Tensor) -> None:
         self._target, self._likeliest = target, ranking[:_NUM_CODED].to(target.device)
         self._embedded = self.embed(self._likeliest)
         # Common tokens count for half, or their codes would be the longest and match everything.

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from specalign.data.batches import Batch
 from specalign.data.example import Example
+from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.kernels.loss import Loss
 from specalign.kernels.vocabulary_loss import Projection, Scores, Teacher, chunked_loss
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
 def sampling_chances(ranking: Tensor, size: int) -> Tensor:
@@ -35,7 +37,8 @@ def sample_vocabulary(chances: Tensor, rows: Sequence[Example], seed: int) -> Te
 
 @dataclass(frozen=True)
 class LossContext:
-    target: ModelRunner
+    target: TargetHead
+    source: HiddenStateSource
     loss: Loss
     chunk_size: int
     min_depth: int = 1  # ranks are wanted this deep, if the drafter reaches that far

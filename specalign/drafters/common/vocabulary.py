@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 
 
 def rank_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
@@ -38,7 +38,7 @@ def are_distinct_ids(token_ids: Tensor, vocab_size: int) -> bool:
     return bool(in_range) and len(token_ids.unique()) == len(token_ids)
 
 
-def head_rows(target: ModelRunner, token_ids: Tensor | None) -> Tensor:
+def head_rows(target: TargetHead, token_ids: Tensor | None) -> Tensor:
     """The target's head for these ids, as a starting point for a drafter's own."""
-    weight = target.head_weight if token_ids is None else target.head_weight[token_ids.to(target.device)]
+    weight = target.lm_head_weight if token_ids is None else target.lm_head_weight[token_ids.to(target.device)]
     return weight.float() * target.logit_transform.scale

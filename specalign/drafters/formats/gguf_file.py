@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -31,14 +32,22 @@ _NAMES = {
     "fc": "fc",
     "d2t": "d2t",
 }
-_OWN_NAMES = {
-    "eagle3": {"hidden_norm": "attn_norm_2", "input_norm": "enc.output_norm"},
-    "dflash": {
-        "hidden_norm": "enc.output_norm",
-        **{f"markov_head.markov_{part}": f"markov_{part}" for part in ("w1", "w2")},
-        "confidence_head.proj": "conf_proj",
-    },
-}
+
+
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """One of llama.cpp's architectures, and what it reads beyond the keys and tensors of a decoder layer."""
+
+    name: str
+    interleaves_rope: bool  # it rotates neighbouring channels together, where transformers pairs a head's two halves
+    tensor_names: dict[str, str] = field(default_factory=dict)  # llama.cpp's, by ours
+    keys: dict[str, Any] = field(default_factory=dict)
+    mask_token_id: int | None = None
+
+
+def _language_model_architecture(config: dict[str, Any]) -> GgufArchitecture:
+    name = _ARCHITECTURES[config["model_type"]]
+    return GgufArchitecture(name, interleaves_rope=name == "llama")
 
 
 def gguf_unsupported_reason(config: dict[str, Any], target: ModelSource) -> str | None:
@@ -70,15 +79,17 @@ def write_gguf(
     config: dict[str, Any],
     tensors: dict[str, Tensor],
     target: ModelSource,
-    architecture: str | None = None,
-    extra_keys: dict[str, Any] | None = None,
+    architecture: GgufArchitecture | None = None,
 ) -> None:
     """Tensors have transformers' names. Matrices keep their dtype unless they fit 8 bits, and vectors become fp32."""
     import gguf
 
-    architecture = architecture or _ARCHITECTURES[config["model_type"]]
+    architecture = architecture or _language_model_architecture(config)
     path.parent.mkdir(exist_ok=True)
-    writer, sizes = gguf.GGUFWriter(path, architecture), layer_sizes(SimpleNamespace(**config), config["hidden_size"])
+    writer, sizes = (
+        gguf.GGUFWriter(path, architecture.name),
+        layer_sizes(SimpleNamespace(**config), config["hidden_size"]),
+    )
     head_dim, rope = sizes["head_dim"], config["rope_parameters"]
     keys = {
         "vocab_size": config["vocab_size"],
@@ -98,20 +109,19 @@ def write_gguf(
         bool: writer.add_bool,
         list: writer.add_array,
     }
-    for key, value in (keys | (extra_keys or {})).items():
-        adders[type(value)](f"{architecture}.{key}", value)
+    for key, value in (keys | architecture.keys).items():
+        adders[type(value)](f"{architecture.name}.{key}", value)
     _add_vocabulary(writer, target, config["vocab_size"])
-    if architecture == "dflash":
-        writer.add_mask_token_id(config["mask_token_id"])
+    if architecture.mask_token_id is not None:
+        writer.add_mask_token_id(architecture.mask_token_id)
 
-    named = {_rename(name, _NAMES | _OWN_NAMES.get(architecture, {})): tensor for name, tensor in tensors.items()}
+    named = {_rename(name, _NAMES | architecture.tensor_names): tensor for name, tensor in tensors.items()}
     if rope["rope_type"] != "default":
         plain = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         unscaled, scaled = (rotary_frequencies(r, head_dim, keys["context_length"])[0] for r in (plain, rope))
         named["rope_freqs.weight"] = unscaled / scaled
     for name, tensor in named.items():
-        if architecture in ("llama", "eagle3") and re.search(r"\.attn_[qk]\.", name):
-            # These architectures rotate neighbouring channels together, and transformers the two halves of a head.
+        if architecture.interleaves_rope and re.search(r"\.attn_[qk]\.", name):
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if tensor.is_floating_point() and (tensor.ndim == 1 or tensor.dtype.itemsize != 2):
             tensor = tensor.float()

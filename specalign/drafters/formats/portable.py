@@ -56,10 +56,6 @@ def read_warm_start(folder: Path, target: ModelSource) -> PortableWeights:
     return config | {"dtype": serving_dtype(target)}, copies
 
 
-def export_portable(checkpoint: Path, folder: Path, target: ModelSource) -> None:
-    write_portable(folder, *read_portable(checkpoint))
-
-
 def require_target_shape(folder: Path, trained: dict[str, int], actual: dict[str, int]) -> None:
     require(
         trained == actual,

@@ -10,14 +10,14 @@ from torch import Tensor
 from specalign.drafters.common.layer_config import are_inner_layers, layer_config
 from specalign.drafters.formats.published import read_tensors
 from specalign.target.architecture import layer_sizes
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 from specalign.utils.errors import require
 
 NESTED = "transformer_layer_config"  # where speculators keeps the layers' config
 
 
 def read_layers(
-    folder: Path, layer: dict[str, Any], target: ModelRunner, lacking: dict[str, object]
+    folder: Path, layer: dict[str, Any], target: TargetHead, lacking: dict[str, object]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The layers' config and all tensors. `lacking` names what else the method cannot run, and whether it is there."""
     lacking = lacking | {
@@ -59,7 +59,7 @@ def tidy_vocabulary(tensors: dict[str, Tensor], draft_vocab_size: int, vocab_siz
         tensors["t2d"] = torch.isin(torch.arange(vocab_size), tensors["d2t"] + torch.arange(len(tensors["d2t"])))
 
 
-def valid_aux_layer_ids(folder: Path, readings: list[list[int]], target: ModelRunner) -> list[list[int]]:
+def valid_aux_layer_ids(folder: Path, readings: list[list[int]], target: TargetHead) -> list[list[int]]:
     depth = target.config.num_hidden_layers
     valid = [aux_layer_ids for aux_layer_ids in readings if are_inner_layers(aux_layer_ids, depth)]
     require(

@@ -16,9 +16,11 @@ import specalign
 from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.method import DraftModelMethod
 from specalign.drafters.ssd.worker import WorkerConfig
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.loading import Placement
-from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.target.runner import ModelRunner
 from specalign.utils.errors import UserError
 from specalign.utils.startup import main_command
 
@@ -52,7 +54,14 @@ class SSDReport:
 
 class SSDProposer(Proposer):
     def __init__(
-        self, folder: Path, target: ModelRunner, placement: Placement, depth: int, num_outcomes: int, damping: float
+        self,
+        method: DraftModelMethod,
+        folder: Path,
+        target: ModelRunner,
+        placement: Placement,
+        depth: int,
+        num_outcomes: int,
+        damping: float,
     ) -> None:
         self._target, self.max_depth, self.report = target, depth, SSDReport()
         self._number, self._all_threads = 0, torch.get_num_threads()
@@ -68,7 +77,7 @@ class SSDProposer(Proposer):
         self._stop = weakref.finalize(self, _kill, self.process)
         theirs.close()
         setup = WorkerConfig(
-            folder, replace(target.source), target.vocab_size, placement, own, depth, num_outcomes, damping
+            method, folder, replace(target.source), target.vocab_size, placement, own, depth, num_outcomes, damping
         )
         if refusal := self._ask("load", setup) or self.report.failure:
             self._stop()

@@ -10,7 +10,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from specalign.decoding.sampling import Sampler
-from specalign.drafters.methods.distill.proposer import load_draft
+from specalign.drafters.method import DraftModelMethod
 from specalign.drafters.ssd.outcomes import OutcomeCache
 from specalign.target.loading import Placement
 from specalign.target.source import ModelSource
@@ -19,6 +19,7 @@ from specalign.utils.errors import UserError, require
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    method: DraftModelMethod
     folder: Path
     target: ModelSource
     vocab_size: int
@@ -31,7 +32,7 @@ class WorkerConfig:
 
 def _load(setup: WorkerConfig) -> OutcomeCache:
     torch.set_num_threads(setup.num_threads)
-    draft = load_draft(setup.folder, setup.target, setup.vocab_size, setup.placement)
+    draft = setup.method.load_draft_model(setup.folder, setup.target, setup.vocab_size, setup.placement)
     require(
         draft.tree_unsupported_reason is None,
         f"{draft.source.name} cannot draft for SSD: {draft.tree_unsupported_reason}.",

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from specalign.evaluation.results import Result, is_of, label, own_results, selection_key
+from specalign.drafters.formats.manifest import CheckpointManifest
+from specalign.evaluation.results import Result, is_of, label, own_results
 
 BEYOND_TRAINING = "beyond_trained_length"  # logged as a warning, and so not printed with the rest
 _RISING, _FALLING = 1.02, 0.9
@@ -16,7 +17,7 @@ def advise(report: dict[str, Any]) -> list[dict[str, str]]:
     num_tokens = report["data"] and report["data"]["splits"]["train"]["answer_tokens"]
     for name in dict.fromkeys(manifest["name"] for manifest in report["checkpoints"]):
         manifests = [manifest for manifest in report["checkpoints"] if manifest["name"] == name]
-        best = max(manifests, key=selection_key)
+        best = max(manifests, key=lambda manifest: CheckpointManifest.from_json(manifest, "The report").selection_key)
         measured = [result for result in results if is_of(result, best)]
         found += [*_on_training(manifests, best), *_on_cost(measured), *_on_length(measured[0])]
     trained = [result for result in results if result["step"]]

@@ -10,8 +10,8 @@ import torch
 from peft import get_peft_model_state_dict
 
 from specalign.drafters.common.alignment import VocabularyAlignment
+from specalign.drafters.formats.manifest import ADAPTER, CHECKSUMS, RESUME
 from specalign.drafters.methods.distill.model import BASE_FILE, LoraDraft
-from specalign.drafters.stored import ADAPTER, CHECKSUMS, RESUME
 from specalign.target.derived import DERIVED_FOLDER, round_if_marked, save_model
 from specalign.target.loading import attach_adapter, stored_dtype
 from specalign.target.source import ModelSource
@@ -28,7 +28,7 @@ def save(module: LoraDraft, folder: Path) -> None:
     # Tied token rows appear under two names, and safetensors refuses shared memory.
     tensors = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
-    write_json(folder / BASE_FILE, module.source.identity() | {"alignment": asdict(module.alignment)})
+    write_json(folder / BASE_FILE, asdict(module.source.identity()) | {"alignment": asdict(module.alignment)})
 
 
 def merged_model(checkpoint: Path, trust_remote_code: bool) -> tuple[Any, ModelSource]:

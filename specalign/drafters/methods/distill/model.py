@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from specalign.drafters.common.alignment import VocabularyAlignment
+from specalign.drafters.formats.manifest import ADAPTER
 from specalign.drafters.methods.distill.settings import Settings
 from specalign.drafters.module import BuildContext, DrafterModule, MemoryEstimate
-from specalign.drafters.stored import ADAPTER
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target import probes
 from specalign.target.architecture import require_attention_only
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.loading import require_whole_adapter
-from specalign.target.runner import FINAL_LAYER_ID, NO_POSITIONS, ModelRunner
+from specalign.target.runner import NO_POSITIONS, ModelRunner
 from specalign.target.sizes import count_weights, head_shape, skeleton
 from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, require
@@ -33,14 +35,14 @@ BASE_FILE = "base.json"
 
 
 class LoraDraft(DrafterModule):
-    def __init__(self, settings: Settings, source: ModelSource, target: ModelRunner) -> None:
+    def __init__(self, settings: Settings, source: ModelSource, target: TargetHead) -> None:
         super().__init__()
         self.settings, self.source = settings, source
         self.alignment = VocabularyAlignment.between(target.source, source, target.vocab_size)
         model = self.alignment.load(source, target.device, target.placement.dtype)
         self.draft = ModelRunner(model, source, target.placement)
         self.max_length = self.draft.context_length
-        self._transform = self.draft.logit_transform
+        self._transform = self.draft.head.logit_transform
         self.adapted = get_peft_model(model, _lora_config(settings, model, self.alignment.added))
         for layer in self.draft.layers.modules():
             if isinstance(layer, lora.Linear):

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from specalign.data.batches import Batch, make_batch
-from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.decoding.plain_batch import PlainRequest, generate_plain
 from specalign.decoding.sampling import SamplingParams
 from specalign.drafters.common.scoring import LossContext
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.hidden_states import FINAL_LAYER_ID
+from specalign.target.runner import ModelRunner
 from specalign.utils.files import derive_seed
 
 
@@ -28,6 +28,6 @@ def drafted_batch(draft: ModelRunner, batch: Batch, context: LossContext) -> Bat
         ):
             ids = rows[index].prompt_ids + answer.token_ids[: lengths[index]]
             rows[index] = replace(rows[index].truncated(len(ids)), input_ids=ids)
-        batch = make_batch(rows, (), target, HiddenStateStore())
+        batch = make_batch(rows, (), context.source.without_store())
         chunks = batch.at_labels(batch.hidden_states[FINAL_LAYER_ID]).split(context.chunk_size)
         return replace(batch, labels=torch.cat([target.logits(chunk).argmax(-1) for chunk in chunks]))

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, gguf_unsupported_reason, write_gguf
+from specalign.drafters.formats.manifest import ADAPTER
 from specalign.drafters.formats.published import read_tensors
 from specalign.drafters.methods.distill.settings import Settings
-from specalign.drafters.stored import ADAPTER
-from specalign.engines.registry import SupportByEngine, Supported, sglang_context_flags
+from specalign.engines.registry import SupportByEngine, Supported, Unsupported, sglang_context_flags
 from specalign.kernels.int8 import INT8_KEY
 from specalign.target.architecture import context_length
 from specalign.target.sizes import head_shape
@@ -25,11 +25,13 @@ def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     """`config` is empty until the adapter is merged. An untrained draft has its own, with no padding to the target."""
     size, context = head_shape(target)[0], context_length(target.text_config)
     padding, reach = abs(config.get("vocab_size", size) - size), config.get("max_position_embeddings", context)
-    mismatch = f"the draft's vocabulary differs from the target's in size, by {padding}"
+    mismatch = Unsupported(f"the draft's vocabulary differs from the target's in size, by {padding}")
     flags = sglang_context_flags(config, target.text_config.to_dict())
     note = f"The draft's context is {reach} tokens, and the target's {context}." if reach < context else ""
     llama_cpp = gguf_support("draft-simple", config, target, note) if config else Supported("draft-simple")
-    unfit = mismatch if padding else config.get(INT8_KEY) and "it would run this 8-bit draft in 16 bits"
+    unfit = mismatch if padding else None
+    if not padding and config.get(INT8_KEY):
+        unfit = Unsupported("it would run this 8-bit draft in 16 bits")
     return {
         "vllm": unfit or Supported("draft_model", note=note),
         "sglang": unfit or Supported("STANDALONE", flags=flags, note=note),

@@ -31,7 +31,8 @@ from specalign.drafters.methods.dspark.config import (
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.drafters.module import BuildContext, MemoryEstimate
 from specalign.kernels.vocabulary_loss import Projection
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
@@ -57,7 +58,7 @@ class DSpark(HiddenStateDrafter):
     settings: Settings
     may_be_zero = ("markov_head.markov_w2", "confidence_head")
 
-    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
+    def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
         self.aux_layer_ids, self.num_drafts, width = aux_layer_ids_of(config), num_drafts(config), config["hidden_size"]
         self.fc = nn.Linear(len(self.aux_layer_ids) * width, width, bias=False)
@@ -85,14 +86,14 @@ class DSpark(HiddenStateDrafter):
 
     def base_logits(self, states: Tensor) -> Tensor:
         """Before the Markov head. Engines use the target's head without its scale or cap, so this does too."""
-        return self.lm_head(states) if self.lm_head else self.target.head(states)
+        return self.lm_head(states) if self.lm_head else self.target.raw_logits(states)
 
     def with_previous(self, states: Tensor, previous: Tensor) -> Tensor:
         """What `projection` and the confidence head read: each state beside the token before its guess."""
         return torch.cat([states, self.markov_head.markov_w1(previous)], dim=-1) if self.markov_head else states
 
     def projection(self) -> Projection:
-        base = Projection.linear(self.lm_head or self.target.model.get_output_embeddings(), self.token_ids)
+        base = Projection.linear(self.lm_head or self.target.lm_head, self.token_ids)
         if not self.markov_head:
             return base
 
@@ -161,14 +162,14 @@ def build(settings: Settings, setup: BuildContext) -> DSpark:
         return module.to(target.device)
     module.set_vocabulary(token_ids)
     if module.lm_head and token_ids is not None:
-        module.lm_head.weight.copy_(target.head_weight[token_ids.to(target.device)])
+        module.lm_head.weight.copy_(target.lm_head_weight[token_ids.to(target.device)])
     if settings.init == "fitted":
         with target.device:
             _fit_start(module.to(target.device), sample, setup.ranking)
     return module.to(target.device)
 
 
-def _mask_token(target: ModelRunner, ranking: Tensor) -> int:
+def _mask_token(target: TargetHead, ranking: Tensor) -> int:
     """The rarest with a real embedding. Llama 3's reserved tokens are zero, and would make every slot alike."""
     sizes = target.embedding_weight[: len(target.source.tokenizer)].norm(dim=1).float().cpu()
     known = ranking[ranking < len(sizes)]

@@ -12,13 +12,14 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.common.trees import grow_tree
 from specalign.drafters.common.vocabulary import to_target_vocabulary
-from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, read_portable
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting
 from specalign.drafters.methods.dspark.config import CALIBRATION, require_target
 from specalign.drafters.methods.dspark.model import DSpark
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.pool import PoolLine
-from specalign.target.runner import HiddenStates, ModelRunner
+from specalign.target.runner import ModelRunner
 from specalign.target.static_cache import Window, make_cache
 
 
@@ -104,14 +105,10 @@ class BlockProposer(Proposer):
         return (scale * logit + offset).sigmoid()
 
 
-def load(folder: Path, target: ModelRunner) -> BlockProposer:
-    return from_weights(read_portable(folder), folder, target)
-
-
 def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> BlockProposer:
     config, tensors = weights
-    require_target(folder, config, target.source, target.vocab_size, target.hidden_size)
+    require_target(folder, config, target.source, target.vocab_size, target.head.hidden_size)
     with torch.device("meta"):
-        module = DSpark(config, target)
+        module = DSpark(config, target.head)
     load_for_drafting(module, tensors, folder, target)
     return BlockProposer(module, target)

@@ -18,12 +18,10 @@ from specalign.drafters.formats.published_layers import (
     valid_aux_layer_ids,
 )
 from specalign.drafters.methods.dspark.config import block_keys
-from specalign.drafters.methods.dspark.proposer import from_weights
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 
 log = logging.getLogger(__name__)
 
-load = from_weights
 
 _CONFIDENCE = "confidence_head.proj.weight"
 _IDLE_RANK = 64
@@ -39,7 +37,7 @@ def _classes(config: dict[str, Any]) -> list[str]:
     return config.get("architectures") or []
 
 
-def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[PortableWeights]:
+def read(folder: Path, stored: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
     layer, keys = stored.get(NESTED, stored), stored | (stored.get("dflash_config") or {})
     rank = keys.get("markov_rank") or 0
     lacking: dict[str, object] = {
@@ -75,9 +73,9 @@ def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[Port
     return [(config | ({"enable_confidence_head": _CONFIDENCE in tensors} if rank else {}), tensors)]
 
 
-def _drop_shared(folder: Path, tensors: dict[str, Tensor], name: str, target: ModelRunner) -> None:
+def _drop_shared(folder: Path, tensors: dict[str, Tensor], name: str, target: TargetHead) -> None:
     if name not in tensors:
         return
-    shared = target.head_weight if name == "lm_head.weight" else target.embedding_weight
+    shared = target.lm_head_weight if name == "lm_head.weight" else target.embedding_weight
     if not is_copy(tensors.pop(name), shared):
         log.warning("%s of %s is not the target's. The target's is used, as in SGLang and llama.cpp.", name, folder)

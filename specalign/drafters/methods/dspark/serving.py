@@ -7,20 +7,26 @@ from typing import Any
 import torch
 
 from specalign.drafters.common.layer_config import choose_rope
-from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, write_gguf
+from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
 from specalign.drafters.methods.dspark.config import aux_layer_ids_of, chosen_keys, num_drafts
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.engines.registry import (
-    IGNORES,
     SupportByEngine,
     Supported,
+    Unsupported,
     require_aux_hidden_states_support,
     sglang_context_flags,
 )
 from specalign.target.source import ModelSource
 
+_GGUF_NAMES = {
+    "hidden_norm": "enc.output_norm",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+    "confidence_head.proj": "conf_proj",
+}
 _LLAMA_CPP_NOTE = "It needs llama.cpp b10467 or later."
 _IN_SPECULATORS = (
     *("block_size", "mask_token_id", "sample_from_anchor"),
@@ -46,11 +52,11 @@ def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
         "llamacpp": gguf_support(f"draft-{kind}", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
     }
     if "draft_vocab_size" in config:
-        found["sglang"] = "it has no reduced vocabulary for block drafters (dspark.vocab_size=null)"
+        found["sglang"] = Unsupported("it has no reduced vocabulary for block drafters (dspark.vocab_size=null)")
     if rope == "llama3":
-        found["llamacpp"] = f"{IGNORES} the drafter's Llama 3 RoPE (dspark.rope=plain)"
+        found["llamacpp"] = Unsupported.would_ignore("the drafter's Llama 3 RoPE (dspark.rope=plain)")
     blocks: SupportByEngine = {
-        k: r if isinstance(r, str) else replace(r, block=num_drafts(config)) for k, r in found.items()
+        k: r if isinstance(r, Unsupported) else replace(r, block=num_drafts(config)) for k, r in found.items()
     }
     return require_aux_hidden_states_support(blocks, target.text_config.model_type)
 
@@ -72,6 +78,9 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
         keys = {"target_layers": list(aux_layer_ids_of(config))} | {
             k: config[k] for k in ("block_size", "sample_from_anchor")
         }
-        write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, "dflash", keys)
+        architecture = GgufArchitecture(
+            "dflash", interleaves_rope=False, tensor_names=_GGUF_NAMES, keys=keys, mask_token_id=config["mask_token_id"]
+        )
+        write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, architecture)
         layouts[GGUF_PATH] = "for llama.cpp"
     return layouts

@@ -7,7 +7,8 @@ from typing import Any
 from specalign.drafters.common.layer_config import OWN_EMBEDDING, inner_layer_ids, like_target
 from specalign.drafters.formats.portable import require_target_shape
 from specalign.drafters.methods.eagle.settings import Settings
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 
@@ -28,7 +29,7 @@ def chosen_norms(settings: Settings) -> dict[str, bool]:
     return {key: True for key in ("fc_norm", "norm_output") if getattr(settings, key)}
 
 
-def make_config(settings: Settings, target: ModelRunner, draft_vocab_size: int) -> dict[str, Any]:
+def make_config(settings: Settings, target: TargetHead, draft_vocab_size: int) -> dict[str, Any]:
     config = like_target("eagle", settings, target)
     if settings.variant == "eagle1":
         return config
@@ -39,7 +40,7 @@ def make_config(settings: Settings, target: ModelRunner, draft_vocab_size: int) 
     )
 
 
-def eagle3_keys(aux_layer_ids: Sequence[int], draft_vocab_size: int, target: ModelRunner) -> dict[str, Any]:
+def eagle3_keys(aux_layer_ids: Sequence[int], draft_vocab_size: int, target: TargetHead) -> dict[str, Any]:
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "draft_vocab_size": draft_vocab_size,

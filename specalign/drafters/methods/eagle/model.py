@@ -23,7 +23,9 @@ from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, choose_au
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.drafters.module import BuildContext, MemoryEstimate
 from specalign.kernels.vocabulary_loss import Projection
-from specalign.target.runner import ALL_POSITIONS, FINAL_LAYER_ID, HiddenStates, ModelRunner
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
+from specalign.target.runner import ALL_POSITIONS
 from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
 from specalign.utils.files import read_json
@@ -37,7 +39,7 @@ class Eagle(HiddenStateDrafter):
 
     settings: Settings
 
-    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
+    def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
         # Training's attention has no window, so its rows stay inside one.
         self.max_length = window(config) or self.max_length
@@ -74,7 +76,7 @@ class Eagle(HiddenStateDrafter):
 
 
 class Eagle3(Eagle):
-    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
+    def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
         self.aux_layer_ids, width = tuple(config[AUX_LAYER_IDS_KEY]), config["hidden_size"]
         self.fc = nn.Linear(len(self.aux_layer_ids) * config["target_hidden_size"], width, bias=False)
@@ -119,7 +121,7 @@ class Eagle1(Eagle):
 
     aux_layer_ids = (FINAL_LAYER_ID,)
 
-    def __init__(self, config: dict[str, Any], target: ModelRunner) -> None:
+    def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
         self.fc = nn.Linear(2 * config["hidden_size"], config["hidden_size"])
         # SGLang always has this bias and vLLM never does, so it is stored and stays zero.
@@ -137,10 +139,10 @@ class Eagle1(Eagle):
         return self.target.logits(states)
 
     def projection(self) -> Projection:
-        return Projection.linear(self.target.model.get_output_embeddings(), then=self.target.logit_transform)
+        return Projection.linear(self.target.lm_head, then=self.target.logit_transform)
 
 
-def from_config(config: dict[str, Any], target: ModelRunner) -> Eagle:
+def from_config(config: dict[str, Any], target: TargetHead) -> Eagle:
     return Eagle3(config, target) if AUX_LAYER_IDS_KEY in config else Eagle1(config, target)
 
 

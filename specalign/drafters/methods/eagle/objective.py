@@ -10,7 +10,7 @@ from specalign.drafters.common.layers import KeysAndValues
 from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3
 from specalign.drafters.module import LossOutput
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
 def unroll(module: Eagle, first: Tensor, anchors: Anchors, num_steps: int) -> list[Tensor]:

@@ -14,15 +14,16 @@ from specalign.drafters.common.layer_config import window
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.common.trees import grow_tree
 from specalign.drafters.common.vocabulary import to_target_vocabulary
-from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, read_portable
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting
 from specalign.drafters.methods.eagle.config import require_target
 from specalign.drafters.methods.eagle.model import Eagle, from_config
 from specalign.drafters.methods.eagle.native import fuse
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.masks import chain_tree_mask, visible_slots
 from specalign.target.pool import PoolLine
-from specalign.target.runner import ALL_POSITIONS, LAST_POSITION, HiddenStates, ModelRunner
+from specalign.target.runner import ALL_POSITIONS, LAST_POSITION, ModelRunner
 from specalign.target.static_cache import Window, make_cache
 
 log = logging.getLogger(__name__)
@@ -113,14 +114,10 @@ class EagleProposer(Proposer):
         return grow_tree(anchor, logits, expand, self._token_ids, shape, expansion_policy)
 
 
-def load(folder: Path, target: ModelRunner) -> EagleProposer:
-    return from_weights(read_portable(folder), folder, target)
-
-
 def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> EagleProposer:
     config, tensors = weights
-    require_target(folder, config, target.source, target.vocab_size, target.hidden_size)
+    require_target(folder, config, target.source, target.vocab_size, target.head.hidden_size)
     with torch.device("meta"):
-        module = from_config(config, target)
+        module = from_config(config, target.head)
     load_for_drafting(module, tensors, folder, target)
     return EagleProposer(module, target)

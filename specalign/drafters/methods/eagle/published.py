@@ -19,11 +19,8 @@ from specalign.drafters.formats.published_layers import (
     valid_aux_layer_ids,
 )
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORMS, eagle3_keys
-from specalign.drafters.methods.eagle.proposer import from_weights
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 from specalign.utils.errors import require
-
-load = from_weights
 
 _OLD_NAMES = {f"aux_norm_{old}.weight": f"fc_norm.{new}.weight" for new, old in enumerate(["low", "mid", "high"])}
 
@@ -39,7 +36,7 @@ def recognises(folder: Path, config: dict[str, Any]) -> bool:
     return config.get("num_hidden_layers") == 1 and "fc.weight" in (tensor_names(folder) or ["fc.weight"])
 
 
-def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[PortableWeights]:
+def read(folder: Path, stored: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
     layer = stored.get(NESTED, stored)
     depth = layer.get("num_hidden_layers")
     config, tensors = read_layers(folder, layer, target, {f"{depth} layers": depth != 1})
@@ -60,7 +57,7 @@ def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[Port
 
 
 def _eagle3_configs(
-    folder: Path, stored: dict[str, Any], config: dict[str, Any], tensors: dict[str, Tensor], target: ModelRunner
+    folder: Path, stored: dict[str, Any], config: dict[str, Any], tensors: dict[str, Tensor], target: TargetHead
 ) -> list[dict[str, Any]]:
     layer, nested = stored.get(NESTED, stored), stored.get("eagle_config") or {}
     require(

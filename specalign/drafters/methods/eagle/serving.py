@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from specalign.drafters.common.layer_config import OWN_EMBEDDING, choose_rope, window
-from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, write_gguf
+from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORMS, choose_aux_layer_ids, chosen_norms
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.engines.registry import (
     ENGINES,
-    IGNORES,
     SupportByEngine,
     Supported,
+    Unsupported,
     require_aux_hidden_states_support,
     sglang_context_flags,
 )
@@ -25,6 +25,7 @@ from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
 
+_GGUF_NAMES = {"hidden_norm": "attn_norm_2", "input_norm": "enc.output_norm"}
 _LLAMA_CPP_NOTE = "EAGLE-3 needs llama.cpp b9606 or later."
 
 
@@ -51,32 +52,36 @@ def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
         }
         return require_aux_hidden_states_support(found, family)
     # The same models of SGLang's keep their embedding and head to themselves.
-    is_closed = family in ENGINES["sglang"].targets_without_aux_states and f"it runs no EAGLE with a {family} target"
+    is_closed = None
+    if family in ENGINES["sglang"].targets_without_aux_states:
+        is_closed = Unsupported(f"it runs no EAGLE with a {family} target")
     return {
-        "vllm": f"{IGNORES} the bias of fc" if config.get("bias") else Supported("eagle"),
+        "vllm": Unsupported.would_ignore("the bias of fc") if config.get("bias") else Supported("eagle"),
         "sglang": is_closed
         or _sglang_unsupported(config)
         or Supported("EAGLE", "sglang", drafts_trees=True, flags=flags),
-        "llamacpp": "it has EAGLE-3 only (eagle.variant=eagle3)",
+        "llamacpp": Unsupported("it has EAGLE-3 only (eagle.variant=eagle3)"),
     }
 
 
-def _would_ignore(features: dict[str, object]) -> str | None:
+def _would_ignore(features: dict[str, object]) -> Unsupported | None:
     present = [name for name, value in features.items() if value]
-    return f"{IGNORES} {' and '.join(present)}" if present else None
+    return Unsupported.would_ignore(" and ".join(present)) if present else None
 
 
-def _sglang_unsupported(config: dict[str, Any]) -> str | None:
+def _sglang_unsupported(config: dict[str, Any]) -> Unsupported | None:
     if len(config.get(AUX_LAYER_IDS_KEY, ())) == 1 and _has_target_width(config):
-        return "it would skip fc for a drafter that reads a single layer (eagle.layers)"
+        return Unsupported("it would skip fc for a drafter that reads a single layer (eagle.layers)")
     is_replaced = config.get(OWN_EMBEDDING) and _has_target_width(config)
     features = {"the drafter's own embedding": is_replaced, "the q and k norms": config["model_type"] == "qwen3"}
     return _would_ignore({"norm_before_residual": config.get("norm_before_residual"), **features})
 
 
-def _llama_cpp_unsupported(config: dict[str, Any]) -> str | None:
+def _llama_cpp_unsupported(config: dict[str, Any]) -> Unsupported | None:
     if len(config[AUX_LAYER_IDS_KEY]) != 3:
-        return f"it reads exactly three of the target's layers, not {list(config[AUX_LAYER_IDS_KEY])} (eagle.layers)"
+        return Unsupported(
+            f"it reads exactly three of the target's layers, not {list(config[AUX_LAYER_IDS_KEY])} (eagle.layers)"
+        )
     features = {"the sliding window": window(config), "the q and k norms": config["model_type"] == "qwen3"}
     return _would_ignore({key: config.get(key) for key in ("fc_norm", "norm_output")} | features)
 
@@ -97,7 +102,8 @@ def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[
     if GGUF_PATH in paths:
         keys = {"target_layers": config[AUX_LAYER_IDS_KEY], "target_hidden_size": config["target_hidden_size"]}
         keys |= {key: bool(config.get(key)) for key in ("norm_before_residual", "norm_before_fc")}
-        write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, "eagle3", keys)
+        architecture = GgufArchitecture("eagle3", interleaves_rope=True, tensor_names=_GGUF_NAMES, keys=keys)
+        write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, architecture)
         layouts[GGUF_PATH] = "for llama.cpp"
     return layouts
 

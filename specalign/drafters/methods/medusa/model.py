@@ -16,7 +16,8 @@ from specalign.drafters.formats.portable import (
 )
 from specalign.drafters.methods.medusa.settings import Settings
 from specalign.drafters.module import BuildContext, DrafterModule, MemoryEstimate
-from specalign.target.runner import FINAL_LAYER_ID, ModelRunner
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
 from specalign.utils.files import read_json
@@ -91,7 +92,7 @@ def memory_estimate(settings: Settings, target: ModelSource, draft: ModelSource 
 
 
 def make_config(
-    target: ModelRunner, draft_vocab_size: int, num_heads: int, num_layers: int, own_projections: bool
+    target: TargetHead, draft_vocab_size: int, num_heads: int, num_layers: int, own_projections: bool
 ) -> dict[str, Any]:
     return {
         "architectures": ["MedusaModel"],

@@ -8,7 +8,7 @@ from specalign.drafters.common.scoring import LossContext
 from specalign.drafters.methods.medusa.model import Medusa
 from specalign.drafters.module import LossOutput
 from specalign.kernels.vocabulary_loss import Projection
-from specalign.target.runner import FINAL_LAYER_ID
+from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
 def objective(module: Medusa, batch: Batch, context: LossContext) -> LossOutput:

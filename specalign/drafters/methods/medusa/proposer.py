@@ -10,11 +10,12 @@ from torch import Tensor
 from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, read_portable
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting
 from specalign.drafters.methods.medusa.model import NUM_RANKS, Medusa, require_target
 from specalign.kernels.graphs import Graphs, Tensors
+from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
 from specalign.target.pool import PoolLine
-from specalign.target.runner import FINAL_LAYER_ID, HiddenStates, ModelRunner
+from specalign.target.runner import ModelRunner
 
 
 def best_tree(accuracies: list[list[float]], num_nodes: int) -> list[tuple[int, ...]]:
@@ -79,13 +80,9 @@ class MedusaProposer(Proposer):
         return slots, Draft.tree(blank, parents, shape.depth) if shape.is_tree else Draft.chain(blank)
 
 
-def load(folder: Path, target: ModelRunner) -> MedusaProposer:
-    return from_weights(read_portable(folder), folder, target)
-
-
 def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> MedusaProposer:
     config, tensors = weights
-    require_target(folder, config, target.vocab_size, target.hidden_size)
+    require_target(folder, config, target.vocab_size, target.head.hidden_size)
     with torch.device("meta"):
         module = Medusa(config)
     load_for_drafting(module, tensors, folder, target)

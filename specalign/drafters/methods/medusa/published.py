@@ -9,11 +9,8 @@ import torch
 from specalign.drafters.formats.portable import PortableWeights
 from specalign.drafters.formats.published import read_tensors
 from specalign.drafters.methods.medusa.model import NUM_RANKS, make_config
-from specalign.drafters.methods.medusa.proposer import from_weights
-from specalign.target.runner import ModelRunner
+from specalign.target.head import TargetHead
 from specalign.utils.errors import require
-
-load = from_weights
 
 
 def recognises(folder: Path, config: dict[str, Any]) -> bool:
@@ -25,7 +22,7 @@ def _vllm_name(name: str) -> str:
     return re.sub(r"^(\d+)\.\d+\.weight$", r"lm_heads.\1.weight", name)
 
 
-def read(folder: Path, stored: dict[str, Any], target: ModelRunner) -> list[PortableWeights]:
+def read(folder: Path, stored: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
     tensors = {_vllm_name(name): tensor for name, tensor in read_tensors(folder).items()}
     # Counted from the tensors, because a well-known published config understates its heads.
     layers = [found for name in tensors if (found := re.fullmatch(r"blocks\.(\d+)\.layers\.(\d+)\.weight", name))]

@@ -1,29 +1,16 @@
 """A language model drafts a chain, token by token."""
 
 import copy
-import logging
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from specalign.decoding.draft import ChainBuilder, Draft, DraftRequest, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.common.alignment import VocabularyAlignment
-from specalign.drafters.formats.portable import require_nonzero_tensors
-from specalign.drafters.methods.distill.export import merged_model
-from specalign.drafters.methods.distill.model import BASE_FILE
-from specalign.drafters.stored import MANIFEST
-from specalign.kernels.int8 import INT8_KEY
 from specalign.target.cache import KVCache
-from specalign.target.derived import round_if_marked
-from specalign.target.loading import Placement, resize_vocabulary
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.pool import Line, Pool, PoolLine, StepInput, prefill, read_all
-from specalign.target.runner import NO_POSITIONS, HiddenStates, ModelRunner
-from specalign.target.source import ModelSource
-
-log = logging.getLogger(__name__)
+from specalign.target.runner import NO_POSITIONS, ModelRunner
 
 
 class DraftModelProposer(Proposer):
@@ -104,37 +91,3 @@ class _Foresight(Proposer):
         guesses = self._guesses[len(sequence) : len(sequence) + depth]
         # Past a stop token there is nothing to guess, but the live draft is as deep as ever.
         return Draft.chain(self._draft.tensor(sequence[-1:] + guesses + [0] * (depth - len(guesses))))
-
-
-def load(folder: Path, target: ModelRunner) -> DraftModelProposer:
-    draft = load_draft(folder, target.source, target.vocab_size, target.placement)
-    if draft.layer_path.name == "stock" != target.layer_path.name:
-        log.warning("Decoder layers of %s: %s.", draft.source.name, draft.layer_path)
-    return DraftModelProposer(draft)
-
-
-def load_draft(folder: Path, target: ModelSource, vocab_size: int, placement: Placement) -> ModelRunner:
-    trusted = target.trust_remote_code
-    if (folder / BASE_FILE).exists():
-        model, source = merged_model(folder, trusted)
-        alignment = VocabularyAlignment.between(target, source, vocab_size)
-        if model.get_output_embeddings().out_features != vocab_size:
-            resize_vocabulary(model, vocab_size, alignment.num_known)
-        # Only the parameters are cast: rotary frequencies must stay fp32.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(placement.dtype)
-        model.to(placement.device)
-    else:
-        source = ModelSource.find(str(folder), trust_remote_code=trusted)
-        alignment, is_export = VocabularyAlignment.between(target, source, vocab_size), (folder / MANIFEST).exists()
-        model = alignment.load(source, placement.device, placement.dtype, is_strict=is_export)
-        # Some models keep a norm's weight as its distance from one.
-        require_nonzero_tensors(
-            ((name, weight) for name, weight in model.named_parameters() if weight.ndim > 1), folder
-        )
-        round_if_marked(model)
-    if getattr(model.config, INT8_KEY, False):
-        placement = replace(placement, linear=replace(placement.linear, takes_int8=True))
-        if placement.linear.name != "native":
-            log.warning("%s is no faster for fitting 8 bits: only the native CPU kernel reads them.", source.name)
-    return ModelRunner.for_inference(model, source, placement)

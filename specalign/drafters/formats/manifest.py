@@ -1,0 +1,102 @@
+"""specalign.json, the manifest of a checkpoint or an export.
+
+Format version 1 differs from version 2 only in the keys of `recipe`, which are migrated on reading.
+"""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from specalign.data.recipe import Recipe, migrate_recipe
+from specalign.target.identity import ModelIdentity
+from specalign.utils.files import read_versioned, write_json
+from specalign.utils.serialization import from_json
+
+FORMAT_VERSION = 2
+MANIFEST = "specalign.json"
+
+# Only in a checkpoint.
+CHECKSUMS = "checksums.json"
+RESUME = "resume"
+
+# Only in an export that has merged its trained weights into a model.
+ADAPTER = "adapter"
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A checkpoint's figures on the validation rows, drafting a greedy chain."""
+
+    accepted_length: float
+    loss: float | None = None
+    acceptance_by_position: list[float | None] | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The folder or Hub id that a drafter was imported or warm-started from."""
+
+    model: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointManifest:
+    """What a drafter is, and how it was made. An export repeats its checkpoint's."""
+
+    name: str
+    method: str
+    step: int
+    num_steps: int = 0  # in the whole training
+    skipped_steps: int = 0  # for a loss or gradient that was not finite
+    skipped_in_a_row: int = 0
+    validation: Validation | None = None  # None in a checkpoint that was saved only to resume from
+
+    target: ModelIdentity | None = None
+    draft: ModelIdentity | None = None  # the model that a draft-model method started from
+    start: Origin | None = None  # train.warm_start
+    imported: Origin | None = None
+    corpus: str | None = None  # its id
+    longest_row: int | None = None  # tokens in the longest training example
+    recipe: Recipe = field(default_factory=dict)
+    strategy: str | None = None
+    software: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def selection_key(self) -> tuple[float, int]:
+        """Orders validated checkpoints by accepted length. The later one wins a tie."""
+        assert self.validation is not None
+        return self.validation.accepted_length, self.step
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], where: object) -> "CheckpointManifest":
+        manifest = from_json(cls, data, where)
+        return replace(manifest, recipe=migrate_recipe(manifest.recipe))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"format_version": FORMAT_VERSION}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportManifest:
+    """The keys that an export adds to its checkpoint's manifest."""
+
+    draft_length: int  # of the chain that serve commands ask for
+    draft_shape: str | None = None  # the fastest fixed shape on the validation rows, once one has been timed
+    measured: dict[str, Any] | None = None  # this checkpoint's part of a report
+    exported_for: str | None = None  # the target's fingerprint
+    layouts: dict[str, str] = field(default_factory=dict)  # a description of each, by its path
+    files: list[str] = field(default_factory=list)  # those that specalign wrote, but for this one and the card
+    card: str | None = None  # the card's digest, which shows whether a user has edited it
+
+
+def read_manifest(folder: Path) -> tuple[CheckpointManifest, ExportManifest | None]:
+    path = folder / MANIFEST
+    data = read_versioned(path, FORMAT_VERSION)
+    export = from_json(ExportManifest, data, path) if "draft_length" in data else None
+    return CheckpointManifest.from_json(data, path), export
+
+
+def write_manifest(folder: Path, manifest: CheckpointManifest, export: ExportManifest | None = None) -> None:
+    export_keys = asdict(export) if export else {}
+    write_json(folder / MANIFEST, manifest.to_json() | export_keys)

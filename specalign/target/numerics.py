@@ -1,0 +1,20 @@
+"""The input and the tolerance of the checks that run when a model is loaded."""
+
+import torch
+from torch import Tensor
+
+from specalign.target.loading import rounding_tolerance
+
+
+def probe_tokens(vocab_size: int, device: torch.device) -> Tensor:
+    """Returns six token ids, spread over the vocabulary."""
+    return torch.tensor([vocab_size * eighth // 8 for eighth in range(1, 7)]).to(device)
+
+
+def logits_agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Returns whether two sets of logits differ by no more than rounding in `dtype` explains."""
+    if logits.shape != expected.shape:
+        return False
+    logits = logits.float().nan_to_num(neginf=0.0)
+    expected = expected.float().nan_to_num(neginf=0.0)
+    return bool((logits - expected).norm() <= rounding_tolerance(dtype) * expected.norm())
