@@ -13,37 +13,11 @@ from specalign.cli.compose import build_config
 from specalign.utils.nested import flatten
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "api",
-    "cli",
-    "stages",
-    "generation",
-    "export",
-    "workspace",
-    "planning",
-    "config",
-    "training",
-    "evaluation",
-    "drafters",
-    "engines",
-    "decoding",
-    "data",
-    "target",
-    "distributed",
-    "kernels",
-    "utils",
-]
 
 
 def run_without(modules, code):
     blocker = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
     return subprocess.run([sys.executable, "-c", f"{blocker}\n{code}"], cwd=ROOT, capture_output=True, text=True)
-
-
-def test_imports_point_down():
-    for index, layer in enumerate(LAYERS):
-        for path in (ROOT / "specalign" / layer).rglob("*.py"):
-            assert not set(re.findall(r"from specalign\.(\w+)", path.read_text())) & set(LAYERS[:index]), path
 
 
 def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():

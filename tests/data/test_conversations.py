@@ -197,7 +197,7 @@ def test_odd_rows_are_counted_by_reason_with_their_lines(zoo, tmp_path, caplog):
     settings = [f"target.model={zoo.folder('llama')}", f"data.path={data}", f"eval.path={tmp_path}/eval.txt"]
     tiny.command("stage=generate", f"run_dir={tmp_path}/run", "generate.max_new_tokens=2", *settings)
     reading = Corpus(tmp_path / "run" / "corpus").manifest.reading
-    reasons = {entry["places"][0]: entry["reason"] for entry in reading["skipped"] + reading["noted"]}
+    reasons = {entry.places[0]: entry.reason for entry in reading.skipped + reading.noted}
     words = [
         "repeats",
         "opens with",
@@ -226,7 +226,7 @@ def test_kept_answers_need_no_target_and_a_conversation_stays_in_one_split(zoo, 
     write(tmp_path, *chats, [user("Unanswered")])
     tiny.command(*settings[:1], "stage=eagle", "overwrite=true", "generate.max_new_tokens=5", "train.max_steps=1")
     splits = Corpus(tmp_path / "run" / "corpus").manifest.splits.values()
-    assert [sum(split[key] for split in splits) for key in ("rows", "cut_off")] == [25, 1]
+    assert [sum(getattr(split, key) for split in splits) for key in ("rows", "cut_off")] == [25, 1]
 
 
 def test_the_thinking_mode_is_recorded_and_another_is_a_warning(zoo, tmp_path, caplog):

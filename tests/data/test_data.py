@@ -6,9 +6,13 @@ import tiny
 from specalign import UserError
 from specalign.data.corpus import Corpus, write_corpus
 from specalign.data.example import Example
+from specalign.data.manifest import CorpusOrigin
 from specalign.data.prompts import Prompt, spread_over_categories
 from specalign.data.splits import assign_splits
+from specalign.target.identity import ModelIdentity
 from specalign.utils.files import bundled, digest, staged_folder
+
+ORIGIN = CorpusOrigin(target=ModelIdentity("org/target", None, "0"), recipe={}, settings={})
 
 
 def test_splits_are_disjoint_complete_and_keep_duplicates_together():
@@ -36,7 +40,7 @@ def test_the_bundled_prompts_are_distinct_and_varied():
 
 def test_a_corpus_of_several_parts_reads_back_or_says_that_it_is_damaged(tmp_path):
     rows = [Example(index, "train", "c", [index, 1], [0, 1], "stop") for index in range(5000)]
-    write_corpus(tmp_path, rows, {})
+    write_corpus(tmp_path, rows, ORIGIN)
     assert list(Corpus(tmp_path).examples("train")) == rows
     (tmp_path / "part-00001.parquet").write_bytes(b"torn")
     with pytest.raises(UserError, match="damaged"):
@@ -50,7 +54,7 @@ def test_rows_on_disk_are_cut_and_counted_like_rows_in_memory(tmp_path, caplog):
         rows.append(
             Example(index, rng.choice(["train", "test"]), "", rng.choices(range(99), k=len(mask)), mask, "stop")
         )
-    write_corpus(tmp_path, rows, {})
+    write_corpus(tmp_path, rows, ORIGIN)
     whole = Corpus(tmp_path).examples("train")
     table, cut = (
         whole.usable(10),

@@ -94,7 +94,7 @@ def test_validation_acceptance_is_the_decoders(zoo, drafter):
         [round_ for row in rows for round_ in decoder.decode(row.prompt_ids, 24, SamplingParams()).rounds]
     )
     replayed = trainer.validate(rows, 3)
-    assert (replayed["accepted_length"], replayed["acceptance_by_position"]) == (live.accepted_length, live.by_position)
+    assert (replayed.accepted_length, replayed.acceptance_by_position) == (live.accepted_length, live.by_position)
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
@@ -131,7 +131,7 @@ def test_logits_that_cannot_be_rebuilt_are_refused(zoo):
 def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
     """Against a best-first search that scores every path with a fresh chain."""
     with torch.enable_grad():
-        trainer, folder = zoo.trained("llama", drafter)
+        _, folder = zoo.trained("llama", drafter)
     target, proposer = zoo.target("llama"), StoredDrafter.open(folder).load(zoo.target("llama"))
     sequence = zoo.rows("llama")[1].input_ids[:-12]
     hidden_states = target(torch.tensor([sequence[:-1]]), aux_layer_ids=proposer.aux_layer_ids).hidden_states

@@ -134,9 +134,9 @@ def test_only_the_last_steps_are_on_policy_and_they_teach_the_draft(zoo):
     def losses(fraction, **train):
         common = "distill", zoo.target("llama"), zoo.rows("llama"), zoo.draft("llama"), {"on_policy_fraction": fraction}
         trainer, schedule = tiny.make_trainer(*common, max_steps=6, **train)
-        before = trainer.validate(zoo.rows("llama"), 3)["loss"]
+        before = trainer.validate(zoo.rows("llama"), 3).loss
         curve = [metrics["loss"] for _, metrics in trainer.steps(zoo.rows("llama"), schedule)]
-        assert trainer.validate(zoo.rows("llama"), 3)["loss"] < 0.95 * before
+        assert trainer.validate(zoo.rows("llama"), 3).loss < 0.95 * before
         return curve
 
     stored, phased = losses(0), losses(0.5)

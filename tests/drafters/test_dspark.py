@@ -8,7 +8,6 @@ import runs
 import tiny
 import torch
 from safetensors.torch import load_file
-from specalign.drafters.dspark import confidence
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.loop import Decoder
@@ -16,6 +15,7 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.portable import read_portable, write_portable
+from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.config import choose_aux_layer_ids
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.drafters.stored import StoredDrafter

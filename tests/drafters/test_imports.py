@@ -228,8 +228,8 @@ def test_a_warm_start_on_other_data_begins_where_the_checkpoint_ended(zoo, tmp_p
     }
     trainer, _ = tiny.make_trainer(drafter, target, others, zoo.draft(family), **options)
     before, after = (each.validate(zoo.rows(family), 3) for each in (earlier, trainer))
-    assert after["accepted_length"] == before["accepted_length"] > 1.2
-    assert after["loss"] == pytest.approx(before["loss"], rel=1e-4)
+    assert after.accepted_length == before.accepted_length > 1.2
+    assert after.loss == pytest.approx(before.loss, rel=1e-4)
 
 
 def test_a_warm_start_for_another_target_or_draft_is_refused(zoo, tmp_path):

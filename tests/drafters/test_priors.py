@@ -28,7 +28,7 @@ def said_twice(seed, count=12):
 def test_eagle_starts_out_copying_from_the_text(target):
     def accepted(init):
         trainer, _ = tiny.make_trainer("eagle3", target, said_twice(0), None, FULL | {"init": init})
-        return trainer.validate(said_twice(100), 1)["acceptance_by_position"][0]
+        return trainer.validate(said_twice(100), 1).acceptance_by_position[0]
 
     assert accepted("fitted") > 0.5 and accepted("random") < 0.05
 

@@ -6,10 +6,10 @@ import signal
 import pytest
 import tiny
 import torch
-from specalign.drafters.distill import remote
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.drafters.ssd import proposer as remote
 from specalign.drafters.ssd.outcomes import OutcomeCache, fan_out
 from specalign.drafters.stored import StoredDrafter
 

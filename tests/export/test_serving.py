@@ -11,11 +11,11 @@ import tiny
 import torch
 from huggingface_hub import HfApi, ModelCard
 from safetensors.torch import load_file, save_file
-from specalign.drafters.medusa import serving as medusa_serving
 from transformers import AutoModelForCausalLM
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.methods.medusa import serving as medusa_serving
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.registry import ENGINES, Launch, Supported
 from specalign.export import check

@@ -99,7 +99,7 @@ def test_the_fused_kernel_must_pass_a_trial(fused, monkeypatch):
     assert "disagrees" in triton_unsupported_reason(lambda: fused_agrees(DEVICE))
 
 
-@pytest.mark.parametrize("obstacle", [None, "no compiler"])
+@pytest.mark.parametrize("unsupported_reason", [None, "no compiler"])
 def test_cuda_gets_the_fused_kernel_or_the_reason(fused, monkeypatch, unsupported_reason):
     monkeypatch.setattr("specalign.kernels.verify.triton_unsupported_reason", lambda _: unsupported_reason)
     expected = (

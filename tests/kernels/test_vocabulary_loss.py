@@ -185,6 +185,6 @@ def test_cuda_gets_the_fused_divergence_or_the_reason(monkeypatch):
     assert divergence._fused_agrees(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     for unsupported_reason, expected in ((None, "triton"), ("no compiler", "pytorch (no compiler)")):
         monkeypatch.setattr(
-            divergence, "triton_obstacle", lambda _, unsupported_reason=unsupported_reason: unsupported_reason
+            divergence, "triton_unsupported_reason", lambda _, unsupported_reason=unsupported_reason: unsupported_reason
         )
         assert str(divergence.choose_divergence.__wrapped__(torch.device("cuda"))[1]) == expected

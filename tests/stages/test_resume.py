@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -162,7 +163,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(base, unbroken, tmp_path):
 
 def test_the_last_few_and_the_best_are_kept_across_a_resume(base, tmp_path, monkeypatch):
     validate = Trainer.validate
-    best_at_two = lambda self, *a: validate(self, *a) | {"accepted_length": 1.0 + (self.progress.step == 2)}  # noqa: E731
+    best_at_two = lambda self, *a: replace(validate(self, *a), accepted_length=1.0 + (self.progress.step == 2))  # noqa: E731
     monkeypatch.setattr(Trainer, "validate", best_at_two)
     settings = [f"run_dir={tmp_path}", *base, "stage=medusa", "train.save_every=1", "train.keep_checkpoints=3"]
     stop_at(6, *settings)

@@ -123,7 +123,7 @@ def test_eagles_native_layer_drafts_as_its_own(zoo, changes):
     target, ids = zoo.target("llama"), zoo.rows("llama")[0].input_ids
     config = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).config | changes
     torch.manual_seed(0)
-    module = Eagle3(config, target)
+    module = Eagle3(config, target.head)
     for weight in module.requires_grad_(False).parameters():
         weight.normal_(*(1.0, 0.3) if weight.ndim == 1 else (0.0, 0.1))
     target.placement.linear.pack(module)

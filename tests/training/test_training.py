@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
@@ -147,7 +149,7 @@ def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, 
     trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3, **saving)
     assert 1 < len(trainer._batch(rows).lines) < len(rows)
     assert curve(trainer, schedule, rows) == pytest.approx(expected, rel=1e-4)
-    assert trainer.validate(rows, 3) == validation | {"loss": pytest.approx(validation["loss"], rel=1e-4)}
+    assert trainer.validate(rows, 3) == replace(validation, loss=pytest.approx(validation.loss, rel=1e-4))
 
 
 def test_a_model_that_would_attend_across_rows_refuses_packing(rows, tmp_path):

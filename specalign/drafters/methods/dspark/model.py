@@ -18,8 +18,8 @@ from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter, c
 from specalign.drafters.common.layer_config import choose_rope, chosen_sizes, layer_settings, like_target
 from specalign.drafters.common.layers import KeysAndValues, Layer
 from specalign.drafters.common.vocabulary import likeliest_tokens
-from specalign.drafters.dspark import confidence
 from specalign.drafters.formats.portable import read_warm_start
+from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.config import (
     CALIBRATION,
     aux_layer_ids_of,

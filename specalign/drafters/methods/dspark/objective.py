@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from specalign.data.batches import Batch
 from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.scoring import LossContext
-from specalign.drafters.dspark import confidence
+from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.model import DSpark
 from specalign.drafters.module import LossOutput
 
