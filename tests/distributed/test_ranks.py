@@ -22,7 +22,6 @@ from specalign.distributed.process_group import SINGLE_PROCESS
 pytestmark = pytest.mark.slow
 NAMES = ["distill", "medusa", "eagle", "eagle1", "dspark"]
 EXTRAS = ["train.loss_vocab_size=100", "distill.on_policy_fraction=0.2", "dspark.markov_rank=8"]
-WITH_SUPPORT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests" / "support")])}
 SPLIT = ["train.batch_size=2", "train.accumulation_steps=3"]
 
 
@@ -49,7 +48,7 @@ def alone(*commands):
 
 
 def on_ranks(count, *commands):
-    return execute(*torchrun(count), ROOT / "tests" / "distributed" / "rank_worker.py", json.dumps(commands))
+    return execute(*torchrun(count), ROOT / "tests" / "support" / "rank_worker.py", json.dumps(commands))
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +134,7 @@ def test_each_rank_holds_at_most_60_percent_of_a_sharded_target(zoo, tmp_path):
     folders = [zoo.folder("llama"), zoo.folder("adapter"), narrow, "HuggingFaceTB/SmolLM2-360M-Instruct"]
     shares = re.findall(
         r"share ([\d.]+)",
-        execute(*torchrun(2), ROOT / "tests" / "distributed" / "shard_worker.py", *folders, env=WITH_SUPPORT),
+        execute(*torchrun(2), ROOT / "tests" / "support" / "shard_worker.py", *folders),
     )
     print(shares)
     assert len(shares) == 8 and all(0.25 < float(share) <= 0.6 for share in shares), shares
