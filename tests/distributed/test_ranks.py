@@ -229,3 +229,20 @@ def test_two_hosts_train_together(base, whole, tmp_path, two_hosts):
         printed = host.communicate(timeout=300)[1]
         assert host.returncode == 0, printed
     assert_same_training(tmp_path, whole, ["eagle"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread names from /proc")
+def test_no_gloo_thread_outlives_a_rank(tmp_path):
+    """One that is still running when Python shuts down may abort the process."""
+    (tmp_path / "rank.py").write_text("""
+import atexit, pathlib, sys
+def count():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    sys.stdout.write(f"gloo threads: {sum('gloo' in name for name in names)}\\n")
+atexit.register(count)
+from specalign.distributed.process_group import ProcessGroup
+ProcessGroup.join().finish()
+count()
+""")
+    counts = sorted(map(int, re.findall(r"gloo threads: (\d+)", execute(*torchrun(2), tmp_path / "rank.py"))))
+    assert counts[:2] == [0, 0] and len(counts) == 4 and counts[2] > 0
