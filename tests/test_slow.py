@@ -82,7 +82,13 @@ def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path, "transformers==5.17.*", "huggingface-hub<2")
     assert python("-c", "import transformers; print(transformers.__version__)", path=tmp_path).startswith("5.17.")
-    files = [f"tests/test_{name}.py" for name in ("decoder", "greedy_equality", "alignment", "exports", "api")]
+    files = [
+        "tests/decoding/test_decoder.py",
+        "tests/decoding/test_greedy_equality.py",
+        "tests/drafters/test_alignment.py",
+        "tests/drafters/test_exports.py",
+        "tests/api/test_api.py",
+    ]
     # A method's variants use transformers as the method does.
     chosen = ["-k", "not (dflash or medusa-own or eagle1)"]
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, *chosen, cwd=ROOT, path=tmp_path)
