@@ -1,4 +1,4 @@
-"""The drafters that a user named, and their shape. Making one checks them, and reads no weights."""
+"""Turns the drafter names and the draft shape that a user gave into proposers."""
 
 import logging
 import os
@@ -24,14 +24,16 @@ log = logging.getLogger(__name__)
 LOOKUP = "lookup"
 NameOrPath = str | os.PathLike[str]
 
-_SSD_SHAPE = DraftShape.chain(3)
+_DEFAULT_SSD_SHAPE = DraftShape.chain(3)
 
 
 @dataclass(frozen=True)
 class SSDSettings:
-    placement: Placement
-    fan_out: int
-    damping: float
+    """Configures speculative speculative decoding (SSD), in which the draft model runs in a second process."""
+
+    placement: Placement  # of the draft model
+    fan_out: int  # how many outcomes of a verification get a draft prepared in advance
+    damping: float  # scales the probability of a sampled draft's likeliest tokens; see `OutcomeCache`
 
     def __post_init__(self) -> None:
         is_count = isinstance(self.fan_out, int) and self.fan_out >= 1
@@ -39,7 +41,30 @@ class SSDSettings:
         require(0 < self.damping <= 1, f"ssd_damping must be above 0 and at most 1, not {self.damping}.")
 
 
+@dataclass(frozen=True)
+class _LookupDrafter:
+    """Stands for the name `lookup`, which drafts by matching n-grams in the sequence."""
+
+    def load(self, target: ModelRunner) -> Proposer:
+        return LookupProposer(target)
+
+
+@dataclass(frozen=True)
+class _FirstLayersDrafter:
+    """Stands for the name `layers:N`, which drafts with the target's first N layers."""
+
+    num_layers: int
+
+    def load(self, target: ModelRunner) -> Proposer:
+        return FirstLayersProposer(target, self.num_layers)
+
+
+_Drafter = StoredDrafter | _LookupDrafter | _FirstLayersDrafter
+
+
 class DrafterSet:
+    """Holds a decoder's drafters and their draft shape. The constructor checks them, and only `load` reads weights."""
+
     def __init__(
         self,
         given: NameOrPath | Sequence[NameOrPath] | None,
@@ -47,52 +72,100 @@ class DrafterSet:
         target: ModelSource,
         ssd: SSDSettings | None,
     ) -> None:
-        listed = [given] if isinstance(given, str | os.PathLike) else given or []
-        require(
-            isinstance(listed, Sequence) and all(isinstance(name, str | os.PathLike) for name in listed),
-            f"A drafter is a folder, a Hub id, 'lookup' or 'layers:N', or a list of those, not {given!r}.",
-        )
-        names = list(dict.fromkeys(os.fspath(name) for name in listed))
-        self.shape = (_SSD_SHAPE if ssd else AUTO) if shape is None else DraftShape.parse(shape)
-        require(
-            len(names) < 2 or self.shape.is_adaptive,
-            f"Only the scheduler chooses among several drafters, so they cannot take {self.shape}. Give one drafter, "
-            "or leave draft_shape unset and SSD off.",
-        )
-        if len(names) > 1 and LOOKUP in names:
-            names, self.shape = [name for name in names if name != LOOKUP], DraftShape.parse("auto+lookup")
-        self.names, self._ssd = names, ssd
-        self._members = [_find(name, target) for name in names]
-        if ssd:
-            methods = [get_method(member.method) for member in self._members if isinstance(member, StoredDrafter)]
+        self._ssd = ssd
+        self.names = _distinct_names(given)
+
+        default_shape = _DEFAULT_SSD_SHAPE if ssd else AUTO
+        self.shape = default_shape if shape is None else DraftShape.parse(shape)
+
+        if len(self.names) > 1:
             require(
-                len(methods) == len(self._members) == 1 and isinstance(methods[0], DraftModelMethod),
-                "SSD needs one drafter, and a language model of its own: the others wait for the target's states.",
+                self.shape.is_adaptive,
+                f"Only the adaptive draft policy chooses among several drafters, so they cannot take {self.shape}. "
+                "Give one drafter, or leave draft_shape unset and SSD off.",
             )
-            require(self.shape.is_fixed and not self.shape.is_tree, f"SSD drafts a fixed chain, not {self.shape}.")
+            # Beside other drafters, lookup is run by the draft policy and needs no proposer.
+            if LOOKUP in self.names:
+                self.names.remove(LOOKUP)
+                self.shape = DraftShape.parse("auto+lookup")
+
+        self._drafters = [_find_drafter(name, target) for name in self.names]
+        if ssd:
+            self._check_ssd()
 
     def load(self, target: ModelRunner) -> list[Proposer]:
-        proposers = [self._load(member, target) for member in self._members]
-        if proposers and self.shape.at_most(reach := proposers[0].max_depth) != self.shape:
-            log.warning("This drafter reaches %d tokens ahead, so %s is cut to that.", reach, self.shape)
+        """Loads each drafter's weights, and returns the proposers in the order of `names`."""
+        if self._ssd:
+            proposers = [self._start_ssd(target, self._ssd)]
+        else:
+            proposers = [drafter.load(target) for drafter in self._drafters]
+
+        if proposers:
+            max_depth = proposers[0].max_depth
+            if self.shape.at_most(max_depth) != self.shape:
+                log.warning("This drafter reaches %d tokens ahead, so %s is cut to that.", max_depth, self.shape)
         return proposers
 
-    def _load(self, member: StoredDrafter | int | None, target: ModelRunner) -> Proposer:
-        if not isinstance(member, StoredDrafter):
-            return LookupProposer(target) if member is None else FirstLayersProposer(target, member)
-        if not (ssd := self._ssd):
-            return member.load(target)
-        member.warn_if_trained_for_another(target.source)
-        method = get_method(member.method)
-        assert isinstance(method, DraftModelMethod)  # checked in __init__
-        return SSDProposer(method, member.folder, target, ssd.placement, self.shape.depth, ssd.fan_out, ssd.damping)
+    def _check_ssd(self) -> None:
+        require(
+            len(self._drafters) == 1 and _is_draft_model(self._drafters[0]),
+            "SSD needs one drafter, and a language model of its own: the others wait for the target's hidden states.",
+        )
+        require(self.shape.is_fixed and not self.shape.is_tree, f"SSD drafts a fixed chain, not {self.shape}.")
+
+    def _start_ssd(self, target: ModelRunner, ssd: SSDSettings) -> Proposer:
+        """Starts the draft model in a second process. `_check_ssd` has established what is asserted here."""
+        (drafter,) = self._drafters
+        assert isinstance(drafter, StoredDrafter)
+        method = get_method(drafter.method)
+        assert isinstance(method, DraftModelMethod)
+
+        drafter.warn_if_trained_for_another(target.source)
+        return SSDProposer(
+            method,
+            drafter.folder,
+            target,
+            placement=ssd.placement,
+            depth=self.shape.depth,
+            num_outcomes=ssd.fan_out,
+            damping=ssd.damping,
+        )
 
 
-def _find(name: str, target: ModelSource) -> StoredDrafter | int | None:
-    """A number of the target's layers, or None for lookup."""
-    if not name.startswith("layers:"):
-        return None if name == LOOKUP else StoredDrafter.find(name)
-    count, depth = re.fullmatch(r"layers:([0-9]+)", name), target.text_config.num_hidden_layers
-    number = int(count[1]) if count else 0
-    require(0 < number < depth, f"{name} must be layers:N with N from 1 to {depth - 1}, for {target.name}.")
-    return number
+def _distinct_names(given: NameOrPath | Sequence[NameOrPath] | None) -> list[str]:
+    """Returns the user's drafter argument as a list of strings, in order and without repeats."""
+    if isinstance(given, str | os.PathLike):
+        return [os.fspath(given)]
+    if not given:
+        return []
+
+    require(
+        isinstance(given, Sequence) and all(isinstance(name, str | os.PathLike) for name in given),
+        f"A drafter is a folder, a Hub id, 'lookup' or 'layers:N', or a list of those, not {given!r}.",
+    )
+    return list(dict.fromkeys(os.fspath(name) for name in given))
+
+
+def _find_drafter(name: str, target: ModelSource) -> _Drafter:
+    """Resolves `lookup`, `layers:N`, a folder or a Hub id."""
+    if name == LOOKUP:
+        return _LookupDrafter()
+    if name.startswith("layers:"):
+        return _parse_first_layers(name, target)
+    return StoredDrafter.find(name)
+
+
+def _parse_first_layers(name: str, target: ModelSource) -> _FirstLayersDrafter:
+    match = re.fullmatch(r"layers:([0-9]+)", name)
+    num_layers = int(match[1]) if match else 0
+
+    num_target_layers = target.text_config.num_hidden_layers
+    require(
+        0 < num_layers < num_target_layers,
+        f"{name} must be layers:N with N from 1 to {num_target_layers - 1}, for {target.name}.",
+    )
+    return _FirstLayersDrafter(num_layers)
+
+
+def _is_draft_model(drafter: _Drafter) -> bool:
+    return isinstance(drafter, StoredDrafter) and isinstance(get_method(drafter.method), DraftModelMethod)

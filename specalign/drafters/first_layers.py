@@ -1,4 +1,4 @@
-"""The target's first layers and its head draft, on the target's own weights and in its own KV cache."""
+"""Self-speculation by early exit: the target's first layers and its LM head act as the draft model."""
 
 import copy
 from collections.abc import Sequence
@@ -18,18 +18,25 @@ from specalign.utils.errors import UserError, first_line
 
 
 class FirstLayersProposer(DraftModelProposer):
-    """Those layers have already read the text for the target, so there is no prefill and nothing to catch up on."""
+    """Drafts with the target's first `count` layers, sharing the target's weights and its KV cache.
+
+    The target's forward passes already fill the cache for those layers, so the drafter needs no prefill.
+    """
 
     def __init__(self, target: ModelRunner, count: int) -> None:
-        self._line = target.request_cache  # made before the copy, which then shares it
+        # The target creates its cache on first use. That must happen before the copy below, so that both share it.
+        self._cache = target.request_cache
+
         draft = copy.copy(target)
         draft.layers = target.layers[:count]
-        draft.model = _with_child(target.model, target.layers, draft.layers)
+        draft.model = _replace_submodule(target.model, old=target.layers, new=draft.layers)
+
         try:
             with torch.inference_mode():
                 draft(probes.tokens(target)[None], KVCache())
         except probes.MODEL_ERRORS as error:
             raise UserError(f"{target.source.name} does not run on its first layers: {first_line(error)}") from error
+
         super().__init__(draft)
         self.cost_key = count
 
@@ -38,24 +45,29 @@ class FirstLayersProposer(DraftModelProposer):
 
     def propose_all(self, calls: Sequence[DraftRequest]) -> list[Draft]:
         drafts = super().propose_all(calls)
-        for fork, sequence, *_ in calls:
-            assert isinstance(fork, FirstLayersProposer)
-            fork._line.keep(len(sequence) - 1)
+
+        # Remove what drafting added to the shared cache. The target reads the anchor and the draft tokens itself.
+        for call in calls:
+            assert isinstance(call.proposer, FirstLayersProposer)
+            call.proposer._cache.keep(len(call.sequence) - 1)
         return drafts
 
     def rollback(self, num_accepted: int) -> None:
-        """The decoder rolls the shared cache back."""
+        """Does nothing, since the decoder rolls the shared cache back."""
 
     def fork(self, line: PoolLine) -> Proposer:
         fork = copy.copy(self)
-        fork._line = line
+        fork._cache = line
         return fork
 
 
-def _with_child(module: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
-    """Copies only the modules above `old`, and none of their weights."""
-    if module is old or not any(each is old for each in module.modules()):
-        return new if module is old else module
+def _replace_submodule(module: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
+    """Returns a version of `module` with `new` in place of `old`. It copies only the ancestors of `old`, shallowly."""
+    if module is old:
+        return new
+    if not any(descendant is old for descendant in module.modules()):
+        return module
+
     copied = copy.copy(module)
-    copied._modules = {name: _with_child(child, old, new) for name, child in module.named_children()}
+    copied._modules = {name: _replace_submodule(child, old, new) for name, child in module.named_children()}
     return copied

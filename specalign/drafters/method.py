@@ -7,10 +7,12 @@ from typing import Any, Generic, TypeVar
 
 from specalign.data.batches import Batch
 from specalign.decoding.draft import Proposer
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
-from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.formats.portable import PortableWeights, read_portable, write_portable
-from specalign.drafters.module import BuildContext, DrafterModule, LossOutput, MemoryEstimate
+from specalign.drafters.memory_estimate import MemoryEstimate
+from specalign.drafters.module import DrafterModule
 from specalign.drafters.settings import MethodSettings
 from specalign.engines.registry import SupportByEngine
 from specalign.target.head import TargetHead
@@ -33,7 +35,7 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name  # its folder's, which is also its stage and its section of the config
+        self.name = name  # the name of the method's folder, which is also its stage and its config section
 
     # Before any weights are loaded.
 
@@ -55,7 +57,7 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
 
     @abstractmethod
     def build(self, settings: SettingsT, context: BuildContext) -> ModuleT:
-        """Makes the module to train, on the target's device."""
+        """Makes the module to train, on the target's device, and sets its `settings`."""
 
     @abstractmethod
     def loss(self, module: ModuleT, batch: Batch, context: LossContext) -> LossOutput:
@@ -110,7 +112,10 @@ class PortableMethod(Method[SettingsT, ModuleT]):
         return False
 
     def read_published(self, folder: Path, config: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
-        """Converts a recognised drafter to our layout. An ambiguous config gives each reading, the likeliest first."""
+        """Converts a recognised drafter to the portable layout.
+
+        An ambiguous config gives one result for each way to read it, the likeliest first.
+        """
         raise NotImplementedError(f"{self.name} recognises a published drafter, so it must read one.")
 
 

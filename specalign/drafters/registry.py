@@ -20,11 +20,13 @@ _PACKAGE = "specalign.drafters.methods"
 
 
 def method_names() -> list[str]:
+    """Lists the packages in `methods/`, without importing them."""
     folder = Path(__file__).with_name("methods")
     return sorted(module.name for module in pkgutil.iter_modules([str(folder)]) if module.ispkg)
 
 
 def settings_class(name: str) -> type[MethodSettings]:
+    """Imports the method's `Settings` dataclass, and none of its other code."""
     return importlib.import_module(f"{_PACKAGE}.{name}.settings").Settings
 
 
@@ -34,6 +36,7 @@ def get_method(name: str) -> "Method":
 
     require_choice("method", name, method_names())
     module = importlib.import_module(f"{_PACKAGE}.{name}.method")
+
     classes = [
         member
         for _, member in inspect.getmembers(module, inspect.isclass)

@@ -1,4 +1,4 @@
-"""A drafter's folder, checkpoint, export or published, and the manifest in it."""
+"""Opens a drafter's folder and loads the drafter in it."""
 
 import logging
 from collections.abc import Iterator
@@ -25,10 +25,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StoredDrafter:
+    """Describes a drafter on disk: a checkpoint, an export, a published drafter or a plain language model."""
+
     folder: Path
-    manifest: CheckpointManifest
+    manifest: CheckpointManifest  # made up from the method's name, where the folder has none
     export: ExportManifest | None = None  # only in an export
-    is_published: bool = False  # in the layout of another trainer
+    is_published: bool = False  # whether it is in the layout of another trainer
 
     @classmethod
     def open(cls, folder: Path) -> "StoredDrafter":
@@ -37,23 +39,23 @@ class StoredDrafter:
             manifest, export = read_manifest(folder)
             return cls(folder, manifest, export)
 
-        config = _config(folder)
+        config = _read_config(folder)
         methods = [get_method(name) for name in method_names()]
         for method in methods:
             if isinstance(method, PortableMethod) and method.recognises_published(folder, config):
-                return cls(folder, CheckpointManifest(name=method.name, method=method.name, step=0), is_published=True)
+                return cls(folder, _default_manifest(method.name), is_published=True)
 
         require(
             "speculators_model_type" not in config,
             f"{folder} holds a speculators drafter of the kind {config.get('speculators_model_type')}, which "
             "specalign does not run.",
         )
-        name = next(method.name for method in methods if isinstance(method, DraftModelMethod))
-        return cls(folder, CheckpointManifest(name=name, method=name, step=0))
+        draft_model_method = next(method for method in methods if isinstance(method, DraftModelMethod))
+        return cls(folder, _default_manifest(draft_model_method.name))
 
     @classmethod
     def find(cls, location: str, revision: str | None = None) -> "StoredDrafter":
-        """A folder or a Hub id. Pickles are downloaded only for a published drafter that has nothing else."""
+        """Opens a folder or a Hub id. Pickles are downloaded only for a published drafter that has no safetensors."""
         stored = cls.open(locate(location, revision))
         if stored.is_published and not any(stored.folder.glob("*.safetensors")):
             return cls.open(locate(location, revision, PICKLES))
@@ -61,7 +63,7 @@ class StoredDrafter:
 
     @property
     def config(self) -> dict[str, Any]:
-        return _config(self.folder)
+        return _read_config(self.folder)
 
     @property
     def name(self) -> str:
@@ -77,38 +79,45 @@ class StoredDrafter:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of its config and weights."""
+        """Digests the drafter's config and weights."""
         paths = [*self.folder.glob("config.json"), *weight_files(self.folder)]
         return digest({path.name: checksum(path) for path in paths})
 
     def engine_support(self, target: ModelSource) -> SupportByEngine:
+        """Says how each serving engine runs this drafter, or why it cannot."""
         return get_method(self.method).engine_support(self.config, target)
 
     def load(self, target: ModelRunner) -> Proposer:
+        """Loads the drafter for decoding, and warns if it was trained for another target."""
         proposer = self.load_unwarned(target)
         self.warn_if_trained_for_another(target.source)
         return proposer
 
     def load_unwarned(self, target: ModelRunner) -> Proposer:
+        """Loads the drafter for decoding, without comparing the target's fingerprint with the manifest."""
         if not self.is_published:
-            with self._naming_missing_keys():
+            with self._explain_missing_keys():
                 return get_method(self.method).load_proposer(self.folder, target)
-        first, *others = self.readings(target)
-        if others:
+
+        readings = self.readings(target)
+        if len(readings) > 1:
             log.warning(
                 "The config in %s can be read in several ways. stage=import measures which is right.", self.folder
             )
-        return self.load_reading(first, target)
+        return self.load_reading(readings[0], target)
 
     def readings(self, target: ModelRunner) -> list[PortableWeights]:
-        """A published drafter in the portable layout; more than one if its config is ambiguous."""
-        with self._naming_missing_keys():
+        """Converts a published drafter to the portable layout, once for each way that its config can be read."""
+        with self._explain_missing_keys():
             return self._portable_method.read_published(self.folder, self.config, target.head)
 
     def load_reading(self, weights: PortableWeights, target: ModelRunner) -> Proposer:
-        return self._portable_method.make_proposer(as_served(*weights), self.folder, target)
+        """Builds a proposer from one result of `readings`."""
+        config, tensors = weights
+        return self._portable_method.make_proposer(as_served(config, tensors), self.folder, target)
 
     def warn_if_trained_for_another(self, target: ModelSource) -> None:
+        """Logs a warning if the manifest names a target whose weights differ from this one's."""
         trained_for = self.manifest.target
         if trained_for and trained_for.fingerprint != target.fingerprint:
             log.warning(
@@ -121,17 +130,23 @@ class StoredDrafter:
     @property
     def _portable_method(self) -> PortableMethod:
         method = get_method(self.method)
-        assert isinstance(method, PortableMethod)  # no other recognises a published drafter
+        assert isinstance(method, PortableMethod)  # no other kind of method recognises a published drafter
         return method
 
     @contextmanager
-    def _naming_missing_keys(self) -> Iterator[None]:
+    def _explain_missing_keys(self) -> Iterator[None]:
+        """Turns the `KeyError` from an incomplete config into an error for the user."""
         try:
             yield
         except KeyError as error:
             raise UserError(f"A JSON file in {self.folder} lacks the key {error}. Export the drafter again.") from error
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    """Empty for an adapter, which has none."""
-    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+def _default_manifest(method_name: str) -> CheckpointManifest:
+    return CheckpointManifest(name=method_name, method=method_name, step=0)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """Reads config.json. An adapter has none, and gets an empty config."""
+    path = folder / "config.json"
+    return read_json(path) if path.exists() else {}

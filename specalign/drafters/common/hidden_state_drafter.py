@@ -1,4 +1,4 @@
-"""What the drafters have in common that run decoder layers over the target's features."""
+"""The base class of drafters that run decoder layers over the target's hidden states, as EAGLE does."""
 
 from pathlib import Path
 from typing import Any
@@ -10,69 +10,91 @@ from torch import Tensor, nn
 from specalign.drafters.common.layer_config import OWN_EMBEDDING
 from specalign.drafters.common.layers import FeedForward, Rotary
 from specalign.drafters.common.vocabulary import are_distinct_ids
-from specalign.drafters.formats.portable import load_checked_weights, write_portable
+from specalign.drafters.common.weight_loading import load_checked_weights
+from specalign.drafters.formats.portable import write_portable
 from specalign.drafters.module import DrafterModule
 from specalign.target.head import TargetHead
 
+_MIN_CHANNEL_SHARE = 0.1  # no channel's size is taken to be below this share of the mean size
+
 
 class HiddenStateDrafter(DrafterModule):
-    """The embedding is never trained, and is the target's unless one was imported."""
+    """Provides the token embedding, the input projection `fc` and the draft vocabulary. A subclass adds the layers.
 
-    fc: nn.Linear
-    input_scale: Tensor | None
-    d2t: Tensor | None
-    t2d: Tensor | None
+    The embedding is never trained. It is the target's, unless an imported drafter came with a different one.
+    """
+
+    fc: nn.Linear  # projects the concatenated inputs to the drafter's width; the subclass creates it
+    input_scale: Tensor | None  # only in training: the typical size of each input of `fc`, which divides that input
+
+    # These two exist only under a reduced vocabulary.
+    d2t: Tensor | None  # [draft vocabulary]: the offset from each draft token id to the target's id
+    t2d: Tensor | None  # [target vocabulary]: whether each token is in the draft vocabulary
 
     def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__()
-        self.config, self.target, self.rotary = config, target, Rotary(config)
-        # Training divides fc's inputs by their typical size; `save` folds that into the weights.
+        self.config = config
+        self.target = target
+        self.rotary = Rotary(config)
         self.register_buffer("input_scale", None, persistent=False)
+
+        vocab_size = config["vocab_size"]
         if config.get(OWN_EMBEDDING):
-            self.embed_tokens = nn.Embedding(config["vocab_size"], config["hidden_size"]).requires_grad_(False)
-        full_size = config["vocab_size"]
-        size = config.get("draft_vocab_size", full_size)
-        self.register_buffer("d2t", torch.zeros(size, dtype=torch.long) if size < full_size else None)
-        self.register_buffer("t2d", torch.zeros(full_size, dtype=torch.bool) if size < full_size else None)
+            self.embed_tokens = nn.Embedding(vocab_size, config["hidden_size"]).requires_grad_(False)
+
+        draft_vocab_size = config.get("draft_vocab_size", vocab_size)
+        is_reduced = draft_vocab_size < vocab_size
+        self.register_buffer("d2t", torch.zeros(draft_vocab_size, dtype=torch.long) if is_reduced else None)
+        self.register_buffer("t2d", torch.zeros(vocab_size, dtype=torch.bool) if is_reduced else None)
 
     def recomputable(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, FeedForward)]
 
     def embed(self, tokens: Tensor, like: Tensor) -> Tensor:
+        """Looks up the tokens' embeddings, in the dtype of `like`."""
         weight = self.embed_tokens.weight if self.config.get(OWN_EMBEDDING) else self.target.embedding_weight
         return F.embedding(tokens, weight).to(like.dtype)
 
     def fuse(self, parts: list[Tensor]) -> Tensor:
+        """Concatenates the inputs, such as the hidden states of several layers, and projects them with `fc`."""
         joined = torch.cat(parts, dim=-1)
-        # Under autocast the product is 16-bit, and the residual stream should not be.
-        if self.input_scale is not None:
-            return self.fc(joined.float() / self.input_scale).float()
-        return self.fc(joined)
+        if self.input_scale is None:
+            return self.fc(joined)
+
+        # Under autocast the product is 16-bit, and the residual stream should stay fp32.
+        return self.fc(joined.float() / self.input_scale).float()
 
     @property
     def token_ids(self) -> Tensor | None:
-        """The target's id for each logit, under a reduced vocabulary."""
-        return None if self.d2t is None else self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
+        """Returns the target's token id for each of the drafter's logits, or None if the vocabulary is not reduced."""
+        if self.d2t is None:
+            return None
+        return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
     def set_vocabulary(self, token_ids: Tensor | None) -> None:
+        """Makes these ids of the target the draft vocabulary. None keeps the whole vocabulary."""
         if token_ids is not None:
             self.d2t = token_ids - torch.arange(len(token_ids))
             self.t2d = torch.zeros(self.config["vocab_size"], dtype=torch.bool).index_fill(0, token_ids, True)
 
     def has_sound_vocabulary(self) -> bool:
-        token_ids, mask = self.token_ids, self.t2d
-        if token_ids is None or mask is None:
+        token_ids = self.token_ids
+        if token_ids is None or self.t2d is None:
             return True
-        # A d2t of zeros is what a lost map leaves, and only the mask gives it away.
-        return are_distinct_ids(token_ids, len(mask)) and torch.equal(token_ids.sort().values, mask.nonzero()[:, 0])
+        if not are_distinct_ids(token_ids, len(self.t2d)):
+            return False
+
+        # A d2t that was never written is all zeros. That is a valid map too, so only t2d can show that it is wrong.
+        return torch.equal(token_ids.sort().values, self.t2d.nonzero()[:, 0])
 
     def continue_from(self, tensors: dict[str, Tensor], folder: Path) -> None:
-        """Once `input_scale` is set."""
+        """Loads the weights of a warm start, and rescales `fc` for `input_scale`, which must already be set."""
         assert self.input_scale is not None
         load_checked_weights(self, tensors, folder)
         self.fc.weight.mul_(self.input_scale.cpu())
 
     def save(self, folder: Path) -> None:
+        """Writes the portable layout. `input_scale` is folded into `fc`, since serving engines apply no such scale."""
         tensors = self.state_dict()
         if self.input_scale is not None:
             tensors["fc.weight"] = tensors["fc.weight"] / self.input_scale
@@ -80,6 +102,10 @@ class HiddenStateDrafter(DrafterModule):
 
 
 def channel_sizes(states: Tensor) -> Tensor:
-    """Give it answers only: the first token of a prompt has states a thousand times the rest."""
+    """Returns the root mean square of each channel of states [tokens, width], with a floor.
+
+    Leave out each prompt's first token, whose hidden states are a thousand times larger than the rest.
+    """
     sizes = states.float().nan_to_num().square().mean(0).sqrt()
-    return sizes.clamp(min=0.1 * float(sizes.mean()) + 1e-6)
+    floor = _MIN_CHANNEL_SHARE * float(sizes.mean()) + 1e-6
+    return sizes.clamp(min=floor)

@@ -1,4 +1,7 @@
-"""A reduced draft vocabulary."""
+"""Chooses and maps a reduced draft vocabulary: the subset of the target's tokens for which a drafter has logits.
+
+`token_ids` [draft vocabulary] holds the target's id for each of the drafter's logits. None means no reduction.
+"""
 
 from collections.abc import Iterable
 
@@ -11,7 +14,7 @@ from specalign.target.head import TargetHead
 
 
 def rank_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
-    """Every id, those that the target wrote most often first.
+    """Sorts all token ids by how often they occur in the target's answers, the most frequent first.
 
     Ties go to the lower id. A small corpus leaves most ids unseen, and BPE numbers common tokens first.
     """
@@ -22,23 +25,33 @@ def rank_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
 
 
 def likeliest_tokens(ranking: Tensor, size: int | None) -> Tensor | None:
-    """Ascending; None if that is all of them."""
-    return None if size is None or size >= len(ranking) else ranking[:size].sort().values
+    """Returns the first `size` ids of `ranking` in ascending order, or None if that is the whole vocabulary."""
+    if size is None or size >= len(ranking):
+        return None
+    return ranking[:size].sort().values
 
 
 def to_target_vocabulary(logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> Tensor:
-    """logits [rows, draft vocabulary] over the target's."""
+    """Scatters logits [rows, draft vocabulary] into [rows, vocab_size], with -inf for every other token."""
     if token_ids is None:
         return logits
-    return logits.new_full((len(logits), vocab_size), -torch.inf).index_copy_(1, token_ids, logits)
+
+    full_logits = logits.new_full((len(logits), vocab_size), -torch.inf)
+    return full_logits.index_copy_(1, token_ids, logits)
 
 
 def are_distinct_ids(token_ids: Tensor, vocab_size: int) -> bool:
-    in_range = not token_ids.is_floating_point() and 0 <= token_ids.min() <= token_ids.max() < vocab_size
-    return bool(in_range) and len(token_ids.unique()) == len(token_ids)
+    """Returns whether the ids are integers within the target's vocabulary, with no repeats."""
+    if token_ids.is_floating_point():
+        return False
+    if token_ids.min() < 0 or token_ids.max() >= vocab_size:
+        return False
+    return len(token_ids.unique()) == len(token_ids)
 
 
 def head_rows(target: TargetHead, token_ids: Tensor | None) -> Tensor:
-    """The target's head for these ids, as a starting point for a drafter's own."""
-    weight = target.lm_head_weight if token_ids is None else target.lm_head_weight[token_ids.to(target.device)]
+    """Returns these tokens' rows of the target's LM head, in fp32 and with its logit scale, to start a draft head."""
+    weight = target.lm_head_weight
+    if token_ids is not None:
+        weight = weight[token_ids.to(target.device)]
     return weight.float() * target.logit_transform.scale

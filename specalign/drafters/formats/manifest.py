@@ -15,17 +15,14 @@ from specalign.utils.serialization import from_json
 FORMAT_VERSION = 2
 MANIFEST = "specalign.json"
 
-# Only in a checkpoint.
-CHECKSUMS = "checksums.json"
-RESUME = "resume"
-
-# Only in an export that has merged its trained weights into a model.
-ADAPTER = "adapter"
+CHECKSUMS = "checksums.json"  # in a checkpoint: the checksum of each of its files
+RESUME = "resume"  # in a checkpoint: the folder of training state to resume from
+ADAPTER = "adapter"  # in an export that merges its trained weights into a model: the folder of the unmerged weights
 
 
 @dataclass(frozen=True)
 class Validation:
-    """A checkpoint's figures on the validation rows, drafting a greedy chain."""
+    """Holds a checkpoint's metrics on the validation examples, for a greedy chain of draft tokens."""
 
     accepted_length: float
     loss: float | None = None
@@ -34,7 +31,7 @@ class Validation:
 
 @dataclass(frozen=True)
 class Origin:
-    """The folder or Hub id that a drafter was imported or warm-started from."""
+    """Names the folder or Hub id that a drafter was imported or warm-started from."""
 
     model: str
     revision: str | None = None
@@ -42,7 +39,7 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointManifest:
-    """What a drafter is, and how it was made. An export repeats its checkpoint's."""
+    """Records what a drafter is and how it was made. An export repeats the manifest of its checkpoint."""
 
     name: str
     method: str
@@ -55,11 +52,11 @@ class CheckpointManifest:
     target: ModelIdentity | None = None
     draft: ModelIdentity | None = None  # the model that a draft-model method started from
     start: Origin | None = None  # train.warm_start
-    imported: Origin | None = None
-    corpus: str | None = None  # its id
+    imported: Origin | None = None  # imported.model
+    corpus: str | None = None  # the id of the corpus that it was trained on
     longest_row: int | None = None  # tokens in the longest training example
     recipe: Recipe = field(default_factory=dict)
-    strategy: str | None = None
+    strategy: str | None = None  # train.strategy
     software: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -79,24 +76,27 @@ class CheckpointManifest:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportManifest:
-    """The keys that an export adds to its checkpoint's manifest."""
+    """Holds the keys that an export adds to its checkpoint's manifest."""
 
     draft_length: int  # of the chain that serve commands ask for
-    draft_shape: str | None = None  # the fastest fixed shape on the validation rows, once one has been timed
+    draft_shape: str | None = None  # the fastest fixed shape on the validation prompts, once one has been timed
     measured: dict[str, Any] | None = None  # this checkpoint's part of a report
     exported_for: str | None = None  # the target's fingerprint
     layouts: dict[str, str] = field(default_factory=dict)  # a description of each, by its path
-    files: list[str] = field(default_factory=list)  # those that specalign wrote, but for this one and the card
-    card: str | None = None  # the card's digest, which shows whether a user has edited it
+    files: list[str] = field(default_factory=list)  # those that specalign wrote, except the manifest and the card
+    card: str | None = None  # the model card's digest, which shows whether a user has edited it
 
 
 def read_manifest(folder: Path) -> tuple[CheckpointManifest, ExportManifest | None]:
+    """Reads both parts of a folder's manifest. The second is None unless the folder is an export."""
     path = folder / MANIFEST
     data = read_versioned(path, FORMAT_VERSION)
+
     export = from_json(ExportManifest, data, path) if "draft_length" in data else None
     return CheckpointManifest.from_json(data, path), export
 
 
 def write_manifest(folder: Path, manifest: CheckpointManifest, export: ExportManifest | None = None) -> None:
+    """Writes both parts as one flat JSON object."""
     export_keys = asdict(export) if export else {}
     write_json(folder / MANIFEST, manifest.to_json() | export_keys)

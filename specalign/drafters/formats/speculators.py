@@ -1,4 +1,4 @@
-"""The parts of the speculators and GGUF layouts that EAGLE-3 and DSpark share."""
+"""Writes the parts of the speculators and GGUF layouts that EAGLE-3 and DSpark share."""
 
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,29 @@ from specalign.drafters.formats.portable import write_portable
 from specalign.drafters.formats.published_layers import NESTED
 from specalign.target.source import ModelSource
 
-_OF_THE_LAYERS = (
-    *("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *("num_hidden_layers", "hidden_act", "rms_norm_eps", "vocab_size", "tie_word_embeddings", "dtype"),
-    *("max_position_embeddings", "rope_parameters", "rope_theta", "rope_scaling"),
-    *("layer_types", "sliding_window", "use_sliding_window"),
+_FOLDER = "speculators"  # inside an export
+
+# The keys of a drafter's config that the speculators format nests under `NESTED`.
+_LAYER_KEYS = (
+    "model_type",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "num_hidden_layers",
+    "hidden_act",
+    "rms_norm_eps",
+    "vocab_size",
+    "tie_word_embeddings",
+    "dtype",
+    "max_position_embeddings",
+    "rope_parameters",
+    "rope_theta",
+    "rope_scaling",
+    "layer_types",
+    "sliding_window",
+    "use_sliding_window",
 )
 
 
@@ -27,8 +45,12 @@ def write_speculators(
     target: ModelSource,
     draft_length: int,
 ) -> dict[str, str]:
-    """State every flag in `own_keys`, because vLLM and the library differ in their defaults."""
-    nested = {
+    """Adds the speculators layout to the export in `folder`, and returns its entry for `Method.write_layouts`.
+
+    `kind` is the library's name for the algorithm, and `own_keys` are that algorithm's config keys. They must state
+    every flag, because vLLM and the library have different defaults.
+    """
+    common_keys = {
         "speculators_model_type": kind,
         "speculators_config": {
             "algorithm": kind,
@@ -36,15 +58,17 @@ def write_speculators(
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_length}],
             "verifier": {"name_or_path": target.name, "architectures": target.config.architectures or []},
         },
-        NESTED: {key: config[key] for key in _OF_THE_LAYERS if key in config},
+        NESTED: {key: config[key] for key in _LAYER_KEYS if key in config},
         "draft_vocab_size": config.get("draft_vocab_size", config["vocab_size"]),
         "dtype": config["dtype"],
     }
-    write_portable(folder / "speculators", nested | own_keys, tensors)
-    return {"speculators": "the format of the `speculators` library, which vLLM reads too"}
+    write_portable(folder / _FOLDER, common_keys | own_keys, tensors)
+    return {_FOLDER: "the format of the `speculators` library, which vLLM reads too"}
 
 
 def with_absolute_ids(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A GGUF's d2t holds ids, not offsets, and has no mask beside it."""
-    ids = {"d2t": tensors["d2t"] + torch.arange(len(tensors["d2t"]))} if "d2t" in tensors else {}
-    return {name: tensor for name, tensor in tensors.items() if name != "t2d"} | ids
+    """Converts the vocabulary map for a GGUF file, in which `d2t` holds ids and not offsets, and there is no `t2d`."""
+    converted = {name: tensor for name, tensor in tensors.items() if name != "t2d"}
+    if "d2t" in tensors:
+        converted["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+    return converted

@@ -1,11 +1,12 @@
-"""Speculative speculative decoding: while the target verifies a chain, drafts the next one for its likely outcomes.
+"""The SSD algorithm: while the target verifies a chain, draft the next chain for each likely outcome.
 
-An outcome is the number of tokens accepted and the token that the target adds. Whether a draft was prepared or made
-on demand, it is drawn from the same distribution with random numbers of its own, so the cache cannot affect exactness.
+An outcome is what one verification emits: the accepted draft tokens, and then the token that the target adds (its
+correction after a rejection, or the bonus token). A prepared draft and one made on demand are sampled from the same
+distribution, each with fresh random numbers, so a hit or a miss cannot change the distribution of the output.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,98 +18,191 @@ from specalign.target.masks import additive_mask, visible_slots
 from specalign.target.pool import prefill
 from specalign.target.runner import LAST_POSITION, NO_POSITIONS, ModelRunner
 
+# Each request's estimate of the acceptance probability starts as if this many draft tokens had been accepted...
+_PRIOR_NUM_ACCEPTED = 3.5
+# ...out of this many verified.
+_PRIOR_NUM_VERIFIED = 5.0
 
-class Prepared(NamedTuple):
+Outcome = tuple[int, ...]  # the tokens that one verification emits
+
+
+@dataclass(frozen=True)
+class DraftChain:
+    """Holds the draft tokens that follow one outcome."""
+
     tokens: list[int]
-    logits: Tensor | None  # [tokens, vocabulary]: what they were drawn from
+    logits: Tensor | None  # [tokens, vocabulary]: what they were sampled from; None for a greedy draft
+    is_hit: bool = False  # set by `next_draft`, if the chain had been prepared in advance
+
+
+@dataclass(frozen=True)
+class _DraftStep:
+    """Holds one draft token for each of several chains."""
+
+    tokens: Tensor  # [chains]
+    logits: Tensor | None  # [chains, vocabulary]; None for a greedy draft
 
 
 def fan_out(total: int, depth: int, acceptance: float) -> list[int]:
-    """The guesses for each number of accepted tokens, from 0 to `depth`: by the square root of its chance.
+    """Divides `total` outcomes among the possible numbers of accepted tokens, from 0 to `depth`.
 
-    That gives the fewest misses if their share falls as one over the number of guesses.
+    `acceptance` is the acceptance probability of one draft token. Each number gets outcomes in proportion to the
+    square root of its probability. That minimises the misses, if the miss rate falls as 1 / the outcomes prepared.
     """
-    chances = acceptance ** np.arange(depth + 1) * np.append(np.full(depth, 1 - acceptance), 1)
-    edges = np.sqrt(chances).cumsum()
-    return np.diff(np.round(total * edges / edges[-1]), prepend=0).astype(int).tolist()
+    accepts_at_least = acceptance ** np.arange(depth + 1)
+    stops_there = np.append(np.full(depth, 1 - acceptance), 1)
+    probabilities = accepts_at_least * stops_there
+
+    # Rounding the running sum makes the counts add up to `total` exactly.
+    running_sum = np.sqrt(probabilities).cumsum()
+    boundaries = np.round(total * running_sum / running_sum[-1])
+    return np.diff(boundaries, prepend=0).astype(int).tolist()
 
 
 class OutcomeCache:
+    """Drafts chains of `depth` tokens for one sequence, and keeps one ready for each of `num_outcomes` outcomes.
+
+    `damping` scales down the probability of a sampled draft's likeliest tokens. That leaves more of the residual
+    distribution on them, so the target's correction is more often one that has a prepared draft.
+    """
+
     def __init__(self, draft: ModelRunner, depth: int, num_outcomes: int, damping: float) -> None:
-        """`damping` scales the likeliest tokens of a sampled draft, so that a correction is more often one of them."""
-        self._draft, self._depth, self._num_outcomes, self._damping = draft, depth, num_outcomes, damping
+        self._draft = draft
+        self._depth = depth
+        self._num_outcomes = num_outcomes
+        self._damping = damping
         self._cache = KVCache()
 
     def start(self, prompt: list[int], sampler: Sampler) -> None:
-        self._sampler, self._text = sampler, list(prompt)
-        self._prepared: dict[tuple[int, ...], Prepared] = {}  # by the tokens that the round emits
-        self._sent: list[int] = []
-        self._num_accepted, self._num_judged = 3.5, 5.0  # a prior
-        if len(prompt) < self._draft.context_length:
-            prefill(self._draft, prompt, self._cache, (), NO_POSITIONS)
+        """Begins a new sequence, and prefills its prompt."""
+        self._sampler = sampler
+        self._sequence = list(prompt)
+        self._prepared: dict[Outcome, DraftChain] = {}
+        self._last_draft: list[int] = []
+        self._num_accepted = _PRIOR_NUM_ACCEPTED
+        self._num_verified = _PRIOR_NUM_VERIFIED
 
-    def answer(self, emitted: list[int], depth: int) -> tuple[Prepared, bool]:
-        """The draft that follows these new tokens, and whether it was ready."""
+        if len(prompt) < self._draft.context_length:
+            prefill(self._draft, prompt, self._cache, aux_layer_ids=(), logits_at=NO_POSITIONS)
+
+    def next_draft(self, emitted: list[int], depth: int) -> DraftChain:
+        """Appends the tokens that the target emitted, and returns at most `depth` draft tokens to follow them."""
         self._num_accepted += len(emitted) - 1
-        self._num_judged += min(len(emitted), len(self._sent))
-        self._text += emitted
-        self._cache.keep(min(self._cache.length, len(self._text) - 1))
-        ready = self._prepared.get(tuple(emitted))
-        tokens, logits = ready or self._on_demand(depth)
-        self._sent, self._prepared = tokens[:depth], {}
-        return Prepared(self._sent, None if logits is None else logits[:depth]), ready is not None
+        self._num_verified += min(len(emitted), len(self._last_draft))
+
+        self._sequence += emitted
+        self._cache.keep(min(self._cache.length, len(self._sequence) - 1))
+
+        prepared = self._prepared.get(tuple(emitted))
+        chain = self._draft_on_demand(depth) if prepared is None else prepared
+        self._prepared = {}
+
+        self._last_draft = chain.tokens[:depth]
+        logits = None if chain.logits is None else chain.logits[:depth]
+        return DraftChain(self._last_draft, logits, is_hit=prepared is not None)
 
     def prepare(self) -> None:
-        draft, sent, prefix = self._draft, self._sent, len(self._text) - 1
-        if not sent or prefix + len(sent) + self._depth >= draft.context_length:
+        """Drafts a chain for each likely outcome of verifying the last draft."""
+        num_drafted = len(self._last_draft)
+        anchor_position = len(self._sequence) - 1
+        if num_drafted == 0 or anchor_position + num_drafted + self._depth >= self._draft.context_length:
             return
-        self._cache.keep(prefix)
-        logits = draft(draft.tensor(self._text[-1:] + sent)[None], self._cache).logits[0]
-        # A token that was rejected is never its own correction.
-        logits[range(len(sent)), sent] = -torch.inf
-        counts = self._fan_out(len(sent))
-        best = logits.topk(min(max(counts), logits.shape[1] - 1)).indices.tolist()
-        outcomes = [(*sent[:place], guess) for place, count in enumerate(counts) for guess in best[place][:count]]
-        self._prepared = dict(zip(outcomes, self._branch(outcomes, prefix), strict=True))
-        self._cache.keep(prefix + 1 + len(sent))
 
-    def _branch(self, outcomes: list[tuple[int, ...]], prefix: int) -> list[Prepared]:
-        """Extends all outcomes together. Each sees the text, the anchor, the tokens that it accepts, and its own."""
-        draft, cache = self._draft, self._cache
-        tokens, lengths = draft.tensor([each[-1] for each in outcomes]), draft.tensor([*map(len, outcomes)])
-        places = torch.arange(cache.length, device=draft.device)
-        seen, own = places[prefix:] < prefix + lengths[:, None], torch.eye(len(outcomes), device=draft.device).bool()
+        self._cache.keep(anchor_position)
+        outcomes = self._likely_outcomes()
+        chains = self._draft_after(outcomes, anchor_position)
+        self._prepared = dict(zip(outcomes, chains, strict=True))
+
+        # Only the anchor and the last draft stay in the KV cache.
+        self._cache.keep(anchor_position + 1 + num_drafted)
+
+    def _likely_outcomes(self) -> list[Outcome]:
+        """Runs the draft model over the anchor and the last draft, to guess the token that the target will add."""
+        drafted = self._last_draft
+        tokens = self._draft.tensor(self._sequence[-1:] + drafted)
+        logits = self._draft(tokens[None], self._cache).logits[0]
+
+        # The correction of a rejected token is never that same token.
+        logits[range(len(drafted)), drafted] = -torch.inf
+
+        counts = self._fan_out(len(drafted))
+        guesses = logits.topk(min(max(counts), logits.shape[1] - 1)).indices.tolist()
+
+        outcomes = []
+        for num_accepted, count in enumerate(counts):
+            for guess in guesses[num_accepted][:count]:
+                outcomes.append((*drafted[:num_accepted], guess))
+        return outcomes
+
+    def _draft_after(self, outcomes: list[Outcome], anchor_position: int) -> list[DraftChain]:
+        """Drafts a chain after every outcome, with one forward pass for each depth.
+
+        A chain attends to the sequence up to the anchor, the draft tokens that its outcome accepts, and itself.
+        """
+        draft = self._draft
+        tokens = draft.tensor([outcome[-1] for outcome in outcomes])
+        lengths = draft.tensor([len(outcome) for outcome in outcomes])
+
+        # The tree mask is [outcomes, cache slots from the anchor on]. Each pass adds one slot for each outcome.
+        key_positions = torch.arange(self._cache.length, device=draft.device)
+        tree_mask = key_positions[anchor_position:] < anchor_position + lengths[:, None]
+        same_chain = torch.eye(len(outcomes), device=draft.device).bool()
+
         steps = []
         for level in range(self._depth):
-            seen, positions = torch.cat([seen, own], dim=1), prefix + lengths + level
-            places = torch.cat([places, positions])
-            visible = visible_slots(seen, prefix, len(places))
-            mask = additive_mask(draft.config, visible, positions, places, draft.placement.dtype)
-            steps.append(self._draw(draft(tokens[None], cache, positions=positions[None], mask=mask).logits[0], level))
-            tokens = steps[-1][0]
-        return _by_row(steps)
+            positions = anchor_position + lengths + level
+            key_positions = torch.cat([key_positions, positions])
+            tree_mask = torch.cat([tree_mask, same_chain], dim=1)
+            visible = visible_slots(tree_mask, anchor_position, len(key_positions))
+            mask = additive_mask(draft.config, visible, positions, key_positions, draft.placement.dtype)
 
-    def _on_demand(self, depth: int) -> Prepared:
-        draft, steps = self._draft, []
-        unread = draft.tensor(self._text[self._cache.length :])
-        for level in range(min(depth, draft.context_length - len(self._text))):
-            steps.append(self._draw(draft(unread[None], self._cache, logits_at=LAST_POSITION).logits[0], level))
-            unread = steps[-1][0]
-        return _by_row(steps)[0] if steps else Prepared([], None)
+            logits = draft(tokens[None], self._cache, positions=positions[None], mask=mask).logits[0]
+            step = self._sample(logits, level)
+            steps.append(step)
+            tokens = step.tokens
+        return _split_into_chains(steps)
 
-    def _draw(self, logits: Tensor, level: int) -> tuple[Tensor, Tensor | None]:
+    def _draft_on_demand(self, depth: int) -> DraftChain:
+        """Drafts one chain token by token, after a miss."""
+        draft = self._draft
+        depth = min(depth, draft.context_length - len(self._sequence))
+        tokens = draft.tensor(self._sequence[self._cache.length :])
+
+        steps = []
+        for level in range(depth):
+            logits = draft(tokens[None], self._cache, logits_at=LAST_POSITION).logits[0]
+            step = self._sample(logits, level)
+            steps.append(step)
+            tokens = step.tokens
+
+        if not steps:
+            return DraftChain(tokens=[], logits=None)
+        return _split_into_chains(steps)[0]
+
+    def _sample(self, logits: Tensor, level: int) -> _DraftStep:
+        """Picks each chain's token at this level, from logits [chains, vocabulary] after damping."""
         sampling = self._sampler.sampling
         if self._damping < 1 and not sampling.is_greedy:
-            best = logits.topk(min(self._fan_out(self._depth)[level] + 1, logits.shape[1]))
-            logits = logits.scatter(1, best.indices, best.values + sampling.temperature * math.log(self._damping))
-        return self._sampler.draft_token(logits)
+            # These are the tokens that `_likely_outcomes` will guess, and one more since it skips the drafted token.
+            num_damped = min(self._fan_out(self._depth)[level] + 1, logits.shape[1])
+            likeliest = logits.topk(num_damped)
+            damped = likeliest.values + sampling.temperature * math.log(self._damping)
+            logits = logits.scatter(1, likeliest.indices, damped)
+
+        tokens, sampled_from = self._sampler.draft_token(logits)
+        return _DraftStep(tokens, sampled_from)
 
     def _fan_out(self, depth: int) -> list[int]:
-        return fan_out(self._num_outcomes, depth, self._num_accepted / self._num_judged)
+        return fan_out(self._num_outcomes, depth, acceptance=self._num_accepted / self._num_verified)
 
 
-def _by_row(steps: list[tuple[Tensor, Tensor | None]]) -> list[Prepared]:
-    chains = torch.stack([tokens for tokens, _ in steps], dim=1).tolist()
-    sampled = [logits for _, logits in steps if logits is not None]
-    by_row = torch.stack(sampled, dim=1) if sampled else [None] * len(chains)
-    return [Prepared(*each) for each in zip(chains, by_row, strict=True)]
+def _split_into_chains(steps: list[_DraftStep]) -> list[DraftChain]:
+    """Regroups the results of successive forward passes by chain."""
+    tokens_by_chain = torch.stack([step.tokens for step in steps], dim=1).tolist()
+
+    logits_by_step = [step.logits for step in steps if step.logits is not None]
+    if not logits_by_step:
+        return [DraftChain(tokens, logits=None) for tokens in tokens_by_chain]
+
+    logits_by_chain = torch.stack(logits_by_step, dim=1)
+    return [DraftChain(tokens, logits) for tokens, logits in zip(tokens_by_chain, logits_by_chain, strict=True)]

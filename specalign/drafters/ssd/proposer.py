@@ -1,58 +1,62 @@
-"""The decoder's side of SSD: a proposer that asks the draft's own process, and outlives it."""
+"""The decoder's side of SSD: a proposer that gets its drafts from the worker process."""
 
 import logging
-import os
-import subprocess
 import time
-import weakref
 from dataclasses import dataclass, replace
-from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import specalign
 from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.method import DraftModelMethod
-from specalign.drafters.ssd.worker import WorkerConfig
+from specalign.drafters.ssd.messages import Command, DraftReply, GetDraft, LoadFailed, LoadModel, Reply, StartSequence
+from specalign.drafters.ssd.worker_process import WorkerLost, WorkerProcess
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.loading import Placement
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import UserError
-from specalign.utils.startup import main_command
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 120.0  # seconds for a reply, once the draft is loaded
+REPLY_TIMEOUT_SECONDS = 120.0  # for every command but the loading of the draft model, which has no limit
+_THREADS_PER_DRAFT_THREAD = 4  # where both models run on the CPU, the draft model gets a quarter of the threads
+_UNIFORM_BITS = 24  # random bits in one fp32 uniform
 
 
 @dataclass
 class SSDReport:
-    """Of one request, or the sum of several."""
+    """Counts how often SSD had a draft ready, for one request or summed over several."""
 
     num_rounds: int = 0
-    num_hits: int = 0
-    waited_seconds: float = 0.0  # by the target, for its drafts
-    miss_seconds: float = 0.0  # spent drafting on demand
-    failure: str | None = None  # why there is no draft process
+    num_hits: int = 0  # rounds whose draft had been prepared in advance
+    waited_seconds: float = 0.0  # that the target spent waiting for drafts
+    miss_seconds: float = 0.0  # that the worker spent drafting on demand
+    failure: str | None = None  # why the worker is gone, if it is
 
     @property
     def hit_rate(self) -> float | None:
-        """A request's first round always misses."""
+        """Returns the share of rounds whose draft was ready. A request's first round always misses."""
         return self.num_hits / self.num_rounds if self.num_rounds else None
 
     @property
     def hidden_share(self) -> float | None:
-        """Of the time that drafting every round on demand would take. Below 0 if preparing outlasts verifying."""
+        """Returns the share of drafting time that SSD saved, against drafting every round on demand.
+
+        It is below 0 if preparing the drafts takes longer than verification.
+        """
         if not self.miss_seconds:
             return None
-        return 1 - self.waited_seconds / (self.miss_seconds / (self.num_rounds - self.num_hits) * self.num_rounds)
+
+        seconds_per_miss = self.miss_seconds / (self.num_rounds - self.num_hits)
+        on_demand_seconds = seconds_per_miss * self.num_rounds
+        return 1 - self.waited_seconds / on_demand_seconds
 
 
 class SSDProposer(Proposer):
+    """Asks the worker process for each draft. If the worker is lost, decoding continues with empty drafts."""
+
     def __init__(
         self,
         method: DraftModelMethod,
@@ -63,31 +67,47 @@ class SSDProposer(Proposer):
         num_outcomes: int,
         damping: float,
     ) -> None:
-        self._target, self.max_depth, self.report = target, depth, SSDReport()
-        self._number, self._all_threads = 0, torch.get_num_threads()
-        shares_cores = placement.device.type == target.device.type == "cpu"
-        own = max(1, self._all_threads // 4) if shares_cores else self._all_threads
-        self._target_threads = max(1, self._all_threads - own) if shares_cores else self._all_threads
-        self._pipe, theirs = Pipe()
-        # Not multiprocessing's spawn, which would run the user's script again.
-        command = main_command(WorkerConfig.__module__, str(theirs.fileno()))
-        path = os.pathsep.join(filter(None, [str(Path(specalign.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": path}
-        self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)
-        self._stop = weakref.finalize(self, _kill, self.process)
-        theirs.close()
-        setup = WorkerConfig(
-            method, folder, replace(target.source), target.vocab_size, placement, own, depth, num_outcomes, damping
+        self._target = target
+        self.max_depth = depth
+        self.report = SSDReport()
+
+        self._total_threads = torch.get_num_threads()
+        if placement.device.type == target.device.type == "cpu":
+            draft_threads = max(1, self._total_threads // _THREADS_PER_DRAFT_THREAD)
+            self._target_threads = max(1, self._total_threads - draft_threads)
+        else:
+            draft_threads = self._total_threads
+            self._target_threads = self._total_threads
+
+        self.worker = WorkerProcess()
+        load_command = LoadModel(
+            method=method,
+            folder=folder,
+            target=replace(target.source),  # a copy without the cached config and tokenizer, which need not be sent
+            vocab_size=target.vocab_size,
+            placement=placement,
+            num_threads=draft_threads,
+            depth=depth,
+            num_outcomes=num_outcomes,
+            damping=damping,
         )
-        if refusal := self._ask("load", setup) or self.report.failure:
-            self._stop()
-            raise UserError(refusal)
-        log.info("SSD: the draft has %d thread(s) on %s, the target %d.", own, placement.device, self._target_threads)
+        self._load_draft_model(load_command)
+        log.info(
+            "SSD: the draft model has %d thread(s) on %s, the target %d.",
+            draft_threads,
+            placement.device,
+            self._target_threads,
+        )
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
-        self.report, self._num_told = SSDReport(failure=self.report.failure), len(prompt)
-        high, low = (sampler.uniforms(2) * 2**24).long().tolist()
-        self._ask("start", prompt, sampler.sampling, high << 24 | low)
+        self.report = SSDReport(failure=self.report.failure)
+        self._num_tokens_sent = len(prompt)
+
+        # The worker's seed comes from the request's sampler, so that a seeded request is reproducible.
+        high_bits, low_bits = (sampler.uniforms(2) * 2**_UNIFORM_BITS).long().tolist()
+        seed = (high_bits << _UNIFORM_BITS) | low_bits
+
+        self._call(StartSequence(prompt, sampler.sampling, seed))
         if not self.report.failure:
             torch.set_num_threads(self._target_threads)
 
@@ -98,48 +118,52 @@ class SSDProposer(Proposer):
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
-        started, report = time.perf_counter(), self.report
-        reply, self._num_told = self._ask("draft", sequence[self._num_told :], shape.depth), len(sequence)
+        started = time.perf_counter()
+        reply = self._call(GetDraft(new_tokens=sequence[self._num_tokens_sent :], depth=shape.depth))
+        self._num_tokens_sent = len(sequence)
+
+        anchor = sequence[-1:]
         if reply is None:
-            return Draft.chain(self._target.tensor(sequence[-1:]))
-        tokens, logits, is_hit, seconds = reply
-        report.num_rounds += 1
-        report.num_hits += is_hit
-        report.miss_seconds += 0 if is_hit else seconds
-        report.waited_seconds += time.perf_counter() - started
-        sampled = None if logits is None else torch.from_numpy(logits).to(self._target.device)
-        return Draft.chain(self._target.tensor(sequence[-1:] + tokens), sampled)
+            return Draft.chain(self._target.tensor(anchor))
+        assert isinstance(reply, DraftReply)
+
+        self.report.num_rounds += 1
+        self.report.waited_seconds += time.perf_counter() - started
+        if reply.is_hit:
+            self.report.num_hits += 1
+        else:
+            self.report.miss_seconds += reply.seconds
+
+        logits = None if reply.logits is None else torch.from_numpy(reply.logits).to(self._target.device)
+        return Draft.chain(self._target.tensor(anchor + reply.tokens), logits)
 
     def finish(self) -> None:
-        torch.set_num_threads(self._all_threads)
+        torch.set_num_threads(self._total_threads)
 
     def close(self) -> None:
-        self._stop()
+        """Kills the worker. Later requests are decoded without drafts."""
+        self.worker.stop()
         self.report = SSDReport(failure=self.report.failure or "The draft process was closed")
 
-    def _ask(self, verb: str, *arguments: Any) -> Any:
-        """None once the process is gone."""
+    def _load_draft_model(self, command: LoadModel) -> None:
+        try:
+            reply = self.worker.call(command, timeout=None)
+        except WorkerLost as error:
+            raise UserError(str(error)) from error
+
+        if isinstance(reply, LoadFailed):
+            self.worker.stop()
+            raise UserError(reply.message)
+
+    def _call(self, command: Command) -> Reply | None:
+        """Returns the worker's reply, or None once the worker is gone."""
         if self.report.failure:
             return None
-        self._number += 1
+
         try:
-            self._pipe.send((self._number, verb, *arguments))
-            while self._pipe.poll(None if verb == "load" else PATIENCE):
-                number, reply = self._pipe.recv()
-                # An interrupted request leaves its reply behind.
-                if number == self._number:
-                    return reply
-            failure = f"The draft process gave no answer in {PATIENCE:g} s"
-        except (EOFError, OSError):
-            failure = "The draft process died"
-        self._stop()
-        self.finish()
-        self.report.failure = f"{failure} (exit code {self.process.returncode})"
-        if verb != "load":
+            return self.worker.call(command, timeout=REPLY_TIMEOUT_SECONDS)
+        except WorkerLost as error:
+            self.finish()
+            self.report.failure = str(error)
             log.warning("%s. Decoding goes on without drafts, and its output stays exact.", self.report.failure)
-        return None
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    process.wait()
+            return None

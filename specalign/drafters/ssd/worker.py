@@ -1,69 +1,64 @@
-"""The draft's own process. It answers its parent, and prepares outcomes until it is asked again."""
+"""The program of the SSD worker: it answers the decoder's commands, and prepares drafts between them."""
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 from transformers.utils.logging import disable_progress_bar
 
 from specalign.decoding.sampling import Sampler
-from specalign.drafters.method import DraftModelMethod
+from specalign.drafters.ssd.messages import Done, DraftReply, Envelope, GetDraft, LoadFailed, LoadModel, StartSequence
 from specalign.drafters.ssd.outcomes import OutcomeCache
-from specalign.target.loading import Placement
-from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, require
 
 
-@dataclass(frozen=True)
-class WorkerConfig:
-    method: DraftModelMethod
-    folder: Path
-    target: ModelSource
-    vocab_size: int
-    placement: Placement
-    num_threads: int
-    depth: int
-    num_outcomes: int
-    damping: float
+def main(descriptor: str) -> None:
+    """Serves the pipe with this file descriptor, until the decoder's process closes it."""
+    disable_progress_bar()
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(descriptor)))
 
 
-def _load(setup: WorkerConfig) -> OutcomeCache:
-    torch.set_num_threads(setup.num_threads)
-    draft = setup.method.load_draft_model(setup.folder, setup.target, setup.vocab_size, setup.placement)
+def _serve(pipe: Connection) -> None:
+    envelope = pipe.recv()
+    load_command: LoadModel = envelope.message
+    try:
+        outcome_cache = _load(load_command)
+    except UserError as error:
+        pipe.send(Envelope(envelope.number, LoadFailed(str(error))))
+        return
+    pipe.send(Envelope(envelope.number, Done()))
+
+    with torch.inference_mode():
+        while True:
+            envelope = pipe.recv()
+            command = envelope.message
+
+            if isinstance(command, StartSequence):
+                sampler = Sampler(command.sampling, load_command.placement.device, command.seed)
+                outcome_cache.start(command.prompt, sampler)
+                pipe.send(Envelope(envelope.number, Done()))
+            else:
+                pipe.send(Envelope(envelope.number, _get_draft(outcome_cache, command)))
+                # This runs while the target verifies the draft that was just sent.
+                outcome_cache.prepare()
+
+
+def _load(command: LoadModel) -> OutcomeCache:
+    torch.set_num_threads(command.num_threads)
+    draft = command.method.load_draft_model(command.folder, command.target, command.vocab_size, command.placement)
+
+    # The drafts for all outcomes are made in one batch, under a tree mask.
     require(
         draft.tree_unsupported_reason is None,
         f"{draft.source.name} cannot draft for SSD: {draft.tree_unsupported_reason}.",
     )
-    return OutcomeCache(draft, setup.depth, setup.num_outcomes, setup.damping)
+    return OutcomeCache(draft, depth=command.depth, num_outcomes=command.num_outcomes, damping=command.damping)
 
 
-def serve(parent: Connection) -> None:
-    """Each message is a number, a verb and its arguments. The reply repeats the number."""
-    number, _, setup = parent.recv()
-    try:
-        outcomes = _load(setup)
-    except UserError as error:
-        return parent.send((number, str(error)))
-    parent.send((number, None))
-    with torch.inference_mode():
-        while True:
-            number, verb, *arguments = parent.recv()
-            if verb == "start":
-                prompt, sampling, seed = arguments
-                outcomes.start(prompt, Sampler(sampling, setup.placement.device, seed))
-                parent.send((number, None))
-                continue
-            started = time.perf_counter()
-            (tokens, logits), is_hit = outcomes.answer(*arguments)
-            array = None if logits is None else logits.float().cpu().numpy()
-            parent.send((number, (tokens, array, is_hit, time.perf_counter() - started)))
-            outcomes.prepare()
-
-
-def main(descriptor: str) -> None:
-    disable_progress_bar()
-    with suppress(EOFError, ConnectionError):
-        serve(Connection(int(descriptor)))
+def _get_draft(outcome_cache: OutcomeCache, command: GetDraft) -> DraftReply:
+    started = time.perf_counter()
+    chain = outcome_cache.next_draft(command.new_tokens, command.depth)
+    logits = None if chain.logits is None else chain.logits.float().cpu().numpy()
+    return DraftReply(chain.tokens, logits, is_hit=chain.is_hit, seconds=time.perf_counter() - started)

@@ -1,0 +1,17 @@
+"""A drafter's size, from which memory and disk use are planned."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Counts a drafter's weights and activations from configs alone. The unit is tensor elements, not bytes."""
+
+    trained: int  # weights that get a gradient
+    held: int  # weights in memory during training, both trained and frozen
+    saved: int  # weights in a checkpoint
+    exported: int  # weights in an export's main layout
+    other_layouts: int  # weights in the layouts that `Method.write_layouts` adds to an export, at most
+    vocab_size: int  # logits that the drafter computes for each token
+    activations: int  # activations kept for the backward pass, for each token
+    recomputable: int  # the part of `activations` that gradient checkpointing drops
