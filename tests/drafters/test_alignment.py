@@ -1,4 +1,4 @@
-"""Training computes what drafting computes."""
+"""Checks that training and drafting compute the same logits, for every method."""
 
 from dataclasses import replace
 
@@ -23,19 +23,27 @@ DEPTH = 4
 
 
 @torch.no_grad()
-def training_logits(trainer, rows):
-    """[depths, labels, draft vocabulary], as the objective hands them to the loss, and their token ids."""
-    seen = []
+def training_logits(trainer, examples):
+    """Returns the logits [depths, labels, draft vocabulary] that the method's loss scores, and their token ids."""
+    recorded = []
 
     class Recorder(LossContext):
         def score(self, batch, states, weights, head, **options):
-            logits = [head.apply(rows, depth, head.tensors) for depth, rows in enumerate(states)]
-            seen.extend([torch.stack(logits), head.token_ids])
+            logits = [head.apply(at_depth, depth, head.tensors) for depth, at_depth in enumerate(states)]
+            recorded.append((torch.stack(logits), head.token_ids))
             return super().score(batch, states, weights, head, **options)
 
-    batch = make_batch(rows, trainer.module.aux_layer_ids, trainer.source)
-    trainer.method.loss(trainer.module.eval(), batch, Recorder(trainer.target, trainer.source, Loss(kl=1), 64, DEPTH))
-    return seen[0].expand(DEPTH, -1, -1), seen[1]
+    batch = make_batch(examples, trainer.module.aux_layer_ids, trainer.source)
+    context = Recorder(trainer.target, trainer.source, Loss(kl=1), chunk_size=64, min_depth=DEPTH)
+    trainer.method.loss(trainer.module.eval(), batch, context)
+
+    logits, token_ids = recorded[0]
+    return logits.expand(DEPTH, -1, -1), token_ids
+
+
+def between(hidden_states, start, end):
+    """Returns the hidden states [tokens, hidden] of a batch's only sequence, from `start` to just before `end`."""
+    return {layer_id: states[0, start:end] for layer_id, states in hidden_states.items()}
 
 
 @torch.no_grad()
@@ -45,30 +53,37 @@ def training_logits(trainer, rows):
 def test_training_logits_equal_drafting_logits_at_every_depth(zoo, tmp_path, family, drafter, exported):
     with torch.enable_grad():
         trainer, folder = zoo.trained(family, drafter)
-    target, row = zoo.target(family), zoo.rows(family)[0]
+    target = zoo.target(family)
+    example = zoo.rows(family)[0]
     if exported:
         trainer.method.export(folder, tmp_path, target.source)
         write_manifest(tmp_path, StoredDrafter.open(folder).manifest)
     proposer = StoredDrafter.open(tmp_path if exported else folder).load(target)
-    trained, token_ids = training_logits(trainer, [row])
+    trained, token_ids = training_logits(trainer, [example])
 
-    ids, start = row.input_ids, len(row.prompt_ids)
-    hidden_states = {
-        layer_id: states[0]
-        for layer_id, states in target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids).hidden_states.items()
-    }
-    sampler, read = tiny.Forced(SamplingParams(), target.device), start - 1
-    proposer.start(ids[:start], {layer_id: states[:read] for layer_id, states in hidden_states.items()}, sampler)
+    ids = example.input_ids
+    prompt_length = len(example.prompt_ids)
+    hidden_states = target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids).hidden_states
+    sampler = tiny.Forced(SamplingParams(), target.device)
+    num_read = prompt_length - 1
+    proposer.start(ids[:prompt_length], between(hidden_states, 0, num_read), sampler)
+
     # Strides of 1 to 5 stand for rounds that accepted from none to all of the draft.
-    for anchor in (start + offset for offset in (0, 1, 3, 8, 11, 15, 16)):
-        sampler.seen, sampler.truth = [], iter(ids[anchor + 1 :])
-        fresh, read = {layer_id: states[read:anchor] for layer_id, states in hidden_states.items()}, anchor
-        draft = proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(DEPTH))
-        expected = torch.stack([trained[depth, anchor - start + 1 + depth] for depth in range(DEPTH)])
+    for offset in (0, 1, 3, 8, 11, 15, 16):
+        anchor = prompt_length + offset
+        sampler.seen = []
+        sampler.truth = iter(ids[anchor + 1 :])
+        new_states = between(hidden_states, num_read, anchor)
+        num_read = anchor
+
+        draft = proposer.propose(ids[: anchor + 1], new_states, DraftShape.chain(DEPTH))
+        expected = torch.stack([trained[depth, offset + 1 + depth] for depth in range(DEPTH)])
         if sampler.seen:
             drafted = torch.stack(sampler.seen)[:, slice(None) if token_ids is None else token_ids]
         else:
-            drafted, best = proposer.module.logits(fresh[FINAL_LAYER_ID][-1:], DEPTH), expected.argmax(-1)
+            # Medusa takes its heads' top candidates, and never calls the sampler.
+            drafted = proposer.module.logits(new_states[FINAL_LAYER_ID][-1:], DEPTH)
+            best = expected.argmax(-1)
             assert torch.equal(draft.tokens[1:], best if token_ids is None else token_ids[best])
         torch.testing.assert_close(drafted, expected, atol=1e-4, rtol=1e-5)
 
@@ -76,41 +91,43 @@ def test_training_logits_equal_drafting_logits_at_every_depth(zoo, tmp_path, fam
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 def test_later_tokens_and_padding_change_nothing(zoo, drafter):
     trainer, _ = zoo.trained("llama", drafter)
-    short, long = sorted(zoo.rows("llama"), key=lambda row: len(row.input_ids))[::3]
+    short, long = sorted(zoo.rows("llama"), key=lambda example: len(example.input_ids))[::3]
     alone, _ = training_logits(trainer, [short])
     altered = replace(short, input_ids=short.input_ids[:-10] + [7] * 10)
-    beside, _ = training_logits(trainer, [altered, long])
-    # Label 14 is the first altered token: its own guess must not have seen it, and the next one must.
-    torch.testing.assert_close(beside[:, DEPTH:15], alone[:, DEPTH:15], atol=1e-4, rtol=1e-5)
-    assert not torch.allclose(beside[0, 16], alone[0, 16], atol=1e-2)
+    batched, _ = training_logits(trainer, [altered, long])
+    # Label 14 is the first altered token: its own prediction must not have seen it, and the next one must.
+    torch.testing.assert_close(batched[:, DEPTH:15], alone[:, DEPTH:15], atol=1e-4, rtol=1e-5)
+    assert not torch.allclose(batched[0, 16], alone[0, 16], atol=1e-2)
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 def test_validation_acceptance_is_the_decoders(zoo, drafter):
     trainer, folder = zoo.trained("llama", drafter)
-    rows = zoo.rows("llama") + tiny.answered(zoo.target("llama"), tiny.random_prompts(2, seed=4))
+    examples = zoo.rows("llama") + tiny.answered(zoo.target("llama"), tiny.random_prompts(2, seed=4))
     decoder = Decoder(zoo.target("llama"), StoredDrafter.open(folder).load(zoo.target("llama")), DraftShape.chain(3))
-    live = Acceptance.of(
-        [round_ for row in rows for round_ in decoder.decode(row.prompt_ids, 24, SamplingParams()).rounds]
-    )
-    replayed = trainer.validate(rows, 3)
+    outputs = [decoder.decode(example.prompt_ids, 24, SamplingParams()) for example in examples]
+    live = Acceptance.of([round_ for output in outputs for round_ in output.rounds])
+    replayed = trainer.validate(examples, 3)
     assert (replayed.accepted_length, replayed.acceptance_by_position) == (live.accepted_length, live.by_position)
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 def test_an_overfitted_answer_is_drafted_almost_whole(zoo, tmp_path, drafter):
-    target, rows = zoo.target("qwen2"), zoo.rows("qwen2")[:1]
-    _, folder = tiny.train(tmp_path, drafter, target, rows, zoo.draft("qwen2"), steps=120)
+    target = zoo.target("qwen2")
+    examples = zoo.rows("qwen2")[:1]
+    _, folder = tiny.train(tmp_path, drafter, target, examples, zoo.draft("qwen2"), steps=120)
     decoder = Decoder(target, StoredDrafter.open(folder).load(target), DraftShape.chain(3))
-    assert Acceptance.of(decoder.decode(rows[0].prompt_ids, 24, SamplingParams()).rounds).acceptance_rate > 0.8
+    assert Acceptance.of(decoder.decode(examples[0].prompt_ids, 24, SamplingParams()).rounds).acceptance_rate > 0.8
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "adapter"])
-def test_features_and_teacher_logits_are_the_targets_own(zoo, family):
-    target, ids = zoo.target(family), torch.tensor(tiny.random_prompts(1))
+def test_hidden_states_and_teacher_logits_match_transformers(zoo, family):
+    target = zoo.target(family)
+    ids = torch.tensor(tiny.random_prompts(1))
     with torch.no_grad():
         expected = zoo.reference(family)(input_ids=ids, output_hidden_states=True)
-    hidden_states, subset = target(ids, aux_layer_ids=[1, 3, FINAL_LAYER_ID]).hidden_states, torch.tensor([3, 50, 51])
+    hidden_states = target(ids, aux_layer_ids=[1, 3, FINAL_LAYER_ID]).hidden_states
+    subset = torch.tensor([3, 50, 51])
     close = {"atol": 1e-4, "rtol": 1e-4}
     torch.testing.assert_close([hidden_states[1], hidden_states[3]], list(expected.hidden_states[1:4:2]), **close)
     torch.testing.assert_close(target.head.logits(hidden_states[FINAL_LAYER_ID]), expected.logits, **close)
@@ -129,31 +146,34 @@ def test_logits_that_cannot_be_rebuilt_are_refused(zoo):
 @torch.no_grad()
 @pytest.mark.parametrize("drafter", ["eagle3", "eagle1", "dspark", "dflash"])
 def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
-    """Against a best-first search that scores every path with a fresh chain."""
+    """Compares the tree with a best-first search that scores every path with a fresh chain."""
     with torch.enable_grad():
         _, folder = zoo.trained("llama", drafter)
-    target, proposer = zoo.target("llama"), StoredDrafter.open(folder).load(zoo.target("llama"))
+    target = zoo.target("llama")
+    proposer = StoredDrafter.open(folder).load(target)
     sequence = zoo.rows("llama")[1].input_ids[:-12]
     hidden_states = target(torch.tensor([sequence[:-1]]), aux_layer_ids=proposer.aux_layer_ids).hidden_states
     sampler = tiny.Forced(SamplingParams(), target.device)
 
     def propose(shape, path=()):
-        sampler.seen, sampler.truth = [], iter([*path, 0])
-        proposer.start(sequence[:-1], {layer_id: states[0, :-1] for layer_id, states in hidden_states.items()}, sampler)
-        return proposer.propose(
-            sequence, {layer_id: states[0, -1:] for layer_id, states in hidden_states.items()}, shape
-        )
+        sampler.seen = []
+        sampler.truth = iter([*path, 0])
+        proposer.start(sequence[:-1], between(hidden_states, 0, -1), sampler)
+        return proposer.propose(sequence, between(hidden_states, -1, None), shape)
 
-    frontier, expected = {(): 0.0}, set()
+    frontier = {(): 0.0}
+    expected = set()
     while len(expected) < 10:
         path = max(frontier, key=frontier.get)
         score = frontier.pop(path)
         expected.add(path)
         if len(path) < 3:
             propose(DraftShape.chain(len(path) + 1), path)
-            frontier |= {(*path, t): score + value for t, value in enumerate(sampler.seen[-1].log_softmax(-1).tolist())}
+            for token, log_probability in enumerate(sampler.seen[-1].log_softmax(-1).tolist()):
+                frontier[(*path, token)] = score + log_probability
+
     tree = propose(DraftShape(3, 9))
-    assert {tuple(tree.tokens[seen][1:].tolist()) for seen in tree.tree_mask} == expected
+    assert {tuple(tree.tokens[ancestors][1:].tolist()) for ancestors in tree.tree_mask} == expected
     assert tree.tree_mask.sum(-1).max() > 2
 
 

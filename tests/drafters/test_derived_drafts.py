@@ -1,4 +1,4 @@
-"""Drafts made from the target, and on-policy distillation."""
+"""Tests draft models that are derived from the target, and on-policy distillation."""
 
 import shutil
 
@@ -7,6 +7,7 @@ import pytest
 import runs
 import tiny
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
@@ -37,7 +38,8 @@ def weight_types(folder, target):
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "adapter"])
 def test_a_draft_of_some_layers_is_the_target_without_the_others(zoo, tmp_path, family):
-    target, ids = tiny.load(zoo.folder(family), layers="stock"), torch.tensor([zoo.rows(family)[0].input_ids])
+    target = tiny.load(zoo.folder(family), layers="stock")
+    ids = torch.tensor([zoo.rows(family)[0].input_ids])
     write_derived(target.source, [1, 3], False, tmp_path)
     for index in (0, 2):
         target.layers[index].register_forward_hook(lambda _, inputs, __: inputs[0])
@@ -46,21 +48,25 @@ def test_a_draft_of_some_layers_is_the_target_without_the_others(zoo, tmp_path, 
 
 @tiny.needs_x86
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_rounded_copy_runs_in_8_bits_and_is_nearly_always_right(zoo, tmp_path, family):
-    target, prompt = zoo.target(family), zoo.rows(family)[0].prompt_ids
+def test_a_quantised_copy_runs_in_8_bits_and_is_nearly_always_right(zoo, tmp_path, family):
+    target = zoo.target(family)
+    prompt = zoo.rows(family)[0].prompt_ids
     write_derived(target.source, None, True, tmp_path)
     assert weight_types(tmp_path, target) == {torch.int8}
     result = SpeculativeDecoder.from_pretrained(zoo.folder(family), tmp_path, 3, device="cpu").generate(prompt, 40)
-    assert result.token_ids == tiny.reference_answer(zoo.reference(family), prompt, 40) and result.accepted_length > 2.5
+    assert result.token_ids == tiny.reference_answer(zoo.reference(family), prompt, 40)
+    assert result.accepted_length > 2.5
 
 
-def test_a_rounded_copy_is_measured_untrained_and_says_where_it_gains_nothing(command, tmp_path, caplog, capsys):
+def test_a_quantised_copy_is_measured_untrained_and_says_where_it_gains_nothing(command, tmp_path, caplog, capsys):
     command("stage=plan", "draft.quantise=true")
-    assert not (tmp_path / "run").exists() and "little to learn" in caplog.text
+    assert not (tmp_path / "run").exists()
+    assert "little to learn" in caplog.text
     assert "derived draft" in capsys.readouterr().out
     command("stage=evaluate", "draft.quantise=true", "target.linear_kernel=stock")
     (result,) = [result for result in runs.report(tmp_path / "run")["results"] if result["method"] == "distill"]
-    assert (result["step"], result["matches_plain"]) == (0, 1) and result["accepted_length"] > 2
+    assert (result["step"], result["matches_plain"]) == (0, 1)
+    assert result["accepted_length"] > 2
     assert "no faster for fitting 8 bits" in caplog.text
 
 
@@ -70,13 +76,15 @@ def test_a_derived_draft_is_distilled_and_exported_after_its_run_has_moved(zoo, 
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")
     tiny.command(f"run_dir={moved}", "stage=export")
     export = moved / "export" / "distill"
-    assert StoredDrafter.open(export).config["num_hidden_layers"] == 2 and len(list(moved.glob("drafts/*"))) == 1
+    assert StoredDrafter.open(export).config["num_hidden_layers"] == 2
+    assert len(list(moved.glob("drafts/*"))) == 1
     assert weight_types(export, zoo.target("llama")) == {torch.int8}
     # Trained from rounded weights, the changes would mostly round back to nothing.
     (base,) = [load_file(file)["model.layers.0.mlp.up_proj.weight"] for file in moved.glob("drafts/*/*.safetensors")]
     assert not torch.equal(base, rounded(base))
     tiny.command(f"run_dir={moved}", "stage=plan", "name=more", "methods=[distill]", f"train.warm_start={export}")
-    assert "in 16 bits" in (export / "README.md").read_text() and not runs.card_command(export, "vLLM")
+    assert "in 16 bits" in (export / "README.md").read_text()
+    assert not runs.card_command(export, "vLLM")
     tensors = gguf.GGUFReader(export / "llamacpp" / "drafter.gguf").tensors
     assert {tensor.tensor_type.name for tensor in tensors if len(tensor.shape) == 2} == {"Q8_0"}
 
@@ -107,39 +115,52 @@ def test_a_layer_cannot_take_the_place_of_another_kind(command, tmp_path):
         command("stage=plan", f"target.model={target}", "draft.num_layers=2")
 
 
-def test_remembered_layers_give_way_to_another_draft(zoo, command, tmp_path):
+def test_a_new_choice_of_draft_model_replaces_the_runs_saved_one(zoo, command, tmp_path):
     def draft(*more):
         settings = build_config([f"run_dir={tmp_path}/run", *more])[0].draft
         return settings.layers, settings.num_layers, settings.quantise
 
     command("stage=generate", "draft.num_layers=2", "draft.quantise=true")
-    assert draft() == (None, 2, True) and not (tmp_path / "run" / "drafts").exists()
+    assert draft() == (None, 2, True)
+    assert not (tmp_path / "run" / "drafts").exists()
     assert draft("draft.layers=[0,1]") == ([0, 1], None, True)
     assert draft(f"draft.model={zoo.draft('llama')}") == (None, None, False)
 
 
 def test_on_policy_answers_are_the_drafts_and_their_labels_the_targets(zoo):
-    target, rows, draft = zoo.target("llama"), zoo.rows("llama")[:2], tiny.load(zoo.draft("llama"))
-    stored = make_batch(rows, (), ModelHiddenStates(target))
-    batch = drafted_batch(draft, stored, LossContext(target.head, ModelHiddenStates(target), Loss(kl=1), 7, seed=3))
-    assert [row.prompt_ids for row in batch.examples] == [row.prompt_ids for row in rows]
-    by_target, by_draft = (batch.at_labels(model(batch.input_ids).logits) for model in (target, draft))
-    written = torch.tensor([token for row in batch.examples for token in row.input_ids[len(row.prompt_ids) :]])
-    assert torch.equal(batch.labels, by_target.argmax(-1))
-    surprises = [torch.nn.functional.cross_entropy(logits, written) for logits in (by_draft, by_target)]
-    assert surprises[0] < surprises[1] / 3
+    target = zoo.target("llama")
+    draft = tiny.load(zoo.draft("llama"))
+    examples = zoo.rows("llama")[:2]
+    stored = make_batch(examples, (), ModelHiddenStates(target))
+    context = LossContext(target.head, ModelHiddenStates(target), Loss(kl=1), chunk_size=7, seed=3)
+
+    batch = drafted_batch(draft, stored, context)
+    assert [example.prompt_ids for example in batch.examples] == [example.prompt_ids for example in examples]
+
+    target_logits = batch.at_labels(target(batch.input_ids).logits)
+    draft_logits = batch.at_labels(draft(batch.input_ids).logits)
+    assert torch.equal(batch.labels, target_logits.argmax(-1))
+
+    answers = torch.tensor(
+        [token for example in batch.examples for token in example.input_ids[len(example.prompt_ids) :]]
+    )
+    assert F.cross_entropy(draft_logits, answers) < F.cross_entropy(target_logits, answers) / 3
 
 
 def test_only_the_last_steps_are_on_policy_and_they_teach_the_draft(zoo):
     def losses(fraction, **train):
-        common = "distill", zoo.target("llama"), zoo.rows("llama"), zoo.draft("llama"), {"on_policy_fraction": fraction}
-        trainer, schedule = tiny.make_trainer(*common, max_steps=6, **train)
+        options = {"on_policy_fraction": fraction}
+        trainer, schedule = tiny.make_trainer(
+            "distill", zoo.target("llama"), zoo.rows("llama"), zoo.draft("llama"), options, max_steps=6, **train
+        )
         before = trainer.validate(zoo.rows("llama"), 3).loss
         curve = [metrics["loss"] for _, metrics in trainer.steps(zoo.rows("llama"), schedule)]
         assert trainer.validate(zoo.rows("llama"), 3).loss < 0.95 * before
         return curve
 
-    stored, phased = losses(0), losses(0.5)
-    assert [ours == theirs for ours, theirs in zip(stored, phased, strict=True)] == [True] * 3 + [False] * 3
+    off_policy = losses(0)
+    phased = losses(0.5)
+    is_same = [first == second for first, second in zip(off_policy, phased, strict=True)]
+    assert is_same == [True] * 3 + [False] * 3
     assert losses(0.5, batch_size=2, accumulation_steps=2) == pytest.approx(phased, rel=1e-3)
     losses(1, precision="bf16", gradient_checkpointing=True)

@@ -1,1 +1,1 @@
-"""A small language model, aligned to the target with LoRA."""
+"""Distillation: a small draft model learns the target's distribution through a LoRA adapter."""

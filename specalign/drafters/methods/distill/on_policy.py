@@ -1,10 +1,11 @@
-"""The draft writes the answers, and the target scores them."""
+"""Makes on-policy batches, in which the draft model writes the answers and the target labels them."""
 
 from dataclasses import replace
 
 import torch
 
 from specalign.data.batches import Batch, make_batch
+from specalign.data.example import Example
 from specalign.decoding.plain_batch import PlainRequest, generate_plain
 from specalign.decoding.sampling import SamplingParams
 from specalign.drafters.common.scoring import LossContext
@@ -15,19 +16,36 @@ from specalign.utils.files import derive_seed
 
 @torch.no_grad()
 def drafted_batch(draft: ModelRunner, batch: Batch, context: LossContext) -> Batch:
-    """The same prompts, with answers that the draft samples, none longer than the target's.
+    """Returns a batch of the same prompts, with answers that the draft model samples.
 
-    Each label is what the target would have written there.
+    Each label is the target's greedy token at that position.
     """
-    target, rows, lengths = context.target, batch.examples, batch.labels_per_example
-    requests = [PlainRequest(row.prompt_ids, derive_seed(context.seed, row.row_id)) for row in rows]
-    # Autocast would keep its copies of the weights, which have no gradient here, for the training pass.
-    with torch.autocast(target.device.type, enabled=False):
-        for index, answer in generate_plain(
-            draft, requests, len(rows), max(lengths), SamplingParams(1.0), target.source.stop_ids
-        ):
-            ids = rows[index].prompt_ids + answer.token_ids[: lengths[index]]
-            rows[index] = replace(rows[index].truncated(len(ids)), input_ids=ids)
-        batch = make_batch(rows, (), context.source.without_store())
-        chunks = batch.at_labels(batch.hidden_states[FINAL_LAYER_ID]).split(context.chunk_size)
-        return replace(batch, labels=torch.cat([target.logits(chunk).argmax(-1) for chunk in chunks]))
+    # Autocast would cache its copies of the weights, which have no gradient here, and reuse them in the training pass.
+    with torch.autocast(context.target.device.type, enabled=False):
+        examples = _with_sampled_answers(draft, batch, context)
+        sampled_batch = make_batch(examples, aux_layer_ids=(), source=context.source.without_store())
+
+        final_states = sampled_batch.at_labels(sampled_batch.hidden_states[FINAL_LAYER_ID])
+        labels = [context.target.logits(chunk).argmax(-1) for chunk in final_states.split(context.chunk_size)]
+        return replace(sampled_batch, labels=torch.cat(labels))
+
+
+def _with_sampled_answers(draft: ModelRunner, batch: Batch, context: LossContext) -> list[Example]:
+    """Replaces each example's answer with one that the draft model samples, cut to the stored answer's length."""
+    examples = list(batch.examples)
+    answer_lengths = batch.labels_per_example
+    requests = [PlainRequest(example.prompt_ids, derive_seed(context.seed, example.row_id)) for example in examples]
+
+    outputs = generate_plain(
+        draft,
+        requests,
+        batch_size=len(requests),
+        max_new_tokens=max(answer_lengths),
+        sampling=SamplingParams(temperature=1.0),
+        stop_ids=context.target.source.stop_ids,
+    )
+    for index, output in outputs:
+        example = examples[index]
+        input_ids = example.prompt_ids + output.token_ids[: answer_lengths[index]]
+        examples[index] = replace(example.truncated(len(input_ids)), input_ids=input_ids)
+    return examples

@@ -1,3 +1,5 @@
+"""Defines the `distill` section of the config. Its defaults are in conf/method/distill.yaml."""
+
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -7,10 +9,12 @@ from specalign.utils.errors import require, require_positive
 
 @dataclass
 class Settings(MethodSettings):
-    rank: int
-    alpha: float
-    modules: list[str]
-    on_policy_fraction: float
+    """Chooses the LoRA adapter, and how much of the training is on-policy."""
+
+    rank: int  # LoRA's r
+    alpha: float  # LoRA's alpha: the update is scaled by alpha / rank
+    modules: list[str]  # the names of the linear layers to adapt, or [all-linear]
+    on_policy_fraction: float  # this share of the steps, at the end, trains on the draft model's own samples
 
     needs_draft_model: ClassVar[bool] = True
 

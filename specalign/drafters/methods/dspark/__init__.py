@@ -1,1 +1,1 @@
-"""DSpark and DFlash: one pass over the target's features drafts a whole block."""
+"""DSpark and DFlash: one pass over the target's hidden states drafts a whole block of tokens."""

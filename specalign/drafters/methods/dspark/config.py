@@ -1,4 +1,4 @@
-"""The drafter's config.json, in the layout that serving engines read."""
+"""Makes and checks a block drafter's config.json, in the layout that serving engines read."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,46 +10,66 @@ from specalign.drafters.methods.dspark.settings import Settings
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 
-CALIBRATION = "confidence_calibration"
+CALIBRATION = "confidence_calibration"  # the key that holds the result of `confidence.calibrate`
+
+
+def variant_of(config: dict[str, Any]) -> str:
+    """Returns "dspark" for a drafter with a Markov head, and "dflash" for one without."""
+    return "dspark" if config.get("markov_rank") else "dflash"
 
 
 def choose_aux_layer_ids(settings: Settings, target_config: Any) -> tuple[int, ...]:
-    depth = target_config.num_hidden_layers
-    require(depth >= 2, "DSpark reads states between the target's layers, and it has one. Train medusa.")
-    return inner_layer_ids("dspark", settings.layers, depth)
+    """Returns the ids of the target's layers whose input hidden states the drafter reads."""
+    num_target_layers = target_config.num_hidden_layers
+    require(
+        num_target_layers >= 2,
+        "DSpark reads hidden states between the target's layers, and this target has one layer. Train medusa.",
+    )
+    return inner_layer_ids("dspark", settings.layers, num_target_layers)
 
 
 def aux_layer_ids_of(config: dict[str, Any]) -> tuple[int, ...]:
-    """The config counts layer outputs, and a tap is a layer's input."""
-    return tuple(id_ + 1 for id_ in config["target_layer_ids"])
+    """Converts the config's layer ids, which count layer outputs, to aux layer ids, which count layer inputs."""
+    return tuple(layer_id + 1 for layer_id in config["target_layer_ids"])
 
 
-def num_drafts(config: dict[str, Any]) -> int:
-    """A DSpark slot guesses the token after its own place. DFlash fills each place in, so the anchor's is idle."""
-    return config["block_size"] - (not config["sample_from_anchor"])
+def num_speculative_tokens(config: dict[str, Any]) -> int:
+    """Returns how many tokens one block drafts.
+
+    In DSpark, the slot at position p predicts token p + 1. In DFlash it predicts token p, so the anchor's slot drafts
+    nothing.
+    """
+    if config["sample_from_anchor"]:
+        return config["block_size"]
+    return config["block_size"] - 1
 
 
 def block_keys(
+    *,
     num_layers: int,
     aux_layer_ids: Sequence[int],
     block_size: int,
     mask_token_id: int,
     markov_rank: int,
-    from_anchor: bool,
+    sample_from_anchor: bool,
 ) -> dict[str, Any]:
-    """A drafter with no Markov head is DFlash."""
-    reading = {"target_layer_ids": [layer_id - 1 for layer_id in aux_layer_ids], "mask_token_id": mask_token_id}
-    keys = {
+    """Returns the keys that turn a one-layer Llama's config into DSpark's, or DFlash's if `markov_rank` is 0."""
+    input_keys = {
+        "target_layer_ids": [layer_id - 1 for layer_id in aux_layer_ids],
+        "mask_token_id": mask_token_id,
+    }
+    shared_keys = {
         "model_type": "qwen3",
         "num_hidden_layers": num_layers,
         "layer_types": ["full_attention"] * num_layers,
         "block_size": block_size,
-        "sample_from_anchor": from_anchor,
-        **reading,
+        "sample_from_anchor": sample_from_anchor,
+        **input_keys,
     }
     if not markov_rank:
-        return keys | {"architectures": ["DFlashDraftModel"], "dflash_config": reading}
-    return keys | {
+        return shared_keys | {"architectures": ["DFlashDraftModel"], "dflash_config": input_keys}
+
+    return shared_keys | {
         "architectures": ["Qwen3DSparkModel"],
         "markov_rank": markov_rank,
         "markov_head_type": "vanilla",
@@ -58,17 +78,33 @@ def block_keys(
     }
 
 
-def chosen_keys(settings: Settings, target_config: Any, mask_token_id: int) -> dict[str, Any]:
-    is_dspark, aux_layer_ids = settings.variant == "dspark", choose_aux_layer_ids(settings, target_config)
-    rank = settings.markov_rank if is_dspark else 0
-    return block_keys(settings.num_layers, aux_layer_ids, settings.block_size, mask_token_id, rank, is_dspark)
+def block_keys_from_settings(settings: Settings, target_config: Any, mask_token_id: int) -> dict[str, Any]:
+    """Returns the `block_keys` of a new drafter."""
+    is_dspark = settings.variant == "dspark"
+    return block_keys(
+        num_layers=settings.num_layers,
+        aux_layer_ids=choose_aux_layer_ids(settings, target_config),
+        block_size=settings.block_size,
+        mask_token_id=mask_token_id,
+        markov_rank=settings.markov_rank if is_dspark else 0,
+        sample_from_anchor=is_dspark,
+    )
 
 
-def require_target(folder: Path, config: dict[str, Any], target: ModelSource, vocab_size: int, width: int) -> None:
-    """`vocab_size` and `width` are those of the target's head."""
-    actual = {"vocab_size": vocab_size, "hidden_size": width, "num_target_layers": target.text_config.num_hidden_layers}
-    require_target_shape(folder, {key: config[key] for key in actual}, actual)
-    mask = config["mask_token_id"]
+def require_matching_target(
+    folder: Path, config: dict[str, Any], target: ModelSource, vocab_size: int, hidden_size: int
+) -> None:
+    """Raises unless the drafter was trained for a target of this shape. The two sizes are the target LM head's."""
+    actual = {
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "num_target_layers": target.text_config.num_hidden_layers,
+    }
+    trained = {key: config[key] for key in actual}
+    require_target_shape(folder, trained, actual)
+
+    mask_token_id = config["mask_token_id"]
     require(
-        isinstance(mask, int) and 0 <= mask < vocab_size, f"The mask token of {folder}, {mask}, is not the target's."
+        isinstance(mask_token_id, int) and 0 <= mask_token_id < vocab_size,
+        f"The mask token of {folder}, {mask_token_id}, is not the target's.",
     )

@@ -1,58 +1,130 @@
-"""The `Method` of DSpark."""
+"""Defines DSpark and DFlash, which draft a whole block of tokens in one forward pass.
+
+A block is the anchor (the newest token) followed by mask tokens. A few decoder layers run over it with bidirectional
+attention. The target's fused hidden states before the anchor are injected into every layer as further keys and values.
+The embedding and the LM head are the target's. That much is DFlash.
+
+DSpark adds two small heads. The Markov head corrects each slot's logits for the token drafted just before it, which
+the parallel pass could not see. The confidence head predicts each drafted token's acceptance probability.
+"""
 
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from specalign.data.batches import Batch
 from specalign.decoding.draft import Proposer
+from specalign.drafters.common.layer_config import choose_rope, layer_settings
 from specalign.drafters.common.scoring import LossContext
-from specalign.drafters.formats.portable import PortableWeights
+from specalign.drafters.formats.portable import PortableWeights, load_for_drafting
 from specalign.drafters.method import PortableMethod
-from specalign.drafters.methods.dspark import model, objective, proposer, published, serving
+from specalign.drafters.methods.dspark.config import (
+    aux_layer_ids_of,
+    block_keys_from_settings,
+    choose_aux_layer_ids,
+    require_matching_target,
+    variant_of,
+)
+from specalign.drafters.methods.dspark.initialisation import initialise_drafter
+from specalign.drafters.methods.dspark.loss import block_loss
+from specalign.drafters.methods.dspark.memory import count_weights_and_activations
 from specalign.drafters.methods.dspark.model import DSpark
+from specalign.drafters.methods.dspark.proposer import BlockProposer
+from specalign.drafters.methods.dspark.published import convert_published
+from specalign.drafters.methods.dspark.serving import support_by_engine, write_engine_layouts
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.drafters.module import BuildContext, LossOutput, MemoryEstimate
 from specalign.engines.registry import SupportByEngine
 from specalign.target.head import TargetHead
 from specalign.target.runner import ModelRunner
+from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource
+from specalign.utils.errors import require
+from specalign.utils.files import read_json
+
+_PUBLISHED_CLASS_SUFFIXES = ("DSparkModel", "DSparkDraftModel", "DFlashDraftModel")
 
 
 class DSparkMethod(PortableMethod[Settings, DSpark]):
+    """Trains, loads and exports DSpark and DFlash drafters."""
+
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
-        return model.prepare(settings, target, draft)
+        choose_rope("dspark", settings.rope, target.text_config)  # raises if the drafter cannot use the target's RoPE
+
+        _, lm_head_input_size = head_shape(target)
+        require(
+            lm_head_input_size == target.text_config.hidden_size,
+            f"DSpark needs a target whose head is as wide as its layers, and that of {target.name} is not. "
+            "Train eagle.",
+        )
+        return choose_aux_layer_ids(settings, target.text_config)
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
-        return model.memory_estimate(settings, target, draft)
+        return count_weights_and_activations(settings, target.text_config)
 
     def warm_start_settings(
         self, settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None
     ) -> dict[str, Any]:
-        return model.adopt(settings, start, target, draft)
+        config = read_json(start / "config.json")
+        vocab_size, hidden_size = head_shape(target)
+        require_matching_target(start, config, target, vocab_size=vocab_size, hidden_size=hidden_size)
+
+        return {
+            "variant": variant_of(config),
+            "block_size": config["block_size"],
+            "num_layers": config["num_hidden_layers"],
+            "layers": list(aux_layer_ids_of(config)),
+            "vocab_size": config.get("draft_vocab_size"),
+            "markov_rank": config.get("markov_rank") or settings.markov_rank,
+            **layer_settings(config),
+        }
 
     def build(self, settings: Settings, context: BuildContext) -> DSpark:
-        return model.build(settings, context)
+        return initialise_drafter(settings, context)
 
     def loss(self, module: DSpark, batch: Batch, context: LossContext) -> LossOutput:
-        return objective.objective(module, batch, context)
+        return block_loss(module, batch, context)
 
     def save(self, module: DSpark, folder: Path) -> None:
         module.save(folder)
 
+    def make_proposer(self, weights: PortableWeights, folder: Path, target: ModelRunner) -> Proposer:
+        config, tensors = weights
+        require_matching_target(
+            folder, config, target.source, vocab_size=target.vocab_size, hidden_size=target.head.hidden_size
+        )
+
+        with torch.device("meta"):
+            module = DSpark(config, target.head)
+        load_for_drafting(module, tensors, folder, target)
+        return BlockProposer(module, target)
+
     def write_layouts(self, folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
-        return serving.write_layouts(folder, target, draft_length)
+        # Engines must be asked for a whole block, whatever `draft_length` is.
+        return write_engine_layouts(folder, target)
 
     def planned_config(self, settings: Settings, target: ModelSource) -> dict[str, Any]:
-        return serving.outline(settings, target)
+        target_config = target.text_config
+        config = {
+            "hidden_act": "silu",
+            "rope_parameters": choose_rope("dspark", settings.rope, target_config),
+            # The mask token is chosen when training starts, and no engine's support depends on it.
+            **block_keys_from_settings(settings, target_config, mask_token_id=0),
+        }
+        if settings.vocab_size and settings.vocab_size < target_config.vocab_size:
+            config["draft_vocab_size"] = settings.vocab_size
+        return config
 
     def engine_support(self, config: dict[str, Any], target: ModelSource) -> SupportByEngine:
-        return serving.routes(config, target)
-
-    def make_proposer(self, weights: PortableWeights, folder: Path, target: ModelRunner) -> Proposer:
-        return proposer.from_weights(weights, folder, target)
+        return support_by_engine(config, target)
 
     def recognises_published(self, folder: Path, config: dict[str, Any]) -> bool:
-        return published.recognises(folder, config)
+        if "speculators_model_type" in config:
+            return config["speculators_model_type"] in ("dspark", "dflash")
+
+        class_names = config.get("architectures") or []
+        return any(name.endswith(_PUBLISHED_CLASS_SUFFIXES) for name in class_names)
 
     def read_published(self, folder: Path, config: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
-        return published.read(folder, config, target)
+        return [convert_published(folder, config, target)]

@@ -1,193 +1,147 @@
-"""The block drafter, and how it starts.
+"""Defines the block drafter's module, under the tensor names that serving engines read.
 
-A block is the anchor and some mask tokens. It sees itself in both directions, and the target's features before the
-anchor. Training and drafting call the same `forward`, and differ only in the attention that they pass to it.
+A block's slots attend to each other in both directions, and to the context: the target's hidden states before the
+anchor. Training and drafting call the same `forward`, and differ only in the attention function that they pass to it.
 """
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specalign.data.batches import Batch
-from specalign.drafters.common import priors
-from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter, channel_sizes
-from specalign.drafters.common.layer_config import choose_rope, chosen_sizes, layer_settings, like_target
+from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter
 from specalign.drafters.common.layers import KeysAndValues, Layer
-from specalign.drafters.common.vocabulary import likeliest_tokens
-from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.dspark import confidence
-from specalign.drafters.methods.dspark.config import (
-    CALIBRATION,
-    aux_layer_ids_of,
-    choose_aux_layer_ids,
-    chosen_keys,
-    num_drafts,
-    require_target,
-)
+from specalign.drafters.methods.dspark.config import CALIBRATION, aux_layer_ids_of, num_speculative_tokens
 from specalign.drafters.methods.dspark.settings import Settings
-from specalign.drafters.module import BuildContext, MemoryEstimate
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.head import TargetHead
-from specalign.target.hidden_states import FINAL_LAYER_ID
-from specalign.target.sizes import head_shape
-from specalign.target.source import ModelSource
-from specalign.utils.errors import require
-from specalign.utils.files import read_json
 
-# A layer's index, the blocks' queries, and the keys and values of the context and of the blocks -> the attended values.
+# Takes a layer's index, the queries [blocks, block size, heads, head size], the context's keys and values
+# [context, key heads, head size], and the blocks' keys and values [blocks, block size, key heads, head size].
+# Returns the attention's output, shaped like the queries.
 Attend = Callable[[int, Tensor, KeysAndValues, KeysAndValues], Tensor]
 
 
 class MarkovHead(nn.Module):
-    """A low-rank table of what the token before adds to each logit."""
+    """Holds a low-rank bigram table: the bias that the previous token adds to each logit."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        size, rank = config["vocab_size"], config["markov_rank"]
-        self.markov_w1 = nn.Embedding(size, rank)
-        self.markov_w2 = nn.Linear(rank, config.get("draft_vocab_size", size), bias=False)
+        vocab_size = config["vocab_size"]
+        draft_vocab_size = config.get("draft_vocab_size", vocab_size)
+        rank = config["markov_rank"]
+
+        self.markov_w1 = nn.Embedding(vocab_size, rank)
+        self.markov_w2 = nn.Linear(rank, draft_vocab_size, bias=False)
+
+    def logit_bias(self, previous_tokens: Tensor) -> Tensor:
+        """Maps tokens [tokens] to biases [tokens, draft vocabulary]."""
+        return self.markov_w2(self.markov_w1(previous_tokens))
 
 
 class DSpark(HiddenStateDrafter):
-    """Its head is frozen: the target's own, or under a reduced vocabulary some rows of that."""
+    """Predicts a block of tokens in one pass. Without the Markov and confidence heads, it is DFlash.
+
+    The LM head is never trained. It is the target's, or with a draft vocabulary a copy of those tokens' rows.
+    """
 
     settings: Settings
     may_be_zero = ("markov_head.markov_w2", "confidence_head")
 
     def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
-        self.aux_layer_ids, self.num_drafts, width = aux_layer_ids_of(config), num_drafts(config), config["hidden_size"]
-        self.fc = nn.Linear(len(self.aux_layer_ids) * width, width, bias=False)
-        self.hidden_norm, self.norm = (nn.RMSNorm(width, config["rms_norm_eps"]) for _ in range(2))
-        self.layers: Any = nn.ModuleList(Layer(config, ("input_layernorm",)) for _ in config["layer_types"])
-        self.lm_head = None if self.d2t is None else nn.Linear(width, len(self.d2t), bias=False).requires_grad_(False)
+        self.aux_layer_ids = aux_layer_ids_of(config)
+        self.num_speculative_tokens = num_speculative_tokens(config)
+        hidden_size = config["hidden_size"]
+
+        self.fc = nn.Linear(len(self.aux_layer_ids) * hidden_size, hidden_size, bias=False)
+        self.hidden_norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
+        self.norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
+        self.layers: Any = nn.ModuleList(Layer(config, input_norms=("input_layernorm",)) for _ in config["layer_types"])
+
+        self.lm_head: nn.Linear | None = None
+        if self.d2t is not None:
+            self.lm_head = nn.Linear(hidden_size, len(self.d2t), bias=False).requires_grad_(False)
+
         self.markov_head = MarkovHead(config) if config.get("markov_rank") else None
+
         self.confidence_head: Any = None
         if config.get("enable_confidence_head"):
-            self.confidence_head = nn.ModuleDict({"proj": nn.Linear(width + config["markov_rank"], 1)})
+            self.confidence_head = nn.ModuleDict({"proj": nn.Linear(hidden_size + config["markov_rank"], 1)})
 
     def forward(
-        self, hidden_states: list[Tensor], context_positions: Tensor, anchors: Tensor, positions: Tensor, attend: Attend
+        self,
+        aux_hidden_states: list[Tensor],
+        context_positions: Tensor,
+        anchor_tokens: Tensor,
+        anchor_positions: Tensor,
+        attend: Attend,
     ) -> Tensor:
-        """Features [columns, width] at each tap, and anchors [blocks] -> the head's input [blocks, drafts, width]."""
-        context, size = self.hidden_norm(self.fuse(hidden_states)), self.config["block_size"]
-        states = self.embed(F.pad(anchors[:, None], (0, size - 1), value=self.config["mask_token_id"]), context)
-        rotation = self.rotary(positions[:, None] + torch.arange(size, device=positions.device))
+        """Runs one block for each anchor, and returns the LM head's input [blocks, speculative tokens, hidden].
+
+        Each of `aux_hidden_states` is [context, hidden], at `context_positions` [context]. The anchors' tokens and
+        positions are [blocks].
+        """
+        block_size = self.config["block_size"]
+        context = self.hidden_norm(self.fuse(aux_hidden_states))
+
+        block_tokens = F.pad(anchor_tokens[:, None], (0, block_size - 1), value=self.config["mask_token_id"])
+        states = self.embed(block_tokens, like=context)
+
+        block_positions = anchor_positions[:, None] + torch.arange(block_size, device=anchor_positions.device)
+        block_rotation = self.rotary(block_positions)
         context_rotation = self.rotary(context_positions)
-        for index, layer in enumerate(self.layers):
-            attention, normed = layer.self_attn, layer.input_layernorm(states)
-            entries = attention.keys_and_values(context, context_rotation), attention.keys_and_values(normed, rotation)
-            states = layer(states, attend(index, attention.queries(normed, rotation), *entries))
-        return self.norm(states[:, -self.num_drafts :])
+
+        # Every layer projects the same context to keys and values. Only the block's states pass through the layers.
+        for layer_index, layer in enumerate(self.layers):
+            attention = layer.self_attn
+            normed_states = layer.input_layernorm(states)
+            context_kv = attention.keys_and_values(context, context_rotation)
+            block_kv = attention.keys_and_values(normed_states, block_rotation)
+            queries = attention.queries(normed_states, block_rotation)
+            states = layer(states, attend(layer_index, queries, context_kv, block_kv))
+
+        return self.norm(states[:, -self.num_speculative_tokens :])
 
     def base_logits(self, states: Tensor) -> Tensor:
-        """Before the Markov head. Engines use the target's head without its scale or cap, so this does too."""
-        return self.lm_head(states) if self.lm_head else self.target.raw_logits(states)
+        """Returns the logits before the Markov head's bias.
 
-    def with_previous(self, states: Tensor, previous: Tensor) -> Tensor:
-        """What `projection` and the confidence head read: each state beside the token before its guess."""
-        return torch.cat([states, self.markov_head.markov_w1(previous)], dim=-1) if self.markov_head else states
+        Engines apply the target's LM head without the target's logit scale or soft cap, so this does too.
+        """
+        if self.lm_head is not None:
+            return self.lm_head(states)
+        return self.target.raw_logits(states)
+
+    def head_inputs(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        """Appends to each state the Markov embedding of the token before the one that it predicts.
+
+        `projection` and `confidence_logits` read the result, [..., hidden + Markov rank].
+        """
+        if self.markov_head is None:
+            return states
+        return torch.cat([states, self.markov_head.markov_w1(previous_tokens)], dim=-1)
+
+    def confidence_logits(self, head_inputs: Tensor) -> Tensor:
+        """Returns the uncalibrated logit [...] of each drafted token's acceptance probability."""
+        return self.confidence_head.proj(head_inputs)[..., 0]
 
     def projection(self) -> Projection:
-        base = Projection.linear(self.lm_head or self.target.lm_head, self.token_ids)
-        if not self.markov_head:
+        """Returns the map from `head_inputs` to logits, Markov bias included, in the form that the loss takes."""
+        lm_head = self.target.lm_head if self.lm_head is None else self.lm_head
+        base = Projection.linear(lm_head, self.token_ids)
+        if self.markov_head is None:
             return base
 
-        def apply(joined: Tensor, depth: int, tensors: Sequence[Tensor]) -> Tensor:
-            states, previous = joined.split([self.config["hidden_size"], self.config["markov_rank"]], dim=-1)
-            return base.apply(states, depth, tensors[1:]) + F.linear(previous, tensors[0])
+        def logits_with_bias(head_inputs: Tensor, depth: int, weights: Sequence[Tensor]) -> Tensor:
+            markov_weight, *lm_head_weights = weights
+            sizes = [self.config["hidden_size"], self.config["markov_rank"]]
+            states, markov_embeddings = head_inputs.split(sizes, dim=-1)
+            return base.apply(states, depth, lm_head_weights) + F.linear(markov_embeddings, markov_weight)
 
-        return Projection(apply, [self.markov_head.markov_w2.weight, *base.tensors], self.token_ids)
+        return Projection(logits_with_bias, [self.markov_head.markov_w2.weight, *base.tensors], self.token_ids)
 
     def calibrate(self, calibration_data: Tensor) -> None:
         self.config[CALIBRATION] = confidence.calibrate(calibration_data)
-
-
-def prepare(settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
-    choose_rope("dspark", settings.rope, target.text_config)
-    require(
-        head_shape(target)[1] == target.text_config.hidden_size,
-        f"DSpark needs a target whose head is as wide as its layers, and that of {target.name} is not. Train eagle.",
-    )
-    return choose_aux_layer_ids(settings, target.text_config)
-
-
-def memory_estimate(settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
-    config = target.text_config
-    width, sizes = config.hidden_size, chosen_sizes(settings, config, config.hidden_size)
-    vocab_size = min(settings.vocab_size or config.vocab_size, config.vocab_size)
-    queries, keys = (sizes[key] * sizes["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
-    inputs, inner = len(choose_aux_layer_ids(settings, config)) * width, sizes["intermediate_size"]
-    trained = inputs * width + settings.num_layers * width * (2 * queries + 2 * keys + 3 * inner)
-    trained += (settings.variant == "dspark") * settings.markov_rank * (config.vocab_size + vocab_size)
-    total = trained + (vocab_size < config.vocab_size) * vocab_size * width
-    num_slots = settings.num_layers * settings.block_size
-    activations = 2 * inputs + num_slots * (8 * width + 6 * queries + 6 * keys + 4 * inner)
-    return MemoryEstimate(trained, total, total, total, 2 * total, vocab_size, activations, num_slots * 4 * inner)
-
-
-def adopt(settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None) -> dict[str, Any]:
-    config = read_json(start / "config.json")
-    require_target(start, config, target, *head_shape(target))
-    return {
-        "variant": "dspark" if config.get("markov_rank") else "dflash",
-        "block_size": config["block_size"],
-        "num_layers": config["num_hidden_layers"],
-        "layers": list(aux_layer_ids_of(config)),
-        "vocab_size": config.get("draft_vocab_size"),
-        "markov_rank": config.get("markov_rank") or settings.markov_rank,
-    } | layer_settings(config)
-
-
-@torch.no_grad()
-def build(settings: Settings, setup: BuildContext) -> DSpark:
-    target, token_ids = setup.target, likeliest_tokens(setup.ranking, settings.vocab_size)
-    if setup.start:
-        config, tensors = read_warm_start(setup.start, target.source)
-    else:
-        config = like_target("dspark", settings, target)
-        config |= chosen_keys(settings, target.config, _mask_token(target, setup.ranking))
-        config |= {} if token_ids is None else {"draft_vocab_size": len(token_ids)}
-    module = DSpark(config, target)
-    module.settings, sample = settings, setup.sample(module.aux_layer_ids)
-    module.input_scale = torch.cat(
-        [channel_sizes(sample.at_labels(sample.hidden_states[layer_id])) for layer_id in module.aux_layer_ids]
-    )
-    if setup.start:
-        module.continue_from(tensors, setup.start)
-        return module.to(target.device)
-    module.set_vocabulary(token_ids)
-    if module.lm_head and token_ids is not None:
-        module.lm_head.weight.copy_(target.lm_head_weight[token_ids.to(target.device)])
-    if settings.init == "fitted":
-        with target.device:
-            _fit_start(module.to(target.device), sample, setup.ranking)
-    return module.to(target.device)
-
-
-def _mask_token(target: TargetHead, ranking: Tensor) -> int:
-    """The rarest with a real embedding. Llama 3's reserved tokens are zero, and would make every slot alike."""
-    sizes = target.embedding_weight[: len(target.source.tokenizer)].norm(dim=1).float().cpu()
-    known = ranking[ranking < len(sizes)]
-    return int(known[sizes[known] >= sizes.median() / 2][-1])
-
-
-def _fit_start(module: DSpark, sample: Batch, ranking: Tensor) -> None:
-    tokens, hidden_states = priors.text_of(sample)
-    codes = priors.TokenCodes(module.target, ranking, tokens)
-    priors.pass_hidden_states(module.fc, len(module.aux_layer_ids))
-    context = priors.unit(module.fuse([hidden_states[layer_id] for layer_id in module.aux_layer_ids]))
-    module.norm.weight.copy_(
-        priors.head_norm(context, hidden_states[FINAL_LAYER_ID]) * module.target.logit_transform.scale
-    )
-    slots = codes.embed(F.pad(tokens, (0, len(tokens)), value=module.config["mask_token_id"]))
-    priors.read_nearest(module.layers[0].self_attn, context, slots)
-    if markov := module.markov_head:
-        every_token = torch.arange(module.config["vocab_size"]).split(4096)
-        coder = codes.coder(module.config["markov_rank"])
-        markov.markov_w1.weight.copy_(torch.cat([codes.embed(ids) @ coder.T for ids in every_token]))
-        markov.markov_w2.weight.zero_()

@@ -1,4 +1,4 @@
-"""Reads the block drafters that DeepSpec, DFlash's own code, SpecForge and speculators save."""
+"""Converts the block drafters that DeepSpec, DFlash's own code, SpecForge and speculators save."""
 
 import logging
 from pathlib import Path
@@ -17,65 +17,95 @@ from specalign.drafters.formats.published_layers import (
     tidy_vocabulary,
     valid_aux_layer_ids,
 )
-from specalign.drafters.methods.dspark.config import block_keys
+from specalign.drafters.methods.dspark.config import aux_layer_ids_of, block_keys
 from specalign.target.head import TargetHead
 
 log = logging.getLogger(__name__)
 
-
-_CONFIDENCE = "confidence_head.proj.weight"
-_IDLE_RANK = 64
-
-
-def recognises(folder: Path, config: dict[str, Any]) -> bool:
-    if "speculators_model_type" in config:
-        return config["speculators_model_type"] in ("dspark", "dflash")
-    return any(name.endswith(("DSparkModel", "DSparkDraftModel", "DFlashDraftModel")) for name in _classes(config))
+_CONFIDENCE_WEIGHT = "confidence_head.proj.weight"
+_ZERO_MARKOV_RANK = 64  # the rank of the Markov head that `_add_zero_markov_head` makes
 
 
-def _classes(config: dict[str, Any]) -> list[str]:
-    return config.get("architectures") or []
+def convert_published(folder: Path, published: dict[str, Any], target: TargetHead) -> PortableWeights:
+    """Converts a drafter with the config `published` to our config and tensor names."""
+    layer_config = published.get(NESTED, published)
+    # DFlash's own code nests some of its keys.
+    block_config = published | (published.get("dflash_config") or {})
+    config, tensors = read_layers(folder, layer_config, target, _unsupported_parts(layer_config, block_config))
 
-
-def read(folder: Path, stored: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
-    layer, keys = stored.get(NESTED, stored), stored | (stored.get("dflash_config") or {})
-    rank = keys.get("markov_rank") or 0
-    lacking: dict[str, object] = {
-        f"{layer.get('model_type')} layers": layer.get("model_type") not in ("qwen3", "llama"),
-        "a sliding window": window(layer),
-        "causal blocks": keys.get("causal") or keys.get("is_causal"),
-        f"a {keys.get('markov_head_type')} Markov head": rank and keys.get("markov_head_type", "vanilla") != "vanilla",
-    }
-    config, tensors = read_layers(folder, layer, target, lacking)
-    size = keys.get("draft_vocab_size") or config["vocab_size"]
-    tidy_vocabulary(tensors, size, config["vocab_size"])
-    _drop_shared(folder, tensors, "embed_tokens.weight", target)
-    if size == config["vocab_size"]:
-        _drop_shared(folder, tensors, "lm_head.weight", target)
+    vocab_size = config["vocab_size"]
+    draft_vocab_size = block_config.get("draft_vocab_size") or vocab_size
+    tidy_vocabulary(tensors, draft_vocab_size, vocab_size)
+    _drop_copy_of_target_weight(folder, tensors, "embed_tokens.weight", target.embedding_weight)
+    if draft_vocab_size == vocab_size:
+        _drop_copy_of_target_weight(folder, tensors, "lm_head.weight", target.lm_head_weight)
     else:
-        config["draft_vocab_size"] = size
-    # DeepSpec's classes draft from the anchor. vLLM, which serves speculators' format, takes an absent flag as false.
-    from_anchor = keys.get("sample_from_anchor", NESTED not in stored and "DSpark" in str(_classes(stored)))
-    if not rank and (from_anchor or _CONFIDENCE in tensors):
-        # DeepSpec's DFlash. Engines would run it one place off, so it becomes a DSpark whose Markov head adds nothing.
-        rank, generator = _IDLE_RANK, torch.Generator().manual_seed(0)
-        tensors["markov_head.markov_w1.weight"] = torch.randn(config["vocab_size"], rank, generator=generator)
-        tensors["markov_head.markov_w2.weight"] = torch.zeros(size, rank)
-    if _CONFIDENCE in tensors:
-        # One that does not read the token before gives it no weight.
-        missing = config["hidden_size"] + rank - tensors[_CONFIDENCE].shape[1]
-        tensors[_CONFIDENCE] = F.pad(tensors[_CONFIDENCE], (0, max(0, missing)))
-    ids = keys.get("aux_hidden_state_layer_ids") or [id_ + 1 for id_ in keys["target_layer_ids"]]
-    (aux_layer_ids,) = valid_aux_layer_ids(folder, [ids], target)
+        config["draft_vocab_size"] = draft_vocab_size
+
+    markov_rank = block_config.get("markov_rank") or 0
+    has_confidence_head = _CONFIDENCE_WEIGHT in tensors
+    sample_from_anchor = block_config.get("sample_from_anchor", _samples_from_anchor_by_default(published))
+    if not markov_rank and (sample_from_anchor or has_confidence_head):
+        # This is DeepSpec's DFlash. Engines would run it one position off, so it becomes an equivalent DSpark.
+        markov_rank = _ZERO_MARKOV_RANK
+        _add_zero_markov_head(tensors, vocab_size, draft_vocab_size)
+    if has_confidence_head:
+        _pad_confidence_head(tensors, input_size=config["hidden_size"] + markov_rank)
+
+    stated_layer_ids = block_config.get("aux_hidden_state_layer_ids") or list(aux_layer_ids_of(block_config))
+    aux_layer_ids = valid_aux_layer_ids(folder, [stated_layer_ids], target)[0]
     config |= block_keys(
-        layer["num_hidden_layers"], aux_layer_ids, keys["block_size"], keys["mask_token_id"], rank, from_anchor
+        num_layers=layer_config["num_hidden_layers"],
+        aux_layer_ids=aux_layer_ids,
+        block_size=block_config["block_size"],
+        mask_token_id=block_config["mask_token_id"],
+        markov_rank=markov_rank,
+        sample_from_anchor=sample_from_anchor,
     )
-    return [(config | ({"enable_confidence_head": _CONFIDENCE in tensors} if rank else {}), tensors)]
+    if markov_rank:
+        config["enable_confidence_head"] = has_confidence_head
+    return config, tensors
 
 
-def _drop_shared(folder: Path, tensors: dict[str, Tensor], name: str, target: TargetHead) -> None:
+def _unsupported_parts(layer_config: dict[str, Any], block_config: dict[str, Any]) -> dict[str, object]:
+    """Describes each thing that `DSpark` cannot run, with whether this drafter has it, for `read_layers` to report."""
+    model_type = layer_config.get("model_type")
+    markov_head_type = block_config.get("markov_head_type", "vanilla")
+    has_markov_head = bool(block_config.get("markov_rank"))
+    return {
+        f"{model_type} layers": model_type not in ("qwen3", "llama"),
+        "a sliding window": bool(window(layer_config)),
+        "causal blocks": bool(block_config.get("causal") or block_config.get("is_causal")),
+        f"a {markov_head_type} Markov head": has_markov_head and markov_head_type != "vanilla",
+    }
+
+
+def _samples_from_anchor_by_default(published: dict[str, Any]) -> bool:
+    """Returns what an absent `sample_from_anchor` means. It is true only for DeepSpec's classes."""
+    if NESTED in published:
+        return False  # vLLM, which serves the speculators format, takes an absent flag as false
+    return "DSpark" in str(published.get("architectures"))
+
+
+def _drop_copy_of_target_weight(folder: Path, tensors: dict[str, Tensor], name: str, target_weight: Tensor) -> None:
+    """Removes a tensor that the drafter shares with the target, and warns if the two differ."""
     if name not in tensors:
         return
-    shared = target.lm_head_weight if name == "lm_head.weight" else target.embedding_weight
-    if not is_copy(tensors.pop(name), shared):
+
+    stored_weight = tensors.pop(name)
+    if not is_copy(stored_weight, target_weight):
         log.warning("%s of %s is not the target's. The target's is used, as in SGLang and llama.cpp.", name, folder)
+
+
+def _add_zero_markov_head(tensors: dict[str, Tensor], vocab_size: int, draft_vocab_size: int) -> None:
+    """Adds a Markov head whose bias is always zero."""
+    generator = torch.Generator().manual_seed(0)
+    tensors["markov_head.markov_w1.weight"] = torch.randn(vocab_size, _ZERO_MARKOV_RANK, generator=generator)
+    tensors["markov_head.markov_w2.weight"] = torch.zeros(draft_vocab_size, _ZERO_MARKOV_RANK)
+
+
+def _pad_confidence_head(tensors: dict[str, Tensor], input_size: int) -> None:
+    """Gives zero weights for the Markov embedding to a confidence head that was trained without it."""
+    weight = tensors[_CONFIDENCE_WEIGHT]
+    num_missing = max(0, input_size - weight.shape[1])
+    tensors[_CONFIDENCE_WEIGHT] = F.pad(weight, (0, num_missing))

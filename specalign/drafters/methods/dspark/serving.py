@@ -1,17 +1,16 @@
-"""Which engines run a block drafter as it was trained, and the layouts that they need."""
+"""Says which engines run a block drafter as it was trained, and writes the layouts that they need."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from specalign.drafters.common.layer_config import choose_rope
 from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
-from specalign.drafters.methods.dspark.config import aux_layer_ids_of, chosen_keys, num_drafts
-from specalign.drafters.methods.dspark.settings import Settings
+from specalign.drafters.methods.dspark.config import aux_layer_ids_of, num_speculative_tokens, variant_of
 from specalign.engines.registry import (
     SupportByEngine,
     Supported,
@@ -21,66 +20,90 @@ from specalign.engines.registry import (
 )
 from specalign.target.source import ModelSource
 
-_GGUF_NAMES = {
+_GGUF_TENSOR_NAMES = {
     "hidden_norm": "enc.output_norm",
     "markov_head.markov_w1": "markov_w1",
     "markov_head.markov_w2": "markov_w2",
     "confidence_head.proj": "conf_proj",
 }
 _LLAMA_CPP_NOTE = "It needs llama.cpp b10467 or later."
-_IN_SPECULATORS = (
-    *("block_size", "mask_token_id", "sample_from_anchor"),
-    *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
+
+# The config keys that the speculators layout takes unchanged.
+_SPECULATORS_KEYS = (
+    "block_size",
+    "mask_token_id",
+    "sample_from_anchor",
+    "markov_rank",
+    "markov_head_type",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
 )
+_SPECULATORS_CLASSES = {"dspark": "DSparkSpeculator", "dflash": "DFlashSpeculator"}
 
 
-def outline(settings: Settings, target: ModelSource) -> dict[str, Any]:
-    config, size = target.text_config, settings.vocab_size or target.text_config.vocab_size
-    layer = {"hidden_act": "silu", "rope_parameters": choose_rope("dspark", settings.rope, config)}
-    return layer | chosen_keys(settings, config, 0) | ({"draft_vocab_size": size} if size < config.vocab_size else {})
+def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
+    """Returns how each engine runs the drafter with this config, or why it cannot."""
+    variant = variant_of(config)
+    sglang_flags = sglang_context_flags(config, target.text_config.to_dict())
+    llama_cpp = gguf_support(
+        f"draft-{variant}", config, target, note=_LLAMA_CPP_NOTE, options="--target-model-dir TARGET "
+    )
 
-
-def _kind(config: dict[str, Any]) -> str:
-    return "dspark" if config.get("markov_rank") else "dflash"
-
-
-def routes(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
-    kind, rope = _kind(config), config["rope_parameters"]["rope_type"]
-    found: SupportByEngine = {
-        "vllm": Supported(kind),
-        "sglang": Supported(kind.upper(), flags=sglang_context_flags(config, target.text_config.to_dict())),
-        "llamacpp": gguf_support(f"draft-{kind}", config, target, _LLAMA_CPP_NOTE, "--target-model-dir TARGET "),
+    # An engine that is asked for fewer tokens would run a shorter block than the drafter was trained on.
+    block = num_speculative_tokens(config)
+    support: SupportByEngine = {
+        "vllm": Supported(variant, block=block),
+        "sglang": Supported(variant.upper(), block=block, flags=sglang_flags),
+        "llamacpp": replace(llama_cpp, block=block),
     }
+
     if "draft_vocab_size" in config:
-        found["sglang"] = Unsupported("it has no reduced vocabulary for block drafters (dspark.vocab_size=null)")
-    if rope == "llama3":
-        found["llamacpp"] = Unsupported.would_ignore("the drafter's Llama 3 RoPE (dspark.rope=plain)")
-    blocks: SupportByEngine = {
-        k: r if isinstance(r, Unsupported) else replace(r, block=num_drafts(config)) for k, r in found.items()
-    }
-    return require_aux_hidden_states_support(blocks, target.text_config.model_type)
+        support["sglang"] = Unsupported("it has no reduced vocabulary for block drafters (dspark.vocab_size=null)")
+    if config["rope_parameters"]["rope_type"] == "llama3":
+        support["llamacpp"] = Unsupported.would_ignore("the drafter's Llama 3 RoPE (dspark.rope=plain)")
+    return require_aux_hidden_states_support(support, target.text_config.model_type)
 
 
-def write_layouts(folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
+def write_engine_layouts(folder: Path, target: ModelSource) -> dict[str, str]:
+    """Adds the speculators and GGUF layouts to an export. Returns a description of each, by path."""
     config, tensors = read_portable(folder)
-    kind = _kind(config)
-    keys = {key: config[key] for key in _IN_SPECULATORS if key in config}
-    keys |= {"architectures": ["DSparkSpeculator" if kind == "dspark" else "DFlashSpeculator"]}
-    # vLLM reads false here as making every layer causal.
-    keys |= {"aux_hidden_state_layer_ids": list(aux_layer_ids_of(config)), "sliding_window_non_causal": True}
-    layouts = write_speculators(folder, kind, config, keys, tensors, target, num_drafts(config))
-    route = routes(config, target)["llamacpp"]
-    if isinstance(route, Supported) and route.path:
-        if kind == "dspark":
-            # llama.cpp demands the head, and reads it only under --spec-draft-p-min.
-            blank = torch.zeros(1, config["hidden_size"] + config["markov_rank"])
-            tensors.setdefault("confidence_head.proj.weight", blank)
-        keys = {"target_layers": list(aux_layer_ids_of(config))} | {
-            k: config[k] for k in ("block_size", "sample_from_anchor")
-        }
-        architecture = GgufArchitecture(
-            "dflash", interleaves_rope=False, tensor_names=_GGUF_NAMES, keys=keys, mask_token_id=config["mask_token_id"]
-        )
-        write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, architecture)
+    layouts = _write_speculators_layout(folder, config, tensors, target)
+
+    llama_cpp = support_by_engine(config, target)["llamacpp"]
+    if isinstance(llama_cpp, Supported) and llama_cpp.path:
+        _write_gguf_layout(folder, config, tensors, target)
         layouts[GGUF_PATH] = "for llama.cpp"
     return layouts
+
+
+def _write_speculators_layout(
+    folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], target: ModelSource
+) -> dict[str, str]:
+    variant = variant_of(config)
+    speculators_keys = {key: config[key] for key in _SPECULATORS_KEYS if key in config}
+    speculators_keys |= {
+        "architectures": [_SPECULATORS_CLASSES[variant]],
+        "aux_hidden_state_layer_ids": list(aux_layer_ids_of(config)),
+        "sliding_window_non_causal": True,  # if this is false, vLLM makes every layer causal
+    }
+    return write_speculators(folder, variant, config, speculators_keys, tensors, target, num_speculative_tokens(config))
+
+
+def _write_gguf_layout(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], target: ModelSource) -> None:
+    if variant_of(config) == "dspark":
+        # llama.cpp requires a confidence head, though it reads it only under --spec-draft-p-min.
+        zero_weight = torch.zeros(1, config["hidden_size"] + config["markov_rank"])
+        tensors.setdefault("confidence_head.proj.weight", zero_weight)
+
+    architecture = GgufArchitecture(
+        "dflash",
+        interleaves_rope=False,
+        tensor_names=_GGUF_TENSOR_NAMES,
+        keys={
+            "target_layers": list(aux_layer_ids_of(config)),
+            "block_size": config["block_size"],
+            "sample_from_anchor": config["sample_from_anchor"],
+        },
+        mask_token_id=config["mask_token_id"],
+    )
+    write_gguf(folder / GGUF_PATH, config, with_absolute_ids(tensors), target, architecture)

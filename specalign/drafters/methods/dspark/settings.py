@@ -1,3 +1,5 @@
+"""Defines the `dspark` section of the config. Its defaults are in conf/method/dspark.yaml."""
+
 from dataclasses import dataclass
 
 from specalign.drafters.settings import HiddenStateDrafterSettings
@@ -6,11 +8,15 @@ from specalign.utils.errors import require, require_choice, require_positive
 
 @dataclass
 class Settings(HiddenStateDrafterSettings):
-    variant: str
-    block_size: int
-    num_layers: int
-    markov_rank: int
-    confidence_weight: float
+    """Chooses the block drafter's variant and sizes."""
+
+    variant: str  # dspark or dflash
+    block_size: int  # the slots in a block: the anchor and the mask tokens
+    num_layers: int  # the drafter's decoder layers
+
+    # DSpark only
+    markov_rank: int  # the rank of the Markov head
+    confidence_weight: float  # the weight of the confidence head's loss
 
     def check(self, section: str) -> None:
         super().check(section)

@@ -1,1 +1,1 @@
-"""One decoder layer that drafts from the target's hidden states."""
+"""EAGLE-3 and EAGLE-1: one decoder layer drafts from the target's hidden states."""

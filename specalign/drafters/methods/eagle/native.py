@@ -1,4 +1,4 @@
-"""On a CPU, drafts with EAGLE-3's layer as one native call. Its reference is `Eagle.forward`."""
+"""Runs EAGLE-3's decoder layer as one native call on a CPU. `Eagle.forward` is its reference."""
 
 import torch
 from torch import Tensor
@@ -10,28 +10,43 @@ from specalign.target.native_layers import linears_of, run_cached
 
 
 class NativeLayer:
-    def __init__(self, module: Eagle3) -> None:
-        layer, attention = module.midlayer, module.midlayer.self_attn
-        others = layer.post_attention_layernorm, attention.q_norm, attention.k_norm
-        input_norms = torch.cat([layer.input_layernorm.weight, layer.hidden_norm.weight])
-        norms = [input_norms, *(getattr(norm, "weight", None) for norm in others)]
+    """Replaces `Eagle.forward` while drafting. The module's linear layers must already be native."""
+
+    @staticmethod
+    def unsupported_reason(module: Eagle) -> str | None:
+        """Returns why this module's layer cannot run natively, or None if it can."""
+        if not isinstance(module, Eagle3) or module.config.get("norm_before_residual"):
+            return "the native one covers EAGLE-3 without norm_before_residual"
+        return None
+
+    def __init__(self, module: Eagle) -> None:
+        assert isinstance(module, Eagle3)  # see `unsupported_reason`
+        layer = module.midlayer
+        attention = layer.self_attn
+
+        norm_weights = [
+            torch.cat([layer.input_layernorm.weight, layer.hidden_norm.weight]),
+            layer.post_attention_layernorm.weight,
+            getattr(attention.q_norm, "weight", None),  # only a Qwen3 layer has these two
+            getattr(attention.k_norm, "weight", None),
+        ]
         self._module = module
-        self._fused = FusedLayer(linears_of(layer), norms, attention.head_dim, module.config["rms_norm_eps"])
-        # The kernel gives the sines their signs itself.
-        self._signs = torch.tensor([-1.0, 1.0]).repeat_interleave(attention.head_dim // 2)
+        self._fused_layer = FusedLayer(
+            linears_of(layer), norm_weights, attention.head_dim, module.config["rms_norm_eps"]
+        )
+        # `Rotary` negates the first half of the sines. The kernel does that itself, so this undoes it.
+        self._sine_signs = torch.tensor([-1.0, 1.0]).repeat_interleave(attention.head_dim // 2)
 
     def __call__(
-        self, states: Tensor, tokens: Tensor, positions: Tensor, visible: Tensor, entries: CacheLayer
+        self, states: Tensor, tokens: Tensor, positions: Tensor, attention_mask: Tensor, cache: CacheLayer
     ) -> Tensor:
-        """states [rows, width] -> the next ones. visible is [rows, slots], these rows' own slots included."""
-        cos, sin = (wave.transpose(0, 1) for wave in self._module.rotary(positions))
-        joined = torch.cat([self._module.embed(tokens, states), states], dim=-1)
-        states = run_cached(self._fused, joined[None], (cos, sin * self._signs), visible[None, None], entries)
-        return self._module.leave(states[0])
+        """Maps states [tokens, hidden] to the next step's, and appends their keys and values to the cache.
 
+        `attention_mask` is [tokens, cache slots], and includes the slots of these tokens.
+        """
+        cos, sin = self._module.rotary(positions)
+        rotation = (cos.transpose(0, 1), sin.transpose(0, 1) * self._sine_signs)
+        layer_input = torch.cat([self._module.embed(tokens, states), states], dim=-1)
 
-def fuse(module: Eagle) -> NativeLayer | str:
-    """Or why its layer stays as it is. The module's linear layers must be native."""
-    if not isinstance(module, Eagle3) or module.config.get("norm_before_residual"):
-        return "the native one covers EAGLE-3 without norm_before_residual"
-    return NativeLayer(module)
+        layer_output = run_cached(self._fused_layer, layer_input[None], rotation, attention_mask[None, None], cache)
+        return self._module.next_states(layer_output[0])

@@ -1,8 +1,7 @@
-"""Drafts a chain, or EAGLE-2's dynamic tree."""
+"""Drafts a chain, or EAGLE-2's dynamic tree, with an EAGLE module."""
 
 import copy
 import logging
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,10 +13,8 @@ from specalign.drafters.common.layer_config import window
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.common.trees import grow_tree
 from specalign.drafters.common.vocabulary import to_target_vocabulary
-from specalign.drafters.formats.portable import PortableWeights, load_for_drafting
-from specalign.drafters.methods.eagle.config import require_target
-from specalign.drafters.methods.eagle.model import Eagle, from_config
-from specalign.drafters.methods.eagle.native import fuse
+from specalign.drafters.methods.eagle.model import Eagle
+from specalign.drafters.methods.eagle.native import NativeLayer
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
@@ -30,23 +27,39 @@ log = logging.getLogger(__name__)
 
 
 class EagleProposer(Proposer):
+    """Runs the drafter once for each level of a draft, over a KV cache of its own.
+
+    Cache slot t holds the keys and values of the target's hidden state at t, paired with token t + 1. The slots after
+    the first `_num_verified` hold the last draft, whose states the drafter predicted.
+    """
+
     drafts_trees = True
 
     def __init__(self, module: Eagle, target: ModelRunner) -> None:
-        self.module, self.target, self.aux_layer_ids = module, target, module.aux_layer_ids
-        self._token_ids, self._cache = module.token_ids, make_cache(target.capture)
-        self._window, self._native, self.cost_key = window(module.config), None, module.config
+        self.module = module
+        self.target = target
+        self.aux_layer_ids = module.aux_layer_ids
+        self.cost_key = module.config
+
+        self._draft_token_ids = module.token_ids
+        self._sliding_window = window(module.config)
+        self._cache = make_cache(target.capture)
+
+        self._native: NativeLayer | None = None
         if target.layer_path.name == "native":
-            if isinstance(native := fuse(module), str):
-                log.info("EAGLE's layer: stock (%s).", native)
+            if reason := NativeLayer.unsupported_reason(module):
+                log.info("EAGLE's layer: stock (%s).", reason)
             else:
-                self._native = native
+                self._native = NativeLayer(module)
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
-        self._sampler, self._num_kept = sampler, len(prompt) - 1
+        self._sampler = sampler
+        self._num_verified = len(prompt) - 1
         self._cache.clear()
+
         if len(prompt) > 1:
-            self._step(self._cache, self.target.tensor(prompt[1:]), self.module.first_state(hidden_states), None)
+            next_tokens = self.target.tensor(prompt[1:])
+            self._step(self._cache, next_tokens, self.module.initial_states(hidden_states), tree_mask=None)
 
     def propose(
         self,
@@ -55,69 +68,79 @@ class EagleProposer(Proposer):
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
-        # The rows built from guessed states give way to rows built from the target's real ones.
-        self._cache.keep(self._num_kept)
-        tokens, self._num_kept = self.target.tensor(sequence[self._num_kept + 1 :]), len(sequence) - 1
-        state, logits = self._cache.step(self._step, tokens, self.module.first_state(hidden_states), None)
+        # Roll back the whole of the last draft. Its accepted tokens are read again, with the target's hidden states.
+        self._cache.keep(self._num_verified)
+        new_tokens = self.target.tensor(sequence[self._num_verified + 1 :])
+        self._num_verified = len(sequence) - 1
+
+        state, logits = self._cache.step(self._step, new_tokens, self.module.initial_states(hidden_states), None)
+        anchor = new_tokens[-1:]
         if shape.is_tree:
-            return self._tree(state, logits, tokens[-1:], shape, expansion_policy)
-        chain = ChainBuilder(tokens[-1:], self._sampler, shape.depth, expansion_policy)
-        while chain.add(to_target_vocabulary(logits, self._token_ids, self.target.vocab_size)):
-            state, logits = self._cache.step(self._step, chain.tokens[-1], state, None)
-        return chain.draft()
+            return self._draft_tree(anchor, state, logits, shape, expansion_policy)
+        return self._draft_chain(anchor, state, logits, shape, expansion_policy)
 
     def fork(self, line: PoolLine) -> Proposer:
-        fork = copy.copy(self)
-        fork._cache = KVCache()
-        return fork
+        forked = copy.copy(self)
+        forked._cache = KVCache()
+        return forked
+
+    def _draft_chain(
+        self, anchor: Tensor, state: Tensor, logits: Tensor, shape: DraftShape, expansion_policy: ExpansionPolicy | None
+    ) -> Draft:
+        """Drafts a chain from the anchor's output `state` [1, hidden] and `logits` [1, draft vocabulary]."""
+        chain = ChainBuilder(anchor, self._sampler, shape.depth, expansion_policy)
+        while True:
+            wants_more = chain.add(to_target_vocabulary(logits, self._draft_token_ids, self.target.vocab_size))
+            if not wants_more:
+                return chain.draft()
+            state, logits = self._cache.step(self._step, chain.tokens[-1], state, None)
+
+    def _draft_tree(
+        self, anchor: Tensor, state: Tensor, logits: Tensor, shape: DraftShape, expansion_policy: ExpansionPolicy | None
+    ) -> Draft:
+        """Drafts a tree from the anchor's output `state` [1, hidden] and `logits` [1, draft vocabulary]."""
+        level_states = state  # [nodes of the newest level, hidden]
+        tree_mask = anchor.new_ones((1, 0), dtype=torch.bool)  # [nodes of the newest level, all expanded nodes]
+
+        def expand(tokens: Tensor, parents: Tensor) -> Tensor:
+            """Runs the next level and returns its logits. `parents` index the level before."""
+            nonlocal level_states, tree_mask
+            sees_itself = torch.eye(len(parents), dtype=torch.bool, device=parents.device)
+            tree_mask = torch.cat([tree_mask[parents], sees_itself], dim=1)
+            level_states, level_logits = self._cache.step(self._step, tokens, level_states[parents], tree_mask)
+            return level_logits
+
+        return grow_tree(anchor, logits, expand, self._draft_token_ids, shape, expansion_policy)
 
     def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, tree_mask: Tensor | None) -> Tensors:
-        """The states and logits of a chain's last row, or of each row of a tree's level.
+        """Runs the drafter on tokens [tokens] and states [tokens, hidden], and returns its output states and logits.
 
-        ancestry [rows, nodes] covers the newest slots, these rows' own included.
+        With no `tree_mask` the tokens are consecutive, and only the last has an output. Otherwise they are one level
+        of a tree, and each has an output. The mask [tokens, nodes] covers the newest cache slots, these included.
         """
-        seen = chain_tree_mask(tokens) if tree_mask is None else tree_mask
-        start, width = cache.span(len(tokens))
-        prefix = start + (len(tokens) - seen.shape[1])
-        positions, visible = prefix + seen.sum(-1) - 1, visible_slots(seen, prefix, width)
-        if self._window:
-            visible = visible & (torch.arange(width, device=tokens.device) > positions[:, None] - self._window)
-
-        wanted = LAST_POSITION if tree_mask is None else ALL_POSITIONS
-
-        def attend(queries: Tensor, entries: KeysAndValues) -> Tensor:
-            return attend_to_cache(queries, cache.update(*map(as_cached, entries), 0), visible[wanted])
-
-        # The native layer finishes every row, and a prompt's need only their keys and values.
-        if self._native and start and isinstance(cache, KVCache):
-            states = self._native(states, tokens, positions, visible, cache.layer(0))[wanted]
+        if tree_mask is None:
+            tree_mask = chain_tree_mask(tokens)
+            outputs_at = LAST_POSITION
         else:
-            states = self.module(states, tokens, positions, attend, wanted)
+            outputs_at = ALL_POSITIONS
+
+        # Every token sees the prefix, which is all the slots before those that the tree mask covers.
+        first_slot, num_slots = cache.span(len(tokens))
+        prefix_length = first_slot + (len(tokens) - tree_mask.shape[1])
+        positions = prefix_length + tree_mask.sum(-1) - 1
+        attention_mask = visible_slots(tree_mask, prefix_length, num_slots)
+        if self._sliding_window:
+            slots = torch.arange(num_slots, device=tokens.device)
+            attention_mask = attention_mask & (slots > positions[:, None] - self._sliding_window)
+
+        def attend(queries: Tensor, keys_and_values: KeysAndValues) -> Tensor:
+            keys, values = keys_and_values
+            cached = cache.update(as_cached(keys), as_cached(values), 0)
+            return attend_to_cache(queries, cached, attention_mask[outputs_at])
+
+        # The native layer computes every token's output. A prefill needs only keys and values, so it does not use it.
+        if self._native is not None and first_slot and isinstance(cache, KVCache):
+            states = self._native(states, tokens, positions, attention_mask, cache.layer(0))[outputs_at]
+        else:
+            states = self.module(states, tokens, positions, attend, outputs_at)
         return states, self.module.logits(states)
-
-    def _tree(
-        self,
-        states: Tensor,
-        logits: Tensor,
-        anchor: Tensor,
-        shape: DraftShape,
-        expansion_policy: ExpansionPolicy | None,
-    ) -> Draft:
-        visible = anchor.new_ones((1, 0), dtype=torch.bool)
-
-        def expand(tokens: Tensor, rows: Tensor) -> Tensor:
-            nonlocal states, visible
-            visible = torch.cat([visible[rows], torch.eye(len(rows), dtype=torch.bool, device=rows.device)], dim=1)
-            states, logits = self._cache.step(self._step, tokens, states[rows], visible)
-            return logits
-
-        return grow_tree(anchor, logits, expand, self._token_ids, shape, expansion_policy)
-
-
-def from_weights(weights: PortableWeights, folder: Path, target: ModelRunner) -> EagleProposer:
-    config, tensors = weights
-    require_target(folder, config, target.source, target.vocab_size, target.head.hidden_size)
-    with torch.device("meta"):
-        module = from_config(config, target.head)
-    load_for_drafting(module, tensors, folder, target)
-    return EagleProposer(module, target)

@@ -1,1 +1,1 @@
-"""Residual heads that each guess one later token from the target's last state."""
+"""Medusa: several heads each predict one later token from the target's final hidden state."""

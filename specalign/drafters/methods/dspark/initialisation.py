@@ -1,0 +1,109 @@
+"""Builds a block drafter with the weights that training starts from."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specalign.data.batches import Batch
+from specalign.drafters.common import priors
+from specalign.drafters.common.hidden_state_drafter import channel_sizes
+from specalign.drafters.common.layer_config import like_target
+from specalign.drafters.common.vocabulary import likeliest_tokens
+from specalign.drafters.formats.portable import read_warm_start
+from specalign.drafters.methods.dspark.config import block_keys_from_settings
+from specalign.drafters.methods.dspark.model import DSpark, MarkovHead
+from specalign.drafters.methods.dspark.settings import Settings
+from specalign.drafters.module import BuildContext
+from specalign.target.head import TargetHead
+from specalign.target.hidden_states import FINAL_LAYER_ID
+
+_EMBEDDING_CHUNK_SIZE = 4096  # tokens embedded at once, to avoid an fp32 copy of the whole embedding
+
+
+@torch.no_grad()
+def initialise_drafter(settings: Settings, context: BuildContext) -> DSpark:
+    """Returns a new or a warm-started drafter, on the target's device."""
+    if context.start:
+        config, tensors = read_warm_start(context.start, context.target.source)
+        module = DSpark(config, context.target)
+        module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
+        module.continue_from(tensors, context.start)
+    else:
+        module = _new_drafter(settings, context)
+
+    module.settings = settings
+    return module.to(context.target.device)
+
+
+def _new_drafter(settings: Settings, context: BuildContext) -> DSpark:
+    target = context.target
+    draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
+
+    config = like_target("dspark", settings, target)
+    config |= block_keys_from_settings(settings, target.config, _choose_mask_token(target, context.ranking))
+    if draft_token_ids is not None:
+        config["draft_vocab_size"] = len(draft_token_ids)
+
+    module = DSpark(config, target)
+    sample = context.sample(module.aux_layer_ids)
+    module.input_scale = _measure_input_scale(module, sample)
+
+    module.set_vocabulary(draft_token_ids)
+    if module.lm_head is not None and draft_token_ids is not None:
+        module.lm_head.weight.copy_(target.lm_head_weight[draft_token_ids.to(target.device)])
+
+    if settings.init == "fitted":
+        with target.device:
+            _fit_initial_weights(module.to(target.device), sample, context.ranking)
+    return module
+
+
+def _choose_mask_token(target: TargetHead, token_ranking: Tensor) -> int:
+    """Returns the rarest token whose embedding has at least half the median norm.
+
+    Llama 3's reserved tokens have zero embeddings, which would make all the mask slots alike.
+    """
+    num_tokens = len(target.source.tokenizer)  # the embedding may be padded beyond this
+    embedding_norms = target.embedding_weight[:num_tokens].norm(dim=1).float().cpu()
+
+    candidates = token_ranking[token_ranking < len(embedding_norms)]
+    has_real_embedding = embedding_norms[candidates] >= embedding_norms.median() / 2
+    return int(candidates[has_real_embedding][-1])
+
+
+def _measure_input_scale(module: DSpark, sample: Batch) -> Tensor:
+    """Returns the typical size of each input channel of `fc`, over the sample's answer tokens."""
+    fc_inputs = (sample.at_labels(sample.hidden_states[layer_id]) for layer_id in module.aux_layer_ids)
+    return torch.cat([channel_sizes(fc_input) for fc_input in fc_inputs])
+
+
+def _fit_initial_weights(module: DSpark, sample: Batch, token_ranking: Tensor) -> None:
+    """Sets the weights so that, untrained, each slot reads the target's hidden states just before the anchor."""
+    tokens, hidden_states = priors.text_of(sample)
+    token_codes = priors.TokenCodes(module.target, token_ranking, tokens)
+
+    priors.pass_hidden_states(module.fc, len(module.aux_layer_ids))
+    aux_hidden_states = [hidden_states[layer_id] for layer_id in module.aux_layer_ids]
+    context_states = priors.unit(module.fuse(aux_hidden_states))
+
+    # The drafter's logits skip the target's logit scale, so the final norm takes it on.
+    norm_weight = priors.head_norm(context_states, hidden_states[FINAL_LAYER_ID])
+    module.norm.weight.copy_(norm_weight * module.target.logit_transform.scale)
+
+    # A slot holds an anchor or a mask token, so the fit gets as many of each.
+    slot_tokens = F.pad(tokens, (0, len(tokens)), value=module.config["mask_token_id"])
+    priors.read_nearest(module.layers[0].self_attn, context_states, token_codes.embed(slot_tokens))
+
+    if module.markov_head is not None:
+        _initialise_markov_head(module.markov_head, token_codes)
+
+
+def _initialise_markov_head(markov_head: MarkovHead, token_codes: priors.TokenCodes) -> None:
+    """Starts the head with a bias of zero, and with each token's code as its embedding."""
+    vocab_size, rank = markov_head.markov_w1.weight.shape
+    embedding_to_code = token_codes.coder(rank)
+
+    chunks = torch.arange(vocab_size).split(_EMBEDDING_CHUNK_SIZE)
+    codes = torch.cat([token_codes.embed(token_ids) @ embedding_to_code.T for token_ids in chunks])
+    markov_head.markov_w1.weight.copy_(codes)
+    markov_head.markov_w2.weight.zero_()

@@ -1,0 +1,63 @@
+"""Computes the block drafter's loss, with one block anchored at every answer token.
+
+For the anchor at position p, depth k (from 0) predicts token p + k + 1. The Markov and confidence heads are teacher
+forced: they read the true token p + k.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from specalign.data.batches import Batch
+from specalign.drafters.common.anchors import Anchors
+from specalign.drafters.common.layers import KeysAndValues
+from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.methods.dspark import confidence
+from specalign.drafters.methods.dspark.model import DSpark
+from specalign.drafters.module import LossOutput
+
+
+def block_loss(module: DSpark, batch: Batch, context: LossContext) -> LossOutput:
+    """Scores every depth against the target's distribution, and the confidence head against the acceptance rate."""
+    settings = module.settings
+    head_inputs = _run_blocks(module, Anchors(batch))
+    weights = batch.depth_weights([settings.decay**depth for depth in range(len(head_inputs))])
+
+    has_confidence_head = module.confidence_head is not None
+    scores = context.score(batch, head_inputs, weights, module.projection(), needs_overlaps=has_confidence_head)
+    if not has_confidence_head:
+        return LossOutput(loss=scores.loss, ranks=scores.ranks)
+
+    # The overlap of the two distributions, sum(min(p, q)), is the acceptance probability under rejection sampling.
+    acceptance_probabilities = scores.overlaps.nan_to_num().clamp(max=1)
+    confidence_logits = module.confidence_logits(head_inputs).float()
+    confidence_loss = F.binary_cross_entropy_with_logits(
+        confidence_logits, acceptance_probabilities, weights, reduction="sum"
+    )
+
+    calibration_data = confidence.calibration_data(
+        logits=confidence_logits.detach(),
+        is_greedy_match=scores.ranks == 0,
+        overlaps=scores.overlaps,
+        is_drafted=weights > 0,
+    )
+    return LossOutput(
+        loss=scores.loss + settings.confidence_weight * confidence_loss,
+        ranks=scores.ranks,
+        terms={"tokens_loss": scores.loss, "confidence_loss": confidence_loss},
+        calibration_data=calibration_data,
+    )
+
+
+def _run_blocks(module: DSpark, anchors: Anchors) -> Tensor:
+    """Returns the `head_inputs` [depths, labels, size] of all blocks, each at the index of the label it predicts."""
+
+    def attend(layer_index: int, queries: Tensor, context_kv: KeysAndValues, block_kv: KeysAndValues) -> Tensor:
+        return anchors.attend(queries, context_kv, block_kv)
+
+    aux_hidden_states = list(anchors.hidden_states(module.aux_layer_ids).values())
+    blocks = module(aux_hidden_states, anchors.context_positions, anchors.tokens, anchors.positions, attend)
+    states = anchors.by_label(list(blocks.unbind(1)))
+
+    # At every depth, the token before label i is anchor i.
+    previous_tokens = anchors.tokens.expand(len(states), -1)
+    return module.head_inputs(states, previous_tokens)

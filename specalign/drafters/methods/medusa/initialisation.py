@@ -1,0 +1,50 @@
+"""Builds Medusa heads with the weights that training starts from."""
+
+import torch
+
+from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
+from specalign.drafters.formats.portable import load_checked_weights, read_warm_start
+from specalign.drafters.methods.medusa.config import make_config
+from specalign.drafters.methods.medusa.model import Medusa
+from specalign.drafters.methods.medusa.settings import Settings
+from specalign.drafters.module import BuildContext
+
+# At full scale, a new head would confidently predict the target's next token. That is the wrong position for it, and
+# takes long to unlearn.
+_LM_HEAD_SCALE = 0.4
+
+
+@torch.no_grad()
+def initialise_drafter(settings: Settings, context: BuildContext) -> Medusa:
+    """Returns new or warm-started heads, on the target's device."""
+    if context.start:
+        config, tensors = read_warm_start(context.start, context.target.source)
+        module = Medusa(config)
+        load_checked_weights(module, tensors, context.start)
+    else:
+        module = _new_drafter(settings, context)
+
+    module.settings = settings
+    return module.to(context.target.device)
+
+
+def _new_drafter(settings: Settings, context: BuildContext) -> Medusa:
+    """Starts each head as the identity, followed by a scaled-down copy of the target's LM head."""
+    draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
+    initial_lm_head = _LM_HEAD_SCALE * head_rows(context.target, draft_token_ids)
+
+    config = make_config(
+        context.target,
+        draft_vocab_size=len(initial_lm_head),
+        num_heads=settings.num_heads,
+        num_layers=settings.num_layers,
+        shares_lm_head=not settings.own_projections,
+    )
+    module = Medusa(config)
+    module.token_map = draft_token_ids
+
+    for parameter in module.blocks.parameters():
+        parameter.zero_()
+    for weight in module.lm_head_weights():
+        weight.copy_(initial_lm_head)
+    return module
