@@ -1,4 +1,4 @@
-"""From chat messages to the token ids that the model reads, and where its turn ends."""
+"""Turns chat messages into the model's token ids, and cuts an answer at its stop token."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,8 @@ from jinja2 import TemplateError
 
 from specalign.utils.errors import UserError, first_line
 
-_STOPPED_CLOCK = "{% macro strftime_now(format) %}2000-01-01{% endmacro %}"
+# Put before a chat template, this replaces the function through which the template reads today's date.
+_FIXED_DATE_MACRO = "{% macro strftime_now(format) %}2000-01-01{% endmacro %}"
 
 
 def render_chat(
@@ -19,33 +20,51 @@ def render_chat(
     is_finished: bool = False,
     stop_clock: bool = False,
 ) -> str:
-    """The prompt for the next assistant turn, unless `is_finished`. Without a template, the turns' texts are joined."""
+    """Applies the chat template to the messages. Without a template, their texts are joined by blank lines.
+
+    The text ends with the start of the next assistant turn, unless `is_finished`. With `stop_clock`, a template that
+    writes today's date writes a fixed one, so that the text is the same on any day.
+    """
     try:
         if not tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
-        template = _STOPPED_CLOCK + tokenizer.get_chat_template(tools=tools) if stop_clock else None
-        # Templates know the switch under either name.
-        switch = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+
+        template = None
+        if stop_clock:
+            template = _FIXED_DATE_MACRO + tokenizer.get_chat_template(tools=tools)
+
+        template_variables = {}
+        if thinking is not None:
+            # Templates differ in which of the two names they read.
+            template_variables = {"enable_thinking": thinking, "thinking": thinking}
+
         return tokenizer.apply_chat_template(
             list(messages),
             tools,
             chat_template=template,
             add_generation_prompt=not is_finished,
             tokenize=False,
-            **switch,
+            **template_variables,
         )
     except (TemplateError, TypeError, ValueError, LookupError) as error:
         raise UserError(f"the chat template rejects these messages ({first_line(error)[:150]})") from error
 
 
 def tokenize_chat(tokenizer: Any, text: str) -> list[int]:
-    # A template has already written any BOS token. The caller checks the length.
-    return tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
+    """Tokenizes the output of `render_chat`. The caller checks the length, so the tokenizer's warning is off."""
+    # A chat template has already written any BOS token.
+    add_special_tokens = not tokenizer.chat_template
+    return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Returns the token ids of the prompt for the next assistant turn."""
     return tokenize_chat(tokenizer, render_chat(tokenizer, messages))
 
 
 def through_first_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
-    return next((tokens[: index + 1] for index, token in enumerate(tokens) if token in stop_ids), tokens)
+    """Returns the tokens up to and including the first stop token, or all of them if there is none."""
+    for index, token in enumerate(tokens):
+        if token in stop_ids:
+            return tokens[: index + 1]
+    return tokens

@@ -1,71 +1,104 @@
-"""Compiles a model's decoder layers for the steps of a static cache. Prefills and training run them as they are.
+"""Compiles a model's decoder layers for the steps of a static cache. Prefill and training still run them eagerly.
 
-One layer is compiled rather than the model, so it takes seconds, and the hooks that read features stay outside.
+One layer is compiled, not the whole model. So compiling takes seconds, and the hooks that read hidden states stay
+outside the compiled code.
 """
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from specalign.kernels.graphs import Capture, choose_capture
-from specalign.target import probes
+from specalign.target.base_runner import BaseRunner
+from specalign.target.numerics import logits_agree, probe_tokens
+from specalign.target.placement import Placement
+from specalign.target.probes import UnsupportedLayersError
 from specalign.target.static_cache import StaticCache, Window
 from specalign.utils.errors import first_line
 
-if TYPE_CHECKING:
-    from specalign.target.runner import ModelRunner
+# Each model in the process compiles the same function twice, and Dynamo's default limit is eight compilations.
+_MAX_COMPILATIONS = 256
+
+# The token counts of the trial's steps. Each comes twice, since a wrongly captured length shows only in a replay.
+_TRIAL_STEP_SIZES = [3, 1, 3, 1]
+
+
+def require_compilable(placement: Placement) -> None:
+    """Raises `UnsupportedLayersError` if the placement alone rules out compiled layers."""
+    if placement.sharded_over:
+        raise UnsupportedLayersError("the target is sharded")
+    if placement.linear.name != "stock":
+        raise UnsupportedLayersError("compiled layers need target.linear_kernel=stock")
 
 
 @torch.inference_mode()
-def compile_layers(model: "ModelRunner") -> Capture | str:
-    """How this model's steps are captured, or why they cannot be."""
-    if model.placement.sharded_over:
-        return "the target is sharded"
-    if model.placement.linear.name != "stock":
-        return "compiled layers need target.linear_kernel=stock"
-    if model.tree_unsupported_reason:
-        return f"compiled layers need a mask of fixed size, and {model.tree_unsupported_reason}"
+def compile_layers(runner: BaseRunner) -> Capture:
+    """Compiles the layers in place, and returns the function with which a `StaticCache` captures their steps.
+
+    Raises `UnsupportedLayersError` unless replayed steps give the eager model's logits. The model stays usable then,
+    because the compiled code runs only with a static cache.
+    """
     try:
-        compiled, capture = _compile(), choose_capture(model.device)
-        for index, layer in enumerate(model.layers):
-            layer.forward = functools.partial(_forward, layer.forward, compiled, layer, index)
-        return capture if _replays_agree(model, capture) else "compiled layers disagree with the model's own"
+        compiled_forward = _compile_layer_forward()
+        capture = choose_capture(runner.device)
+        for index, layer in enumerate(runner.layers):
+            layer.forward = functools.partial(_dispatch_forward, layer.forward, compiled_forward, layer, index)
+        replays_agree = _replays_agree(runner, capture)
     except Exception as error:  # from the model, Dynamo, a compiler or the driver
-        return f"compiled layers failed a trial: {first_line(error)}"
+        raise UnsupportedLayersError(f"compiled layers failed a trial: {first_line(error)}") from error
+
+    if not replays_agree:
+        raise UnsupportedLayersError("compiled layers disagree with the model's own")
+    return capture
 
 
-def _replays_agree(model: "ModelRunner", capture: Capture) -> bool:
-    """Each shape comes twice, since a length that was wrongly captured shows only in a replay."""
-    tokens, cache = probes.tokens(model).repeat(2)[:9], StaticCache(capture)
-    model(tokens[None, :1], cache)
-    steps = [model.forward_step(part, cache).logits for part in tokens[1:].split([3, 1, 3, 1])]
-    return probes.agree(model, torch.cat(steps, dim=1), model(tokens[None]).logits[:, 1:])
+def _replays_agree(runner: BaseRunner, capture: Capture) -> bool:
+    """Returns whether a few captured and replayed steps give the logits of one eager pass."""
+    num_tokens = 1 + sum(_TRIAL_STEP_SIZES)
+    tokens = probe_tokens(runner.vocab_size, runner.device).repeat(2)[:num_tokens]
+
+    cache = StaticCache(capture)
+    runner(tokens[None, :1], cache)
+    step_logits = [runner.forward_step(step, cache).logits for step in tokens[1:].split(_TRIAL_STEP_SIZES)]
+
+    expected = runner(tokens[None]).logits[:, 1:]
+    return logits_agree(torch.cat(step_logits, dim=1), expected, runner.placement.dtype)
 
 
-def _compile() -> Callable[..., Any]:
-    compiled = torch.compile(_own_forward, fullgraph=True, dynamic=True)
-    # Every model in the process compiles the same function, twice each, and the usual limit is eight.
-    compiled = torch._dynamo.config.patch(cache_size_limit=256)(compiled)
-    # Sizes that happen to be equal now, such as the window's and a head's, must not be taken to stay so.
-    shapes: Any = torch.fx.experimental._config
-    return shapes.patch(use_duck_shape=False)(compiled)
+def _compile_layer_forward() -> Callable[..., Any]:
+    """Returns `_class_forward`, compiled with dynamic shapes."""
+    compiled = torch.compile(_class_forward, fullgraph=True, dynamic=True)
+    compiled = torch._dynamo.config.patch(cache_size_limit=_MAX_COMPILATIONS)(compiled)
+
+    # Two sizes that happen to be equal now, such as the cache's width and a head's, must not be assumed to stay equal.
+    shape_config: Any = torch.fx.experimental._config
+    return shape_config.patch(use_duck_shape=False)(compiled)
 
 
-def _own_forward(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _class_forward(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the `forward` of the layer's class, since that of the instance is replaced by `_dispatch_forward`."""
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _forward(
-    eager: Callable[..., Any], compiled: Callable[..., Any], layer: nn.Module, index: int, *args: Any, **kwargs: Any
+def _dispatch_forward(
+    eager_forward: Callable[..., Any],
+    compiled_forward: Callable[..., Any],
+    layer: nn.Module,
+    index: int,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    window = next((value for value in (*args, *kwargs.values()) if isinstance(value, Window)), None)
-    if window is None:
-        return eager(*args, **kwargs)
+    """Runs the compiled layer if the cache among the arguments is a `Window`, and the eager layer otherwise."""
+    arguments = (*args, *kwargs.values())
+    cache_view = next((value for value in arguments if isinstance(value, Window)), None)
+    if cache_view is None:
+        return eager_forward(*args, **kwargs)
 
-    def own(value: Any) -> Any:
-        return window.layers[index] if value is window else value
-
-    return compiled(layer, [own(value) for value in args], {key: own(value) for key, value in kwargs.items()})
+    # The compiled code is given only this layer's part of the cache, so it does not depend on the layer's index.
+    layer_view = cache_view.layers[index]
+    layer_args = [layer_view if value is cache_view else value for value in args]
+    layer_kwargs = {name: layer_view if value is cache_view else value for name, value in kwargs.items()}
+    return compiled_forward(layer, layer_args, layer_kwargs)

@@ -2,15 +2,24 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from specalign.target.architecture import context_length
-from specalign.target.loading import Placement
 from specalign.target.logit_transform import LogitTransform, find_logit_transform
+from specalign.target.placement import Placement
 from specalign.target.source import ModelSource
+
+
+@dataclass(frozen=True)
+class _ReducedHead:
+    """Holds the rows of the LM head that belong to a draft vocabulary."""
+
+    token_ids: Tensor
+    lm_head: nn.Module
 
 
 class TargetHead:
@@ -37,7 +46,7 @@ class TargetHead:
         self.hidden_size: int = lm_head.in_features
 
         self._find_transform = find_transform
-        self._reduced: tuple[Tensor, nn.Module] | None = None
+        self._reduced: _ReducedHead | None = None
 
     @classmethod
     def of_model(cls, model: Any, source: ModelSource, placement: Placement) -> "TargetHead":
@@ -61,7 +70,7 @@ class TargetHead:
 
     @functools.cached_property
     def logit_transform(self) -> LogitTransform:
-        """Found on first use, since a target whose transform is unknown can still decode."""
+        """The scale and soft cap after the LM head. It is found on first use, because decoding does not need it."""
         return self._find_transform()
 
     def raw_logits(self, final_states: Tensor) -> Tensor:
@@ -69,7 +78,7 @@ class TargetHead:
         return self.lm_head(final_states.to(self.placement.dtype))
 
     def logits(self, final_states: Tensor) -> Tensor:
-        """Rebuilds the model's own logits from its final hidden states."""
+        """Rebuilds the logits that the model returns, from its final hidden states."""
         return self.logit_transform(self.raw_logits(final_states))
 
     def logits_for(self, token_ids: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -77,14 +86,16 @@ class TargetHead:
         if token_ids is None:
             return self.logits
 
-        if self._reduced is None or not torch.equal(self._reduced[0], token_ids):
-            self._reduced = (token_ids, _select_rows(self.lm_head, token_ids))
-            self.placement.linear.pack(self._reduced[1])
-        reduced_head = self._reduced[1]
+        if self._reduced is None or not torch.equal(self._reduced.token_ids, token_ids):
+            self._reduced = _ReducedHead(token_ids, _select_rows(self.lm_head, token_ids))
+            self.placement.linear.pack(self._reduced.lm_head)
+
+        reduced_head = self._reduced.lm_head
         return lambda final_states: self.logit_transform(reduced_head(final_states.to(self.placement.dtype)))
 
 
 def _select_rows(lm_head: Any, token_ids: Tensor) -> nn.Module:
+    """Returns a frozen copy of the LM head that computes the logits of these tokens only."""
     reduced = nn.Linear(lm_head.in_features, len(token_ids), bias=lm_head.bias is not None, device="meta")
     rows = {name: getattr(lm_head, name)[token_ids] for name in reduced.state_dict()}
     reduced.load_state_dict(rows, assign=True)

@@ -1,4 +1,4 @@
-"""The scale and soft cap that a model applies to the output of its LM head."""
+"""Finds the scale and soft cap that a model applies to the output of its LM head."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specalign.target.loading import Placement
 from specalign.target.numerics import logits_agree, probe_tokens
+from specalign.target.placement import Placement
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to the output of its head."""
+    """Scales the output of the LM head, and then limits it to (-soft_cap, soft_cap) with a tanh."""
 
     scale: float = 1.0
     soft_cap: float | None = None
@@ -22,18 +22,24 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         if self.scale != 1.0:
             logits = logits * self.scale
-        return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
+        if self.soft_cap:
+            logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
+        return logits
 
     @classmethod
     def candidates(cls, config: Any) -> list["LogitTransform"]:
-        """Each reading of the config. Some families apply the scale before the head, where it needs no repeating."""
+        """Returns the transforms that the config could mean.
+
+        Some families apply the scale before the LM head. Their final hidden states already include it.
+        """
         soft_cap = getattr(config, "final_logit_softcapping", None)
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return [cls(scale, soft_cap), cls(1.0, soft_cap)]
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        return [cls(scale=multiplier / divisor, soft_cap=soft_cap), cls(scale=1.0, soft_cap=soft_cap)]
 
 
 def find_logit_transform(model: Any, source: ModelSource, placement: Placement) -> LogitTransform:
-    """Runs the transformers model once, and returns the reading of its config that rebuilds its logits.
+    """Runs the transformers model once, and returns the candidate transform that rebuilds its logits.
 
     The config alone is not trusted, because wrong teacher logits would train a useless drafter with no error.
     """

@@ -1,4 +1,7 @@
-"""Attention masks for a draft tree."""
+"""Builds the attention masks with which a model verifies a draft tree.
+
+A tree mask is a boolean [nodes, nodes] matrix. Entry [i, j] is true if node j is node i or one of its ancestors.
+"""
 
 from typing import Any
 
@@ -9,36 +12,65 @@ from specalign.target.architecture import attention_kinds
 
 
 def chain_tree_mask(tokens: Tensor) -> Tensor:
-    return tokens.new_ones(len(tokens), len(tokens), dtype=torch.bool).tril()
+    """Returns the tree mask of a chain of these tokens, which is the causal mask."""
+    num_nodes = len(tokens)
+    return tokens.new_ones(num_nodes, num_nodes, dtype=torch.bool).tril()
 
 
 def visible_slots(tree_mask: Tensor, prefix: int | Tensor, width: int) -> Tensor:
-    """[queries, width]. A query sees the first `prefix` slots, and those after them that its ancestry names."""
-    offsets, num_nodes = torch.arange(width, device=tree_mask.device) - prefix, tree_mask.shape[1]
-    return (offsets < 0) | (tree_mask[:, offsets.clamp(0, num_nodes - 1)] & (offsets < num_nodes))
+    """Returns which of `width` KV cache slots each query attends to, as booleans [queries, width].
+
+    `tree_mask` is [queries, nodes], and the nodes fill the slots from `prefix` on. Every query attends to the first
+    `prefix` slots, and to no slot after the last node.
+    """
+    num_nodes = tree_mask.shape[1]
+    node_of_slot = torch.arange(width, device=tree_mask.device) - prefix
+
+    is_in_prefix = node_of_slot < 0
+    is_visible_node = tree_mask[:, node_of_slot.clamp(0, num_nodes - 1)] & (node_of_slot < num_nodes)
+    return is_in_prefix | is_visible_node
 
 
 def tree_attention_mask(
     config: Any, tree_mask: Tensor, positions: Tensor, prefix: int | Tensor, width: int, dtype: torch.dtype
 ) -> Any:
-    """ancestry [nodes, nodes] says which nodes each node sees, besides the first `prefix` slots."""
+    """Returns the additive mask over `width` slots for a tree that follows `prefix` cached tokens.
+
+    `positions` [nodes] are the positions of the tree's nodes in the sequence.
+    """
     slots = torch.arange(width, device=positions.device)
-    keys = torch.where(slots < prefix, slots, positions[(slots - prefix).clamp(0, len(positions) - 1)])
-    return additive_mask(config, visible_slots(tree_mask, prefix, width), positions, keys, dtype)
+    node_of_slot = (slots - prefix).clamp(0, len(positions) - 1)
+    # In the prefix, a token's position is its slot.
+    key_positions = torch.where(slots < prefix, slots, positions[node_of_slot])
+
+    visible = visible_slots(tree_mask, prefix, width)
+    return additive_mask(config, visible, positions, key_positions, dtype)
 
 
 def additive_mask(config: Any, visible: Tensor, positions: Tensor, keys: Tensor, dtype: torch.dtype) -> Any:
-    """The [1, 1, queries, slots] mask, or one for each kind of layer where the model mixes them.
+    """Turns the booleans `visible` [queries, slots] into the additive [1, 1, queries, slots] mask of transformers.
 
-    Windows are measured between the `positions` of the queries and those of the `keys`, not between cache slots.
+    A model that mixes kinds of attention gets a dict with one mask for each kind. Sliding windows and chunks are
+    measured in positions, not in slots: `positions` [queries] are those of the queries, and `keys` [slots] those of
+    the keys.
     """
-    queries, masks = positions[:, None], {}
+    query_positions = positions[:, None]
+    key_positions = keys
+
+    masks = {}
     for kind in attention_kinds(config):
-        seen = visible
+        allowed = visible
         if kind == "sliding_attention":
-            seen = visible & (queries - keys < config.sliding_window)
+            allowed = visible & (query_positions - key_positions < config.sliding_window)
         elif kind == "chunked_attention":
-            seen = visible & (queries // config.attention_chunk_size == keys // config.attention_chunk_size)
-        mask = torch.zeros(seen.shape, dtype=dtype, device=seen.device)
-        masks[kind] = mask.masked_fill_(~seen, torch.finfo(dtype).min)[None, None]
-    return masks if len(masks) > 1 else masks.popitem()[1]
+            chunk_size = config.attention_chunk_size
+            allowed = visible & (query_positions // chunk_size == key_positions // chunk_size)
+
+        mask = torch.zeros(allowed.shape, dtype=dtype, device=allowed.device)
+        mask.masked_fill_(~allowed, torch.finfo(dtype).min)
+        masks[kind] = mask[None, None]
+
+    if len(masks) > 1:
+        return masks
+    (only_mask,) = masks.values()
+    return only_mask

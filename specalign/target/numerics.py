@@ -1,9 +1,7 @@
-"""The input and the tolerance of the checks that run when a model is loaded."""
+"""Gives the input and the tolerance of the checks that run when a model is loaded."""
 
 import torch
 from torch import Tensor
-
-from specalign.target.loading import rounding_tolerance
 
 
 def probe_tokens(vocab_size: int, device: torch.device) -> Tensor:
@@ -11,10 +9,17 @@ def probe_tokens(vocab_size: int, device: torch.device) -> Tensor:
     return torch.tensor([vocab_size * eighth // 8 for eighth in range(1, 7)]).to(device)
 
 
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """Returns a relative difference between two sets of logits that rounding in `dtype` stays well below."""
+    is_half_precision = dtype.itemsize == 2
+    return 0.1 if is_half_precision else 1e-3
+
+
 def logits_agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Returns whether two sets of logits differ by no more than rounding in `dtype` explains."""
     if logits.shape != expected.shape:
         return False
+
     logits = logits.float().nan_to_num(neginf=0.0)
     expected = expected.float().nan_to_num(neginf=0.0)
     return bool((logits - expected).norm() <= rounding_tolerance(dtype) * expected.norm())

@@ -1,208 +1,129 @@
-"""Any attention-only causal model from transformers, as the decoder and the trainer see it."""
+"""Loads a target or a draft model for inference, chooses the kernel of its layers, and sets up graph capture."""
 
 import functools
-import inspect
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from specalign.kernels.graphs import Capture, Tensors
+from specalign.kernels.graphs import Capture
 from specalign.kernels.path import KernelPath
 from specalign.target import probes
-from specalign.target.architecture import context_length, decoder_layers
+from specalign.target.base_runner import BaseRunner
 from specalign.target.cache import KVCache
-from specalign.target.compiled_layers import compile_layers
-from specalign.target.head import TargetHead
-from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
-from specalign.target.loading import Placement, load_weights
-from specalign.target.masks import chain_tree_mask, tree_attention_mask
+from specalign.target.compiled_layers import compile_layers, require_compilable
+from specalign.target.model_output import ALL_POSITIONS, LAST_POSITION, NO_POSITIONS, ModelOutput  # noqa: F401  MOVED
 from specalign.target.native_layers import fuse_layers
+from specalign.target.placement import Placement
+from specalign.target.probes import UnsupportedLayersError
 from specalign.target.sharding import Shards, load_sharded
 from specalign.target.source import ModelSource
-from specalign.target.static_cache import Window, make_cache
+from specalign.target.static_cache import make_cache
+from specalign.target.weights import load_weights
 from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 
-ALL_POSITIONS, LAST_POSITION, NO_POSITIONS = slice(None), slice(-1, None), slice(0, 0)
 
+class ModelRunner(BaseRunner):
+    """Runs a target or a draft model with the fastest layers that it supports. `BaseRunner` has the forward pass.
 
-@dataclass(frozen=True)
-class ModelOutput:
-    logits: Tensor  # [batch, positions asked for, vocabulary]
-    hidden_states: HiddenStates  # each [batch, tokens, width]
-
-
-class ModelRunner:
-    """A target, or a draft model. Features are read with hooks, so no model file is forked."""
+    `layer_path` says which layers run: `native` (one C call a layer, on a CPU), `compiled` (torch.compile, and CUDA
+    graphs on a GPU) or `stock` (as transformers wrote them).
+    """
 
     def __init__(self, model: Any, source: ModelSource, placement: Placement) -> None:
-        self.model, self.source, self.placement = model, source, placement
-        self.device = placement.device
+        """Wraps `model` and leaves it unchanged, so that it can be trained. For inference, use `load`."""
+        super().__init__(model, source, placement)
         self.shards: Shards | None = None
-        self.head = TargetHead.of_model(model, source, placement)
         self.layer_path = KernelPath("stock", "as requested")
-        self.config = model.config.get_text_config(decoder=True)
-        self.context_length = context_length(self.config)
-        self.vocab_size = self.head.vocab_size
-        arguments = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
-        self.takes_positions = "position_ids" in arguments
-        require(
-            self._cache_argument in arguments,
-            f"{source.name} has no KV cache that can be rolled back. Recurrent models are not supported.",
-        )
 
     @classmethod
     def load(cls, source: ModelSource, placement: Placement) -> "ModelRunner":
+        """Loads the model's weights, whole or sharded as `placement` says, and prepares it for inference."""
         if not placement.sharded_over:
-            return cls.for_inference(load_weights(source, placement.device, placement.dtype), source, placement)
-        model, shards = load_sharded(source, placement, placement.sharded_over)
-        loaded = cls.for_inference(model, source, placement)
-        loaded.shards = shards
-        return loaded
+            model = load_weights(source, placement.device, placement.dtype)
+            return cls.for_inference(model, source, placement)
 
-    @contextmanager
-    def independent_passes(self) -> Iterator[None]:
-        """Inside, each rank runs as many passes as it likes. Elsewhere, the ranks of a sharded target run the same."""
-        yield
-        if self.shards:
-            self.shards.serve()
+        model, shards = load_sharded(source, placement, placement.sharded_over)
+        runner = cls.for_inference(model, source, placement)
+        runner.shards = shards
+        return runner
 
     @classmethod
     def for_inference(cls, model: Any, source: ModelSource, placement: Placement) -> "ModelRunner":
-        """Takes over `model`, whose layers are packed and swapped in place."""
+        """Prepares a loaded model for inference. Its layers are changed in place, so the caller must not reuse it."""
         placement.linear.pack(model)
-        wrapped = cls(model, source, placement)
-        probes.require_rollback(wrapped)
-        wrapped._choose_layers()
-        return wrapped
+        runner = cls(model, source, placement)
+        probes.require_rollback(runner)
+        runner._choose_layer_kernel()
+        return runner
 
-    def __call__(
-        self,
-        input_ids: Tensor,
-        cache: KVCache | Window | None = None,
-        *,
-        aux_layer_ids: Sequence[int] = (),
-        logits_at: slice | Tensor = ALL_POSITIONS,
-        positions: Tensor | None = None,
-        mask: Any = None,
-    ) -> ModelOutput:
-        """One pass over input_ids [batch, tokens]. The head runs only on the positions `logits_at`."""
-        hidden_states: HiddenStates = {}
+    @contextmanager
+    def independent_passes(self) -> Iterator[None]:
+        """Lets each rank run a different number of forward passes inside the block.
 
-        def read_final(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            hidden_states[FINAL_LAYER_ID] = args[0]
-            return args[0][:, logits_at]
+        Outside such a block, all the ranks of a sharded target must run the same number.
+        """
+        yield
+        if self.shards:
+            self.shards.serve_other_ranks()
 
-        def read_layer_input(layer_id: int, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-            hidden_states[layer_id] = args[0] if args else kwargs["hidden_states"]
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a token's logits have the same bits whatever other tokens are in its pass."""
+        return self.layer_path.name == "native"
 
-        arguments = {"attention_mask": mask, self._cache_argument: cache, "use_cache": cache is not None}
-        if positions is not None and self.takes_positions:
-            arguments["position_ids"] = positions
-        with ExitStack() as hooks:
-            hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(read_final))
-            for layer_id in set(aux_layer_ids) - {FINAL_LAYER_ID}:
-                hook = functools.partial(read_layer_input, layer_id)
-                hooks.enter_context(self.layers[layer_id].register_forward_pre_hook(hook, with_kwargs=True))
-            logits = self.model(input_ids=input_ids, **arguments).logits
-        return ModelOutput(logits, {layer_id: hidden_states[layer_id] for layer_id in aux_layer_ids})
-
-    def forward_step(
-        self,
-        tokens: Tensor,
-        cache: KVCache,
-        tree_mask: Tensor | None = None,
-        aux_layer_ids: tuple[int, ...] = (),
-        last_only: bool = False,
-    ) -> ModelOutput:
-        """One step over tokens [nodes]: a chain, or a tree in which node i sees the nodes `ancestry[i]`."""
-        logits, *states = cache.step(self._forward_step, tokens, tree_mask, aux_layer_ids, last_only)
-        return ModelOutput(logits, dict(zip(aux_layer_ids, states, strict=True)))
-
-    def _forward_step(
-        self,
-        cache: KVCache | Window,
-        tokens: Tensor,
-        tree_mask: Tensor | None,
-        aux_layer_ids: tuple[int, ...],
-        last_only: bool,
-    ) -> Tensors:
-        layout: dict[str, Any] = {}
-        if tree_mask is not None or isinstance(cache, Window):
-            tree_mask = chain_tree_mask(tokens) if tree_mask is None else tree_mask
-            start, width = cache.span(len(tokens))
-            positions = start + tree_mask.sum(-1) - 1
-            mask = tree_attention_mask(self.config, tree_mask, positions, start, width, self.placement.dtype)
-            layout = {"positions": positions[None], "mask": mask}
-        output = self(
-            tokens[None],
-            cache,
-            aux_layer_ids=aux_layer_ids,
-            logits_at=LAST_POSITION if last_only else ALL_POSITIONS,
-            **layout,
-        )
-        return output.logits, *(output.hidden_states[layer_id] for layer_id in aux_layer_ids)
+    @functools.cached_property
+    def tree_unsupported_reason(self) -> str | None:
+        """Why this model can verify only chains, or None if it can verify trees."""
+        return probes.tree_unsupported_reason(self)
 
     @functools.cached_property
     def request_cache(self) -> KVCache:
-        """Serves one request at a time and outlives it, because graphs are captured for its memory."""
+        """The KV cache for one request at a time. It is reused, because captured graphs point to its memory."""
         return make_cache(self.capture)
 
     @functools.cached_property
     def capture(self) -> Capture | None:
-        """How steps are captured, if they are. Asking compiles the layers, which only a decoder has use for."""
+        """The function that captures a decoding step as a graph, or None if steps run eagerly.
+
+        The first read compiles the layers. That is put off until now because only speculative decoding needs them.
+        """
         if self.layer_path.name != "compiled":
             return None
+
         log.info("Compiling the layers of %s. The first time takes longest.", self.source.name)
-        capture = compile_layers(self)
-        if not isinstance(capture, str):
-            return capture
-        self._keep_stock_layers(capture)
-        log.warning("Decoder layers of %s: %s.", self.source.name, self.layer_path)
-        return None
+        try:
+            return self._compile_layers()
+        except UnsupportedLayersError as error:
+            self._fall_back_to_stock_layers(reason=str(error))
+            log.warning("Decoder layers of %s: %s.", self.source.name, self.layer_path)
+            return None
 
-    def _choose_layers(self) -> None:
-        requested = self.placement.layer_kernel
-        if requested == "compiled" or (requested == "auto" and self.device.type == "cuda"):
-            self.layer_path = KernelPath("compiled")
-        elif requested != "stock":
+    def _compile_layers(self) -> Capture:
+        require_compilable(self.placement)
+        if reason := self.tree_unsupported_reason:
+            raise UnsupportedLayersError(f"compiled layers need a mask of fixed size, and {reason}")
+        return compile_layers(self)
+
+    def _choose_layer_kernel(self) -> None:
+        """Applies `target.layer_kernel`, where `auto` means compiled layers on a GPU and native ones on a CPU."""
+        kernel = self.placement.layer_kernel
+        if kernel == "auto":
+            kernel = "compiled" if self.device.type == "cuda" else "native"
+
+        if kernel == "compiled":
+            self.layer_path = KernelPath("compiled")  # `capture` compiles them on first use
+        elif kernel == "native":
             self.layer_path = KernelPath("native")
-            if unsupported_reason := fuse_layers(self):
-                self._keep_stock_layers(unsupported_reason)
+            try:
+                fuse_layers(self)
+            except UnsupportedLayersError as error:
+                self._fall_back_to_stock_layers(reason=str(error))
 
-    def _keep_stock_layers(self, unsupported_reason: str) -> None:
+    def _fall_back_to_stock_layers(self, reason: str) -> None:
+        """Records why the stock layers run, or raises `UserError` if the user asked for another kernel by name."""
         requested = self.placement.layer_kernel
-        require(
-            requested == "auto", f"target.layer_kernel={requested} cannot run {self.source.name}: {unsupported_reason}."
-        )
-        self.layer_path = KernelPath("stock", unsupported_reason)
-
-    @property
-    def is_batch_invariant(self) -> bool:
-        """Whether a token's logits have the same bits whatever else is in its pass."""
-        return self.layer_path.name == "native"
-
-    def tensor(self, token_ids: Sequence[int]) -> Tensor:
-        # A blocking copy would make the host wait for the device.
-        return torch.tensor(token_ids, dtype=torch.long).to(self.device, non_blocking=True)
-
-    def wait(self) -> None:
-        """Until the device has done what it was given."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
-    @functools.cached_property
-    def tree_unsupported_reason(self) -> str | None:
-        """Why this model can verify only chains, or None."""
-        return probes.tree_unsupported_reason(self)
-
-    @functools.cached_property
-    def layers(self) -> nn.ModuleList:
-        return decoder_layers(self.model, self.source.name)
+        require(requested == "auto", f"target.layer_kernel={requested} cannot run {self.source.name}: {reason}.")
+        self.layer_path = KernelPath("stock", reason)

@@ -1,4 +1,4 @@
-"""Which model, and how it computes. The defaults are in conf/config.yaml; nothing here imports torch."""
+"""Defines the `target` section of the config. The defaults are in conf/config.yaml. Nothing here imports torch."""
 
 import re
 from dataclasses import dataclass
@@ -12,18 +12,22 @@ LAYER_KERNELS = ("auto", "native", "compiled", "stock")
 
 @dataclass
 class TargetSettings:
-    model: str | None
+    """Says which model is the target, and with which device, dtype and kernels it runs."""
+
+    model: str | None  # a folder or a Hub id
     revision: str | None
     device: str
     dtype: str
     linear_kernel: str
     layer_kernel: str
-    shard: bool | None
+    shard: bool | None  # None decides from the model's size and the device's memory
     trust_remote_code: bool
 
     def check(self, section: str) -> None:
-        for key, choices in {"dtype": DTYPES, "linear_kernel": LINEAR_KERNELS, "layer_kernel": LAYER_KERNELS}.items():
-            require_choice(f"{section}.{key}", getattr(self, key), choices)
+        """Raises `UserError` for a value that is wrong on any machine. `section` is the keys' prefix in messages."""
+        require_choice(f"{section}.dtype", self.dtype, DTYPES)
+        require_choice(f"{section}.linear_kernel", self.linear_kernel, LINEAR_KERNELS)
+        require_choice(f"{section}.layer_kernel", self.layer_kernel, LAYER_KERNELS)
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device),
             f"{section}.device={self.device} is not available. Choose one of: auto, cpu, cuda, cuda:N.",

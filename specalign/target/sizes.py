@@ -1,4 +1,4 @@
-"""How large a model is, from its config alone."""
+"""Works out a model's shapes and memory from its config, without loading its weights."""
 
 import copy
 import functools
@@ -9,79 +9,99 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
+from specalign.target.adapters import adapter_vocab_size
 from specalign.target.architecture import layer_sizes
-from specalign.target.loading import adapter_rows
 from specalign.target.source import ModelSource
+
+# Quantised weights are stored with their scales, which add about a tenth.
+_QUANTISATION_OVERHEAD = 1.1
+
+# The share of a device's memory that a whole target may take. The KV cache, drafter and optimiser need the rest.
+_MAX_UNSHARDED_SHARE = 0.6
 
 
 @dataclass(frozen=True)
 class WeightCounts:
+    """Counts a model's parameters, by where they are."""
+
     total: int
     embedding: int
-    head: int  # 0 when it is the embedding
+    head: int  # 0 if the LM head is tied to the embedding
 
     @property
     def layers(self) -> int:
+        """The number of parameters outside the embedding and the LM head."""
         return self.total - self.embedding - self.head
 
 
 def skeleton(source: ModelSource) -> Any:
-    """The model's modules and shapes, with no weights."""
+    """Builds the transformers model on the meta device, so that it has modules and shapes but no weights."""
+    config = copy.deepcopy(source.config)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code
-        )
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
 
 
 def head_shape(source: ModelSource) -> tuple[int, int]:
-    """The vocabulary's size, with an adapter's added tokens, and the width that the head reads."""
+    """Returns the LM head's vocabulary size, with any tokens that an adapter adds, and the width of its input."""
     model = skeleton(source)
-    rows, width = model.get_output_embeddings().weight.shape
+    vocab_size, width = model.get_output_embeddings().weight.shape
     if source.adapter and (source.adapter / "adapter_model.safetensors").exists():
-        rows = adapter_rows(model, source, source.adapter)
-    return rows, width
+        vocab_size = adapter_vocab_size(model, source, source.adapter)
+    return vocab_size, width
 
 
 def count_weights(source: ModelSource) -> WeightCounts:
-    return _count_weights(source, source.config.to_json_string())
+    """Counts the model's parameters. The result is cached for each source and config."""
+    return _count_weights(source, config_json=source.config.to_json_string())
 
 
 @functools.cache
-def _count_weights(source: ModelSource, _: str) -> WeightCounts:
+def _count_weights(source: ModelSource, config_json: str) -> WeightCounts:
+    """`config_json` is only a cache key: two sources are equal if their paths are, even if the config has changed."""
     model = skeleton(source)
-    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    total = sum(parameter.numel() for parameter in model.parameters())
-    return WeightCounts(total, embedding.numel(), 0 if head is embedding else head.numel())
-
-
-def layer_bytes(source: ModelSource, dtype: torch.dtype) -> float:
-    """For each weight of a layer. A quantised one has some scales beside it."""
-    if not source.is_quantised:
-        return dtype.itemsize
-    settings = source.config.quantization_config
-    is_narrow = settings.get("load_in_4bit") or "4" in str(settings.get("quant_method"))
-    return 1.1 * (settings.get("bits") or (4 if is_narrow else 8)) / 8
+    embedding = model.get_input_embeddings().weight
+    lm_head = model.get_output_embeddings().weight
+    return WeightCounts(
+        total=sum(parameter.numel() for parameter in model.parameters()),
+        embedding=embedding.numel(),
+        head=0 if lm_head is embedding else lm_head.numel(),
+    )
 
 
 def weight_bytes(source: ModelSource, dtype: torch.dtype) -> float:
+    """Estimates the memory of the model's weights in `dtype`. Of a quantised model, only the layers are quantised."""
     counts = count_weights(source)
-    return counts.layers * layer_bytes(source, dtype) + (counts.embedding + counts.head) * dtype.itemsize
+    in_layers = counts.layers * _bytes_per_layer_weight(source, dtype)
+    in_embedding_and_head = (counts.embedding + counts.head) * dtype.itemsize
+    return in_layers + in_embedding_and_head
+
+
+def _bytes_per_layer_weight(source: ModelSource, dtype: torch.dtype) -> float:
+    if not source.is_quantised:
+        return dtype.itemsize
+
+    quantisation = source.config.quantization_config
+    num_bits = quantisation.get("bits")
+    if not num_bits:
+        is_four_bit = quantisation.get("load_in_4bit") or "4" in str(quantisation.get("quant_method"))
+        num_bits = 4 if is_four_bit else 8
+    return _QUANTISATION_OVERHEAD * num_bits / 8
 
 
 def should_shard(source: ModelSource, dtype: torch.dtype, memory: float) -> bool:
-    """The rest of a device is needed for the KV cache, the drafter and its optimiser."""
-    return not source.is_quantised and weight_bytes(source, dtype) > 0.6 * memory
+    """Returns whether the target is too large for a device of `memory` bytes. A quantised one is never sharded."""
+    return not source.is_quantised and weight_bytes(source, dtype) > _MAX_UNSHARDED_SHARE * memory
 
 
 def cache_numbers(source: ModelSource) -> int:
-    """Keys and values for each token."""
+    """Returns how many elements the KV cache holds for one token, over the keys and values of all layers."""
     config = source.text_config
     sizes = layer_sizes(config, config.hidden_size)
     return 2 * config.num_hidden_layers * sizes["num_key_value_heads"] * sizes["head_dim"]
 
 
 def device_bytes(device: torch.device, num_local_ranks: int) -> int:
-    """The memory that one rank has."""
+    """Returns the memory that one rank has: a whole GPU's, or an equal share of the host's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // num_local_ranks

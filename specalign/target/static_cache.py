@@ -1,4 +1,4 @@
-"""A KV cache whose steps have fixed shapes and addresses, so that they can be compiled and captured."""
+"""A KV cache whose steps have fixed shapes and addresses, so that they can be compiled and captured in CUDA graphs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,75 +10,104 @@ from transformers.cache_utils import Cache
 from specalign.kernels.graphs import Capture, Graphs, Tensors
 from specalign.target.cache import CacheLayer, KVCache
 
+# The fewest slots that a step attends over. All shorter contexts share the graphs of this width.
 MIN_WIDTH = 512
 
 
-class WindowLayer:
-    """Ignores the layer index that it is given, so one compiled layer serves them all."""
+class StaticLayerView:
+    """Stands in for the whole cache inside one compiled decoder layer.
+
+    It ignores the layer index that attention passes, so the same compiled code serves every layer.
+    """
 
     def __init__(self, layer: CacheLayer, slots: Tensor, width: int) -> None:
-        self.keys, self.values, self.slots, self.width = layer.keys, layer.values, slots, width
+        self.keys = layer.keys
+        self.values = layer.values
+        self.slots = slots
+        self.width = width
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Writes the new keys and values to `slots`, and returns the first `width` slots, filled or not."""
         self.keys.index_copy_(2, self.slots, keys)
         self.values.index_copy_(2, self.slots, values)
         return self.keys[:, :, : self.width], self.values[:, :, : self.width]
 
 
 class Window(Cache):
-    """What a step sees of a cache: its first `width` slots. Only the device knows its own place among them."""
+    """Gives one captured step a fixed-size view of a `StaticCache`: its first `width` slots.
+
+    The step writes to `slots` [tokens]. They are a tensor on the device, so one graph serves any context length up to
+    `width`.
+    """
 
     def __init__(self, cache: KVCache, slots: Tensor, width: int) -> None:
-        super().__init__(layers=[WindowLayer(layer, slots, width) for layer in cache.layers])
-        self._start, self._width = slots[0], width
+        super().__init__(layers=[StaticLayerView(layer, slots, width) for layer in cache.layers])
+        self._first_slot = slots[0]
+        self._width = width
 
     def get_seq_length(self, *_: Any) -> Tensor:
-        return self._start
+        return self._first_slot
 
     def span(self, num_tokens: int) -> tuple[int | Tensor, int]:
-        return self._start, self._width
+        """Returns the first slot that the step writes, and how many slots it attends over."""
+        return self._first_slot, self._width
 
 
 class StaticCache(KVCache):
-    """A step's width is a power of two, so a long answer needs few graphs and a short one reads few slots."""
+    """Captures each shape of decoding step once, and replays it afterwards.
+
+    A step attends over a power-of-two number of slots. So a long sequence needs few graphs, and a short one reads few
+    slots.
+    """
 
     def __init__(self, capture: Capture) -> None:
         super().__init__()
-        self._graphs, self._capacity = Graphs(capture), 0
+        self._graphs = Graphs(capture)
+        self._captured_capacity = 0
 
     def step(self, function: Callable[..., Tensors], tokens: Tensor, *arguments: Any) -> Tensors:
-        layers, end = self.filled_layers(), self.length + len(tokens)
+        """Runs `function(view, tokens, *arguments)` as a graph, where the view is a `Window` of this cache."""
+        layers = self.filled_layers()
         if not layers:
-            # Only a first pass shows what shape the keys have.
+            # The buffers cannot be allocated until an eager pass has shown the shape of the keys.
             return function(self, tokens, *arguments)
-        width = max(MIN_WIDTH, 1 << (end - 1).bit_length())
+
+        new_length = self.length + len(tokens)
+        next_power_of_two = 1 << (new_length - 1).bit_length()
+        width = max(MIN_WIDTH, next_power_of_two)
         for layer in layers:
             layer.reserve(width)
-        slots = torch.arange(self.length, end, device=tokens.device)
-        outputs = self._run(self._in_window, function, slots, width, tokens, *arguments)
-        self.keep(end)
+
+        slots = torch.arange(self.length, new_length, device=tokens.device)
+        outputs = self._run_graph(self._call_with_view, function, slots, width, tokens, *arguments)
+
+        # A graph writes the entries, but cannot advance the length that the host holds.
+        self.keep(new_length)
         return outputs
 
     def clear(self) -> None:
         super().clear()
-        # A value that overflowed in one request would get through the mask in the next.
+        # Steps attend over unfilled slots too. An inf or NaN left by one request would get through the next one's mask.
         for layer in self.filled_layers():
             layer.keys.zero_()
             layer.values.zero_()
 
-    def _in_window(self, function: Callable[..., Tensors], slots: Tensor, width: int, *arguments: Any) -> Tensors:
+    def _call_with_view(self, function: Callable[..., Tensors], slots: Tensor, width: int, *arguments: Any) -> Tensors:
         return function(Window(self, slots, width), *arguments)
 
-    def _move(self, moves: Tensor) -> Tensors:
-        return self._run(super()._move, moves)
+    def _move_slots(self, moves: Tensor) -> Tensors:
+        return self._run_graph(super()._move_slots, moves)
 
-    def _run(self, function: Callable[..., Tensors], *arguments: Any) -> Tensors:
-        # A cache that has grown has moved, and its graphs still point to the old place.
-        if (capacity := self.filled_layers()[0].keys.shape[2]) != self._capacity:
+    def _run_graph(self, function: Callable[..., Tensors], *arguments: Any) -> Tensors:
+        """Replays the graph of this call, or captures it if there is none."""
+        capacity = self.filled_layers()[0].keys.shape[2]
+        if capacity != self._captured_capacity:
+            # Growing moved the buffers, and the graphs still point to the old addresses.
             self._graphs.clear()
-            self._capacity = capacity
+            self._captured_capacity = capacity
         return self._graphs.run(function, *arguments)
 
 
 def make_cache(capture: Capture | None) -> KVCache:
+    """Returns an empty cache, which captures its steps if `capture` is given."""
     return StaticCache(capture) if capture else KVCache()

@@ -1,1 +1,1 @@
-"""Files, errors, signals and locks. Nothing here knows about models or drafters."""
+"""Small helpers for files, errors, signals and locks. Nothing here knows about models or drafters."""

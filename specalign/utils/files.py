@@ -1,105 +1,110 @@
-"""Atomic writes, versioned JSON, content digests and the bundled files."""
+"""Writes files and folders atomically, and reads JSON files back.
 
-import hashlib
+Output is staged under a hidden name beside its destination, and is renamed once it is complete. So a killed process
+never leaves a partial file under the final name.
+"""
+
 import json
 import os
 import re
 import shutil
 import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from specalign.utils.digests import checksum, derive_seed, digest  # noqa: F401  MOVED
 from specalign.utils.errors import UserError, first_line, require
+from specalign.utils.paths import bundled, cache_folder, free_bytes, is_glob, nearest_existing  # noqa: F401  MOVED
 
-
-def bundled(name: str) -> Path:
-    """`conf` or `data`: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    installed = package / "_bundled" / name
-    return installed if installed.is_dir() else package.parent / name
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specalign"
-
-
-def is_glob(location: str) -> bool:
-    return not set("*?[").isdisjoint(location)
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            value = zlib.crc32(block, value)
-    return value
-
-
-def derive_seed(*parts: Any) -> int:
-    return int(digest(parts), 16)
+# Matches the names that `hidden_sibling` makes, and those of the temporary files that safetensors writes.
+_STAGING_NAME = re.compile(r"\..+\.[0-9a-f]{8}|\.tmp\w{6}")
 
 
 def hidden_sibling(path: Path) -> Path:
-    """An unused name on the same file system, from which a rename is atomic."""
+    """Returns an unused hidden name beside `path`, from which a rename to `path` is atomic. Creates their folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(place for place in (path.resolve(), *path.resolve().parents) if place.exists())
-
-
-def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest_existing(path)).free
-
-
-def remove_leftovers(folder: Path) -> None:
-    """Deletes the hidden siblings that killed processes left in `folder`. The caller must be its only writer."""
-    for path in folder.glob(".*"):
-        if re.fullmatch(r"\..+\.[0-9a-f]{8}|\.tmp\w{6}", path.name):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def remove_folder(path: Path) -> None:
-    """A kill leaves it whole or gone."""
-    shutil.rmtree(path.rename(hidden_sibling(path)))
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+    random_suffix = uuid.uuid4().hex[:8]
+    return path.with_name(f".{path.name}.{random_suffix}")
 
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """Yields a name to write to. That file takes the place of `path` only if the block finishes."""
+    """Yields a name to write to. That file replaces `path` only if the block finishes without an error."""
     staging = hidden_sibling(path)
     try:
         yield staging
-        _flush(staging)
+        _sync_to_disk(staging)
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
 
 
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill. It replaces `path` only if the block finishes without an error."""
+    staging = hidden_sibling(path.resolve())
+    staging.mkdir()
+    try:
+        yield staging
+        replace_folder(path, finished=staging)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def replace_folder(path: Path, finished: Path) -> None:
+    """Syncs the folder `finished` to disk and renames it to `path`. Any folder that was there is deleted."""
+    path = path.resolve()
+    for entry in finished.rglob("*"):
+        if entry.is_file():
+            _sync_to_disk(entry)
+
+    # A rename cannot overwrite a folder that has files, so the old one is moved aside first.
+    previous = hidden_sibling(path)
+    if path.exists():
+        path.rename(previous)
+    finished.rename(path)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Deletes a folder. It is renamed first, so that a killed process leaves `path` either whole or gone."""
+    hidden = path.rename(hidden_sibling(path))
+    shutil.rmtree(hidden)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Deletes the staged output that killed processes left in `folder`. The caller must be its only writer."""
+    for path in folder.glob(".*"):
+        if not _STAGING_NAME.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _sync_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically."""
     with staged_file(path) as staging:
-        # A file's name may hold bytes that are no text.
+        # The text may quote a file name whose bytes are not valid UTF-8.
         staging.write_text(text, encoding="utf-8", errors="replace")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a JSON file atomically. NaN and infinity raise an error, since standard JSON cannot hold them."""
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
 def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
+    """Writes a safetensors file, and raises `OSError` if that fails. The caller does any staging."""
+    # These are imported late so that the command line can start without torch.
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -110,43 +115,25 @@ def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str])
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds one JSON object, and raises `UserError` if it is missing or damaged."""
     try:
-        value = json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Restore the file, or build it again.") from error
-    require(isinstance(value, dict), f"{path} should hold a JSON object. Restore the file, or build it again.")
-    return value
+
+    require(isinstance(content, dict), f"{path} should hold a JSON object. Restore the file, or build it again.")
+    return content
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    value = read_json(path)
-    version = value.get("format_version")
-    require(isinstance(version, int), f"{path} has no format_version, so specalign did not write it.")
+    """Reads a JSON file that specalign wrote, and raises `UserError` if its `format_version` is above `newest`."""
+    content = read_json(path)
+
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format_version, so specalign did not write it.")
     require(
-        value["format_version"] <= newest,
+        version <= newest,
         f"{path} has format version {version}, and this release reads up to {newest}. Upgrade specalign.",
     )
-    return value
-
-
-@contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` only if the block finishes."""
-    staging = hidden_sibling(path.resolve())
-    staging.mkdir()
-    try:
-        yield staging
-        replace_folder(path, staging)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def replace_folder(path: Path, finished: Path) -> None:
-    path = path.resolve()
-    for file in filter(Path.is_file, finished.rglob("*")):
-        _flush(file)
-    previous = hidden_sibling(path)
-    if path.exists():
-        path.rename(previous)
-    finished.rename(path)
-    shutil.rmtree(previous, ignore_errors=True)
+    return content

@@ -1,4 +1,4 @@
-"""The hardware and software that a figure was measured on."""
+"""Describes the hardware and software that a figure was measured on."""
 
 import platform
 from importlib import metadata
@@ -11,8 +11,10 @@ import specalign
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:
+    """Returns the device's name and the host's CPU settings, as reports store them."""
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        "device": device_name,
         "cpu_features": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "system": f"{platform.system()} {platform.machine()}",
@@ -20,12 +22,22 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 
 def describe_software() -> dict[str, str]:
-    libraries = {name: metadata.version(name) for name in ("torch", "transformers", "peft")}
-    return {"specalign": specalign.__version__, "python": platform.python_version()} | libraries
+    """Returns the versions of specalign, Python and the libraries that run the model."""
+    return {
+        "specalign": specalign.__version__,
+        "python": platform.python_version(),
+        "torch": metadata.version("torch"),
+        "transformers": metadata.version("transformers"),
+        "peft": metadata.version("peft"),
+    }
 
 
 def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or "CPU")
+    """Returns the CPU's model name. On Linux, `platform.processor` gives only the architecture."""
+    cpu_info = Path("/proc/cpuinfo")
+    if cpu_info.exists():
+        for line in cpu_info.read_text().splitlines():
+            if line.startswith("model name"):
+                _, _, name = line.partition(":")
+                return name.strip()
+    return platform.processor() or "CPU"

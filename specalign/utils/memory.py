@@ -1,4 +1,4 @@
-"""Gives memory that is no longer used back to the system."""
+"""Gives memory that is no longer used back to the operating system."""
 
 import ctypes
 import gc
@@ -8,9 +8,14 @@ import torch
 
 
 def release_memory() -> None:
-    """glibc keeps freed tensors for itself, which would add up every stage's peak."""
+    """Collects garbage, and then empties PyTorch's CUDA cache and the C allocator's free lists."""
     gc.collect()
+
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
-        library.malloc_trim(0)
+
+    # glibc holds on to the memory of freed tensors, so the peaks of successive stages would add up.
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):  # musl has none
+            libc.malloc_trim(0)

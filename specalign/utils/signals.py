@@ -1,4 +1,4 @@
-"""Stopping on request: Ctrl-C, SIGTERM, and SLURM's warning before a time limit."""
+"""Stops a command on Ctrl-C, on SIGTERM, and on SLURM's warning before a time limit."""
 
 import signal
 import threading
@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# The signals by which SLURM warns that a job's time is nearly up. Windows has neither.
 TIME_LIMIT = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *TIME_LIMIT)
 
 
 class Stopped(BaseException):
-    """Not an `Exception`, so that no library's handler swallows it."""
+    """Ends a command that received a stop signal. It is not an `Exception`, so that no library swallows it."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -18,37 +21,44 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM, *TIME_LIMIT)
-    can_handle = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in numbers if can_handle}
-    try:
-        yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, old)
-
-
-@contextmanager
 def stop_at_once() -> Iterator[None]:
-    """For work that is on disk as soon as it is done."""
+    """Raises `Stopped` as soon as a stop signal arrives. This suits work that is on disk as soon as it is done."""
 
-    def stop(number: int, _: Any) -> None:
+    def raise_stopped(number: int, _: Any) -> None:
         raise Stopped(number)
 
-    with _handled_by(stop):
+    with _handle_stop_signals(raise_stopped):
         yield
 
 
 @contextmanager
 def stop_when_ready() -> Iterator[list[int]]:
-    """Yields the signals received so far. The block should save and end when it sees one; `Stopped` follows."""
+    """Delays `Stopped` until the block ends, and yields the list to which arriving stop signals are appended.
+
+    The block should check the list often, and save its work and end once the list is not empty.
+    """
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def record(number: int, _: Any) -> None:
         received.append(number)
 
-    with _handled_by(note):
+    with _handle_stop_signals(record):
         yield received
+
     if received:
         raise Stopped(received[0])
+
+
+@contextmanager
+def _handle_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Installs the handler for the block. Python allows that only in the main thread, so others get no handler."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _STOP_SIGNALS:
+            previous_handlers[number] = signal.signal(number, handler)
+
+    try:
+        yield
+    finally:
+        for number, previous_handler in previous_handlers.items():
+            signal.signal(number, previous_handler)

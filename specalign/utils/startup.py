@@ -1,4 +1,7 @@
-"""Starts specalign's own processes faster. A user's process keeps its garbage collector as it is."""
+"""Speeds up the processes that specalign starts, by keeping the garbage collector away from imported modules.
+
+A user's process that imports specalign as a library keeps its garbage collector as it is.
+"""
 
 import atexit
 import functools
@@ -9,15 +12,21 @@ from types import ModuleType
 
 
 def freeze_gc() -> None:
-    """Hides all that exists now. A full collection would spend half a second on what torch and transformers import."""
+    """Exempts every object that exists now from garbage collection.
+
+    Each full collection would otherwise spend half a second on the objects that torch and transformers import.
+    """
     gc.freeze()
-    # Triton reports what the exit cannot collect as leaks.
+    # Triton reports objects that cannot be collected at exit as leaks.
     atexit.register(gc.unfreeze)
 
 
 @functools.cache
 def import_and_freeze(name: str) -> ModuleType:
-    """Cached, since a sweep's next job would otherwise hide the last one's garbage too."""
+    """Imports a module with the garbage collector off, and then calls `freeze_gc`.
+
+    The result is cached, because a sweep's next job would otherwise freeze the previous job's garbage too.
+    """
     gc.disable()
     try:
         return importlib.import_module(name)
@@ -27,9 +36,10 @@ def import_and_freeze(name: str) -> ModuleType:
 
 
 def main_command(module: str, *arguments: str) -> list[str]:
-    """The command line of a new process that calls the module's `main`."""
+    """Returns the command line of a new process that imports `module` this way, and calls its `main(*arguments)`."""
     return [sys.executable, "-m", __name__, module, *arguments]
 
 
 if __name__ == "__main__":
-    import_and_freeze(sys.argv[1]).main(*sys.argv[2:])
+    module_name, *main_arguments = sys.argv[1:]
+    import_and_freeze(module_name).main(*main_arguments)

@@ -1,4 +1,4 @@
-"""The fused CPU layer, against the transformers layer that it stands in for."""
+"""Compares the native CPU layer with the transformers layer that it replaces."""
 
 import pytest
 import tiny
@@ -20,7 +20,8 @@ from specalign.target.runner import ModelRunner
 
 pytestmark = tiny.needs_x86
 
-SHAPES = {
+# Each case is a model family, and the changes to its tiny config.
+ARCHITECTURES = {
     "odd": ("llama", {"hidden_size": 42, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 6}),
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 37, "head_dim": 64}),
     "wide heads": ("qwen3", {"head_dim": 128, "num_key_value_heads": 4}),
@@ -33,68 +34,89 @@ SHAPES = {
 
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
+    previous = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
-    torch.set_num_threads(before)
+    torch.set_num_threads(previous)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("instructions", tiny.RUNNABLE)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_logits_equal_the_models_own(tmp_path, monkeypatch, shape, instructions):
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_logits_equal_those_of_transformers(tmp_path, monkeypatch, architecture, instructions):
     monkeypatch.setattr("specalign.kernels.linear.load_native", lambda: load_native(instructions))
-    family, sizes = SHAPES[shape]
-    target = tiny.load(tiny.make_model(tmp_path, family, **{"initializer_range": 0.1} | sizes), layers="native")
-    ids, cache = torch.randint(tiny.NUM_TOKENS, (3, 90), generator=torch.Generator().manual_seed(0)), KVCache()
-    expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)(ids).logits.float()
-    in_parts = torch.cat([target(part, cache).logits for part in ids.split([5, 1, 4, 79, 1], dim=1)], dim=1)
-    torch.testing.assert_close([target(ids).logits, in_parts], [expected] * 2, atol=2e-4, rtol=1e-4)
+    family, config_changes = ARCHITECTURES[architecture]
+    folder = tiny.make_model(tmp_path, family, initializer_range=0.1, **config_changes)
+    target = tiny.load(folder, layers="native")
+
+    input_ids = torch.randint(tiny.NUM_TOKENS, (3, 90), generator=torch.Generator().manual_seed(0))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
+    expected = reference(input_ids).logits.float()
+
+    cache = KVCache()
+    chunks = input_ids.split([5, 1, 4, 79, 1], dim=1)
+    in_chunks = torch.cat([target(chunk, cache).logits for chunk in chunks], dim=1)
+    in_one_pass = target(input_ids).logits
+
+    torch.testing.assert_close(in_one_pass, expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(in_chunks, expected, atol=2e-4, rtol=1e-4)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
 def test_a_token_has_the_same_bits_alone_in_a_chain_and_in_a_tree(zoo, family):
-    target, ids, cache = zoo.target(family), torch.arange(30, 60), KVCache()
+    target = zoo.target(family)
     assert target.is_batch_invariant
-    whole = target(ids[None]).logits[0]
-    assert torch.equal(torch.cat([target.forward_step(token, cache).logits[0] for token in ids[:27, None]]), whole[:27])
+    token_ids = torch.arange(30, 60)
+    in_chain = target(token_ids[None]).logits[0]
+
+    cache = KVCache()
+    one_at_a_time = torch.cat([target.forward_step(token, cache).logits[0] for token in token_ids[:27, None]])
+    assert torch.equal(one_at_a_time, in_chain[:27])
+
+    # Nodes 0, 3 and 5 are the branch that holds the chain's last three tokens.
     tree = Draft.tree(torch.tensor([57, 9, 8, 58, 7, 59]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
-    assert torch.equal(target.forward_step(tree.tokens, cache, tree.tree_mask).logits[0, [0, 3, 5]], whole[27:])
+    in_tree = target.forward_step(tree.tokens, cache, tree.tree_mask).logits[0, [0, 3, 5]]
+    assert torch.equal(in_tree, in_chain[27:])
 
 
 def test_neither_the_batch_nor_the_threads_change_a_bit(zoo, request):
-    target, prompts = zoo.target("qwen2"), [[5, 6, 7, *prompt] for prompt in tiny.random_prompts(5)]
-    alone = [
-        tiny.answer_batch(target, [prompt], 6, aux_layer_ids=[1, FINAL_LAYER_ID])[0].hidden_states for prompt in prompts
-    ]
+    target = zoo.target("qwen2")
+    prompts = [[5, 6, 7, *prompt] for prompt in tiny.random_prompts(5)]
+    aux_layer_ids = [1, FINAL_LAYER_ID]
+    alone = [tiny.answer_batch(target, [prompt], 6, aux_layer_ids=aux_layer_ids)[0].hidden_states for prompt in prompts]
+
     request.getfixturevalue("two_threads")
-    together = tiny.answer_batch(target, prompts, 6, aux_layer_ids=[1, FINAL_LAYER_ID], batch_size=3)
-    torch.testing.assert_close([answer.hidden_states for answer in together], alone, atol=0, rtol=0)
+    batched = tiny.answer_batch(target, prompts, 6, aux_layer_ids=aux_layer_ids, batch_size=3)
+    torch.testing.assert_close([answer.hidden_states for answer in batched], alone, atol=0, rtol=0)
 
 
-def test_other_layers_are_left_alone_with_the_reason(zoo, tmp_path, caplog):
+def test_unsupported_layers_stay_stock_and_the_reason_is_given(zoo, tmp_path, caplog):
     StoredDrafter.open(zoo.draft("gpt2")).load(zoo.target("llama"))
     assert "gpt2-draft: stock (native layers cover" in caplog.text
     assert "cover llama, mistral" in zoo.target("gemma2").layer_path.reason
     assert "SiLU" in tiny.load(tiny.make_model(tmp_path, hidden_act="gelu")).layer_path.reason
     assert "native linear" in tiny.load(zoo.folder("llama"), linear="onednn").layer_path.reason
+
     with pytest.raises(UserError, match="layer_kernel=native cannot run"):
         tiny.load(zoo.folder("gpt2"), layers="native")
 
 
 @torch.no_grad()
 def test_a_changed_layer_fails_the_trial_and_is_restored(zoo):
-    model, usual, ids = AutoModelForCausalLM.from_pretrained(zoo.folder("llama")), zoo.target("llama"), torch.arange(9)
+    unchanged = zoo.target("llama")
+    model = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"))
     model.model.layers[2].self_attn.scaling = 1.0
-    expected = model(ids[None]).logits
-    target = ModelRunner.for_inference(model, usual.source, usual.placement)
+    input_ids = torch.arange(9)[None]
+    expected = model(input_ids).logits
+
+    target = ModelRunner.for_inference(model, unchanged.source, unchanged.placement)
     assert str(target.layer_path) == "stock (native layers disagree with the model's own)"
-    torch.testing.assert_close(target(ids[None]).logits, expected, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(target(input_ids).logits, expected, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "wrong",
+    "wrong_inputs",
     [
         {"x": torch.ones(1, 2, 63)},
         {"x": torch.ones(1, 2, 64).double()},
@@ -106,41 +128,63 @@ def test_a_changed_layer_fails_the_trial_and_is_restored(zoo):
         {"end": 1},
     ],
 )
-def test_the_kernel_refuses_what_it_cannot_read(zoo, wrong):
-    fused = native_layers._fused(zoo.target("llama").layers[0])
-    (cos, sin), (keys, values) = torch.ones(2, 1, 2, 32), torch.ones(2, 1, 2, 4, 32)
-    inputs = {"x": torch.ones(1, 2, 64), "cos": cos, "sin": sin, "mask": None, "keys": keys, "values": values, "end": 3}
+def test_the_kernel_refuses_what_it_cannot_read(zoo, wrong_inputs):
+    fused = native_layers._build_fused_layer(zoo.target("llama").layers[0])
+    inputs = {
+        "x": torch.ones(1, 2, 64),
+        "cos": torch.ones(1, 2, 32),
+        "sin": torch.ones(1, 2, 32),
+        "mask": None,
+        "keys": torch.ones(1, 2, 4, 32),
+        "values": torch.ones(1, 2, 4, 32),
+        "end": 3,
+    }
     assert fused(**inputs).isfinite().all()
+
     with pytest.raises(TypeError):
-        fused(**inputs | wrong)
+        fused(**inputs | wrong_inputs)
 
 
 @pytest.mark.parametrize(
-    "changes",
+    "config_changes",
     [{}, {"norm_output": True}, {"model_type": "qwen3"}, {"sliding_window": 5, "layer_types": ["sliding_attention"]}],
 )
-def test_eagles_native_layer_drafts_as_its_own(zoo, changes):
-    target, ids = zoo.target("llama"), zoo.rows("llama")[0].input_ids
-    config = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).config | changes
+def test_eagles_native_layer_gives_the_logits_of_its_stock_layer(zoo, config_changes):
+    target = zoo.target("llama")
+    token_ids = zoo.rows("llama")[0].input_ids
+    config = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).config | config_changes
+
     torch.manual_seed(0)
     module = Eagle3(config, target.head)
     for weight in module.requires_grad_(False).parameters():
-        weight.normal_(*(1.0, 0.3) if weight.ndim == 1 else (0.0, 0.1))
+        if weight.ndim == 1:
+            weight.normal_(mean=1.0, std=0.3)
+        else:
+            weight.normal_(mean=0.0, std=0.1)
     target.placement.linear.pack(module)
-    native, stock, logits = EagleProposer(module, target), EagleProposer(module, target), []
+
+    native = EagleProposer(module, target)
+    stock = EagleProposer(module, target)
     assert native._native
     stock._native = None
+
+    logits = []
     module.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
-    hidden_states = target(torch.tensor([ids]), aux_layer_ids=module.aux_layer_ids).hidden_states
+    hidden_states = target(torch.tensor([token_ids]), aux_layer_ids=module.aux_layer_ids).hidden_states
+
+    def states_between(start, end):
+        return {layer_id: states[0, start:end] for layer_id, states in hidden_states.items()}
+
     for proposer in (native, stock):
-        sampler = Sampler(SamplingParams(), target.device)
-        proposer.start(ids[:9], {layer_id: states[0, :8] for layer_id, states in hidden_states.items()}, sampler)
+        proposer.start(token_ids[:9], states_between(0, 8), Sampler(SamplingParams(), target.device))
         for start, end, shape in ((8, 9, "tree:7x3"), (9, 12, "chain:3"), (12, 14, "tree:5x2")):
-            fresh = {layer_id: states[0, start:end] for layer_id, states in hidden_states.items()}
-            proposer.propose(ids[: end + 1], fresh, DraftShape.parse(shape))
-    torch.testing.assert_close(logits[: len(logits) // 2], logits[len(logits) // 2 :], atol=1e-4, rtol=1e-4)
+            proposer.propose(token_ids[: end + 1], states_between(start, end), DraftShape.parse(shape))
+
+    native_logits = logits[: len(logits) // 2]
+    stock_logits = logits[len(logits) // 2 :]
+    torch.testing.assert_close(native_logits, stock_logits, atol=1e-4, rtol=1e-4)
 
 
-def test_eagle_1_keeps_its_layer_and_says_so(zoo, caplog):
+def test_eagle_1_keeps_its_stock_layer_and_logs_why(zoo, caplog):
     StoredDrafter.open(zoo.trained("llama", "eagle1")[1]).load(zoo.target("llama"))
     assert "EAGLE's layer: stock (the native one covers EAGLE-3" in caplog.text

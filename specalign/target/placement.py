@@ -1,0 +1,67 @@
+"""Chooses the device, the dtype and the kernels with which a model runs."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from specalign.distributed.process_group import ProcessGroup
+from specalign.kernels.linear import LinearPath, choose_linear_path
+from specalign.target.settings import DTYPES, LAYER_KERNELS
+from specalign.target.source import ModelSource
+from specalign.utils.errors import require_choice
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Says where and how a model computes. A drafter shares its target's placement."""
+
+    device: torch.device
+    dtype: torch.dtype
+    linear: LinearPath  # the kernel of the linear layers
+    layer_kernel: str  # as requested; `ModelRunner.layer_path` says which one the loaded model got
+    sharded_over: ProcessGroup | None = None  # only the target is ever sharded
+
+    @classmethod
+    def choose(
+        cls, source: ModelSource, device: str = "auto", dtype: str = "auto", linear: str = "auto", layers: str = "auto"
+    ) -> "Placement":
+        """Checks the settings against this machine, and resolves `auto` for the device, dtype and linear kernel."""
+        require_choice("target.dtype", dtype, DTYPES)
+        require_choice("target.layer_kernel", layers, LAYER_KERNELS)
+
+        torch_device = _choose_device(device)
+        torch_dtype = _choose_dtype(dtype, torch_device, source)
+        linear_path = choose_linear_path(linear, torch_device, torch_dtype)
+        return cls(device=torch_device, dtype=torch_dtype, linear=linear_path, layer_kernel=layers)
+
+    def sharded(self, process_group: ProcessGroup) -> "Placement":
+        """Returns this placement with the layers split over the ranks, which rules out packed linear kernels."""
+        return replace(self, linear=LinearPath("stock", "the target is sharded"), sharded_over=process_group)
+
+
+def stored_dtype(source: ModelSource) -> torch.dtype:
+    """Returns the dtype in which the config says that the weights are saved, or float32 if it does not say."""
+    dtype = source.config.dtype
+    return dtype if isinstance(dtype, torch.dtype) else torch.float32
+
+
+def _choose_device(requested: str) -> torch.device:
+    if requested == "auto":
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
+    require_choice("target.device", requested, _available_devices())
+
+    if requested == "cuda":
+        return torch.device(f"cuda:{torch.cuda.current_device()}")
+    return torch.device(requested)
+
+
+def _available_devices() -> list[str]:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+
+
+def _choose_dtype(requested: str, device: torch.device, source: ModelSource) -> torch.dtype:
+    if requested != "auto":
+        return getattr(torch, requested)
+    # Many CPUs multiply 16-bit matrices far more slowly than float32 ones.
+    return torch.float32 if device.type == "cpu" else stored_dtype(source)
