@@ -1,1 +1,1 @@
-"""Other engines: what they run, how they are started, and measuring in them."""
+"""Serving engines: which drafters each one runs, how it is started, and how to generate and measure in it."""

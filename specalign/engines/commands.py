@@ -1,23 +1,37 @@
-"""What a user types to serve a drafter."""
+"""Builds the command or the Python snippet with which a user serves an export."""
 
 from pathlib import PurePosixPath
 
 from specalign.decoding.shapes import DraftShape
-from specalign.engines.registry import ENGINES, Launch, Supported
+from specalign.engines.base import Launch
+from specalign.engines.registry import ENGINES
+from specalign.engines.support import Supported
 from specalign.target.source import ModelSource
 
 MERGE_FIRST = "The target is an adapter. Engines need it merged into its base, and MERGED_TARGET stands for that model."
 
 
 def engine_command(engine: str, target: ModelSource, place: str, route: Supported, shape: DraftShape) -> str:
-    """`place` is the export's folder."""
-    name, revision = ("MERGED_TARGET", None) if target.adapter else (target.name, target.revision)
-    drafter = f"{place}.gguf" if route.path is None else str(PurePosixPath(place, route.path))
-    return ENGINES[engine].command(Launch(name, revision, drafter, route, shape))
+    """Returns the shell command that serves the target in `engine`, with the export in the folder `place`."""
+    # With no path, the export lacks the engine's file, and the command names a GGUF that the user must make.
+    drafter_path = f"{place}.gguf" if route.path is None else str(PurePosixPath(place, route.path))
+    launch = Launch(
+        target="MERGED_TARGET" if target.adapter else target.name,
+        revision=None if target.adapter else target.revision,
+        drafter=drafter_path,
+        route=route,
+        shape=shape,
+    )
+    return ENGINES[engine].command(launch)
 
 
 def own_command(target: ModelSource, place: str, shape: str | None = None) -> str:
-    options = {"draft_shape": shape, "revision": target.revision}
-    arguments = [repr(target.name), repr(place), *(f"{key}={value!r}" for key, value in options.items() if value)]
+    """Returns the Python lines that load the export in the folder `place` into specalign's decoder."""
+    arguments = [repr(target.name), repr(place)]
+    if shape:
+        arguments.append(f"draft_shape={shape!r}")
+    if target.revision:
+        arguments.append(f"revision={target.revision!r}")
+
     call = f"SpeculativeDecoder.from_pretrained({', '.join(arguments)})"
     return f"from specalign import SpeculativeDecoder\ndecoder = {call}"

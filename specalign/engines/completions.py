@@ -1,4 +1,7 @@
-"""Answers from an OpenAI-compatible server. Prompts travel as token ids, so its chat template plays no part."""
+"""Generates answers on an OpenAI-compatible server.
+
+Prompts are sent as token ids, so the server's chat template is never applied.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,6 +10,7 @@ from typing import Any
 
 from specalign.decoding.sampling import SamplingParams
 from specalign.engines.connection import Connection
+from specalign.engines.llama_cpp import is_llama_cpp_reply, to_openai_completion
 from specalign.engines.settings import ServerSettings
 from specalign.target.chat import through_first_stop
 from specalign.target.source import ModelSource
@@ -14,86 +18,128 @@ from specalign.utils.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
+# What reading a JSON reply raises when the reply has another structure than expected.
+MALFORMED_REPLY_ERRORS = (KeyError, IndexError, TypeError, AttributeError)
+
 
 class CompletionClient:
+    """Gets the target's answers from a server, and checks that each is a faithful completion of its prompt."""
+
     def __init__(self, settings: ServerSettings, source: ModelSource, sampling: SamplingParams) -> None:
-        self._settings, self._sampling = settings, sampling
-        self._tokenizer, self._stop_ids = source.tokenizer, source.stop_ids
+        self._settings = settings
+        self._sampling = sampling
+        self._tokenizer = source.tokenizer
+        self._stop_ids = source.stop_ids
         self._vocab_size = max(source.text_config.vocab_size, len(source.tokenizer))
-        patience = settings.timeout_seconds, settings.retries, settings.backoff_seconds
-        self._connection = Connection(str(settings.url), *patience, settings.concurrency)
-        self.url, self._quote = self._connection.url, self._connection.quote
+
+        self._connection = Connection(
+            str(settings.url),
+            timeout_seconds=settings.timeout_seconds,
+            retries=settings.retries,
+            backoff_seconds=settings.backoff_seconds,
+            concurrency=settings.concurrency,
+        )
+        self._quote = self._connection.quote
+        self.url = self._connection.url
         self.model = settings.model or self._connection.only_model("generate.server.model")
         log.info("generate: %s answers as %s.", self.url, self._quote(self.model))
-        self.gave_text = self._is_llama_cpp = False
+
+        self.gave_text = False  # whether any answer came without token ids, and had to be tokenised here
+        self._is_llama_cpp = False
 
     def answer_all(self, jobs: Sequence[Any], answer: Callable[[Any], Any]) -> Iterator[Any]:
-        """`answer` of each job, as they finish. The first goes alone, so that a wrong server costs one request."""
+        """Calls `answer` on every job concurrently, and yields the results as they finish."""
+        # The first job runs alone, so that a misconfigured server costs only one request.
         yield from map(answer, jobs[:1])
-        # Unlike an executor's, these threads do not keep a stopping process waiting for the server.
+
+        # A ThreadPoolExecutor's threads would keep an exiting process waiting for the server. These do not.
         with ThreadPool(self._settings.concurrency) as threads:
             yield from threads.imap_unordered(answer, jobs[1:])
 
     def answer(self, prompt: list[int], max_new_tokens: int, seed: int) -> tuple[list[int], str]:
-        """The token ids, and the finish reason."""
-        reply = self._complete(
-            completion_request(self.model, prompt, max_new_tokens, self._sampling, self._stop_ids, seed)
-        )
+        """Returns the token ids of the server's answer, and its finish reason: "stop" or "length"."""
+        request = completion_request(self.model, prompt, max_new_tokens, self._sampling, self._stop_ids, seed)
+        reply = self._send(request)
         try:
-            choice, usage = reply["choices"][0], reply.get("usage") or {}
-            ids, reason = choice.get("token_ids"), choice["finish_reason"]
-            read = choice.get("prompt_token_ids") or prompt
-            require(
-                read == prompt and usage.get("prompt_tokens", len(prompt)) == len(prompt),
-                f"{self.url} changed the prompt's tokens, perhaps by adding BOS or by cutting it to its context.",
-            )
-            require(reason in ("stop", "length"), f"{self.url} gave up on an answer: {self._quote(reason)}")
-            if ids is None:
-                ids = self._from_text(choice["text"], reason)
-            else:
-                require(
-                    usage.get("completion_tokens", len(ids)) == len(ids),
-                    f"{self.url} counted {self._quote(usage)}, and gave the ids of {len(ids)} token(s).",
-                )
-            require(
-                ids and all(type(token) is int and 0 <= token < self._vocab_size for token in ids),
-                f"{self.url} gave no tokens, or ids outside the target's vocabulary. Does it serve the target?",
-            )
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            token_ids, server_reason = self._read_reply(reply, prompt)
+        except MALFORMED_REPLY_ERRORS as error:
             raise UserError(f"{self.url} did not reply with a completion: {self._quote(reply)}") from error
-        has_stop = not set(ids).isdisjoint(self._stop_ids)
-        ids = through_first_stop(ids, self._stop_ids)[:max_new_tokens]
-        return ids, "stop" if ids[-1] in self._stop_ids or (reason == "stop" and not has_stop) else "length"
 
-    def _complete(self, body: dict[str, Any]) -> Any:
+        # A server may stop without sending a stop token, or go on past one.
+        stopped_without_token = server_reason == "stop" and set(token_ids).isdisjoint(self._stop_ids)
+        token_ids = through_first_stop(token_ids, self._stop_ids)[:max_new_tokens]
+        if token_ids[-1] in self._stop_ids or stopped_without_token:
+            return token_ids, "stop"
+        return token_ids, "length"
+
+    def _send(self, request: dict[str, Any]) -> Any:
+        """Sends a completion request, and returns the reply in OpenAI's form."""
         if not self._is_llama_cpp:
-            reply = self._connection.json("v1/completions", body)
-            # llama.cpp, known by its timings, gives ids only on a route of its own.
-            self._is_llama_cpp = isinstance(reply, dict) and "timings" in reply
+            reply = self._connection.json("v1/completions", request)
+            self._is_llama_cpp = is_llama_cpp_reply(reply)
             if not self._is_llama_cpp:
                 return reply
-        return _as_completion(self._connection.json("completion", body))
 
-    def _from_text(self, text: str, reason: str) -> list[int]:
+        # llama.cpp gives token ids only on its native route.
+        return to_openai_completion(self._connection.json("completion", request))
+
+    def _read_reply(self, reply: Any, prompt: list[int]) -> tuple[list[int], str]:
+        """Checks a reply against its prompt, and returns its token ids and the server's finish reason."""
+        choice = reply["choices"][0]
+        usage = reply.get("usage") or {}
+        token_ids = choice.get("token_ids")
+        finish_reason = choice["finish_reason"]
+
+        echoed_prompt = choice.get("prompt_token_ids") or prompt
+        require(
+            echoed_prompt == prompt and usage.get("prompt_tokens", len(prompt)) == len(prompt),
+            f"{self.url} changed the prompt's tokens, perhaps by adding BOS or by cutting it to its context.",
+        )
+        require(finish_reason in ("stop", "length"), f"{self.url} gave up on an answer: {self._quote(finish_reason)}")
+
+        if token_ids is None:
+            token_ids = self._tokenise_answer(choice["text"], finish_reason)
+        else:
+            require(
+                usage.get("completion_tokens", len(token_ids)) == len(token_ids),
+                f"{self.url} counted {self._quote(usage)}, and gave the ids of {len(token_ids)} token(s).",
+            )
+        require(
+            token_ids and all(type(token) is int and 0 <= token < self._vocab_size for token in token_ids),
+            f"{self.url} gave no tokens, or ids outside the target's vocabulary. Does it serve the target?",
+        )
+        return token_ids, finish_reason
+
+    def _tokenise_answer(self, text: str, finish_reason: str) -> list[int]:
+        """Tokenises an answer that came as text alone, and restores the stop token that the text leaves out."""
         require(
             self._settings.allow_text,
             f"{self.url} gives text but no token ids, and tokenising text again does not always give the ids that the "
             "model wrote. Upgrade the server, or accept that with generate.server.allow_text=true.",
         )
-        self.gave_text, end = True, self._tokenizer.eos_token_id
-        ends = [end] if end in self._stop_ids else sorted(self._stop_ids)[:1]
-        return self._tokenizer(text, add_special_tokens=False)["input_ids"] + (ends if reason == "stop" else [])
+        self.gave_text = True
+
+        token_ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        if finish_reason != "stop" or not self._stop_ids:
+            return token_ids
+
+        eos_id = self._tokenizer.eos_token_id
+        stop_id = eos_id if eos_id in self._stop_ids else min(self._stop_ids)
+        return [*token_ids, stop_id]
 
 
 def completion_request(
     model: str, prompt: list[int], max_new_tokens: int, sampling: SamplingParams, stop_ids: Collection[int], seed: int
 ) -> dict[str, Any]:
-    # Every sampler is set, because servers have defaults of their own. Each ignores the other's spelling.
+    """Builds the body of a completion request that vLLM, SGLang and llama.cpp all accept.
+
+    Every sampling parameter is set, because the servers' defaults differ. Each server ignores the others' keys.
+    """
     return {
         "model": model,
         "prompt": prompt,
         "max_tokens": max_new_tokens,
-        "seed": seed % 2**31,
+        "seed": seed % 2**31,  # fits a signed 32-bit integer
         "temperature": sampling.temperature,
         "top_k": sampling.top_k or -1,
         "top_p": sampling.top_p or 1.0,
@@ -108,12 +154,3 @@ def completion_request(
         "samplers": ["penalties", "temperature", "top_k", "top_p"],
         "return_tokens": True,
     }
-
-
-def _as_completion(reply: Any) -> Any:
-    """From llama.cpp's own form. Any other reply is left for the caller to refuse."""
-    if not isinstance(reply, dict) or "tokens" not in reply:
-        return reply
-    reason = {"eos": "stop", "limit": "length"}.get(str(reply.get("stop_type")))
-    usage = {"prompt_tokens": reply.get("tokens_evaluated"), "completion_tokens": reply.get("tokens_predicted")}
-    return {"choices": [{"token_ids": reply["tokens"], "finish_reason": reason}], "usage": usage}

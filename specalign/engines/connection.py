@@ -1,11 +1,11 @@
-"""Requests to a user's server, with errors that name the cause and never the key."""
+"""Sends HTTP requests to a user's server. Its errors name the cause, and never contain the API key."""
 
 import html
 import json
 import logging
 import os
+import urllib.parse
 from typing import Any
-from urllib.parse import quote
 
 import urllib3
 
@@ -14,49 +14,73 @@ from specalign.utils.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
-_TRANSIENT = (408, 409, 425, 429, 500, 502, 503, 504)
-_MAY_BE_THE_ROW = (400, 413, 422, 500)
+# HTTP statuses that are worth a retry.
+_TRANSIENT_STATUSES = (408, 409, 425, 429, 500, 502, 503, 504)
+# HTTP statuses that one prompt may cause, on a server that would answer others.
+_PROMPT_STATUSES = (400, 413, 422, 500)
+# HTTP statuses for a missing or wrong API key.
+_ACCESS_STATUSES = (401, 403)
+# A shorter wait before a retry is not logged.
+_MIN_LOGGED_WAIT_SECONDS = 4
+# An error message quotes at most this many characters of a reply.
+_MAX_QUOTE_LENGTH = 300
 
 
 class RequestRefused(UserError):
-    """The server is up, and will not answer this prompt: it may be too long, or its answer not valid text."""
+    """The server is up, but will not answer this prompt. The prompt may be too long, or its answer not valid text."""
 
 
-class _Retry(urllib3.Retry):
+class _LoggingRetry(urllib3.Retry):
+    """Logs a warning before a long wait, so that the command does not seem to hang."""
+
     def sleep(self, response: Any = None) -> None:
-        if self.get_backoff_time() >= 4:
+        if self.get_backoff_time() >= _MIN_LOGGED_WAIT_SECONDS:
             cause = f"replied {response.status}" if response else "did not answer"
             log.warning("The server %s. Trying again in about %.0f s.", cause, self.get_backoff_time())
         super().sleep(response)
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float, retries: int = 0, backoff: float = 0, concurrency: int = 1) -> None:
-        self.url, self._tries = url.rstrip("/").removesuffix("/v1"), retries + 1
+    """Sends requests to one server, with the API key from the environment, and retries transient failures."""
+
+    def __init__(
+        self, url: str, timeout_seconds: float, retries: int = 0, backoff_seconds: float = 0, concurrency: int = 1
+    ) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._num_tries = retries + 1
+
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         require(self._key.isascii() and self._key.isprintable(), f"{KEY_VARIABLE} holds characters that no key has.")
-        retry = _Retry(
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+
+        retry = _LoggingRetry(
             total=retries,
-            allowed_methods=None,
-            status_forcelist=_TRANSIENT,
-            backoff_factor=backoff,
-            backoff_jitter=backoff,
+            allowed_methods=None,  # retries a POST too
+            status_forcelist=_TRANSIENT_STATUSES,
+            backoff_factor=backoff_seconds,
+            backoff_jitter=backoff_seconds,
             raise_on_status=False,
         )
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        self._pool = urllib3.PoolManager(headers=headers, maxsize=concurrency, retries=retry, timeout=timeout)
+        self._pool = urllib3.PoolManager(headers=headers, maxsize=concurrency, retries=retry, timeout=timeout_seconds)
 
     def models(self) -> list[dict[str, Any]]:
+        """Returns the entries of /v1/models that have an id."""
         reply = self.json("v1/models")
-        listed = reply.get("data") if isinstance(reply, dict) else None
-        return [entry for entry in listed or () if isinstance(entry, dict) and "id" in entry]
+        if not isinstance(reply, dict):
+            return []
+        entries = reply.get("data") or []
+        return [entry for entry in entries if isinstance(entry, dict) and "id" in entry]
 
     def only_model(self, setting: str) -> str:
+        """Returns the id of the server's one model. If it has several, the error tells the user to give `setting`."""
         names = [entry["id"] for entry in self.models()]
         require(len(names) == 1, f"{self.url} serves {self.quote(names)}. Name one with {setting}.")
         return names[0]
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Sends a request as `text` does, and parses the reply as JSON."""
         text = self.text(path, body)
         try:
             return json.loads(text)
@@ -64,27 +88,43 @@ class Connection:
             raise UserError(f"{self.url}/{path} did not reply with JSON: {self.quote(text)}") from None
 
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
-        """A POST of `body`, or a GET without one."""
-        url, method, content = f"{self.url}/{path}", "POST" if body else "GET", json.dumps(body) if body else None
-        tries = f" after {self._tries} tries" if self._tries > 1 else ""
+        """Sends `body` in a POST, or a GET if there is none, and returns the text of the reply."""
+        url = f"{self.url}/{path}"
+        method = "POST" if body else "GET"
+        content = json.dumps(body) if body else None
+        after_tries = f" after {self._num_tries} tries" if self._num_tries > 1 else ""
+
         try:
-            # A redirect could carry the key elsewhere.
+            # Following a redirect could send the API key to another host.
             response = self._pool.request(method, url, body=content, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = self.quote(getattr(error, "reason", error))
-            raise UserError(f"{url} did not answer{tries}: {cause}\nThe same command resumes.") from None
+            raise UserError(f"{url} did not answer{after_tries}: {cause}\nThe same command resumes.") from None
+
+        status = response.status
         text = response.data.decode(errors="replace")
-        require(response.status not in (401, 403), f"{url} refused access ({response.status}). Set {KEY_VARIABLE}.")
-        if response.status != 200:
-            kind = RequestRefused if response.status in _MAY_BE_THE_ROW else UserError
-            raise kind(f"{url} replied {response.status}{tries * (response.status in _TRANSIENT)}: {self.quote(text)}")
-        return text
+        if status == 200:
+            return text
+
+        require(status not in _ACCESS_STATUSES, f"{url} refused access ({status}). Set {KEY_VARIABLE}.")
+        retried = after_tries if status in _TRANSIENT_STATUSES else ""
+        error_type = RequestRefused if status in _PROMPT_STATUSES else UserError
+        raise error_type(f"{url} replied {status}{retried}: {self.quote(text)}")
 
     def quote(self, value: object) -> str:
-        """A server may repeat the request's headers in an error."""
-        text, key = str(value), self._key
-        in_json = json.dumps(key)[1:-1]
-        spellings = key, in_json, in_json.replace("/", "\\/"), quote(key, safe=""), html.escape(key)
-        for spelling in spellings if key else ():
-            text = text.replace(spelling, "[key]")
-        return " ".join(text.split())[:300]
+        """Shortens something that the server sent to one line for a message, with the API key masked.
+
+        A server may repeat the request's headers in an error.
+        """
+        text = str(value)
+        if self._key:
+            for spelling in _escaped_spellings(self._key):
+                text = text.replace(spelling, "[key]")
+        return " ".join(text.split())[:_MAX_QUOTE_LENGTH]
+
+
+def _escaped_spellings(key: str) -> list[str]:
+    """Returns the key as it is, and as it would be escaped in JSON, in a URL and in HTML."""
+    in_json = json.dumps(key)[1:-1]
+    in_json_with_escaped_slashes = in_json.replace("/", "\\/")
+    return [key, in_json, in_json_with_escaped_slashes, urllib.parse.quote(key, safe=""), html.escape(key)]

@@ -1,1 +1,1 @@
-"""Each op as a plain PyTorch reference, with the tuned versions that are tested against it."""
+"""Each op as a plain PyTorch reference, with the Triton and C versions that are tested against it."""

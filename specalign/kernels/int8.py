@@ -1,16 +1,28 @@
-"""Weights rounded so that a byte holds each. Scales are powers of two, so 16-bit floats hold them exactly too."""
+"""Quantises weights to int8, with one scale for each output.
+
+The scales are powers of two, so 16-bit floats also hold the quantised weights exactly.
+"""
 
 import torch
 from torch import Tensor
 
-INT8_KEY = "drafts_in_int8"  # in the config of a model that is rounded so whenever it drafts
+# The config key that marks a draft model whose weights are quantised to int8 whenever it drafts.
+INT8_KEY = "drafts_in_int8"
+
+_INT8_MAX = 127
+# Keeps the scale of an all-zero row above zero.
+_MIN_MAGNITUDE = 2**-16
 
 
 def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """weight [outputs, inputs] -> whole numbers of the same shape, and their scales [outputs, 1]."""
-    scales = (weight.float().abs().amax(1, keepdim=True).clamp(min=2**-16) / 127).log2().ceil().exp2()
-    return (weight / scales).round().clamp(-127, 127).to(torch.int8), scales
+    """Quantises a weight [outputs, inputs]. Returns int8 values of the same shape, and their scales [outputs, 1]."""
+    magnitudes = weight.float().abs().amax(1, keepdim=True).clamp(min=_MIN_MAGNITUDE)
+    scales = (magnitudes / _INT8_MAX).log2().ceil().exp2()
+    values = (weight / scales).round().clamp(-_INT8_MAX, _INT8_MAX).to(torch.int8)
+    return values, scales
 
 
 def rounded(weight: Tensor) -> Tensor:
-    return torch.mul(*to_int8(weight)).to(weight.dtype)
+    """Quantises a weight to int8, and converts it back to its dtype."""
+    values, scales = to_int8(weight)
+    return (values * scales).to(weight.dtype)

@@ -1,6 +1,6 @@
-"""Inference-only linear layers with packed weights. Their reference is `F.linear`.
+"""Linear layers with packed weights, for inference on a CPU. Their reference is `F.linear`.
 
-On a CPU the stock layer costs about three times as much for four tokens as for one, which cancels speculation.
+On a CPU, `nn.Linear` takes about three times as long for four tokens as for one, which cancels the gain of speculation.
 """
 
 import ctypes
@@ -14,129 +14,188 @@ from transformers.pytorch_utils import Conv1D
 
 from specalign.kernels.arena import Arena
 from specalign.kernels.int8 import to_int8
-from specalign.kernels.native import NativeKernel, load_native
+from specalign.kernels.native import NativeKernel, NativeUnavailable, load_native
 from specalign.kernels.path import LINEAR_KERNELS, KernelPath
 from specalign.utils.errors import require, require_choice
 
-_SLABS, _RUN = 4, 2  # as in c/linear.h
+# The packed layout's NUM_SLABS and RUN_LINES, which c/linear.h explains. They must equal the values there.
+_NUM_SLABS = 4
+_RUN_LINES = 2
+
+# The number of input rows for which oneDNN optimises its weight layout: about the size of a verified draft.
+_ONEDNN_BATCH_SIZE = 4
 
 
 class Matrix(ctypes.Structure):
-    """As in c/linear.h."""
+    """Mirrors `Matrix` in c/linear.h."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "bias", "scales")),
-        *((name, ctypes.c_int64) for name in ("depth", "width", "weight_bytes")),
+        ("panels", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("scales", ctypes.c_void_p),
+        ("in_features", ctypes.c_int64),
+        ("out_features", ctypes.c_int64),
+        ("weight_bytes", ctypes.c_int64),
     )
 
 
 def address(tensor: Tensor | None) -> int | None:
+    """Returns a tensor's data pointer, or None, which ctypes passes as a null pointer."""
     return None if tensor is None else tensor.data_ptr()
 
 
 class PanelLinear(nn.Module):
-    """The native kernel. Weights are kept in the narrowest form that loses nothing: int8 if allowed, bf16 or fp32."""
+    """A linear layer that runs the C kernel of c/linear.h, on weights packed into panels.
+
+    The weights are stored in the narrowest dtype that holds them exactly: int8 (only with `int8=True`), bf16 or fp32.
+    """
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, kernel: NativeKernel, arena: Arena | None = None, int8: bool = False
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.bias, self.kernel = None if bias is None else bias.float().contiguous(), kernel
-        weight, num_threads, self._scales = weight.float().contiguous(), torch.get_num_threads(), None
-        if int8 and torch.equal(torch.mul(*(parts := to_int8(weight))), weight):
-            weight, self._scales, self.dtype = parts[0].float(), parts[1], torch.int8
+        self.bias = None if bias is None else bias.float().contiguous()
+        self.kernel = kernel
+        weight = weight.float().contiguous()
+        num_threads = torch.get_num_threads()
+
+        self._scales: Tensor | None = None
+        if int8:
+            values, scales = to_int8(weight)
+            if torch.equal(values * scales, weight):
+                weight = values.float()
+                self._scales = scales
+
+        if self._scales is not None:
+            self.dtype = torch.int8
+        elif kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads):
+            self.dtype = torch.bfloat16
         else:
-            is_bf16 = kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads)
-            self.dtype = torch.bfloat16 if is_bf16 else torch.float32
-        line = (kernel.lanes, 2) if self.dtype is torch.bfloat16 else (2, kernel.lanes)
-        counts = math.ceil(self.out_features / (2 * kernel.lanes)), math.ceil(self.in_features / (_SLABS * _RUN))
-        self._panels = (arena or Arena()).empty((_SLABS, *counts, _RUN, *line), self.dtype)
-        sizes = self.in_features, self.out_features, self.dtype.itemsize
-        self.matrix = Matrix(*map(address, (self._panels, self.bias, self._scales)), *sizes)
+            self.dtype = torch.float32
+
+        arena = arena or Arena()
+        self._panels = arena.empty(self._packed_shape(), self.dtype)
+        self.matrix = Matrix(
+            panels=address(self._panels),
+            bias=address(self.bias),
+            scales=address(self._scales),
+            in_features=self.in_features,
+            out_features=self.out_features,
+            weight_bytes=self.dtype.itemsize,
+        )
         kernel.library.pack(ctypes.byref(self.matrix), weight.data_ptr(), num_threads)
+
+    def _packed_shape(self) -> tuple[int, ...]:
+        """Returns [slabs, panels, stripes, lines of a run, 2, lanes]. In bf16 the last two axes are swapped."""
+        lanes = self.kernel.lanes
+        num_panels = math.ceil(self.out_features / (2 * lanes))
+        num_stripes = math.ceil(self.in_features / (_NUM_SLABS * _RUN_LINES))
+        line_shape = (lanes, 2) if self.dtype is torch.bfloat16 else (2, lanes)
+        return (_NUM_SLABS, num_panels, num_stripes, _RUN_LINES, *line_shape)
 
     @functools.cached_property
     def weight(self) -> Tensor:
-        halves = self._panels.transpose(4, 5) if self.dtype is torch.bfloat16 else self._panels
-        padded = halves.permute(1, 4, 5, 2, 0, 3).flatten(3).flatten(0, 2)
+        """The weight [outputs, inputs] in fp32, unpacked on first use."""
+        panels = self._panels.transpose(4, 5) if self.dtype is torch.bfloat16 else self._panels
+        # An output is (panel, half, lane), and an input is (stripe, slab, line).
+        padded = panels.permute(1, 4, 5, 2, 0, 3).flatten(3).flatten(0, 2)
         weight = padded[: self.out_features, : self.in_features].float().contiguous()
         return weight if self._scales is None else weight * self._scales
 
     def forward(self, x: Tensor) -> Tensor:
-        # The kernel takes raw pointers, so nothing below this line would notice a wrong input.
+        # The kernel takes raw pointers, so only this check can catch a wrong input.
         if x.dtype is not torch.float32 or x.shape[-1] != self.in_features or not x.is_cpu or x.requires_grad:
             raise TypeError(f"expected fp32 CPU rows of {self.in_features} with no gradient, got {x.dtype} {x.shape}")
+
         x = x.contiguous()
         y = x.new_empty((*x.shape[:-1], self.out_features))
-        pointers = ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr()
-        if self.kernel.library.linear(*pointers, x.numel() // self.in_features, torch.get_num_threads()):
+        num_rows = x.numel() // self.in_features
+        out_of_memory = self.kernel.library.linear(
+            ctypes.byref(self.matrix), x.data_ptr(), y.data_ptr(), num_rows, torch.get_num_threads()
+        )
+        if out_of_memory:
             raise MemoryError
         return y
 
 
 class OneDnnLinear(nn.Module):
-    """oneDNN with fp32 weights reordered once, for machines that cannot build the native kernel."""
+    """A linear layer that runs oneDNN on fp32 weights reordered once, for machines that cannot build the C kernel."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.bias = bias
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 4)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _ONEDNN_BATCH_SIZE)
 
     @functools.cached_property
     def weight(self) -> Tensor:
+        """The weight [outputs, inputs], unpacked on first use."""
         return self._packed.to_dense()
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel() == 0:
             return x.new_empty((*x.shape[:-1], self.out_features))
+        # The last three arguments ask for no fused activation.
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self._packed, self.bias, "none", [], "")
 
 
 @dataclass(frozen=True)
 class LinearPath(KernelPath):
-    takes_int8: bool = False  # for a draft whose weights fit
+    """Names the kernel that runs a model's linear layers, and packs the layers for it."""
+
+    takes_int8: bool = False  # store a weight as int8 where that is exact; only draft models ask for it
 
     def pack(self, module: nn.Module, arena: Arena | None = None) -> None:
-        """Swaps every plain linear layer below `module`, in place."""
+        """Replaces every plain linear layer inside `module` with a packed one, in place."""
         if self.name == "stock":
             return
+
         arena = arena or Arena()
         for name, child in module.named_children():
-            # Subclasses are left alone: they have a forward of their own.
+            # A subclass is not replaced, since it may override `forward`.
             if type(child) in (nn.Linear, Conv1D):
-                setattr(module, name, self._packed(child, arena))
+                setattr(module, name, self._pack_layer(child, arena))
             else:
                 self.pack(child, arena)
 
-    def _packed(self, layer: nn.Module, arena: Arena) -> nn.Module:
+    def _pack_layer(self, layer: nn.Module, arena: Arena) -> nn.Module:
         parameters = {name: value.detach() for name, value in layer.named_parameters()}
+        # GPT-2's Conv1D is a linear layer whose weight is stored transposed.
         weight = parameters["weight"].T if isinstance(layer, Conv1D) else parameters["weight"]
+        bias = parameters.get("bias")
+
         kernel = load_native() if self.name == "native" else None
         if isinstance(kernel, NativeKernel):
-            return PanelLinear(weight, parameters.get("bias"), kernel, arena, self.takes_int8)
-        return OneDnnLinear(weight, parameters.get("bias"))
+            return PanelLinear(weight, bias, kernel, arena, int8=self.takes_int8)
+        return OneDnnLinear(weight, bias)
 
 
 def choose_linear_path(requested: str, device: torch.device, dtype: torch.dtype) -> LinearPath:
+    """Resolves `target.linear_kernel`. "auto" takes the fastest kernel that can run; any other choice must run."""
     require_choice("target.linear_kernel", requested, LINEAR_KERNELS)
-    reason = None
-    for name in ("native", "onednn") if requested == "auto" else (requested,):
-        unsupported_reason = _obstacle(name, device, dtype)
-        if unsupported_reason is None:
-            return LinearPath(name, reason if requested in ("auto", "native") else "as requested")
-        require(requested == "auto", f"target.linear_kernel={requested} cannot run: {unsupported_reason}. Use auto.")
-        reason = reason or unsupported_reason
-    return LinearPath("stock", reason if device.type == "cpu" else None)
+    if requested != "auto":
+        reason = _unsupported_reason(requested, device, dtype)
+        require(reason is None, f"target.linear_kernel={requested} cannot run: {reason}. Use auto.")
+        return LinearPath(requested, None if requested == "native" else "as requested")
+
+    why_not_native = _unsupported_reason("native", device, dtype)
+    if why_not_native is None:
+        return LinearPath("native")
+    if _unsupported_reason("onednn", device, dtype) is None:
+        return LinearPath("onednn", why_not_native)
+    # On a GPU the stock layer is the fastest there is, so it needs no reason.
+    return LinearPath("stock", why_not_native if device.type == "cpu" else None)
 
 
-def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _unsupported_reason(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Returns why the named kernel cannot run on this device in this dtype, or None if it can."""
     if name == "stock":
         return None
     if device.type != "cpu" or dtype != torch.float32:
         return "packed weights need float32 arithmetic on a CPU"
+
     if name == "native":
         kernel = load_native()
-        return kernel if isinstance(kernel, str) else None
+        return kernel.reason if isinstance(kernel, NativeUnavailable) else None
     return None if hasattr(torch.ops.mkldnn, "_reorder_linear_weight") else "this PyTorch build has no oneDNN"

@@ -1,7 +1,7 @@
-"""A loss over a vocabulary, a chunk of tokens at a time.
+"""Computes a drafter's loss from its hidden states, a chunk of tokens at a time.
 
-Each chunk's gradient is taken as soon as its logits exist, so no [tokens, vocabulary] tensor is built or kept, and
-nothing is computed twice.
+Each chunk's gradient is computed as soon as its logits exist. So no [tokens, vocabulary] tensor is ever built, and the
+backward pass recomputes nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,40 +12,54 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specalign.kernels.divergence import Chunk, choose_divergence
+from specalign.kernels.divergence import choose_divergence
+from specalign.kernels.divergence_types import Chunk
 from specalign.kernels.loss import Loss
 
-# A slice of the tokens -> the teacher's logits for the student's vocabulary, and its mass on that vocabulary.
 Teacher = Callable[[slice], tuple[Tensor, Tensor]]
+"""For a slice of the tokens, returns the target's logits over the draft vocabulary, and its total probability there."""
+
+# The rank of a label that is outside the draft vocabulary.
+_WORST_RANK = torch.iinfo(torch.int32).max
 
 
 @dataclass(frozen=True)
 class Projection:
-    """How a student's states become logits."""
+    """Turns a drafter's hidden states into logits. It is the drafter's LM head, with the weights passed explicitly."""
 
-    # states [rows, width], their depth, and `tensors` -> logits [rows, draft vocabulary]
+    # Takes hidden states [rows, width], their draft depth, and `tensors`. Returns logits [rows, draft vocabulary].
     apply: Callable[[Tensor, int, Sequence[Tensor]], Tensor]
-    tensors: Sequence[Tensor]  # all that `apply` uses and that needs a gradient
-    token_ids: Tensor | None = None  # a reduced vocabulary: the target's id for each logit
-    is_by_row: bool = True  # logit i comes from row i of `tensors` alone, so a part of the vocabulary can be had
+    # Every tensor that `apply` uses and that may need a gradient.
+    tensors: Sequence[Tensor]
+    # For a reduced draft vocabulary: the target's token id for each logit.
+    token_ids: Tensor | None = None
+    # Logit i depends only on row i of each tensor, so a subset of the vocabulary can be computed from those rows.
+    is_by_row: bool = True
 
     @classmethod
     def linear(
         cls, head: Any, token_ids: Tensor | None = None, then: Callable[[Tensor], Tensor] = lambda logits: logits
     ) -> "Projection":
-        """One linear layer at every depth."""
+        """Makes a projection that applies one linear layer at every depth, and then passes the logits to `then`."""
+
+        def apply(hidden_states: Tensor, depth: int, tensors: Sequence[Tensor]) -> Tensor:
+            weight_dtype = tensors[0].dtype
+            return then(F.linear(hidden_states.to(weight_dtype), *tensors))
+
         tensors = [head.weight] if head.bias is None else [head.weight, head.bias]
-        return cls(lambda states, _, own: then(F.linear(states.to(own[0].dtype), *own)), tensors, token_ids)
+        return cls(apply, tensors, token_ids)
 
 
 class Scores(NamedTuple):
+    """Holds a batch's loss, and the statistics of each token at each draft depth."""
+
     loss: Tensor  # the weighted sum, in fp32
-    ranks: Tensor  # [depths, tokens]: where each student ranks the label, from 0
-    overlaps: Tensor  # [depths, tokens]
+    ranks: Tensor  # [depths, tokens]: the label's rank in the drafter's logits, where 0 is the best
+    overlaps: Tensor  # [depths, tokens]: sum(min(p, q)), the acceptance probability
 
 
-class _KnownGradients(torch.autograd.Function):
-    """Attaches gradients that are already computed to a loss."""
+class _PrecomputedGradients(torch.autograd.Function):
+    """Attaches gradients that are already computed to a loss, so that `backward` only has to scale them."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
@@ -53,8 +67,35 @@ class _KnownGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale for gradient in ctx.gradients)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        input_gradients = [gradient * grad_output for gradient in ctx.gradients]
+        return None, None, *input_gradients
+
+
+class _GradientAccumulator:
+    """Accumulates, chunk by chunk, the gradients of the hidden states and of the projection's parameters."""
+
+    def __init__(self, hidden_states: Tensor, projection: Projection) -> None:
+        self._hidden_states = hidden_states
+        self._parameters = [tensor for tensor in projection.tensors if tensor.requires_grad]
+        self._hidden_gradient = torch.zeros_like(hidden_states)
+        self._parameter_gradients = [torch.zeros_like(parameter) for parameter in self._parameters]
+
+    def add(self, depth: int, rows: slice, chunk_states: Tensor, logits: Tensor, logits_gradient: Tensor) -> None:
+        """Backpropagates one chunk through the projection. `chunk_states` is `hidden_states[depth, rows]`, detached."""
+        states_gradient, *parameter_gradients = torch.autograd.grad(
+            logits, [chunk_states, *self._parameters], logits_gradient, allow_unused=True
+        )
+        self._hidden_gradient[depth, rows] = states_gradient
+        for total, gradient in zip(self._parameter_gradients, parameter_gradients, strict=True):
+            # A parameter may be unused at this depth, as the other Medusa heads are.
+            if gradient is not None:
+                total += gradient
+
+    def attach_to(self, loss: Tensor) -> Tensor:
+        """Returns the loss as a tensor whose backward pass gives the accumulated gradients."""
+        gradients = [self._hidden_gradient, *self._parameter_gradients]
+        return _PrecomputedGradients.apply(loss, gradients, self._hidden_states, *self._parameters)
 
 
 def chunked_loss(
@@ -67,38 +108,57 @@ def chunked_loss(
     offsets: Tensor,
     chunk_size: int,
 ) -> Scores:
-    """states [depths, tokens, width] holds several students for each token, which share the teacher's logits.
+    """Scores the drafter's hidden states against the target, `chunk_size` tokens at a time.
 
-    weights are [depths, tokens], and offsets are `Chunk`'s. A token whose label is outside a reduced vocabulary has no
-    loss and the lowest rank.
+    `states` [depths, tokens, width] predicts each token once from every draft depth, and all depths share the target's
+    logits. `weights` is [depths, tokens], `labels` is [tokens], and `offsets` is described in `Chunk`. A token whose
+    label is outside a reduced vocabulary has no loss, and the worst rank.
     """
-    columns, covered = labels, torch.ones_like(labels, dtype=torch.bool)
-    if projection.token_ids is not None:
-        # An imported map may be in any order.
-        ascending, order = projection.token_ids.sort()
-        columns = order[torch.searchsorted(ascending, labels).clamp(max=len(order) - 1)]
-        covered = projection.token_ids[columns] == labels
-    needs_gradient, (divergence, _) = torch.is_grad_enabled(), choose_divergence(states.device)
-    parameters = [tensor for tensor in projection.tensors if tensor.requires_grad]
-    gradients = [torch.zeros_like(tensor) for tensor in (states, *parameters)] if needs_gradient else []
-    total, overlaps = torch.zeros((), device=states.device), torch.empty_like(weights)
+    num_depths, num_tokens = states.shape[:2]
+    label_columns, in_vocabulary = _find_labels(labels, projection.token_ids)
+    divergence, _ = choose_divergence(states.device)
+    needs_gradient = torch.is_grad_enabled()
+    gradients = _GradientAccumulator(states, projection) if needs_gradient else None
+
+    total_loss = torch.zeros((), device=states.device)
+    overlaps = torch.empty_like(weights)
     ranks = torch.empty(weights.shape, dtype=torch.long, device=states.device)
-    for start in range(0, states.shape[1], chunk_size):
+    for start in range(0, num_tokens, chunk_size):
         rows = slice(start, start + chunk_size)
         with torch.no_grad():
             teacher_logits, coverage = teacher(rows)
-        for depth in range(len(states)):
-            own = states[depth, rows].detach().requires_grad_(needs_gradient)
-            logits, scales = projection.apply(own, depth, projection.tensors), weights[depth, rows] * covered[rows]
-            scored = divergence(Chunk(logits.detach(), teacher_logits, offsets, coverage, scales, columns[rows]), loss)
-            total += scored.losses.sum()
-            ranks[depth, rows], overlaps[depth, rows] = scored.ranks, scored.overlaps
-            if needs_gradient:
-                of_own, *parts = torch.autograd.grad(logits, [own, *parameters], scored.gradient, allow_unused=True)
-                gradients[0][depth, rows] = of_own
-                for gradient, part in zip(gradients[1:], parts, strict=True):
-                    if part is not None:
-                        gradient += part
-    ranks.masked_fill_(~covered, torch.iinfo(torch.int32).max)
-    total = _KnownGradients.apply(total, gradients, states, *parameters) if needs_gradient else total
-    return Scores(total, ranks, overlaps)
+
+        for depth in range(num_depths):
+            chunk_states = states[depth, rows].detach().requires_grad_(needs_gradient)
+            logits = projection.apply(chunk_states, depth, projection.tensors)
+            chunk = Chunk(
+                student=logits.detach(),
+                teacher=teacher_logits,
+                offsets=offsets,
+                coverage=coverage,
+                weights=weights[depth, rows] * in_vocabulary[rows],
+                labels=label_columns[rows],
+            )
+            output = divergence(chunk, loss)
+
+            total_loss += output.losses.sum()
+            ranks[depth, rows] = output.ranks
+            overlaps[depth, rows] = output.overlaps
+            if gradients is not None:
+                gradients.add(depth, rows, chunk_states, logits, output.gradient)
+
+    ranks.masked_fill_(~in_vocabulary, _WORST_RANK)
+    if gradients is not None:
+        total_loss = gradients.attach_to(total_loss)
+    return Scores(total_loss, ranks, overlaps)
+
+
+def _find_labels(labels: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns each label's column in the draft vocabulary, and whether it is there. If not, the column is arbitrary."""
+    if token_ids is None:
+        return labels, torch.ones_like(labels, dtype=torch.bool)
+
+    # An imported drafter's token ids may be in any order.
+    sorted_ids, order = token_ids.sort()
+    columns = order[torch.searchsorted(sorted_ids, labels).clamp(max=len(order) - 1)]
+    return columns, token_ids[columns] == labels

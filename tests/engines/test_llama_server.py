@@ -101,13 +101,13 @@ def test_the_distilled_export_is_accepted_as_in_our_decoder(zoo, tmp_path, capsy
 @pytest.mark.parametrize(
     ("name", "length", "first_build"), [("eagle3", 3, 9606), ("dspark", 4, 10467), ("dflash", 4, 10467)]
 )
-def test_a_feature_drafter_is_accepted_as_in_our_decoder(zoo, tmp_path, name, length, first_build):
+def test_a_hidden_state_drafter_is_accepted_as_in_our_decoder(zoo, tmp_path, name, length, first_build):
     build = int(re.search(r"(?:build |version: )(\d+)(?![\d.])", runs.execute("llama-server", "--version"))[1])
     if 0 < build < first_build:
         pytest.skip(f"needs llama.cpp b{first_build} or later")
     run, target = zoo.exported()
     decoder = SpeculativeDecoder.from_pretrained(target, run / "export" / name, length, device="cpu")
-    # Training rows, since a random target's other answers cannot be guessed.
+    # Training examples, since a random target's other answers cannot be guessed.
     prompts = [row.prompt_ids for row in Corpus(run / "corpus").examples("train")]
     with serving(target, tmp_path, runs.card_command(run / "export" / name, "llama.cpp")) as url:
         theirs = [

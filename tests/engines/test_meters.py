@@ -1,6 +1,7 @@
 """Measuring in vLLM and SGLang, against a mock on loopback that replies as their source does.
 
-It answers with our own decoder, so its figures must come back as ours. test_llama_server.py has a real engine.
+The mock answers with specalign's decoder, so the figures read from it must equal that decoder's.
+test_llama_server.py has a real engine.
 """
 
 import json
@@ -21,15 +22,16 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 
-PREFILL_SECONDS, ROUND_SECONDS = 0.5, 0.01
+PREFILL_SECONDS = 0.5
+ROUND_SECONDS = 0.01
 
 
-class Engine(BaseHTTPRequestHandler):
+class MockEngine(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         if self.path == "/v1/models":
             return self.send(json.dumps({"data": [{"id": "served", "owned_by": server.engine}]}))
-        # Two engine cores, and counters that trail the reply.
+        # Two engine cores, and counters that are updated only after the reply.
         lines = [
             f'vllm:{name}{{engine="{core}",model_name="a b"}} {total / 2:e}'
             for name, total in server.shown.items()
@@ -39,16 +41,18 @@ class Engine(BaseHTTPRequestHandler):
         self.send("\n".join(["# HELP vllm:spec_decode_num_drafts_total Drafts.", *lines]))
 
     def do_POST(self):
-        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        options, shape = request.get("sampling_params", request), server.decoder.shape
-        prompt, cap = (
-            request.get("input_ids") or request["prompt"],
-            options.get("max_new_tokens") or options["max_tokens"],
-        )
+        server = self.server
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        options = request.get("sampling_params", request)
+        shape = server.decoder.shape
+        prompt = request.get("input_ids") or request["prompt"]
+        max_tokens = options.get("max_new_tokens") or options["max_tokens"]
         answer = request_stats(
-            server.decoder.decode(prompt, cap, SamplingParams(options["temperature"]), options["stop_token_ids"])
+            server.decoder.decode(prompt, max_tokens, SamplingParams(options["temperature"]), options["stop_token_ids"])
         )
-        num_drafts, seconds = answer.num_rounds * bool(shape.depth), answer.num_rounds * ROUND_SECONDS
+        num_drafts = answer.num_rounds if shape.depth else 0
+        seconds = answer.num_rounds * ROUND_SECONDS
+
         if self.path == "/generate":
             counts = {"e2e_latency": PREFILL_SECONDS + seconds, "first_token_latency": PREFILL_SECONDS}
             if num_drafts:
@@ -96,10 +100,14 @@ def exported(zoo, tmp_path_factory):
 @pytest.fixture
 def start(zoo, exported):
     def serve(engine, shape=None, withheld=None, num_others=0):
-        server, target = servers.enter_context(HTTPServer(("127.0.0.1", 0), Engine)), zoo.target("llama")
+        server, target = servers.enter_context(HTTPServer(("127.0.0.1", 0), MockEngine)), zoo.target("llama")
         drafter = (StoredDrafter.open(exported / "export" / "eagle").load(target), DraftShape.parse(shape or 1))
-        server.decoder, server.engine = Decoder(target, *(drafter if shape else ())), engine
-        server.totals, server.shown, server.withheld, server.num_others = Counter(), Counter(), withheld, num_others
+        server.decoder = Decoder(target, *drafter) if shape else Decoder(target)
+        server.engine = engine
+        server.totals = Counter()
+        server.shown = Counter()  # the totals as of the last request for /metrics
+        server.withheld = withheld  # a key to leave out of SGLang's replies
+        server.num_others = num_others  # other clients' requests that finish with each of ours
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         servers.callback(server.shutdown)
         return f"http://127.0.0.1:{server.server_port}/v1"
@@ -120,25 +128,27 @@ def evaluate(exported, tmp_path):
 
 
 @pytest.mark.parametrize(("engine", "shape"), [("vllm", "chain:3"), ("sglang", "chain:3"), ("sglang", "tree:5x2")])
-def test_the_engines_figures_stand_beside_ours(evaluate, start, tmp_path, capsys, caplog, engine, shape):
+def test_the_engines_figures_are_reported_with_our_decoders(evaluate, start, tmp_path, capsys, caplog, engine, shape):
     urls = [f"eval.server.url={start(engine, shape)}", f"eval.server.plain_url={start(engine)}"]
-    report = evaluate(*urls, f"serve={engine}", *[f"eval.server.draft_shape={shape}"] * (shape != "chain:3"))
-    *_, ours, plain, theirs = report["results"]
-    assert [r["backend"] for r in (ours, plain, theirs)] == ["specalign", engine, engine]
-    assert (theirs["draft_shape"], theirs["step"], theirs["matches_plain"], theirs["matches_specalign"]) == (
-        shape,
-        0,
-        1,
-        1,
-    )
-    assert theirs["accepted_length"] == ours["accepted_length"] > 1.2 and ours.keys() - theirs.keys() == {"differences"}
-    assert 0.8 * ours["acceptance_rate"] < theirs["acceptance_rate"] <= ours["acceptance_rate"]
+    shape_setting = [] if shape == "chain:3" else [f"eval.server.draft_shape={shape}"]
+    report = evaluate(*urls, f"serve={engine}", *shape_setting)
+    *_, in_decoder, plain, in_engine = report["results"]
+    assert [r["backend"] for r in (in_decoder, plain, in_engine)] == ["specalign", engine, engine]
+    assert (in_engine["draft_shape"], in_engine["step"]) == (shape, 0)
+    assert in_engine["matches_plain"] == in_engine["matches_specalign"] == 1
+    assert in_engine["accepted_length"] == in_decoder[
+        "accepted_length"
+    ] > 1.2 and in_decoder.keys() - in_engine.keys() == {"differences"}
+    assert 0.8 * in_decoder["acceptance_rate"] < in_engine["acceptance_rate"] <= in_decoder["acceptance_rate"]
     assert plain["tokens_per_second"] == pytest.approx(1 / ROUND_SECONDS, rel=1e-4)
-    assert theirs["speedup"] == pytest.approx(ours["accepted_length"], rel=1e-4)
-    assert 1 < theirs["end_to_end_speedup"] < theirs["speedup"] and "a round" not in caplog.text
+    assert in_engine["speedup"] == pytest.approx(in_decoder["accepted_length"], rel=1e-4)
+    assert 1 < in_engine["end_to_end_speedup"] < in_engine["speedup"] and "a round" not in caplog.text
     assert "accepts clearly less" not in capsys.readouterr().out
     if shape == "chain:3":
-        assert (report["recommendation"]["backend"], report["recommendation"]["speedup"]) == (engine, theirs["speedup"])
+        assert (report["recommendation"]["backend"], report["recommendation"]["speedup"]) == (
+            engine,
+            in_engine["speedup"],
+        )
     tiny.command(f"run_dir={tmp_path}/run", "stage=export")
     assert f"| {engine} | {shape} |" in (tmp_path / "run" / "export" / "eagle" / "README.md").read_text().lower()
 

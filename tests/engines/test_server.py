@@ -1,4 +1,4 @@
-"""Generation through a server: its faults against a mock on loopback."""
+"""Generating through a server, and handling its faults, against a mock on loopback."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ KEY = "sk-never-to-be-seen"
 
 
 def completion(request, **choice):
-    """As vLLM replies. The answer depends on the prompt, so rows that are mixed up show."""
+    """Builds a reply in vLLM's form. The answer depends on the prompt, so that a mix-up of prompts is detected."""
     ids = [*request["prompt"][-16:-13], tiny.EOS]
     choice = {"token_ids": ids, "prompt_token_ids": request["prompt"], "text": "ab", "finish_reason": "stop"} | choice
     return {"choices": [choice], "usage": {"prompt_tokens": len(request["prompt"]), "completion_tokens": len(ids)}}
@@ -30,15 +30,16 @@ class Handler(BaseHTTPRequestHandler):
         self.send(200, {"data": [{"id": name} for name in self.server.models]})
 
     def do_POST(self):
-        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with server.guard:
+        server = self.server
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
             server.requests.append(request | {"key": self.headers["Authorization"]})
-            server.busy += 1
-            server.most_busy = max(server.most_busy, server.busy)
+            server.in_flight += 1
+            server.max_in_flight = max(server.max_in_flight, server.in_flight)
         time.sleep(0.02)
         reply = server.reply(request)
-        with server.guard:
-            server.busy -= 1
+        with server.lock:
+            server.in_flight -= 1
         if reply is not None:
             self.send(*reply)
 
@@ -57,8 +58,12 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.guard, server.requests, server.busy, server.most_busy = threading.Lock(), [], 0, 0
-        server.models, server.reply = ["served"], lambda request: (200, completion(request))
+        server.lock = threading.Lock()
+        server.requests = []
+        server.in_flight = 0
+        server.max_in_flight = 0
+        server.models = ["served"]
+        server.reply = lambda request: (200, completion(request))
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -75,24 +80,26 @@ def generate(zoo, server, tmp_path, monkeypatch):
     def command(*settings):
         tiny.command(*common, *settings)
         corpus = Corpus(tmp_path / "run" / "corpus")
-        return [row for split in corpus.manifest.splits for row in corpus.examples(split)]
+        return [example for split in corpus.manifest.splits for example in corpus.examples(split)]
 
     return command
 
 
-def assert_complete(rows):
-    assert sorted(row.row_id for row in rows) == list(range(24))
-    assert all(row.input_ids == [*row.prompt_ids, *row.prompt_ids[-16:-13], tiny.EOS] for row in rows)
+def assert_complete(examples):
+    assert sorted(example.row_id for example in examples) == list(range(24))
+    assert all(
+        example.input_ids == [*example.prompt_ids, *example.prompt_ids[-16:-13], tiny.EOS] for example in examples
+    )
 
 
 def test_ids_come_from_the_server_with_bounded_concurrency(generate, server, monkeypatch):
     monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
     assert_complete(generate("generate.temperature=0.7"))
-    assert server.most_busy == 3 and len({request["seed"] for request in server.requests}) == 24
+    assert server.max_in_flight == 3 and len({request["seed"] for request in server.requests}) == 24
     assert {(r["model"], r["temperature"], r["key"]) for r in server.requests} == {("served", 0.7, f"Bearer {KEY}")}
 
 
-def test_passing_faults_are_retried(generate, server):
+def test_transient_faults_are_retried(generate, server):
     tries = Counter()
 
     def reply(request):
@@ -120,7 +127,8 @@ def test_an_outage_loses_and_doubles_nothing(generate, server):
     server.reply = lambda request: (200, completion(request)) if len(server.requests) <= 10 else (400, "no")
     with pytest.raises(UserError, match=r"line \d+: .* replied 400"):
         generate("generate.server.concurrency=1")
-    server.reply, answered = lambda request: (200, completion(request)), {r["seed"] for r in server.requests[:10]}
+    server.reply = lambda request: (200, completion(request))
+    answered = {r["seed"] for r in server.requests[:10]}
     assert_complete(generate())
     assert sum(request["seed"] in answered for request in server.requests) == 10
 
@@ -149,17 +157,17 @@ def test_a_wrong_server_is_refused_at_the_first_request(generate, server, reply,
 
 def test_text_is_taken_only_when_allowed_and_says_so(generate, server, caplog, tmp_path):
     server.reply = lambda request: (200, completion(request, token_ids=None))
-    rows = generate("generate.server.allow_text=true")
-    assert rows[0].input_ids[len(rows[0].prompt_ids) :] == [tiny.NUM_TOKENS - 1, tiny.EOS]
+    examples = generate("generate.server.allow_text=true")
+    assert examples[0].input_ids[len(examples[0].prompt_ids) :] == [tiny.NUM_TOKENS - 1, tiny.EOS]
     assert "tokenised again" in caplog.text and "text" in Corpus(tmp_path / "run" / "corpus").manifest.answered_by
 
 
-def test_a_row_that_the_server_refuses_is_left_out_only_when_allowed(generate, server, tmp_path, caplog):
+def test_a_prompt_that_the_server_refuses_is_left_out_only_when_allowed(generate, server, tmp_path, caplog):
     marker = tiny.make_tokenizer().encode("n 11?", add_special_tokens=False)
     server.reply = lambda r: (500, "bad") if str(marker)[1:-1] in str(r["prompt"]) else (200, completion(r))
     with pytest.raises(UserError, match=r"(?s)at line 12: .*max_failed_rows"):
         generate()
-    assert {row.row_id for row in generate("generate.server.max_failed_rows=1")} == set(range(24)) - {11}
+    assert {example.row_id for example in generate("generate.server.max_failed_rows=1")} == set(range(24)) - {11}
     assert Corpus(tmp_path / "run" / "corpus").manifest.left_out == [11] and "line 12 is left out" in caplog.text
 
 

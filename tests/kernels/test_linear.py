@@ -1,3 +1,5 @@
+"""The packed linear layers against `F.linear`, and the choice between them."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,34 +10,36 @@ from transformers.pytorch_utils import Conv1D
 from specalign import UserError
 from specalign.kernels.int8 import rounded
 from specalign.kernels.linear import LinearPath, OneDnnLinear, PanelLinear, choose_linear_path
-from specalign.kernels.native import load_native
+from specalign.kernels.native import NativeUnavailable, load_native
 
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("kernel", [*RUNNABLE, "onednn"])
 @pytest.mark.parametrize("stored", [torch.int8, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("width", "depth"), [(1, 1), (17, 3), (33, 65), (96, 40), (20, 15), (50, 9001)])
-def test_packed_layers_equal_the_reference(kernel, stored, width, depth):
+@pytest.mark.parametrize(("out_features", "in_features"), [(1, 1), (17, 3), (33, 65), (96, 40), (20, 15), (50, 9001)])
+def test_packed_layers_equal_the_reference(kernel, stored, out_features, in_features):
     torch.manual_seed(0)
-    weight, bias = torch.randn(width, depth), torch.randn(width)
-    weight, options = (
-        rounded(weight) if stored is torch.int8 else weight.to(stored).float(),
-        {"int8": stored is torch.int8},
-    )
-    layer = (
-        OneDnnLinear(weight, bias) if kernel == "onednn" else PanelLinear(weight, bias, load_native(kernel), **options)
-    )
-    assert torch.equal(layer.weight, weight) and getattr(layer, "dtype", stored) == stored
+    weight = torch.randn(out_features, in_features)
+    bias = torch.randn(out_features)
+    weight = rounded(weight) if stored is torch.int8 else weight.to(stored).float()
+    if kernel == "onednn":
+        layer = OneDnnLinear(weight, bias)
+    else:
+        layer = PanelLinear(weight, bias, load_native(kernel), int8=stored is torch.int8)
+    assert torch.equal(layer.weight, weight)
+    assert getattr(layer, "dtype", stored) == stored
+
     for num_rows in [*range(15), 25, 131]:
-        x = torch.randn(depth, num_rows, 1).permute(2, 1, 0)
+        x = torch.randn(in_features, num_rows, 1).permute(2, 1, 0)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
-        torch.testing.assert_close(layer(x), expected, atol=2e-5 * depth**0.5, rtol=1e-5)
+        torch.testing.assert_close(layer(x), expected, atol=2e-5 * in_features**0.5, rtol=1e-5)
 
 
 @needs_x86
 def test_a_row_does_not_depend_on_its_batch():
-    layer, x = PanelLinear(torch.randn(70, 300), None, load_native()), torch.randn(29, 300)
+    layer = PanelLinear(torch.randn(70, 300), None, load_native())
+    x = torch.randn(29, 300)
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
 
 
@@ -56,7 +60,8 @@ def test_the_native_kernel_refuses_what_it_cannot_read(x):
 
 
 def test_packing_swaps_both_kinds_of_layer():
-    model, x = nn.Sequential(nn.Linear(5, 7), nn.Sequential(Conv1D(3, 7))), torch.randn(2, 5)
+    model = nn.Sequential(nn.Linear(5, 7), nn.Sequential(Conv1D(3, 7)))
+    x = torch.randn(2, 5)
     expected = model(x)
     LinearPath("onednn").pack(model)
     assert sum(isinstance(module, OneDnnLinear) for module in model.modules()) == 2
@@ -72,6 +77,12 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     assert path.name == "onednn" and "C compiler" in str(path)
     with pytest.raises(UserError, match="C compiler"):
         choose_linear_path("native", CPU, torch.float32)
+
+
+def test_a_failure_to_load_the_native_kernel_is_cached():
+    failure = load_native("NEON")
+    assert isinstance(failure, NativeUnavailable) and "reports NEON" in failure.reason
+    assert load_native("NEON") is failure
 
 
 def test_other_dtypes_say_why_they_are_not_packed():

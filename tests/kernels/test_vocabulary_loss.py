@@ -1,3 +1,5 @@
+"""The loss terms against their definitions, the chunked loss against the whole, and the kernels against both."""
+
 from functools import partial
 
 import pytest
@@ -11,18 +13,22 @@ from specalign.data.batches import make_batch
 from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
 from specalign.kernels import divergence
-from specalign.kernels.divergence import Chunk, Scored, divergence_native, divergence_reference
+from specalign.kernels.divergence import divergence_native, divergence_reference
+from specalign.kernels.divergence_types import Chunk, DivergenceOutput
 from specalign.kernels.loss import Loss
 from specalign.kernels.native import load_native
 from specalign.kernels.vocabulary_loss import Projection, chunked_loss
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
-KL, EVERY_TERM = Loss(kl=1), Loss(0.3, 0.2, 0.5, 0.4, 0.7, 0.1)
+KL = Loss(kl=1)
+EVERY_TERM = Loss(kl=0.3, reverse_kl=0.2, tv=0.5, lk_log=0.4, lk_mix=0.7, ce=0.1)
 
 
 def by_definition(term, log_q, p, labels, coverage=1):
-    q, overlap = log_q.exp(), torch.minimum(log_q.exp(), p * coverage).sum(-1)
-    kl, share = F.kl_div(log_q, p, reduction="none").sum(-1), (-3 * overlap.detach()).exp()
+    q = log_q.exp()
+    overlap = torch.minimum(log_q.exp(), p * coverage).sum(-1)
+    kl = F.kl_div(log_q, p, reduction="none").sum(-1)
+    share = (-3 * overlap.detach()).exp()
     return {
         "kl": kl,
         "reverse_kl": (q * (log_q - p.log())).sum(-1),
@@ -36,13 +42,18 @@ def by_definition(term, log_q, p, labels, coverage=1):
 @pytest.mark.parametrize("term", Loss._fields)
 def test_each_term_and_its_gradient_follow_the_definition(term):
     torch.manual_seed(0)
-    (student, teacher), offsets = 2 * torch.randn(2, 6, 30), torch.rand(30)
-    coverage, weights, labels = 0.5 + torch.rand(6) / 2, torch.rand(6), torch.arange(6)
-    scored = divergence_reference(Chunk(student, teacher, offsets, coverage, weights, labels), Loss.parse(term))
-    log_q, p = (student.requires_grad_() + offsets).log_softmax(-1), (teacher + offsets).softmax(-1)
+    student, teacher = 2 * torch.randn(2, 6, 30)
+    offsets = torch.rand(30)
+    coverage = 0.5 + torch.rand(6) / 2
+    weights = torch.rand(6)
+    labels = torch.arange(6)
+    output = divergence_reference(Chunk(student, teacher, offsets, coverage, weights, labels), Loss.parse(term))
+
+    log_q = (student.requires_grad_() + offsets).log_softmax(-1)
+    p = (teacher + offsets).softmax(-1)
     expected = weights * by_definition(term, log_q, p, labels, coverage[:, None])
-    torch.testing.assert_close(scored.losses, expected)
-    torch.testing.assert_close(scored.gradient, *torch.autograd.grad(expected.sum(), student))
+    torch.testing.assert_close(output.losses, expected)
+    torch.testing.assert_close(output.gradient, *torch.autograd.grad(expected.sum(), student))
 
 
 def test_a_loss_is_a_name_or_a_sum():
@@ -57,18 +68,26 @@ def test_a_loss_is_a_name_or_a_sum():
 def test_chunks_equal_the_whole(chunk_size, token_ids):
     torch.manual_seed(0)
     size = 20 if token_ids is None else len(token_ids)
-    states, heads = torch.randn(2, 11, 6, requires_grad=True), torch.randn(2, size, 6, requires_grad=True)
-    teacher, weights, labels = torch.randn(11, size), torch.rand(2, 11), torch.arange(11) + 3
-    projection = Projection(lambda rows, depth, own: rows @ own[0][depth].T, [heads], token_ids)
-    sources = projection, lambda rows: (teacher[rows], torch.ones(11)[rows]), torch.zeros(size)
-    loss, ranks, overlaps = chunked_loss(KL, states, weights, labels, *sources, chunk_size)
+    states = torch.randn(2, 11, 6, requires_grad=True)
+    heads = torch.randn(2, size, 6, requires_grad=True)
+    teacher_logits = torch.randn(11, size)
+    weights = torch.rand(2, 11)
+    labels = torch.arange(11) + 3
+    projection = Projection(lambda rows, depth, tensors: rows @ tensors[0][depth].T, [heads], token_ids)
+
+    def teacher(rows):
+        return teacher_logits[rows], torch.ones(11)[rows]
+
+    loss, ranks, overlaps = chunked_loss(
+        KL, states, weights, labels, projection, teacher, torch.zeros(size), chunk_size
+    )
 
     ids = list(range(20)) if token_ids is None else token_ids.tolist()
     logits = states @ heads.mT
-    kl = F.kl_div(logits.log_softmax(-1), teacher.softmax(-1).expand(2, -1, -1), reduction="none").sum(-1)
+    kl = F.kl_div(logits.log_softmax(-1), teacher_logits.softmax(-1).expand(2, -1, -1), reduction="none").sum(-1)
     expected = (kl * weights * torch.tensor([label in ids for label in labels.tolist()])).sum()
     torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(overlaps, 1 - (logits.softmax(-1) - teacher.softmax(-1)).abs().sum(-1) / 2)
+    torch.testing.assert_close(overlaps, 1 - (logits.softmax(-1) - teacher_logits.softmax(-1)).abs().sum(-1) / 2)
     torch.testing.assert_close(*(torch.autograd.grad(0.3 * value, [states, heads]) for value in (loss, expected)))
     for index, label in enumerate(labels.tolist()):
         order = [ids[column] for column in logits[1, index].argsort(descending=True)]
@@ -76,31 +95,45 @@ def test_chunks_equal_the_whole(chunk_size, token_ids):
 
 
 def test_no_logit_tensor_outgrows_a_chunk():
-    vocab, sizes = 150_000, []
+    vocab_size = 150_000
+    sizes = []
 
-    class Watch(TorchDispatchMode):
+    class RecordSizes(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor):
                 sizes.append(result.numel())
             return result
 
-    head, states, final = torch.nn.Linear(4, vocab), torch.randn(2, 50, 4, requires_grad=True), torch.randn(50, 4)
-    sources = Projection.linear(head), lambda rows: (head(final[rows]), torch.ones(50)[rows]), torch.zeros(vocab)
-    with Watch():
-        chunked_loss(KL, states, torch.ones(2, 50), torch.arange(50), *sources, 8).loss.backward()
-    assert max(sizes) == 8 * vocab
+    head = torch.nn.Linear(4, vocab_size)
+    states = torch.randn(2, 50, 4, requires_grad=True)
+    final = torch.randn(50, 4)
+    projection = Projection.linear(head)
+    offsets = torch.zeros(vocab_size)
+
+    def teacher(rows):
+        return head(final[rows]), torch.ones(50)[rows]
+
+    with RecordSizes():
+        chunked_loss(
+            KL, states, torch.ones(2, 50), torch.arange(50), projection, teacher, offsets, chunk_size=8
+        ).loss.backward()
+    assert max(sizes) == 8 * vocab_size
     assert head.weight.grad.abs().sum() > 0
 
 
 def scored_near_the_target(zoo, token_ids, loss, sample=None):
-    """A student with the target's head, or some rows of it, and a softened copy of its final states."""
-    target, head = zoo.target("llama"), zoo.target("llama").head.lm_head_weight
+    """Scores a drafter that has the target's head, or some rows of it, and half the target's final hidden states.
+
+    Returns the scores, the gradient of the hidden states, and the target's logits.
+    """
+    target = zoo.target("llama")
+    head = target.head.lm_head_weight
     batch = make_batch(zoo.rows("llama")[:1], (), ModelHiddenStates(target))
     final = batch.at_labels(batch.hidden_states[FINAL_LAYER_ID])
     states = (0.5 * final[None]).requires_grad_()
     projection = Projection(
-        lambda rows, _, own: rows @ own[0].T, [head if token_ids is None else head[token_ids]], token_ids
+        lambda rows, _, tensors: rows @ tensors[0].T, [head if token_ids is None else head[token_ids]], token_ids
     )
     scores = LossContext(target.head, ModelHiddenStates(target), loss, 10, sample=sample).score(
         batch, states, torch.ones(1, 24), projection
@@ -134,16 +167,19 @@ def test_a_sampled_vocabulary_estimates_the_whole(zoo, token_ids):
 
     def errors(samples):
         estimates = [scored_near_the_target(zoo, token_ids, Loss(lk_mix=1), sample) for sample in samples]
-        loss, gradient = sum(scores.loss for scores, *_ in estimates) / 60, sum(part for _, part, _ in estimates) / 60
+        loss = sum(scores.loss for scores, *_ in estimates) / 60
+        gradient = sum(part for _, part, _ in estimates) / 60
         return abs(float(loss.detach() / whole.loss.detach()) - 1), float((gradient - exact).norm() / exact.norm())
 
-    weighted, unweighted = errors(samples), errors(samples.clamp(max=0))
-    assert weighted[0] < 0.02 < 0.1 < unweighted[0] and weighted[1] < 0.15 < 0.2 < unweighted[1]
+    weighted_loss_error, weighted_gradient_error = errors(samples)
+    unweighted_loss_error, unweighted_gradient_error = errors(samples.clamp(max=0))
+    assert weighted_loss_error < 0.02 < 0.1 < unweighted_loss_error
+    assert weighted_gradient_error < 0.15 < 0.2 < unweighted_gradient_error
 
 
 @pytest.fixture(params=[*tiny.RUNNABLE, "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernel(request):
-    """A divergence, taking and returning CPU tensors."""
+    """Each tuned version of the divergence op, wrapped to take and return CPU tensors."""
     if request.param in tiny.RUNNABLE:
         return partial(divergence_native, load_native(request.param))
     pytest.importorskip("triton")
@@ -154,7 +190,9 @@ def kernel(request):
     device = "cuda" if request.param == "cuda" else "cpu"
 
     def fused(chunk, loss):
-        return Scored(*(out.cpu() for out in divergence_fused(Chunk(*(x.to(device) for x in chunk)), loss, block=512)))
+        on_device = Chunk._make(tensor.to(device) for tensor in chunk)
+        output = divergence_fused(on_device, loss, block=512)
+        return DivergenceOutput._make(tensor.cpu() for tensor in output)
 
     return fused
 
@@ -175,9 +213,11 @@ def test_fused_divergences_equal_the_reference(kernel, size, dtype, loss, spread
 @pytest.mark.parametrize("term", ["kl", "tv"])
 def test_overflowed_logits_show_in_the_loss_and_rank_last(kernel, term):
     student, teacher = torch.randn(2, 3, 20)
-    student[0], student[1, 4], teacher[2, 4] = torch.nan, torch.inf, torch.nan
-    scored = kernel(Chunk.plain(student, teacher, torch.ones(3), torch.arange(3)), Loss.parse(term))
-    assert scored.losses.isnan().all() and scored.ranks[0] == 20
+    student[0] = torch.nan
+    student[1, 4] = torch.inf
+    teacher[2, 4] = torch.nan
+    output = kernel(Chunk.plain(student, teacher, torch.ones(3), torch.arange(3)), Loss.parse(term))
+    assert output.losses.isnan().all() and output.ranks[0] == 20
 
 
 def test_cuda_gets_the_fused_divergence_or_the_reason(monkeypatch):

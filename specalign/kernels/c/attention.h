@@ -1,14 +1,15 @@
-/* One query's attention over the cache slots that it may see.
+/* Computes one query's attention over the KV cache slots that it may attend to.
  *
- * The slots are listed first and then read in order, so padding, or the other branches of a tree, cost nothing and
- * change no bit of the result.
+ * The caller lists those slots, and they are read in order. So padding, and the other branches of a draft tree, take no
+ * time and change no bit of the result.
  */
 #pragma once
 #include <math.h>
 
 #include "vectors.h"
 
-INLINE __m256 eight_lanes(floats values)
+/* Reduces a vector to eight lanes, by adding its halves if it has sixteen. */
+INLINE __m256 fold_to_eight_lanes(floats values)
 {
     __m256 parts[LANES / 8];
     memcpy(parts, &values, sizeof values);
@@ -17,72 +18,79 @@ INLINE __m256 eight_lanes(floats values)
     return parts[0];
 }
 
-/* Lane i of the result is the sum of parts[i]. */
-INLINE __m256 sum_each(const __m256 parts[8])
+/* Returns a vector whose lane i is the sum of the lanes of parts[i]. */
+INLINE __m256 horizontal_sums(const __m256 parts[8])
 {
     const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(parts[0], parts[1]), _mm256_hadd_ps(parts[2], parts[3]));
     const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(parts[4], parts[5]), _mm256_hadd_ps(parts[6], parts[7]));
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 }
 
-INLINE void score(const float *query, const float *keys, const int32_t *slots, int64_t count, const int64_t size,
-                  float *scores)
+/* Writes the dot product of the query with the key in each slot, eight slots at a time. */
+INLINE void score_keys(const float *query, const float *keys, const int32_t *slots, int64_t num_slots,
+                       const int64_t head_size, float *scores)
 {
-    for (int64_t first = 0; first < count; first += 8) {
+    for (int64_t first = 0; first < num_slots; first += 8) {
         __m256 parts[8];
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++) {
-            const float *key = keys + slots[smaller(first + i, count - 1)] * size;
+            const float *key = keys + slots[min_int(first + i, num_slots - 1)] * head_size;
             floats sums = {0};
-            for (int64_t d = 0; d < size; d += LANES)
-                sums += load_some(query + d, size - d) * load_some(key + d, size - d);
-            parts[i] = eight_lanes(sums);
+            for (int64_t d = 0; d < head_size; d += LANES)
+                sums += load_up_to(query + d, head_size - d) * load_up_to(key + d, head_size - d);
+            parts[i] = fold_to_eight_lanes(sums);
         }
-        _mm256_storeu_ps(scores + first, sum_each(parts));
+        _mm256_storeu_ps(scores + first, horizontal_sums(parts));
     }
 }
 
-/* Turns scores into weights that have yet to be divided by their sum, and returns that sum. */
-static float exponentiate(float *scores, int64_t count, float scale)
+/* Replaces the scores with the numerators of their softmax, and returns its denominator. */
+static float exponentiate(float *scores, int64_t num_slots, float scale)
 {
-    floats peaks = (floats){0} - INFINITY, total = {0};
-    *(floats *)(scores + count) = peaks;
-    for (int64_t i = 0; i < count; i += LANES)
-        peaks = larger(*(floats *)(scores + i), peaks);
-    const float peak = largest_lane(peaks);
-    for (int64_t i = 0; i < count; i += LANES)
-        total += *(floats *)(scores + i) = exp_negative((*(floats *)(scores + i) - peak) * scale);
-    return sum_lanes(total);
+    floats maxima = (floats){0} - INFINITY;
+    floats sums = {0};
+    *(floats *)(scores + num_slots) = maxima; /* pads the last vector with -infinity */
+
+    for (int64_t i = 0; i < num_slots; i += LANES)
+        maxima = elementwise_max(*(floats *)(scores + i), maxima);
+    const float max_score = largest_lane(maxima);
+
+    for (int64_t i = 0; i < num_slots; i += LANES)
+        sums += *(floats *)(scores + i) = exp_negative((*(floats *)(scores + i) - max_score) * scale);
+    return sum_lanes(sums);
 }
 
-INLINE void mix(const float *weights, float total, const float *values, const int32_t *slots, int64_t count,
-                const int64_t size, float *out)
+/* Writes the weighted sum of the slots' values, divided by `denominator`. It keeps eight vectors of sums at a time. */
+INLINE void average_values(const float *weights, float denominator, const float *values, const int32_t *slots,
+                           int64_t num_slots, const int64_t head_size, float *out)
 {
-    for (int64_t start = 0; start < size; start += 8 * LANES) {
+    for (int64_t start = 0; start < head_size; start += 8 * LANES) {
         floats sums[8] = {0};
-        for (int64_t i = 0; i < count; i++)
+        for (int64_t i = 0; i < num_slots; i++)
 #pragma GCC unroll 8
             for (int64_t part = 0, d = start; part < 8; part++, d += LANES)
-                if (d < size)
-                    sums[part] += weights[i] * load_some(values + slots[i] * size + d, size - d);
+                if (d < head_size)
+                    sums[part] += weights[i] * load_up_to(values + slots[i] * head_size + d, head_size - d);
 #pragma GCC unroll 8
         for (int64_t part = 0, d = start; part < 8; part++, d += LANES)
-            if (d < size)
-                store_some(out + d, sums[part] / (count ? total : 1), size - d);
+            if (d < head_size)
+                store_up_to(out + d, sums[part] / (num_slots ? denominator : 1), head_size - d);
     }
 }
 
-/* `scores` has room for count + LANES values. A query that sees nothing, as padding may, gets zeros. */
-static void attend(const float *query, const float *keys, const float *values, const int32_t *slots, int64_t count,
-                   int64_t size, float scale, float *scores, float *out)
+/* Computes one head's attention for one query. `scores` is scratch space for num_slots + LANES values.
+ * A query with no slots, as a padding token may be, gets zeros. */
+static void attend(const float *query, const float *keys, const float *values, const int32_t *slots, int64_t num_slots,
+                   int64_t head_size, float scale, float *scores, float *out)
 {
-#define ATTEND(n) (score(query, keys, slots, count, n, scores), \
-                   mix(scores, exponentiate(scores, count, scale), values, slots, count, n, out))
-    /* With a constant size the loops unroll, and the sums stay in registers. */
-    if (size == 64)
+#define ATTEND(size)                                          \
+    (score_keys(query, keys, slots, num_slots, size, scores), \
+     average_values(scores, exponentiate(scores, num_slots, scale), values, slots, num_slots, size, out))
+    /* With a constant head size the loops unroll, and the sums stay in registers. */
+    if (head_size == 64)
         ATTEND(64);
-    else if (size == 128)
+    else if (head_size == 128)
         ATTEND(128);
     else
-        ATTEND(size);
+        ATTEND(head_size);
 }

@@ -1,6 +1,7 @@
-/* A pre-norm decoder layer: RMS norm, rotary attention over a KV cache, RMS norm, and a SiLU-gated feed-forward.
+/* The steps of a pre-norm decoder layer: RMS norm, RoPE, attention over a KV cache, and a SiLU-gated MLP.
  *
- * Every thread of a parallel region calls each function here. The structs are mirrored in ../layer.py.
+ * `decoder_layer` in library.c puts them together. A function with `omp for` must be called by every thread of a
+ * parallel region. A row is one token of one sequence. ../layer.py mirrors the structs.
  */
 #pragma once
 #include "attention.h"
@@ -8,121 +9,143 @@
 
 typedef struct {
     Matrix q, k, v, o, gate, up, down;
-    const float *attention_norm, *feed_forward_norm, *q_norm, *k_norm; /* the last two may be null */
+    const float *attention_norm, *mlp_norm;
+    const float *q_norm, *k_norm; /* may be null */
     int64_t head_size;
-    float epsilon, scale;
+    float epsilon, attention_scale;
 } Layer;
 
 typedef struct {
     int64_t batch_size, num_tokens;
     const float *cos, *sin; /* [batch, tokens, head size] */
-    int64_t rotary_stride;
-    const void *mask; /* [batch, tokens, start + tokens]: bools, or floats that are 0 where seen. Null is causal. */
-    int64_t mask_stride, mask_is_float;
-    float *keys, *values; /* [batch, heads, capacity, head size] */
-    int64_t row_stride, head_stride;
-    int64_t start; /* the slot of the first token */
-} Pass;
+    int64_t rotary_stride;  /* between sequences; 0 if they share `cos` and `sin` */
+    const void *mask;       /* [batch, tokens, start + tokens]. Null means causal. */
+    int64_t mask_stride;    /* between sequences; 0 if they share the mask */
+    int64_t mask_is_float;  /* a visible slot is then 0. Otherwise the mask is boolean, and it is true. */
+    float *keys, *values;   /* the KV cache: [batch, key heads, capacity, head size] */
+    int64_t batch_stride, head_stride;
+    int64_t start; /* the cache slot of the first token */
+} ForwardPass;
 
-static void normalise(const float *x, const float *weight, int64_t width, float epsilon, float *y)
+static void rms_norm(const float *x, const float *weight, int64_t width, float epsilon, float *y)
 {
     floats squares = {0};
     for (int64_t i = 0; i < width; i += LANES)
-        squares += load_some(x + i, width - i) * load_some(x + i, width - i);
+        squares += load_up_to(x + i, width - i) * load_up_to(x + i, width - i);
     const float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+
     for (int64_t i = 0; i < width; i++)
         y[i] = weight[i] * (x[i] * scale);
 }
 
-/* A row has `num_parts` of that width, each with a norm of its own. */
-static void normalise_rows(const float *x, const float *weight, int64_t num_rows, int64_t num_parts, int64_t width,
-                           float epsilon, float *y)
+/* Normalises every row. A row is `num_parts` vectors of `width` values, and each part has separate norm weights. */
+static void rms_norm_rows(const float *x, const float *weight, int64_t num_rows, int64_t num_parts, int64_t width,
+                          float epsilon, float *y)
 {
 #pragma omp for schedule(static)
     for (int64_t part = 0; part < num_rows * num_parts; part++)
-        normalise(x + part * width, weight + part % num_parts * width, width, epsilon, y + part * width);
+        rms_norm(x + part * width, weight + part % num_parts * width, width, epsilon, y + part * width);
 }
 
-static void rotate(const Layer *layer, float *head, const float *norm, const float *cos, const float *sin)
+/* Applies the query or key norm, if there is one, and then RoPE to one head, in place. */
+static void apply_rope(const Layer *layer, float *head, const float *norm, const float *cos, const float *sin)
 {
     const int64_t half = layer->head_size / 2;
     if (norm)
-        normalise(head, norm, layer->head_size, layer->epsilon, head);
+        rms_norm(head, norm, layer->head_size, layer->epsilon, head);
+
     for (int64_t i = 0; i < half; i++) {
-        const float low = head[i], high = head[half + i];
+        const float low = head[i];
+        const float high = head[half + i];
         head[i] = low * cos[i] - high * sin[i];
         head[half + i] = high * cos[half + i] + low * sin[half + i];
     }
 }
 
-/* Rotates the queries in place, and writes the keys and values to the cache. */
-static void place(const Layer *layer, const Pass *pass, float *q, float *k, const float *v)
+/* Applies RoPE to the queries and the keys in place, and writes the keys and the values to the KV cache. */
+static void rope_and_cache(const Layer *layer, const ForwardPass *pass, float *q, float *k, const float *v)
 {
-    const int64_t size = layer->head_size, width = layer->k.width;
+    const int64_t head_size = layer->head_size;
+    const int64_t kv_width = layer->k.out_features;
 #pragma omp for schedule(static)
     for (int64_t row = 0; row < pass->batch_size * pass->num_tokens; row++) {
-        const int64_t b = row / pass->num_tokens, t = row % pass->num_tokens, wave = b * pass->rotary_stride + t * size;
-        for (int64_t column = 0; column < layer->q.width; column += size)
-            rotate(layer, q + row * layer->q.width + column, layer->q_norm, pass->cos + wave, pass->sin + wave);
-        for (int64_t head = 0; head < width / size; head++) {
-            const int64_t from = row * width + head * size;
-            const int64_t to = b * pass->row_stride + head * pass->head_stride + (pass->start + t) * size;
-            rotate(layer, k + from, layer->k_norm, pass->cos + wave, pass->sin + wave);
-            memcpy(pass->keys + to, k + from, size * sizeof(float));
-            memcpy(pass->values + to, v + from, size * sizeof(float));
+        const int64_t sequence = row / pass->num_tokens;
+        const int64_t token = row % pass->num_tokens;
+        const int64_t rope_offset = sequence * pass->rotary_stride + token * head_size;
+
+        for (int64_t column = 0; column < layer->q.out_features; column += head_size)
+            apply_rope(layer, q + row * layer->q.out_features + column, layer->q_norm, pass->cos + rope_offset,
+                       pass->sin + rope_offset);
+
+        for (int64_t head = 0; head < kv_width / head_size; head++) {
+            const int64_t from = row * kv_width + head * head_size;
+            const int64_t to =
+                sequence * pass->batch_stride + head * pass->head_stride + (pass->start + token) * head_size;
+            apply_rope(layer, k + from, layer->k_norm, pass->cos + rope_offset, pass->sin + rope_offset);
+            memcpy(pass->keys + to, k + from, head_size * sizeof(float));
+            memcpy(pass->values + to, v + from, head_size * sizeof(float));
         }
     }
 }
 
-/* No token sees a later slot than its own, in a chain or in a tree. */
-static int64_t list_visible(const Pass *pass, int64_t b, int64_t t, int32_t *slots)
+/* Lists the cache slots that one token attends to, and returns how many there are.
+ * Slots after the token's are not looked at: no token attends to them, in a chain or in a tree. */
+static int64_t list_visible_slots(const ForwardPass *pass, int64_t sequence, int64_t token, int32_t *slots)
 {
-    const int64_t line = b * pass->mask_stride + t * (pass->start + pass->num_tokens);
+    const int64_t mask_row = sequence * pass->mask_stride + token * (pass->start + pass->num_tokens);
     int64_t count = 0;
-    for (int64_t slot = 0; slot <= pass->start + t; slot++) {
+    for (int64_t slot = 0; slot <= pass->start + token; slot++) {
+        /* A masked slot does not advance the count, so the next slot overwrites it. */
         slots[count] = slot;
-        count += !pass->mask || (pass->mask_is_float ? ((const float *)pass->mask)[line + slot] == 0
-                                                     : ((const char *)pass->mask)[line + slot] != 0);
+        count += !pass->mask || (pass->mask_is_float ? ((const float *)pass->mask)[mask_row + slot] == 0
+                                                     : ((const char *)pass->mask)[mask_row + slot] != 0);
     }
     return count;
 }
 
-/* With a mask each token has a list, which starts with its length. Without one, all use a part of the same list. */
-static void list_all(const Pass *pass, int32_t *lists)
+/* Builds the lists of visible slots. Each list starts with its length.
+ * With a mask there is one for each row. Without a mask, every token uses a prefix of the last token's list. */
+static void build_slot_lists(const ForwardPass *pass, int32_t *slot_lists)
 {
-    const int64_t num_rows = pass->batch_size * pass->num_tokens, stride = 1 + pass->start + pass->num_tokens;
+    const int64_t num_rows = pass->batch_size * pass->num_tokens;
+    const int64_t stride = 1 + pass->start + pass->num_tokens;
 #pragma omp for schedule(static) nowait
     for (int64_t row = 0; row < (pass->mask ? num_rows : 1); row++) {
-        const int64_t t = pass->mask ? row % pass->num_tokens : pass->num_tokens - 1;
-        lists[row * stride] = list_visible(pass, row / pass->num_tokens, t, lists + row * stride + 1);
+        const int64_t token = pass->mask ? row % pass->num_tokens : pass->num_tokens - 1;
+        slot_lists[row * stride] =
+            list_visible_slots(pass, row / pass->num_tokens, token, slot_lists + row * stride + 1);
     }
 }
 
-static void attend_all(const Layer *layer, const Pass *pass, const float *q, const int32_t *lists, float *scores,
-                       float *out)
+/* Computes attention for every query head of every row. `scores` is this thread's scratch space. */
+static void attend_all(const Layer *layer, const ForwardPass *pass, const float *q, const int32_t *slot_lists,
+                       float *scores, float *out)
 {
-    const int64_t stride = pass->mask ? 1 + pass->start + pass->num_tokens : 0;
-    const int64_t size = layer->head_size, num_heads = layer->q.width / size, group = layer->q.width / layer->k.width;
+    const int64_t list_stride = pass->mask ? 1 + pass->start + pass->num_tokens : 0;
+    const int64_t head_size = layer->head_size;
+    const int64_t num_heads = layer->q.out_features / head_size;
+    const int64_t group_size = layer->q.out_features / layer->k.out_features; /* query heads for each key head */
 #pragma omp for schedule(guided) collapse(2)
-    for (int64_t b = 0; b < pass->batch_size; b++)
+    for (int64_t sequence = 0; sequence < pass->batch_size; sequence++)
         for (int64_t head = 0; head < num_heads; head++)
-            for (int64_t t = 0; t < pass->num_tokens; t++) {
-                const int64_t at = (b * pass->num_tokens + t) * layer->q.width + head * size;
-                const int64_t cached = b * pass->row_stride + head / group * pass->head_stride;
-                const int32_t *list = lists + (b * pass->num_tokens + t) * stride;
-                const int64_t count = pass->mask ? list[0] : pass->start + t + 1;
-                attend(q + at, pass->keys + cached, pass->values + cached, list + 1, count, size, layer->scale, scores,
-                       out + at);
+            for (int64_t token = 0; token < pass->num_tokens; token++) {
+                const int64_t offset = (sequence * pass->num_tokens + token) * layer->q.out_features + head * head_size;
+                const int64_t cache_offset = sequence * pass->batch_stride + head / group_size * pass->head_stride;
+                const int32_t *list = slot_lists + (sequence * pass->num_tokens + token) * list_stride;
+                const int64_t num_slots = pass->mask ? list[0] : pass->start + token + 1;
+                attend(q + offset, pass->keys + cache_offset, pass->values + cache_offset, list + 1, num_slots,
+                       head_size, layer->attention_scale, scores, out + offset);
             }
 }
 
-/* gate becomes SiLU(gate) * up. */
-static void activate(float *gate, const float *up, int64_t count)
+/* Replaces `gate` with SiLU(gate) * up. */
+static void silu_and_multiply(float *gate, const float *up, int64_t count)
 {
 #pragma omp for schedule(static)
     for (int64_t i = 0; i < count; i += LANES) {
-        const floats x = load_some(gate + i, count - i), e = exp_negative((floats)((words)x | 0x80000000u));
+        const floats x = load_up_to(gate + i, count - i);
+        const floats e = exp_negative((floats)((words)x | 0x80000000u)); /* e^-|x|, by setting the sign bit */
         const floats sigmoid = select_lanes((words)(x < 0), e, (floats){0} + 1) / (1 + e);
-        store_some(gate + i, x * sigmoid * load_some(up + i, count - i), count - i);
+        store_up_to(gate + i, x * sigmoid * load_up_to(up + i, count - i), count - i);
     }
 }

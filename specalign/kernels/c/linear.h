@@ -1,48 +1,58 @@
-/* y = x W^T, at the speed of reading W once for a few rows of x, and at that of the arithmetic for many.
+/* Computes y = x W^T. For a few rows of x it is bound by reading W once, and for many by the arithmetic.
  *
- * W is stored as panels of 2 * LANES output columns, with a line for each input. bf16 weights sit two to a 32-bit
- * lane, so a shift and a mask widen them exactly. All arithmetic is fp32, and every output is summed in the same
- * order however many rows there are: a token's result does not depend on what it is batched with.
- * Drafts alone may have int8 weights, with a scale for each column; their sums have no such fixed order.
+ * All arithmetic is fp32, and every output is summed in the same order however many rows there are. So a token's result
+ * does not depend on what it is batched with. The exception is int8 weights, which only draft models have: they have a
+ * scale for each output, and their order of summation is not fixed.
  *
- * Memory delivers more from several places at once, so a panel's lines are dealt out, a run at a time, to slabs
- * that lie far apart: [slab][panel][deal][run][line].
+ * W is packed as [slab][panel][stripe][line of a run][column]:
+ * - A panel is the weights of PANEL_COLUMNS outputs.
+ * - A line is a panel's weights for one input. In bf16, two weights share a 32-bit lane, and a shift or a mask widens
+ *   them exactly.
+ * - The slabs are NUM_SLABS regions that lie far apart, because memory is read faster from several places at once.
+ * - A panel's lines go to the slabs in turn, in runs of RUN_LINES. A stripe is one run in every slab.
  *
- * Every thread of a parallel region calls `make_tiles` and `multiply`.
+ * x is cut into tiles of up to TILE_ROWS rows, each stored transposed. Every thread of a parallel region must call
+ * `make_tiles`, and then `multiply`.
  */
 #pragma once
 #include "vectors.h"
 
-#define TILE_ROWS (LANES == 16 ? 12 : 6) /* two accumulators a row must fit in the vector registers */
-#define COLUMNS (2 * LANES)
-#define BLOCK_BYTES (256 * 1024) /* this much of x stays in L2 while the panels pass */
-#define PREFETCH_BYTES (128 * LANES) /* 32 lines of bf16 weights */
-#define SLABS 4
-#define RUN 2
-#define DEAL (SLABS * RUN)
+#define TILE_ROWS (LANES == 16 ? 12 : 6) /* two accumulators for each row must fit in the vector registers */
+#define PANEL_COLUMNS (2 * LANES)
+#define BLOCK_BYTES (256 * 1024)     /* this much of x stays in the L2 cache while every panel is multiplied with it */
+#define PREFETCH_BYTES (128 * LANES) /* how far ahead to prefetch: 32 lines of bf16 weights */
+#define NUM_SLABS 4
+#define RUN_LINES 2
+#define STRIPE_LINES (NUM_SLABS * RUN_LINES)
 
+/* A packed linear layer. ../linear.py mirrors this struct. */
 typedef struct {
     const char *panels;
-    const float *bias, *scales; /* or null */
-    int64_t depth, width, weight_bytes;
+    const float *bias, *scales; /* may be null */
+    int64_t in_features, out_features;
+    int64_t weight_bytes; /* 1 for int8, 2 for bf16, and 4 for fp32 */
 } Matrix;
 
+/* The size in bytes of a line, of a panel's part in one slab, and of a slab. */
 typedef struct {
-    int64_t line, panel, slab; /* bytes; a panel's are those in one slab */
+    int64_t line, panel, slab;
 } Strides;
 
 INLINE Strides strides_of(const Matrix *matrix)
 {
-    const int64_t line = COLUMNS * matrix->weight_bytes, panel = (matrix->depth + DEAL - 1) / DEAL * RUN * line;
-    return (Strides){line, panel, (matrix->width + COLUMNS - 1) / COLUMNS * panel};
+    const int64_t line = PANEL_COLUMNS * matrix->weight_bytes;
+    const int64_t panel = (matrix->in_features + STRIPE_LINES - 1) / STRIPE_LINES * RUN_LINES * line;
+    return (Strides){line, panel, (matrix->out_features + PANEL_COLUMNS - 1) / PANEL_COLUMNS * panel};
 }
 
+/* Returns the offset in bytes from the start of a panel to its line for input k. */
 INLINE int64_t line_offset(int64_t k, int64_t line_bytes, int64_t slab_bytes)
 {
-    return k / RUN % SLABS * slab_bytes + (k / DEAL * RUN + k % RUN) * line_bytes;
+    return k / RUN_LINES % NUM_SLABS * slab_bytes + (k / STRIPE_LINES * RUN_LINES + k % RUN_LINES) * line_bytes;
 }
 
-INLINE floats widen_bytes(const char *from)
+/* Loads LANES int8 values as floats. */
+INLINE floats load_int8(const char *from)
 {
     typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 #if LANES == 8
@@ -57,51 +67,74 @@ INLINE floats widen_bytes(const char *from)
     return __builtin_convertvector(wide, floats);
 }
 
-/* `rows` and `bytes` are constants at each call site, so the loops over them unroll. */
-INLINE void add_line(const int rows, const int bytes, const float *x, const char *line, floats sums[][2])
+/* Multiplies one line of weights by each row's input, and adds the products to that row's sums.
+ * `rows` and `weight_bytes` are constants at each call site, so the loop unrolls and the branches disappear. */
+INLINE void accumulate_line(const int rows, const int weight_bytes, const float *x, const char *line, floats sums[][2])
 {
-    floats a = bytes == 1 ? widen_bytes(line) : ((const floats *)line)[0];
-    floats b = bytes == 1 ? widen_bytes(line + LANES) : ((const floats *)line)[bytes == 4];
-    if (bytes == 2) {
-        a = (floats)((words)a << 16);
-        b = (floats)((words)b & 0xffff0000u);
+    floats first_half = weight_bytes == 1 ? load_int8(line) : ((const floats *)line)[0];
+    floats second_half = weight_bytes == 1 ? load_int8(line + LANES) : ((const floats *)line)[weight_bytes == 4];
+    if (weight_bytes == 2) {
+        first_half = (floats)((words)first_half << 16);
+        second_half = (floats)((words)second_half & 0xffff0000u);
     }
 #pragma GCC unroll 12
     for (int r = 0; r < rows; r++) {
-        sums[r][0] += a * x[r];
-        sums[r][1] += b * x[r];
+        sums[r][0] += first_half * x[r];
+        sums[r][1] += second_half * x[r];
     }
 }
 
-/* x is [depth][rows]. Each deal prefetches at `ahead`, which then moves on by `ahead_step`. */
-INLINE void tile(const int rows, const int bytes, const float *x, const char *panel, int64_t depth, int64_t slab_bytes,
-                 const char *ahead, int64_t ahead_step, floats out[][2])
+/* Multiplies one tile, x [num_lines][rows], by one panel.
+ * For each stripe it prefetches the stripe at `prefetch`, which then advances by `prefetch_step`. */
+INLINE void multiply_tile(const int rows, const int weight_bytes, const float *x, const char *panel, int64_t num_lines,
+                          int64_t slab_bytes, const char *prefetch, int64_t prefetch_step, floats out[][2])
 {
-    /* Bytes arrive faster than one chain of additions can take them, so a lone row has two. */
-    const int line_bytes = COLUMNS * bytes, is_split = bytes == 1 && rows == 1;
+    const int line_bytes = PANEL_COLUMNS * weight_bytes;
+    /* int8 weights arrive faster than one dependent chain of additions can use them, so a single row gets two. */
+    const int has_two_chains = weight_bytes == 1 && rows == 1;
     floats sums[TILE_ROWS][2] = {0};
-    for (; depth >= DEAL; depth -= DEAL, x += DEAL * rows, panel += RUN * line_bytes, ahead += ahead_step)
+
+    for (; num_lines >= STRIPE_LINES; num_lines -= STRIPE_LINES, x += STRIPE_LINES * rows,
+                                      panel += RUN_LINES * line_bytes, prefetch += prefetch_step)
 #pragma GCC unroll 8
-        for (int k = 0; k < DEAL; k++) {
-            for (int at = k % RUN * line_bytes % 64; at < line_bytes; at += 64) /* once a cache line */
-                __builtin_prefetch(ahead + line_offset(k, line_bytes, slab_bytes) + at, 0, 2);
-            add_line(rows, bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums + k % 2 * is_split);
+        for (int k = 0; k < STRIPE_LINES; k++) {
+            /* Prefetch once for each 64-byte cache line. */
+            for (int byte = k % RUN_LINES * line_bytes % 64; byte < line_bytes; byte += 64)
+                __builtin_prefetch(prefetch + line_offset(k, line_bytes, slab_bytes) + byte, 0, 2);
+            accumulate_line(rows, weight_bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes),
+                            sums + k % 2 * has_two_chains);
         }
-    for (int64_t k = 0; k < depth; k++)
-        add_line(rows, bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums);
-    if (is_split)
-        sums[0][0] += sums[1][0], sums[0][1] += sums[1][1];
+
+    /* The lines of the last, incomplete stripe. */
+    for (int64_t k = 0; k < num_lines; k++)
+        accumulate_line(rows, weight_bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums);
+
+    if (has_two_chains) {
+        sums[0][0] += sums[1][0];
+        sums[0][1] += sums[1][1];
+    }
 #pragma GCC unroll 12
-    for (int r = 0; r < rows; r++)
-        out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    for (int r = 0; r < rows; r++) {
+        out[r][0] = sums[r][0];
+        out[r][1] = sums[r][1];
+    }
 }
 
-static __attribute__((noinline)) void any_tile(int rows, int bytes, const float *x, const char *panel, int64_t depth,
-                                               int64_t slab_bytes, const char *ahead, int64_t ahead_step,
-                                               floats out[][2])
+/* Calls the copy of `multiply_tile` that is specialised for this number of rows and this weight size. */
+static __attribute__((noinline)) void dispatch_tile(int rows, int weight_bytes, const float *x, const char *panel,
+                                                    int64_t num_lines, int64_t slab_bytes, const char *prefetch,
+                                                    int64_t prefetch_step, floats out[][2])
 {
-#define TILE(n, size) tile(n, size, x, panel, depth, slab_bytes, ahead, ahead_step, out)
-#define CASE(n) case n: if (bytes == 1) TILE(n, 1); else if (bytes == 2) TILE(n, 2); else TILE(n, 4); break;
+#define TILE(n, bytes) multiply_tile(n, bytes, x, panel, num_lines, slab_bytes, prefetch, prefetch_step, out)
+#define CASE(n)                     \
+    case n:                         \
+        if (weight_bytes == 1)      \
+            TILE(n, 1);             \
+        else if (weight_bytes == 2) \
+            TILE(n, 2);             \
+        else                        \
+            TILE(n, 4);             \
+        break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #if TILE_ROWS > 6
@@ -112,49 +145,61 @@ static __attribute__((noinline)) void any_tile(int rows, int bytes, const float 
 
 INLINE int64_t count_tiles(int64_t num_rows) { return (num_rows + TILE_ROWS - 1) / TILE_ROWS; }
 
-/* Tiles are as even as they can be: 8 rows make two of 4, not one of 6 and a slow one of 2. */
+/* Returns a tile's first row. Rows are shared out evenly: 8 make two tiles of 4, not one of 6 and a slow one of 2. */
 INLINE int64_t first_row(int64_t tile, int64_t num_rows) { return tile * num_rows / count_tiles(num_rows); }
 
-static void make_tiles(const float *x, int64_t num_rows, int64_t depth, float *tiles)
+/* Copies x [num_rows][in_features] into tiles, each [in_features][its rows]. */
+static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, float *tiles)
 {
 #pragma omp for schedule(static)
-    for (int64_t t = 0; t < count_tiles(num_rows); t++) {
-        const int64_t first = first_row(t, num_rows), rows = first_row(t + 1, num_rows) - first;
+    for (int64_t tile = 0; tile < count_tiles(num_rows); tile++) {
+        const int64_t first = first_row(tile, num_rows);
+        const int64_t rows = first_row(tile + 1, num_rows) - first;
         for (int64_t r = 0; r < rows; r++)
-            for (int64_t k = 0; k < depth; k++)
-                tiles[first * depth + k * rows + r] = x[(first + r) * depth + k];
+            for (int64_t k = 0; k < in_features; k++)
+                tiles[first * in_features + k * rows + r] = x[(first + r) * in_features + k];
     }
 }
 
-/* y = x W^T + bias + residual. Threads do not wait for each other at the end. */
+/* Computes y = x W^T + bias + residual from the tiles of x. `residual` may be null.
+ * The threads share out the panels, and there is no barrier at the end. */
 static void multiply(const Matrix *matrix, const float *tiles, int64_t num_rows, const float *residual, float *y)
 {
-    const int64_t depth = matrix->depth, width = matrix->width;
+    const int64_t in_features = matrix->in_features;
+    const int64_t out_features = matrix->out_features;
     const Strides strides = strides_of(matrix);
-    const int64_t num_tiles = count_tiles(num_rows), block_tiles = 3 + BLOCK_BYTES / (TILE_ROWS * depth * 4);
-    for (int64_t block = 0; block < num_tiles; block += block_tiles) {
-        const int64_t count = smaller(block_tiles, num_tiles - block), ahead_step = (RUN * strides.line - 1) / count + 1;
+    const int64_t num_tiles = count_tiles(num_rows);
+    const int64_t tiles_per_block = 3 + BLOCK_BYTES / (TILE_ROWS * in_features * 4);
+
+    for (int64_t block_start = 0; block_start < num_tiles; block_start += tiles_per_block) {
+        const int64_t block_size = min_int(tiles_per_block, num_tiles - block_start);
+        const int64_t prefetch_step = (RUN_LINES * strides.line - 1) / block_size + 1;
 #pragma omp for schedule(static) nowait
-        for (int64_t column = 0; column < width; column += COLUMNS) {
-            const char *panel = matrix->panels + column / COLUMNS * strides.panel;
-            /* Several tiles each fetch a part of the next panel, so that memory works while they compute. */
-            const char *ahead = panel + (count == 1 ? PREFETCH_BYTES : strides.panel);
-            for (int64_t t = block; t < block + count; t++, ahead += depth / DEAL * ahead_step) {
-                const int64_t first = first_row(t, num_rows), rows = first_row(t + 1, num_rows) - first;
+        for (int64_t column = 0; column < out_features; column += PANEL_COLUMNS) {
+            const char *panel = matrix->panels + column / PANEL_COLUMNS * strides.panel;
+            /* A single tile prefetches a little ahead in this panel. Several tiles each prefetch a part of the next
+             * panel, so that memory is read while they compute. */
+            const char *prefetch = panel + (block_size == 1 ? PREFETCH_BYTES : strides.panel);
+
+            for (int64_t tile = block_start; tile < block_start + block_size;
+                 tile++, prefetch += in_features / STRIPE_LINES * prefetch_step) {
+                const int64_t first = first_row(tile, num_rows);
+                const int64_t rows = first_row(tile + 1, num_rows) - first;
                 floats out[TILE_ROWS][2];
-                any_tile(rows, matrix->weight_bytes, tiles + first * depth, panel, depth, strides.slab, ahead, ahead_step,
-                         out);
+                dispatch_tile(rows, matrix->weight_bytes, tiles + first * in_features, panel, in_features, strides.slab,
+                              prefetch, prefetch_step, out);
+
                 for (int64_t r = 0; r < rows; r++)
-                    for (int64_t half = 0, c = column; half < 2 && c < width; half++, c += LANES) {
-                        const int64_t at = (first + r) * width + c;
+                    for (int64_t half = 0, c = column; half < 2 && c < out_features; half++, c += LANES) {
+                        const int64_t offset = (first + r) * out_features + c;
                         floats sums = out[r][half];
                         if (matrix->scales)
-                            sums *= load_some(matrix->scales + c, width - c);
+                            sums *= load_up_to(matrix->scales + c, out_features - c);
                         if (matrix->bias)
-                            sums += load_some(matrix->bias + c, width - c);
+                            sums += load_up_to(matrix->bias + c, out_features - c);
                         if (residual)
-                            sums += load_some(residual + at, width - c);
-                        store_some(y + at, sums, width - c);
+                            sums += load_up_to(residual + offset, out_features - c);
+                        store_up_to(y + offset, sums, out_features - c);
                     }
             }
         }

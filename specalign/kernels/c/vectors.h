@@ -1,4 +1,4 @@
-/* Vectors of LANES values, which the build sets to the CPU's width, and the few functions on them that C lacks. */
+/* Defines vectors of LANES 32-bit values, and the functions on them that C lacks. The build sets LANES for the CPU. */
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
@@ -9,24 +9,25 @@
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t min_int(int64_t a, int64_t b) { return a < b ? a : b; }
 
-INLINE floats select_lanes(words take_first, floats first, floats second)
+/* Takes each lane from `if_set` where the mask's bits are set, and from `if_clear` elsewhere. */
+INLINE floats select_lanes(words mask, floats if_set, floats if_clear)
 {
-    return (floats)(((words)first & take_first) | ((words)second & ~take_first));
+    return (floats)(((words)if_set & mask) | ((words)if_clear & ~mask));
 }
 
-/* The first `count` values, then zeros. The end of an array goes through the same arithmetic as the rest. */
-INLINE floats load_some(const float *from, int64_t count)
+/* Loads up to `count` values, and pads with zeros. So the end of an array gets the same arithmetic as the rest. */
+INLINE floats load_up_to(const float *from, int64_t count)
 {
     if (count >= LANES)
         return *(const floats *)from;
-    floats some = {0};
-    memcpy(&some, from, count * sizeof(float));
-    return some;
+    floats padded = {0};
+    memcpy(&padded, from, count * sizeof(float));
+    return padded;
 }
 
-INLINE void store_some(float *to, floats values, int64_t count)
+INLINE void store_up_to(float *to, floats values, int64_t count)
 {
     if (count >= LANES)
         *(floats *)to = values;
@@ -42,7 +43,7 @@ INLINE float sum_lanes(floats values)
     return sum;
 }
 
-INLINE floats larger(floats first, floats second) { return select_lanes((words)(first > second), first, second); }
+INLINE floats elementwise_max(floats a, floats b) { return select_lanes((words)(a > b), a, b); }
 
 INLINE float largest_lane(floats values)
 {
@@ -52,14 +53,18 @@ INLINE float largest_lane(floats values)
     return largest;
 }
 
-/* e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is 0 below -60, so no product of it is a slow denormal. */
+/* Computes e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2.
+ * Below -60 it returns 0, so that no product with the result is a denormal, which is slow. */
 INLINE floats exp_negative(floats x)
 {
     const float rounder = 0x1.8p23f; /* adding this leaves the nearest integer in the low bits */
-    const floats rounded = x * 1.442695041f + rounder, n = rounded - rounder;
-    const floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2) in two parts, the first exact */
+    const floats rounded = x * 1.442695041f + rounder; /* the factor is log2(e) */
+    const floats n = rounded - rounder;
+    const floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2) in two parts, of which the first is exact */
+
+    /* The Taylor series of (e^r - 1) / r, by Horner's rule. */
     floats series = r * (1.0f / 5040) + 1.0f / 720;
     series = ((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1;
-    const floats power = (floats)(((words)rounded + 127) << 23);
-    return select_lanes((words)(x < -60), (floats){0}, (series * r + 1) * power);
+    const floats two_to_n = (floats)(((words)rounded + 127) << 23); /* writes n into the exponent's bits */
+    return select_lanes((words)(x < -60), (floats){0}, (series * r + 1) * two_to_n);
 }

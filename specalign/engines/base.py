@@ -1,0 +1,116 @@
+"""The base class of every serving engine.
+
+The config is built without torch and needs the engines' names, so neither this module nor a subclass may import torch.
+"""
+
+import shlex
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from specalign.decoding.shapes import DraftShape
+from specalign.engines.connection import Connection
+from specalign.engines.support import Support, Supported, Unsupported
+
+# The model types for which every engine has been checked for whether it gives a drafter aux hidden states.
+_CHECKED_TARGETS = frozenset(
+    {
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_oss",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+        "phi3",
+        "qwen2",
+        "qwen2_moe",
+        "qwen3",
+        "qwen3_moe",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Holds everything that a serve command is built from."""
+
+    target: str  # a model id or a path
+    revision: str | None  # of the target
+    drafter: str  # the path that the engine loads
+    route: Supported  # how the engine runs this drafter
+    shape: DraftShape
+
+    @property
+    def revision_flag(self) -> list[str]:
+        return ["--revision", self.revision] if self.revision else []
+
+
+@dataclass(frozen=True)
+class EngineAnswer:
+    """Holds one answer from an engine, with the engine's counts and times for it."""
+
+    token_ids: list[int]
+    num_rounds: int  # forward passes of the target after the prefill
+    num_drafted: int  # a tree counts as its depth, not as its number of nodes
+    num_accepted: int
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Engine(ABC):
+    """Says what a serving engine supports, how it is started with a drafter, and how its counters are read."""
+
+    # The value of `serve`. The engine's /v1/models gives the same name as `owned_by`.
+    name: ClassVar[str]
+    # The name in messages and model cards.
+    title: ClassVar[str]
+    # The model types whose aux hidden states the engine cannot give to a drafter. Engines add that model by model.
+    targets_without_aux_states: ClassVar[frozenset[str]]
+
+    # For the model card: tips for serving, the metric that shows acceptance, and how far the command has been tested.
+    advice: ClassVar[tuple[str, ...]]
+    watch: ClassVar[str]
+    checked: ClassVar[str]
+
+    @abstractmethod
+    def serve_arguments(self, launch: Launch) -> list[str]:
+        """Returns the program and the arguments that serve the target with the drafter."""
+
+    @abstractmethod
+    def measure(self, connection: Connection, request: dict[str, Any], shape: DraftShape) -> EngineAnswer:
+        """Sends one request, bypassing the prefix cache, and reads the engine's counts and times for it.
+
+        `request` is the body of an OpenAI-style completion. `shape` is the draft shape that the server was started
+        with, which no engine's reply gives.
+        """
+
+    def command(self, launch: Launch) -> str:
+        """Returns the serve command, quoted for a shell."""
+        return shlex.join([*self.serve_arguments(launch), *launch.route.flags])
+
+    def support_with_aux_hidden_states(self, support: Support, model_type: str) -> Support:
+        """Narrows `support` for a drafter that reads aux hidden states from a target of this model type."""
+        if model_type in self.targets_without_aux_states:
+            return Unsupported(f"it cannot read the inner layers of a {model_type} target")
+
+        if model_type not in _CHECKED_TARGETS and isinstance(support, Supported):
+            warning = f"Whether it can read the inner layers of a {model_type} target has not been checked."
+            return replace(support, note=f"{support.note} {warning}".strip())
+        return support
+
+
+def caching_advice(no_chunked_prefill: str, no_prefix_cache: str) -> str:
+    """Returns the model card's advice on chunked prefill and prefix caching, given the flags that turn them off."""
+    return (
+        "Chunked prefill and prefix caching are on by default, and specalign's decoder has neither. If acceptance "
+        f"falls on long or repeated prompts, compare with `{no_chunked_prefill}` and `{no_prefix_cache}`."
+    )
+
+
+def with_cache_salt(request: dict[str, Any]) -> dict[str, Any]:
+    """Adds a random `cache_salt`, so that a prefix cached by an earlier evaluation cannot shorten the prefill."""
+    return request | {"cache_salt": uuid.uuid4().hex}
