@@ -1,1 +1,1 @@
-"""Prompts, the corpus of the target's answers, and training batches."""
+"""Reads prompts, stores the corpus of the target's answers, and builds training batches from it."""

@@ -1,4 +1,4 @@
-"""Rows and the target's features, as a drafter trains on them."""
+"""Builds a training batch: examples, their labels and the target's hidden states."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,56 +15,56 @@ from specalign.utils.files import derive_seed
 
 @dataclass(frozen=True)
 class Batch(BatchLayout):
-    """A line holds one row, or several when packed. Lines are padded on the right, where causal attention never looks.
+    """Adds hidden states and labels to a layout. The padding is on the right, where causal attention never looks.
 
-    A label is a column u whose next token the target wrote; its teacher is the target's distribution at u.
+    A label is a token that the target wrote. It belongs to the column before it, where the target's distribution
+    predicted it, and that distribution is the drafter's teacher.
     """
 
-    hidden_states: HiddenStates  # each [lines, columns, width]; FINAL is always there
-    labels: Tensor  # [labels]: those next tokens, row after row
+    hidden_states: HiddenStates  # [lines, columns, width] for each layer; FINAL_LAYER_ID is always there
+    labels: Tensor  # [labels]: token ids, example after example
     label_lines: Tensor  # [labels]
     label_columns: Tensor  # [labels]
 
     @property
     def label_positions(self) -> Tensor:
-        return self.label_columns if self.positions is None else self.positions[self.label_lines, self.label_columns]
+        """Returns [labels]: the position of each label's column within its example."""
+        if self.positions is None:
+            return self.label_columns
+        return self.positions[self.label_lines, self.label_columns]
 
     @property
     def labels_per_example(self) -> list[int]:
-        return [sum(row.loss_mask) for row in self.examples]
+        return [sum(example.loss_mask) for example in self.examples]
 
     def at_labels(self, states: Tensor, back: int = 0) -> Tensor:
-        """states [lines, columns, width] -> [labels, width], read `back` positions before each label."""
-        return states[self.label_lines, self.label_columns - self.label_positions.clamp(max=back)]
+        """Gathers [labels, width] from `states` [lines, columns, width], `back` positions before each label's column.
+
+        It never reaches further back than the start of the label's example.
+        """
+        columns = self.label_columns - self.label_positions.clamp(max=back)
+        return states[self.label_lines, columns]
 
     def depth_weights(self, weights: Sequence[float]) -> Tensor:
-        """[depths, labels]. An answer's first token comes from the prefill, so depth k (from 0) skips k + 1 labels."""
-        places = torch.cat([torch.arange(count) for count in self.labels_per_example]).to(self.labels.device)
-        return torch.stack([(places > depth) * float(weight) for depth, weight in enumerate(weights)])
+        """Returns the loss weights [depths, labels], given one weight for each draft depth.
+
+        An answer's first token comes from the prefill, so at depth k (from 0) its first k + 1 labels have no weight.
+        """
+        index_in_answer = torch.cat([torch.arange(count) for count in self.labels_per_example])
+        index_in_answer = index_in_answer.to(self.labels.device)
+        return torch.stack([(index_in_answer > depth) * float(weight) for depth, weight in enumerate(weights)])
 
     def uniforms(self, width: int, seed: int) -> Tensor:
-        """Random [tokens, width], row after row. A row's do not depend on its batch, or on the rank that has it."""
+        """Draws uniform random numbers [tokens, width], example after example.
+
+        Each example has its own seed, so its numbers do not depend on its batch or on the rank that has it.
+        """
         generator = torch.Generator(self.input_ids.device)
-
-        def draw(row: Example) -> Tensor:
-            generator.manual_seed(derive_seed(seed, row.row_id))
-            return torch.rand((len(row.input_ids) - 1, width), generator=generator, device=generator.device)
-
-        return torch.cat([draw(row) for row in self.examples])
-
-
-def _pack(rows: Sequence[Example], num_columns: int) -> list[list[Example]]:
-    """Longest first, each into the emptiest of as few lines as will do."""
-    lines: list[list[Example]] = []
-    widths: list[int] = []
-    for row in sorted(rows, key=lambda row: -len(row.input_ids)):
-        if not lines or min(widths) + len(row.input_ids) - 1 > num_columns:
-            lines.append([])
-            widths.append(0)
-        emptiest = widths.index(min(widths))
-        lines[emptiest].append(row)
-        widths[emptiest] += len(row.input_ids) - 1
-    return lines
+        draws = []
+        for example in self.examples:
+            generator.manual_seed(derive_seed(seed, example.row_id))
+            draws.append(torch.rand((_num_columns(example), width), generator=generator, device=generator.device))
+        return torch.cat(draws)
 
 
 @torch.no_grad()
@@ -83,7 +83,7 @@ def make_batch(
     has_label = lay_out(lines, lambda example: on_device(example.loss_mask[1:])).bool()
     positions = None
     if len(lines) < len(examples):
-        positions = lay_out(lines, lambda example: torch.arange(len(example.input_ids) - 1, device=source.device))
+        positions = lay_out(lines, lambda example: torch.arange(_num_columns(example), device=source.device))
 
     layer_ids = sorted({FINAL_LAYER_ID, *aux_layer_ids})
     hidden_states = source.read(BatchLayout(lines, input_ids, positions), layer_ids)
@@ -97,3 +97,22 @@ def make_batch(
         label_lines=label_lines,
         label_columns=label_columns,
     )
+
+
+def _pack(examples: Sequence[Example], max_columns: int) -> list[list[Example]]:
+    """Puts each example, longest first, into the emptiest line, and starts a new line if it does not fit there."""
+    lines: list[list[Example]] = []
+    widths: list[int] = []
+    for example in sorted(examples, key=lambda example: -len(example.input_ids)):
+        if not lines or min(widths) + _num_columns(example) > max_columns:
+            lines.append([])
+            widths.append(0)
+        emptiest = widths.index(min(widths))
+        lines[emptiest].append(example)
+        widths[emptiest] += _num_columns(example)
+    return lines
+
+
+def _num_columns(example: Example) -> int:
+    """Returns an example's width in a batch. Its last token is only a label, and is never an input."""
+    return len(example.input_ids) - 1

@@ -1,8 +1,7 @@
-"""The target's answers on disk: Parquet parts and a manifest."""
+"""Reads and writes a corpus: the target's answers, as Parquet parts with a manifest."""
 
 import itertools
 import tempfile
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -26,8 +25,10 @@ from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import digest, staged_file
 
 HIDDEN_STATES_FOLDER = "features"
-_MAPPED = "rows.arrow"  # the parts again, uncompressed, so that any row can be read alone
-_ROWS_PER_PART, _ROWS_PER_BATCH = 4096, 256
+
+_ARROW_COPY = "rows.arrow"  # the parts again, uncompressed and memory-mapped, so that any example can be read alone
+_EXAMPLES_PER_PART = 4096
+_EXAMPLES_PER_RECORD_BATCH = 256
 _SCHEMA = pa.schema(
     [
         ("row_id", pa.int64()),
@@ -42,6 +43,8 @@ _SCHEMA = pa.schema(
 
 
 class Corpus:
+    """Reads a finished corpus. The examples stay on disk until they are asked for."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_corpus_manifest(folder)
@@ -53,52 +56,67 @@ class Corpus:
         return (folder / CORPUS_MANIFEST).exists()
 
     def foreign_files(self) -> list[str]:
-        """What someone else has put into the folder."""
-        ours = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest.parts}
-        return sorted(path.name for path in self.folder.iterdir() if path.name not in ours and _MAPPED not in path.name)
+        """Returns the names of the files in the folder that specalign did not write."""
+        corpus_files = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest.parts}
+        names = [path.name for path in self.folder.iterdir()]
+        # The name of a half-written Arrow copy contains the name of the finished one.
+        return sorted(name for name in names if name not in corpus_files and _ARROW_COPY not in name)
 
     def examples(self, split: str) -> ExampleTable:
-        rows = ExampleTable.of_split(self._batches, split)
-        require(len(rows) == self.manifest.splits[split].rows, f"The corpus has lost {split} rows. {self._remedy}")
-        return rows
+        """Returns the examples of one split, after checking their number against the manifest."""
+        examples = ExampleTable.of_split(self._record_batches, split)
+        require(len(examples) == self.manifest.splits[split].rows, f"The corpus has lost {split} rows. {self._remedy}")
+        return examples
 
     def seen_keys(self) -> set[str]:
-        """The prompts that train or choose a drafter, and so cannot be reported on."""
-        records = (record for batch in self._batches for record in batch.select(["split", "prompt_key"]).to_pylist())
-        return {record["prompt_key"] for record in records if record["split"] != TEST}
+        """Returns the keys of the training and validation prompts, which an evaluation must not report on."""
+        keys = set()
+        for batch in self._record_batches:
+            for record in batch.select(["split", "prompt_key"]).to_pylist():
+                if record["split"] != TEST:
+                    keys.add(record["prompt_key"])
+        return keys
 
     @cached_property
-    def _batches(self) -> list[pa.RecordBatch]:
+    def _record_batches(self) -> list[pa.RecordBatch]:
+        """Memory-maps the Arrow copy, and first writes it if it is missing, damaged or out of date."""
+        schema = _SCHEMA.with_metadata({"parts": self._digest_of_parts()})
+        with suppress(OSError, pa.ArrowException):
+            return _map_arrow_copy(self.folder / _ARROW_COPY, schema)
+        with suppress(OSError):
+            return self._write_and_map_arrow_copy(self.folder / _ARROW_COPY, schema)
+
+        # The corpus is read-only. A memory mapping stays valid after its file is deleted.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return self._write_and_map_arrow_copy(Path(folder) / _ARROW_COPY, schema)
+
+    def _digest_of_parts(self) -> str:
+        """Returns a digest that changes whenever a part is modified."""
         try:
             stats = [(self.folder / part).stat() for part in self.manifest.parts]
         except OSError as error:
-            raise UserError(f"The corpus is damaged: {first_line(error)}\n{self._remedy}") from error
-        stamp = digest([self.id, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
-        schema = _SCHEMA.with_metadata({"parts": stamp})
-        with suppress(OSError, pa.ArrowException):
-            return _read_mapped(self.folder / _MAPPED, schema)
-        with suppress(OSError):
-            return self._map(self.folder / _MAPPED, schema)
-        # The corpus is read-only. A mapping outlives its file's name.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return self._map(Path(folder) / _MAPPED, schema)
+            raise self._damage_error(error) from error
+        return digest([self.id, [(stat.st_size, stat.st_mtime_ns) for stat in stats]])
 
-    def _map(self, path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
+    def _write_and_map_arrow_copy(self, path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
         with staged_file(path) as staging, pa.ipc.new_file(str(staging), schema) as writer:
             for batch in self._read_parts():
                 writer.write_batch(batch.cast(schema))
-        return _read_mapped(path, schema)
+        return _map_arrow_copy(path, schema)
 
     def _read_parts(self) -> Iterator[pa.RecordBatch]:
         try:
             for part in self.manifest.parts:
                 with pq.ParquetFile(self.folder / part, page_checksum_verification=True) as file:
-                    yield from file.iter_batches(_ROWS_PER_BATCH, columns=_SCHEMA.names, use_threads=False)
+                    yield from file.iter_batches(_EXAMPLES_PER_RECORD_BATCH, columns=_SCHEMA.names, use_threads=False)
         except (OSError, pa.ArrowException) as error:
-            raise UserError(f"The corpus is damaged: {first_line(error)}\n{self._remedy}") from error
+            raise self._damage_error(error) from error
+
+    def _damage_error(self, cause: Exception) -> UserError:
+        return UserError(f"The corpus is damaged: {first_line(cause)}\n{self._remedy}")
 
 
-def _read_mapped(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
+def _map_arrow_copy(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
     reader = pa.ipc.open_file(pa.memory_map(str(path)))
     if not reader.schema.equals(schema, check_metadata=True):
         raise pa.ArrowInvalid(f"{path} was made from other parts")
@@ -106,18 +124,35 @@ def _read_mapped(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
 
 
 def write_corpus(folder: Path, rows: Iterable[Example], origin: CorpusOrigin) -> None:
-    """Holds one part in memory at a time."""
-    parts: list[str] = []
-    splits: dict[str, Counter[str]] = defaultdict(Counter)
-    digests, unread = [], iter(rows)
-    while members := list(itertools.islice(unread, _ROWS_PER_PART)):
-        records = [vars(row) for row in members]
-        parts.append(f"part-{len(parts):05d}.parquet")
-        digests.append(digest(records))
-        pq.write_table(pa.Table.from_pylist(records, _SCHEMA), folder / parts[-1], write_page_checksum=True)
-        for row in members:
-            splits[row.split].update(
-                rows=1, answer_tokens=sum(row.loss_mask), cut_off=int(row.finish_reason == "length")
-            )
-    counts = {split: SplitCounts(**splits[split]) for split in sorted(splits)}
-    write_corpus_manifest(folder, CorpusManifest(id=digest(digests), parts=parts, splits=counts, **vars(origin)))
+    """Writes the examples and their manifest into `folder`, holding one part in memory at a time."""
+    part_names: list[str] = []
+    part_digests = []
+    counts: dict[str, SplitCounts] = {}
+
+    for examples in _in_parts(rows):
+        name = f"part-{len(part_names):05d}.parquet"
+        records = [vars(example) for example in examples]
+        pq.write_table(pa.Table.from_pylist(records, _SCHEMA), folder / name, write_page_checksum=True)
+        part_names.append(name)
+        part_digests.append(digest(records))
+        for example in examples:
+            _add_to_counts(counts, example)
+
+    splits = {split: counts[split] for split in sorted(counts)}
+    manifest = CorpusManifest(id=digest(part_digests), parts=part_names, splits=splits, **vars(origin))
+    write_corpus_manifest(folder, manifest)
+
+
+def _in_parts(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    remaining = iter(examples)
+    while part := list(itertools.islice(remaining, _EXAMPLES_PER_PART)):
+        yield part
+
+
+def _add_to_counts(counts: dict[str, SplitCounts], example: Example) -> None:
+    before = counts.get(example.split, SplitCounts(rows=0, answer_tokens=0, cut_off=0))
+    counts[example.split] = SplitCounts(
+        rows=before.rows + 1,
+        answer_tokens=before.answer_tokens + sum(example.loss_mask),
+        cut_off=before.cut_off + int(example.finish_reason == "length"),
+    )

@@ -1,15 +1,17 @@
-"""One answered prompt."""
+"""Defines a training example."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Example:
+    """Holds the tokens of one prompt and its answer. The fields are the columns of the corpus."""
+
     row_id: int
     split: str
     category: str
     input_ids: list[int]  # exactly what the target read and wrote
-    loss_mask: list[int]  # 1 on the tokens that it wrote
+    loss_mask: list[int]  # 1 on the tokens that the target wrote
     finish_reason: str
     prompt_key: str = ""  # `Prompt.key`
 
@@ -18,4 +20,5 @@ class Example:
         return self.input_ids[: self.loss_mask.index(1)]
 
     def truncated(self, length: int) -> "Example":
+        """Returns a copy with only the first `length` tokens."""
         return replace(self, input_ids=self.input_ids[:length], loss_mask=self.loss_mask[:length])

@@ -1,4 +1,4 @@
-"""Where a training batch gets the target's hidden states."""
+"""Defines where a training batch gets the target's hidden states: from the model, or from the store on disk."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""How the examples of a training batch are laid out in a rectangle of tokens."""
+"""Lays out the examples of a training batch in a rectangle of tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""manifest.json, the manifest of a corpus. Nothing here imports torch or pyarrow.
+"""Reads and writes manifest.json, the manifest of a corpus. Nothing here imports torch or pyarrow.
 
 Format version 1 differs from version 2 only in the keys of `recipe`, which are migrated on reading.
 """
@@ -18,6 +18,8 @@ CORPUS_VERSION = 2
 
 @dataclass(frozen=True)
 class SplitCounts:
+    """Counts the examples of one split, and their tokens."""
+
     rows: int
     answer_tokens: int
     cut_off: int  # answers that reached the length limit
@@ -25,7 +27,7 @@ class SplitCounts:
 
 @dataclass(frozen=True)
 class RowRemark:
-    """One reason for which rows were skipped or noted."""
+    """Lists the rows that were skipped, or kept with a warning, for one reason."""
 
     reason: str
     count: int
@@ -34,7 +36,7 @@ class RowRemark:
 
 @dataclass(frozen=True)
 class ReadSummary:
-    """What became of the rows of the prompt files."""
+    """Says what became of the rows of the prompt files."""
 
     rows: int = 0
     skipped: list[RowRemark] = field(default_factory=list)
@@ -43,7 +45,7 @@ class ReadSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusOrigin:
-    """What a corpus was made from."""
+    """Says what a corpus was made from."""
 
     target: ModelIdentity
     recipe: Recipe
@@ -55,12 +57,15 @@ class CorpusOrigin:
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusManifest(CorpusOrigin):
-    id: str  # a digest of every row
+    """Adds what a corpus contains to what it was made from."""
+
+    id: str  # a digest of every example
     parts: list[str]  # the Parquet files
     splits: dict[str, SplitCounts]
 
 
 def read_corpus_manifest(folder: Path) -> CorpusManifest:
+    """Reads the manifest in `folder`, and migrates one of format version 1."""
     path = folder / CORPUS_MANIFEST
     manifest = from_json(CorpusManifest, read_versioned(path, CORPUS_VERSION), path)
     return replace(manifest, recipe=migrate_recipe(manifest.recipe))

@@ -1,4 +1,4 @@
-"""From raw rows to the prompts that the target reads."""
+"""Turns the rows of a data set into conversations, and those into the tokenised prompts that the target reads."""
 
 import hashlib
 import itertools
@@ -9,82 +9,125 @@ from dataclasses import dataclass
 from typing import Any
 
 from specalign.data.encoding import PromptEncoder
-from specalign.data.readers.messages import Chat, Message, to_chat
-from specalign.data.readers.records import ReadLog
+from specalign.data.readers.chats import Chat, to_chat
+from specalign.data.readers.messages import Message
+from specalign.data.readers.read_log import ReadLog
 from specalign.data.readers.sources import read_records
 from specalign.data.settings import DatasetSpec
-from specalign.utils.errors import UserError, require
+from specalign.utils.errors import UserError
+
+_PROMPTING_ROLES = ("user", "tool")  # the assistant speaks after these
+_DIGEST_LENGTH = 16  # hexadecimal digits
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """A point at which the assistant speaks."""
+    """Holds a chat up to a point at which the assistant speaks. One row may give several.
 
-    row_id: int  # counts these and the skipped rows, from 0
-    place: str
+    The names of the fields go into `digest_conversations`, so changing one would outdate every stored corpus.
+    """
+
+    row_id: int  # counts conversations and skipped rows, from 0
+    place: str  # of its row, such as "line 12"
     category: str
     messages: list[Message]  # ends with a turn of the user or of a tool
     tools: list[dict[str, Any]] | None = None
-    answer: Message | None = None  # only if it is kept
+    answer: Message | None = None  # the data set's own, if it is kept
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds a tokenised conversation."""
+
     row_id: int
     category: str
     token_ids: list[int]
-    key: str  # the same for prompts that the target reads alike, whatever date its template writes
-    family: str = ""  # the key of its conversation's first prompt, which decides the split of all its turns
-    answer_ids: list[int] | None = None
+    key: str  # a digest of the tokens, which ignores any date that the template writes
+    first_turn_key: str = ""  # the key of its row's first prompt, which decides the split of all the row's prompts
+    answer_ids: list[int] | None = None  # the data set's own answer, if it is kept
     place: str = ""
 
 
+def read_prompts(reading: DatasetSpec, encoder: PromptEncoder) -> list[Prompt]:
+    """Reads and tokenises a whole data set, and logs the rows that were skipped."""
+    read_log = open_read_log(reading)
+    return encode_prompts(stream_conversations(reading, read_log), encoder, read_log)
+
+
 def open_read_log(reading: DatasetSpec) -> ReadLog:
+    """Returns an empty log for the problems met in this data set."""
     return ReadLog(reading.name, reading.sources[0].section, reading.max_skipped)
 
 
 def stream_conversations(reading: DatasetSpec, read_log: ReadLog | None = None) -> Iterator[Conversation]:
-    read_log, row_ids = read_log or open_read_log(reading), itertools.count()
-    for part, record in read_records(reading):
+    """Yields the conversations of each usable row, and records the other rows in `read_log`."""
+    read_log = read_log or open_read_log(reading)
+    row_ids = itertools.count()
+    is_mix = len(reading.sources) > 1
+
+    for source_index, record in read_records(reading):
         read_log.num_rows += 1
         try:
-            require(not record.fault, str(record.fault))
-            chat = to_chat(record.value, reading.sources[part])
-            ends = _prompt_ends(chat, reading.every_turn)
+            if record.parse_error:
+                raise UserError(record.parse_error)
+            chat = to_chat(record.value, reading.sources[source_index])
+            prompt_lengths = _prompt_lengths(chat, reading.every_turn)
         except UserError as reason:
             read_log.skip(record.place, str(reason))
-            next(row_ids)
+            next(row_ids)  # a skipped row takes an id too
             continue
-        if chat.doubt:
-            read_log.note(record.place, chat.doubt)
-        category = chat.category or (reading.labels[part] if len(reading.sources) > 1 else "general")
-        for end in ends:
-            answers = [turn for turn in chat.messages[end : end + 1] if turn["role"] == "assistant"]
-            answer = answers[0] if answers and reading.keeps_answers else None
-            yield Conversation(next(row_ids), record.place, category, chat.messages[:end], chat.tools, answer)
+        if chat.warning:
+            read_log.warn(record.place, chat.warning)
+
+        default_category = reading.labels[source_index] if is_mix else "general"
+        for length in prompt_lengths:
+            yield Conversation(
+                row_id=next(row_ids),
+                place=record.place,
+                category=chat.category or default_category,
+                messages=chat.messages[:length],
+                tools=chat.tools,
+                answer=_assistant_turn_at(chat, length) if reading.keeps_answers else None,
+            )
 
 
-def _prompt_ends(chat: Chat, every_turn: bool) -> list[int]:
+def _prompt_lengths(chat: Chat, every_turn: bool) -> list[int]:
+    """Returns the number of messages in the chat's last prompt, or with `every_turn` in each of its prompts."""
     roles = [message["role"] for message in chat.messages]
-    last = max(index for index, role in enumerate(roles) if role in ("user", "tool"))
-    answered = [end for end in range(1, last) if roles[end] == "assistant" and roles[end - 1] in ("user", "tool")]
-    require(roles[last] == "tool" or chat.messages[last]["content"].strip(), "the user turn is empty")
-    return [*answered, last + 1] if every_turn else [last + 1]
+    last_index = max(index for index, role in enumerate(roles) if role in _PROMPTING_ROLES)
+    if roles[last_index] == "user" and not chat.messages[last_index]["content"].strip():
+        raise UserError("the user turn is empty")
+
+    lengths = []
+    if every_turn:
+        for index in range(1, last_index):
+            if roles[index] == "assistant" and roles[index - 1] in _PROMPTING_ROLES:
+                lengths.append(index)
+    lengths.append(last_index + 1)
+    return lengths
+
+
+def _assistant_turn_at(chat: Chat, index: int) -> Message | None:
+    if index < len(chat.messages) and chat.messages[index]["role"] == "assistant":
+        return chat.messages[index]
+    return None
 
 
 def digest_conversations(conversations: Iterable[Conversation]) -> str:
-    """Of their content, so that saving a file in another way changes nothing."""
-    total = hashlib.sha256()
+    """Returns a digest of the content alone, which stays the same if a file is saved in another format."""
+    hasher = hashlib.sha256()
     for conversation in conversations:
         content = {key: value for key, value in vars(conversation).items() if key != "place" and value is not None}
-        total.update(json.dumps(content, sort_keys=True, default=str).encode())
-    return total.hexdigest()[:16]
+        hasher.update(json.dumps(content, sort_keys=True, default=str).encode())
+    return hasher.hexdigest()[:_DIGEST_LENGTH]
 
 
 def encode_prompts(conversations: Iterable[Conversation], encoder: PromptEncoder, read_log: ReadLog) -> list[Prompt]:
-    """Closes the ledger."""
-    prompts, keys = [], set()
-    families: dict[str, str] = {}
+    """Tokenises the conversations, skipping those that the target cannot read, and then closes `read_log`."""
+    prompts = []
+    earlier_keys = set()
+    first_key_by_place: dict[str, str] = {}
+
     for conversation in conversations:
         place = conversation.place
         try:
@@ -92,23 +135,35 @@ def encode_prompts(conversations: Iterable[Conversation], encoder: PromptEncoder
         except UserError as reason:
             read_log.skip(place, str(reason))
             continue
-        for remark in encoded.remarks + ["the prompt repeats an earlier one"] * (encoded.key in keys):
-            read_log.note(place, remark)
-        keys.add(encoded.key)
-        ids = encoded.prompt_ids, encoded.key, families.setdefault(place, encoded.key), encoded.answer_ids
-        prompts.append(Prompt(conversation.row_id, conversation.category, *ids, place))
-    read_log.close(len(prompts))
+
+        for warning in encoded.warnings:
+            read_log.warn(place, warning)
+        if encoded.key in earlier_keys:
+            read_log.warn(place, "the prompt repeats an earlier one")
+        earlier_keys.add(encoded.key)
+
+        prompt = Prompt(
+            row_id=conversation.row_id,
+            category=conversation.category,
+            token_ids=encoded.prompt_ids,
+            key=encoded.key,
+            first_turn_key=first_key_by_place.setdefault(place, encoded.key),
+            answer_ids=encoded.answer_ids,
+            place=place,
+        )
+        prompts.append(prompt)
+
+    read_log.close(num_kept=len(prompts))
     return prompts
 
 
-def read_prompts(reading: DatasetSpec, encoder: PromptEncoder) -> list[Prompt]:
-    read_log = open_read_log(reading)
-    return encode_prompts(stream_conversations(reading, read_log), encoder, read_log)
-
-
 def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list[Prompt]:
-    """Takes prompts from each category in turn, since benchmark files are usually sorted by category."""
-    categories = defaultdict(list)
+    """Takes `count` prompts, from each category in turn, since benchmark files are usually sorted by category."""
+    prompts_by_category = defaultdict(list)
     for prompt in prompts:
-        categories[prompt.category].append(prompt)
-    return [prompt for turn in itertools.zip_longest(*categories.values()) for prompt in turn if prompt][:count]
+        prompts_by_category[prompt.category].append(prompt)
+
+    interleaved = []
+    for one_of_each in itertools.zip_longest(*prompts_by_category.values()):
+        interleaved += [prompt for prompt in one_of_each if prompt is not None]
+    return interleaved[:count]

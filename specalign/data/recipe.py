@@ -72,6 +72,8 @@ def wording(key: str) -> str:
 
 @dataclass(frozen=True)
 class ChangedInput:
+    """Holds an input whose stored value differs from the one that is wanted now."""
+
     key: str
     stored: Any
     wanted: Any

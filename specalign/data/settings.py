@@ -1,4 +1,7 @@
-"""What to read, and how. The defaults are in conf/data/ and conf/eval/; nothing here imports torch."""
+"""Defines the settings that say which prompts to read, and how.
+
+The defaults are in conf/data/ and conf/eval/. Nothing here imports torch.
+"""
 
 import codecs
 from dataclasses import dataclass, fields
@@ -12,16 +15,19 @@ from specalign.utils.files import bundled
 
 @dataclass(frozen=True)
 class DataSource:
+    """Names one source of prompts, and says how to read it."""
+
     path: str  # a file, a folder, a glob or a Hub data set
     subset: str | None = None
     split: str = "train"
     column: str | None = None
     encoding: str | None = None
     text_rows: str = "lines"
-    weight: float = 1.0
-    section: str = "data"  # where its settings are, for messages
+    weight: float = 1.0  # in a mix
+    section: str = "data"  # the config section that it comes from, for error messages
 
     def check(self) -> None:
+        """Raises `UserError` for an invalid setting."""
         require_choice(f"{self.section}.text_rows", self.text_rows, ["lines", "paragraphs"])
         try:
             codecs.lookup(self.encoding or "utf-8")
@@ -31,21 +37,24 @@ class DataSource:
 
 @dataclass(frozen=True)
 class DatasetSpec:
+    """Describes a data set: one source or a weighted mix, and what to take from its rows."""
+
     sources: tuple[DataSource, ...]
     max_rows: int | None = None
-    every_turn: bool = False
-    keeps_answers: bool = False
-    max_skipped: float = 0.2
+    every_turn: bool = False  # whether each assistant turn of a chat gives a prompt, or only the last
+    keeps_answers: bool = False  # whether the data set's own answers are used in place of the target's
+    max_skipped: float = 0.2  # the share of the rows that may be unusable
 
     @classmethod
     def of(cls, path: str, max_rows: int | None = None, **options: Any) -> "DatasetSpec":
-        return cls((DataSource(path, **options),), max_rows)
+        """Describes a single source. `options` are further fields of `DataSource`."""
+        return cls(sources=(DataSource(path, **options),), max_rows=max_rows)
 
     @cached_property
     def labels(self) -> list[str]:
-        """A short name for each source, and no two alike."""
+        """Returns a short, unique name for each source."""
         names = [" ".join(filter(None, [Path(source.path).name, source.subset])) for source in self.sources]
-        return [name if names.count(name) == 1 else f"{name} (part {part})" for part, name in enumerate(names, 1)]
+        return [name if names.count(name) == 1 else f"{name} (part {number})" for number, name in enumerate(names, 1)]
 
     @property
     def name(self) -> str:
@@ -54,7 +63,7 @@ class DatasetSpec:
 
 @dataclass
 class FileSettings:
-    """The keys that `data` and `eval` share."""
+    """Holds the keys that the config sections `data` and `eval` share."""
 
     path: str | None
     subset: str | None
@@ -66,16 +75,28 @@ class FileSettings:
     max_skipped: float
 
     def source(self, section: str, path: str) -> DataSource:
-        return DataSource(path, self.subset, self.split, self.column, self.encoding, self.text_rows, section=section)
+        """Returns a source that reads `path` with these settings."""
+        return DataSource(
+            path=path,
+            subset=self.subset,
+            split=self.split,
+            column=self.column,
+            encoding=self.encoding,
+            text_rows=self.text_rows,
+            section=section,
+        )
 
     def check_files(self, section: str) -> None:
-        self.source(section, "").check()
+        """Raises `UserError` if one of the shared keys is invalid."""
+        self.source(section, path="").check()
         require(0 <= self.max_skipped <= 1, f"{section}.max_skipped is a share, from 0 to 1, not {self.max_skipped}.")
 
 
 @dataclass
 class DataSettings(FileSettings):
-    mix: list[Any]
+    """Holds the config section `data`."""
+
+    mix: list[Any]  # a dict of `DataSource` fields for each part
     max_rows: int | None
     answers: str
     turns: str | None
@@ -84,32 +105,53 @@ class DataSettings(FileSettings):
 
     @property
     def reading(self) -> DatasetSpec:
-        sources = tuple(DataSource(**{key: _typed(key, value) for key, value in part.items()}) for part in self.mix)
-        alone = self.source("data", self.path or str(bundled("data") / "prompts.jsonl"))
-        keeps = self.answers == "keep"
-        every_turn = keeps if self.turns is None else self.turns == "all"
-        return DatasetSpec(sources or (alone,), self.max_rows, every_turn, keeps, self.max_skipped)
+        """Returns the data set to read: the mix, or else `path`, or else the bundled prompts."""
+        if self.mix:
+            sources = tuple(_source_from_mix(part) for part in self.mix)
+        else:
+            path = self.path or str(bundled("data") / "prompts.jsonl")
+            sources = (self.source("data", path),)
+
+        keeps_answers = self.answers == "keep"
+        every_turn = keeps_answers if self.turns is None else self.turns == "all"
+        return DatasetSpec(
+            sources=sources,
+            max_rows=self.max_rows,
+            every_turn=every_turn,
+            keeps_answers=keeps_answers,
+            max_skipped=self.max_skipped,
+        )
 
     def check(self, section: str) -> None:
+        """Raises `UserError` for an invalid setting."""
         self.check_files(section)
         require_positive(section, self, "max_rows", "max_held_out")
         require(0 < self.held_out_fraction < 0.5, f"{section}.held_out_fraction must be above 0 and below 0.5.")
         require_choice(f"{section}.answers", self.answers, ["regenerate", "keep"])
         require_choice(f"{section}.turns", self.turns or "last", ["last", "all"])
         require(not (self.mix and self.path), f"Give {section}.path or {section}.mix, not both.")
-        keys = [field.name for field in fields(DataSource) if field.name != "section"]
+
         for part in self.mix:
-            require(
-                isinstance(part, dict) and part.get("path") and part.keys() <= set(keys),
-                f"Each part of {section}.mix looks like {{path:a.jsonl,weight:2}}, with keys among {', '.join(keys)}. "
-                f"This one is {part}.",
-            )
-            weight = part.get("weight", 1)
-            require(type(weight) in (int, float) and weight > 0, f"A weight in {section}.mix must be above 0: {part}.")
+            _check_part_of_mix(part, section)
         for source in self.reading.sources:
             source.check()
 
 
-def _typed(key: str, value: Any) -> Any:
-    """Hydra reads a split or a column such as 2024 as a number."""
-    return value if key == "weight" or value is None else str(value)
+def _check_part_of_mix(part: Any, section: str) -> None:
+    allowed_keys = [field.name for field in fields(DataSource) if field.name != "section"]
+    require(
+        isinstance(part, dict) and part.get("path") and part.keys() <= set(allowed_keys),
+        f"Each part of {section}.mix looks like {{path:a.jsonl,weight:2}}, with keys among {', '.join(allowed_keys)}. "
+        f"This one is {part}.",
+    )
+    weight = part.get("weight", 1)
+    require(type(weight) in (int, float) and weight > 0, f"A weight in {section}.mix must be above 0: {part}.")
+
+
+def _source_from_mix(part: dict[str, Any]) -> DataSource:
+    options: dict[str, Any] = {}
+    for key, value in part.items():
+        # Hydra reads a split or a column such as 2024 as a number.
+        is_text = key != "weight" and value is not None
+        options[key] = str(value) if is_text else value
+    return DataSource(**options)

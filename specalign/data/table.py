@@ -1,8 +1,8 @@
-"""Rows that stay on disk until they are asked for."""
+"""Gives access to examples that stay on disk until they are asked for."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,69 +13,109 @@ from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 
+_NO_LENGTH_LIMIT = 1 << 30
+
+
+class _Labels(NamedTuple):
+    """Locates the tokens that the target wrote, within one Arrow record batch."""
+
+    token_indices: NDArray  # [labels]: into the concatenated tokens of the record batch
+    example_indices: NDArray  # [labels]: into the examples of the record batch
+
 
 class ExampleTable(Sequence[Example]):
-    """Some rows of a memory-mapped Arrow file, each cut to `max_length`. It holds one number a row."""
+    """Selects examples from a memory-mapped Arrow file, and truncates each to `max_length`.
 
-    def __init__(self, batches: list[pa.RecordBatch], places: NDArray, split: str, max_length: int = 1 << 30) -> None:
-        self._batches, self._places, self.split, self.max_length = batches, places, split, max_length
-        self._starts = np.cumsum([0, *map(len, batches)])
+    Only `indices` is held in memory: the index in the file of each selected example, in ascending order.
+    """
+
+    def __init__(
+        self, batches: list[pa.RecordBatch], indices: NDArray, split: str, max_length: int = _NO_LENGTH_LIMIT
+    ) -> None:
+        self._batches = batches
+        self._indices = indices
+        self.split = split
+        self.max_length = max_length
+        # The index in the file at which each record batch starts, and then the total.
+        self._batch_starts = np.cumsum([0, *map(len, batches)])
 
     @classmethod
     def of_split(cls, batches: list[pa.RecordBatch], split: str) -> "ExampleTable":
-        chosen = [batch["split"].to_numpy(zero_copy_only=False) == split for batch in batches]
-        return cls(batches, np.flatnonzero(np.concatenate(chosen)), split)
+        """Selects every example of one split."""
+        is_in_split = [batch["split"].to_numpy(zero_copy_only=False) == split for batch in batches]
+        return cls(batches, np.flatnonzero(np.concatenate(is_in_split)), split)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return ExampleTable(self._batches, self._places[index], self.split, self.max_length)
-        place = self._places[index]
-        batch = np.searchsorted(self._starts, place, side="right") - 1
-        (record,) = self._batches[batch].slice(place - self._starts[batch], 1).to_pylist()
+            return self._select(self._indices[index], self.max_length)
+
+        file_index = self._indices[index]
+        batch_index = np.searchsorted(self._batch_starts, file_index, side="right") - 1
+        index_in_batch = file_index - self._batch_starts[batch_index]
+        record = self._batches[batch_index].slice(index_in_batch, 1).to_pylist()[0]
         return Example(**record).truncated(self.max_length)
 
     def usable(self, max_length: int) -> "ExampleTable":
-        """The rows cut to `max_length`, less those left with no answer."""
+        """Truncates the examples to `max_length`, and drops those that are left with no answer token."""
         max_length = min(max_length, self.max_length)
-        kept = self._places[ExampleTable(self._batches, self._places, self.split, max_length).num_labels() > 0]
+        truncated = self._select(self._indices, max_length)
+        kept_indices = self._indices[truncated.num_labels() > 0]
         require(
-            len(kept), f"No {self.split} row has an answer token within {max_length} tokens. Raise train.max_length."
+            len(kept_indices),
+            f"No {self.split} row has an answer token within {max_length} tokens. Raise train.max_length.",
         )
-        if dropped := len(self) - len(kept):
-            log.warning("%d %s row(s) are dropped: the prompt fills %d tokens.", dropped, self.split, max_length)
-        return ExampleTable(self._batches, kept, self.split, max_length)
+
+        if num_dropped := len(self) - len(kept_indices):
+            log.warning("%d %s row(s) are dropped: the prompt fills %d tokens.", num_dropped, self.split, max_length)
+        return self._select(kept_indices, max_length)
 
     def row_ids(self) -> NDArray:
-        return np.concatenate([batch["row_id"].to_numpy()[rows] for batch, rows in self._parts()])
+        return np.concatenate([batch["row_id"].to_numpy()[selected] for batch, selected in self._by_batch()])
 
     def longest(self) -> int:
-        lengths = (np.diff(batch["input_ids"].offsets.to_numpy())[rows].max() for batch, rows in self._parts())
-        return min(int(max(lengths)), self.max_length)
+        """Returns the number of tokens in the longest example."""
+        longest_by_batch = []
+        for batch, selected in self._by_batch():
+            lengths = np.diff(batch["input_ids"].offsets.to_numpy())
+            longest_by_batch.append(lengths[selected].max())
+        return min(int(max(longest_by_batch)), self.max_length)
 
     def num_labels(self) -> NDArray:
-        """For each row, how many of its tokens the target wrote."""
-        counts = [np.bincount(self._labels(batch)[1], minlength=len(batch))[rows] for batch, rows in self._parts()]
-        return np.concatenate(counts)
+        """Returns, for each example, how many of its tokens the target wrote."""
+        counts_by_batch = []
+        for batch, selected in self._by_batch():
+            counts = np.bincount(self._find_labels(batch).example_indices, minlength=len(batch))
+            counts_by_batch.append(counts[selected])
+        return np.concatenate(counts_by_batch)
 
     def answer_tokens(self) -> Iterator[NDArray]:
-        """Those tokens, a few hundred rows at a time."""
-        for batch, rows in self._parts():
-            places, owners = self._labels(batch)
-            yield batch["input_ids"].flatten().to_numpy()[places[np.isin(owners, rows)]]
+        """Yields the ids of the tokens that the target wrote, for a few hundred examples at a time."""
+        for batch, selected in self._by_batch():
+            labels = self._find_labels(batch)
+            is_selected = np.isin(labels.example_indices, selected)
+            token_ids = batch["input_ids"].flatten().to_numpy()
+            yield token_ids[labels.token_indices[is_selected]]
 
-    def _labels(self, batch: pa.RecordBatch) -> tuple[NDArray, NDArray]:
-        """Each label's place among the batch's tokens, and its row."""
-        offsets = batch["loss_mask"].offsets.to_numpy()
-        places = np.flatnonzero(batch["loss_mask"].flatten().to_numpy())
-        owners = np.repeat(np.arange(len(batch)), np.diff(offsets))[places]
-        kept = places - offsets[owners] < self.max_length
-        return places[kept], owners[kept]
+    def _select(self, indices: NDArray, max_length: int) -> "ExampleTable":
+        return ExampleTable(self._batches, indices, self.split, max_length)
 
-    def _parts(self) -> Iterator[tuple[pa.RecordBatch, NDArray]]:
-        bounds = np.searchsorted(self._places, self._starts)
-        for batch, start, first, end in zip(self._batches, self._starts, bounds, bounds[1:], strict=False):
-            if first < end:
-                yield batch, self._places[first:end] - start
+    def _find_labels(self, batch: pa.RecordBatch) -> _Labels:
+        """Finds the labels within `max_length` in all examples of a record batch, selected or not."""
+        example_starts = batch["loss_mask"].offsets.to_numpy()
+        example_of_token = np.repeat(np.arange(len(batch)), np.diff(example_starts))
+
+        token_indices = np.flatnonzero(batch["loss_mask"].flatten().to_numpy())
+        example_indices = example_of_token[token_indices]
+        is_within_length = token_indices - example_starts[example_indices] < self.max_length
+        return _Labels(token_indices[is_within_length], example_indices[is_within_length])
+
+    def _by_batch(self) -> Iterator[tuple[pa.RecordBatch, NDArray]]:
+        """Yields each record batch that has selected examples, with their indices within it."""
+        bounds = np.searchsorted(self._indices, self._batch_starts)
+        for batch_index, batch in enumerate(self._batches):
+            file_indices = self._indices[bounds[batch_index] : bounds[batch_index + 1]]
+            if len(file_indices):
+                yield batch, file_indices - self._batch_starts[batch_index]

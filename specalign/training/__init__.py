@@ -1,1 +1,1 @@
-"""The one loop that trains every drafter."""
+"""Trains a drafter of any method: the loop, optimisers, checkpoints and tracking."""

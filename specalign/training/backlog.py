@@ -1,6 +1,6 @@
-"""What an unfinished stage has logged, so that its chart survives a pre-emption.
+"""Keeps a copy of the metrics that an unfinished stage has logged, so that its wandb chart survives a pre-emption.
 
-SLURM's SIGTERM also ends wandb's helper process, and whatever that had not yet written or sent is lost.
+SLURM's SIGTERM also ends wandb's service process, and whatever that had not yet written or sent is lost.
 """
 
 import json
@@ -12,32 +12,51 @@ from typing import Any
 
 from specalign.utils.files import read_json, write_json
 
+_RUN_ID_LENGTH = 12  # hexadecimal digits
+
 
 class Backlog:
-    def __init__(self, folder: Path, name: str, work: str) -> None:
-        self._note, self._steps = folder / f"{name}.json", folder / f"{name}.jsonl"
-        if not self._note.exists() or read_json(self._note).get("work") != work:
+    """Stores a stage's wandb run id, and the steps that wandb may not have received.
+
+    `work_digest` identifies what the stage computes. A backlog that was left by other work is discarded.
+    """
+
+    def __init__(self, folder: Path, name: str, work_digest: str) -> None:
+        self._state_path = folder / f"{name}.json"
+        self._steps_path = folder / f"{name}.jsonl"
+
+        is_same_work = self._state_path.exists() and read_json(self._state_path).get("work") == work_digest
+        if not is_same_work:
             self.remove()
-            write_json(self._note, {"work": work, "id": uuid.uuid4().hex[:12], "next_step": 0})
-        note = read_json(self._note)
-        self.run_id: str = note["id"]
-        self.first_unconfirmed: int = note["next_step"]
+            run_id = uuid.uuid4().hex[:_RUN_ID_LENGTH]
+            write_json(self._state_path, {"work": work_digest, "id": run_id, "next_step": 0})
+
+        state = read_json(self._state_path)
+        self.run_id: str = state["id"]
+        self.first_unconfirmed: int = state["next_step"]
 
     def add(self, step: int, scalars: dict[str, Any]) -> None:
-        # The newline comes first, so that a torn line is never continued.
-        with suppress(OSError), self._steps.open("a") as file:
+        """Appends one step's metrics. A failure to write is ignored."""
+        # The newline comes first, so that nothing is appended to a half-written line.
+        with suppress(OSError), self._steps_path.open("a") as file:
             file.write("\n" + json.dumps([step, scalars]))
 
     def unconfirmed(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for line in self._steps.read_text().splitlines() if self._steps.exists() else ():
-            with suppress(ValueError):
-                yield tuple(json.loads(line))
+        """Yields the number and the metrics of each step that was added since the last `confirm`."""
+        if not self._steps_path.exists():
+            return
+        for line in self._steps_path.read_text().splitlines():
+            try:
+                step, scalars = json.loads(line)
+            except ValueError:
+                continue  # blank or half-written
+            yield step, scalars
 
     def confirm(self, next_step: int) -> None:
-        """wandb has every step before this one."""
-        write_json(self._note, read_json(self._note) | {"next_step": next_step})
-        self._steps.unlink(missing_ok=True)
+        """Records that wandb has every step before `next_step`, and drops the copies."""
+        write_json(self._state_path, read_json(self._state_path) | {"next_step": next_step})
+        self._steps_path.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        self._steps.unlink(missing_ok=True)
-        self._note.unlink(missing_ok=True)
+        self._steps_path.unlink(missing_ok=True)
+        self._state_path.unlink(missing_ok=True)

@@ -1,10 +1,12 @@
-"""The checkpoints of a run: <folder>/<name>/step-<N>/.
+"""Saves, finds and prunes the checkpoints of a run, which are in <folder>/<drafter name>/step-<N>/.
 
-An interim checkpoint, from a signal or the clock, has no validation. It serves only to resume, so an interrupted run
-ends with the checkpoints of an unbroken one.
+A validated checkpoint is saved on the schedule, and can be evaluated and exported. An interim checkpoint is saved on a
+signal or after `train.save_minutes`, with no validation. It serves only to resume, so an interrupted run ends with the
+same checkpoints as an uninterrupted one.
+
+Beside its weights, a checkpoint may have a resume state: a subfolder with the trainer's weights and AdamW's moments.
 """
 
-import functools
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,44 +16,36 @@ from pathlib import Path
 
 from torch import Tensor
 
-from specalign.drafters.formats.manifest import CHECKSUMS, MANIFEST, RESUME, CheckpointManifest, write_manifest
+from specalign.drafters.formats.manifest import MANIFEST, RESUME, CheckpointManifest, write_manifest
 from specalign.drafters.method import Method
 from specalign.drafters.module import DrafterModule
 from specalign.drafters.stored import StoredDrafter
+from specalign.training.checksums import is_intact, write_checksums
 from specalign.utils.errors import UserError
-from specalign.utils.files import (
-    checksum,
-    read_json,
-    remove_folder,
-    remove_leftovers,
-    staged_folder,
-    write_json,
-    write_tensors,
-)
+from specalign.utils.files import remove_folder, remove_leftovers, staged_folder, write_tensors
 
 log = logging.getLogger(__name__)
 
-STATE = "state.safetensors"
-NUM_RESUMABLE = 2  # so that there is one to fall back on
+STATE = "state.safetensors"  # the resume state's file
+NUM_RESUMABLE = 2  # checkpoints that keep their resume state, so that there is one to fall back on
 
 
 @contextmanager
 def staged_checkpoint(
     folder: Path, manifest: CheckpointManifest, state: dict[str, Tensor] | None = None
 ) -> Iterator[Path]:
-    """Yields a folder for the weights, and completes it."""
-    with staged_folder(_path(folder, manifest)) as staging:
+    """Yields an empty folder for the weights, then adds the other files and moves the checkpoint into place."""
+    with staged_folder(_checkpoint_path(folder, manifest)) as staging:
         yield staging
         write_manifest(staging, manifest)
-        _write_checksums(staging)
+        write_checksums(staging)
+
+        # The resume state has checksums of its own, so that it can be deleted or damaged without affecting the weights.
         if state is not None:
-            (staging / RESUME).mkdir()
-            write_tensors(staging / RESUME / STATE, state, {"format_version": "1"})
-            _write_checksums(staging / RESUME)
-
-
-def _path(folder: Path, manifest: CheckpointManifest) -> Path:
-    return folder / manifest.name / f"step-{manifest.step}"
+            resume_folder = staging / RESUME
+            resume_folder.mkdir()
+            write_tensors(resume_folder / STATE, state, {"format_version": "1"})
+            write_checksums(resume_folder)
 
 
 def save_checkpoint(
@@ -61,118 +55,150 @@ def save_checkpoint(
     manifest: CheckpointManifest,
     state: dict[str, Tensor] | None = None,
 ) -> Path:
+    """Saves the module, with the resume `state` if it is given, and returns the checkpoint's folder."""
     with staged_checkpoint(folder, manifest, state) as staging:
         method.save(module, staging)
-    return _path(folder, manifest)
+    return _checkpoint_path(folder, manifest)
 
 
-def _write_checksums(folder: Path) -> None:
-    write_json(folder / CHECKSUMS, {path.name: checksum(path) for path in sorted(folder.iterdir()) if path.is_file()})
-
-
-def is_intact(folder: Path) -> bool:
-    """Says what is wrong, once. The files are read again only when they have changed."""
-    try:
-        stats = [(path.name, path.stat()) for path in sorted(folder.glob("*"))]
-    except FileNotFoundError:
-        return False  # a running training has just pruned it
-    return _is_intact(folder, tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats))
-
-
-@functools.cache
-def _is_intact(folder: Path, _: object) -> bool:
-    try:
-        expected = read_json(folder / CHECKSUMS)
-        fault = next((f"{name} has changed" for name in expected if checksum(folder / name) != expected[name]), None)
-    except UserError:
-        fault = f"{CHECKSUMS} is missing or unreadable"
-    except FileNotFoundError as error:
-        fault = f"{Path(error.filename).name} is missing"
-    if fault:
-        log.warning("%s is damaged or half-written (%s), and is passed over.", folder, fault)
-    return fault is None
-
-
-def is_interim(checkpoint: StoredDrafter) -> bool:
-    return checkpoint.manifest.validation is None
+def _checkpoint_path(folder: Path, manifest: CheckpointManifest) -> Path:
+    return folder / manifest.name / f"step-{manifest.step}"
 
 
 def read_checkpoints(folder: Path) -> list[StoredDrafter]:
-    """One drafter's intact checkpoints, oldest first."""
-    paths = [path for path in folder.glob("step-*") if is_intact(path) and (path / MANIFEST).exists()]
-    # The folder's name counts, so a user can rename or copy a drafter.
-    found = [StoredDrafter(path, replace(StoredDrafter.open(path).manifest, name=folder.name)) for path in paths]
-    return sorted(found, key=lambda stored: stored.step)
+    """Returns the intact checkpoints in one drafter's folder, oldest first."""
+    checkpoints = []
+    for path in folder.glob("step-*"):
+        if is_intact(path) and (path / MANIFEST).exists():
+            # The folder's name overrides the manifest's, so that a user can rename or copy a drafter.
+            manifest = replace(StoredDrafter.open(path).manifest, name=folder.name)
+            checkpoints.append(StoredDrafter(path, manifest))
+    return sorted(checkpoints, key=lambda checkpoint: checkpoint.step)
 
 
 def find_checkpoints(folder: Path, name: str | None = None) -> dict[str, list[StoredDrafter]]:
-    """What can be evaluated and exported, by drafter."""
-    paths = [path for path in sorted(folder.glob("[!.]*")) if name in (None, path.name)]
-    found = {path.name: [stored for stored in read_checkpoints(path) if not is_interim(stored)] for path in paths}
-    return {name: checkpoints for name, checkpoints in found.items() if checkpoints}
+    """Returns the validated checkpoints of each drafter that has any, or only those of the drafter `name`."""
+    checkpoints_by_name = {}
+    for drafter_folder in sorted(folder.glob("[!.]*")):
+        if name is not None and drafter_folder.name != name:
+            continue
+        if validated := _only_validated(read_checkpoints(drafter_folder)):
+            checkpoints_by_name[drafter_folder.name] = validated
+    return checkpoints_by_name
+
+
+def _only_validated(checkpoints: Sequence[StoredDrafter]) -> list[StoredDrafter]:
+    return [checkpoint for checkpoint in checkpoints if checkpoint.manifest.validation is not None]
 
 
 def best_checkpoint(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter:
-    return max(checkpoints, key=lambda stored: stored.manifest.selection_key)
+    """Returns the checkpoint that did best in validation."""
+    return max(checkpoints, key=lambda checkpoint: checkpoint.manifest.selection_key)
 
 
 def resume_point(checkpoints: Sequence[StoredDrafter]) -> StoredDrafter | None:
-    resumable = (stored for stored in reversed(checkpoints) if (stored.folder / RESUME).exists())
-    return next((stored for stored in resumable if is_intact(stored.folder / RESUME)), None)
+    """Returns the latest checkpoint that has an intact resume state. `checkpoints` is oldest first."""
+    for checkpoint in reversed(checkpoints):
+        resume_folder = checkpoint.folder / RESUME
+        if resume_folder.exists() and is_intact(resume_folder):
+            return checkpoint
+    return None
 
 
 @dataclass
 class CheckpointWriter:
-    """Saves one drafter's checkpoints, and only then removes those that are no longer wanted."""
+    """Saves one drafter's checkpoints. It removes old ones only after a new one is safely on disk."""
 
     folder: Path
-    manifest: CheckpointManifest  # what all of them share
-    num_kept: int | None
-    current: list[StoredDrafter]  # oldest first
-    superseded: list[StoredDrafter]  # made with other inputs
-    ahead: list[StoredDrafter] = field(default_factory=list)  # beyond the step that training resumed from
+    manifest: CheckpointManifest  # the fields that all of this training's checkpoints share
+    num_kept: int | None  # `train.keep_checkpoints`; None keeps every validated checkpoint
+    current: list[StoredDrafter]  # from this training, up to the step that it has reached; oldest first
+    superseded: list[StoredDrafter]  # from an earlier training, with other settings or data
+    # From this training, but beyond the step that it resumed from. They are left alone until it reaches them again.
+    ahead: list[StoredDrafter] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return self.manifest.name
 
-    def save(self, method: Method, module: DrafterModule, manifest: CheckpointManifest, state: dict | None) -> None:
-        path = _path(self.folder, manifest)
-        if manifest.validation is None and any(stored.folder == path for stored in self.superseded):
+    def save(
+        self, method: Method, module: DrafterModule, manifest: CheckpointManifest, state: dict[str, Tensor] | None
+    ) -> None:
+        """Saves a checkpoint, in place of any other of the same step, and then prunes."""
+        path = _checkpoint_path(self.folder, manifest)
+        is_interim = manifest.validation is None
+        if is_interim and any(checkpoint.folder == path for checkpoint in self.superseded):
             log.warning("Step %d is not saved, since it would replace a checkpoint that can be used.", manifest.step)
             return
+
         try:
-            if path.exists() and not is_intact(path):
-                # It may be the user's own edit, or from other settings.
-                aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
-                log.info("The damaged checkpoint is kept as %s.", aside)
+            _move_aside_if_damaged(path)
             save_checkpoint(self.folder, method, module, manifest, state)
         except OSError as error:
-            kept = f"Step {self.current[-1].step} is intact" if self.current else "There is no earlier checkpoint"
+            fallback = f"Step {self.current[-1].step} is intact" if self.current else "There is no earlier checkpoint"
             raise UserError(
                 f"Cannot save step {manifest.step} of {self.name}: {error}\n"
-                f"{kept}. Free some space, or set train.keep_checkpoints; the same command then resumes."
+                f"{fallback}. Free some space, or set train.keep_checkpoints; the same command then resumes."
             ) from error
-        self.current += [stored for stored in self.ahead if stored.step < manifest.step] + [StoredDrafter.open(path)]
-        self.ahead = [stored for stored in self.ahead if stored.step > manifest.step]
-        self.superseded = [stored for stored in self.superseded if stored.folder != path]
+
+        self._record(StoredDrafter.open(path))
         self.prune()
 
+    def _record(self, saved: StoredDrafter) -> None:
+        """Adds a new checkpoint to `current`, after those that training has now passed, and forgets any it replaced."""
+        passed = [checkpoint for checkpoint in self.ahead if checkpoint.step < saved.step]
+        self.current += [*passed, saved]
+        self.ahead = [checkpoint for checkpoint in self.ahead if checkpoint.step > saved.step]
+        self.superseded = [checkpoint for checkpoint in self.superseded if checkpoint.folder != saved.folder]
+
     def prune(self) -> None:
-        last, recent = self.current[-1], self.current[-NUM_RESUMABLE:]
-        is_finished = last.step == last.manifest.num_steps
-        validated = [stored for stored in self.current if not is_interim(stored)]
-        kept = [*validated[-(self.num_kept or 0) :], best_checkpoint(validated)] if validated else []
-        kept += [] if is_finished else recent
-        unwanted = [stored for stored in self.current if stored not in kept]
-        self.current = [stored for stored in self.current if stored in kept]
-        if validated:
-            unwanted, self.superseded = unwanted + self.superseded, []
-        for stored in unwanted:
-            remove_folder(stored.folder)
-        # A finished drafter can still be repaired from the checkpoint before its last.
-        for stored in self.current[:-NUM_RESUMABLE]:
-            remove_leftovers(stored.folder)
-            if (stored.folder / RESUME).exists():
-                remove_folder(stored.folder / RESUME)
+        """Deletes what these retention rules do not keep:
+
+        1. The latest `num_kept` validated checkpoints are kept.
+        2. The best validated checkpoint is kept, however old it is.
+        3. Until training has finished, the latest `NUM_RESUMABLE` checkpoints are kept, even interim ones.
+        4. Superseded checkpoints are kept until this training has a validated checkpoint to replace them.
+        5. Of the checkpoints that are kept, only the latest `NUM_RESUMABLE` keep their resume state. That holds after
+           training too, so that a damaged final checkpoint can be trained again from the one before it.
+        """
+        retained = self._retained()
+        to_delete = [checkpoint for checkpoint in self.current if checkpoint not in retained]
+        self.current = [checkpoint for checkpoint in self.current if checkpoint in retained]
+
+        # Rule 4.
+        if _only_validated(self.current):
+            to_delete += self.superseded
+            self.superseded = []
+
+        for checkpoint in to_delete:
+            remove_folder(checkpoint.folder)
+
+        # Rule 5.
+        for checkpoint in self.current[:-NUM_RESUMABLE]:
+            _remove_resume_state(checkpoint)
         remove_leftovers(self.folder / self.name)
+
+    def _retained(self) -> list[StoredDrafter]:
+        """Returns the checkpoints of `current` that rules 1 to 3 of `prune` keep. Some may appear twice."""
+        retained = []
+        if validated := _only_validated(self.current):
+            retained += validated[-self.num_kept :] if self.num_kept else validated
+            retained.append(best_checkpoint(validated))
+
+        latest = self.current[-1]
+        if latest.step != latest.manifest.num_steps:
+            retained += self.current[-NUM_RESUMABLE:]
+        return retained
+
+
+def _move_aside_if_damaged(path: Path) -> None:
+    """Saves a damaged checkpoint from being overwritten. It may be the user's own edit, or from other settings."""
+    if path.exists() and not is_intact(path):
+        new_path = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
+        log.info("The damaged checkpoint is kept as %s.", new_path)
+
+
+def _remove_resume_state(checkpoint: StoredDrafter) -> None:
+    remove_leftovers(checkpoint.folder)  # of an earlier removal that was killed
+    if (checkpoint.folder / RESUME).exists():
+        remove_folder(checkpoint.folder / RESUME)

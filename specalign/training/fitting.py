@@ -1,14 +1,15 @@
-"""Runs a schedule to its end: progress, validation, checkpoints, and stopping on a signal."""
+"""Runs a training to its end: shows progress, validates, saves checkpoints, and stops on a signal."""
 
 import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 from tqdm import tqdm
 
 from specalign.data.example import Example
+from specalign.distributed.process_group import ProcessGroup
 from specalign.drafters.formats.manifest import Validation
 from specalign.training.checkpoints import CheckpointWriter
 from specalign.training.loop import Trainer
@@ -17,6 +18,14 @@ from specalign.training.tracking import Tracker
 from specalign.utils.signals import stop_when_ready
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _SaveRequest:
+    """Holds the reasons to save a checkpoint outside the schedule."""
+
+    stop_signals: list[int]
+    is_overdue: bool  # `train.save_minutes` have passed since the last checkpoint
 
 
 def fit(
@@ -28,33 +37,60 @@ def fit(
     tracker: Tracker,
     writer: CheckpointWriter,
 ) -> None:
-    process_group, interval, saved_at = trainer.process_group, 60 * trainer.settings.save_minutes, time.monotonic()
-    bar = {"desc": writer.name, "unit": "step", "smoothing": 0, "mininterval": 1, "disable": not process_group.is_main}
-    with stop_when_ready() as signals, tqdm(total=schedule.num_steps, initial=trainer.progress.step, **bar) as progress:
+    """Trains from the trainer's present step. On a signal, it saves a checkpoint and raises `Stopped` on every rank."""
+    save_interval_seconds = 60 * trainer.settings.save_minutes
+    last_save_time = time.monotonic()
+
+    with stop_when_ready() as signals, _progress_bar(trainer, schedule, writer.name) as progress_bar:
         for step, metrics in trainer.steps(rows, schedule):
-            progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-            progress.update()
-            # A signal may reach one rank, or each at another moment, and all must stop after the same step.
-            votes = process_group.gather((signals[:1], time.monotonic() - saved_at > interval))
-            agreed = [number for received, _ in votes for number in received]
-            validation = None
-            if schedule.saves_at(step) or agreed or any(is_due for _, is_due in votes):
-                with trainer.optimiser.whole_weights():
-                    if schedule.saves_at(step):
-                        validation = _validate(trainer, validation_rows, chain_length)
-                    tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
-                    _save(trainer, writer, validation, is_last=step == schedule.num_steps)
-                saved_at = time.monotonic()
-            else:
+            progress_bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+            progress_bar.update()
+
+            is_overdue = time.monotonic() - last_save_time > save_interval_seconds
+            request = _merge_across_ranks(_SaveRequest(signals[:1], is_overdue), trainer.process_group)
+            is_scheduled = schedule.saves_at(step)
+            if not (is_scheduled or request.stop_signals or request.is_overdue):
                 tracker.log({"train": metrics}, step)
-            if agreed:
+                continue
+
+            with trainer.optimiser.gathered_weights():
+                validation = _validate(trainer, validation_rows, chain_length) if is_scheduled else None
+                tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
+                _save(trainer, writer, validation, is_last=step == schedule.num_steps)
+            last_save_time = time.monotonic()
+
+            if request.stop_signals:
                 log.info("%s is saved at step %d.", writer.name, step)
-                signals[:] = agreed
+                signals[:] = request.stop_signals  # so that the ranks that received no signal stop too
                 break
 
 
-def _validate(trainer: Trainer, rows: Sequence[Example], chain_length: int) -> Validation:
-    validation = trainer.validate(rows, chain_length)
+def _progress_bar(trainer: Trainer, schedule: Schedule, name: str) -> tqdm:
+    return tqdm(
+        total=schedule.num_steps,
+        initial=trainer.progress.step,
+        desc=name,
+        unit="step",
+        smoothing=0,
+        mininterval=1,
+        disable=not trainer.process_group.is_main,
+    )
+
+
+def _merge_across_ranks(request: _SaveRequest, process_group: ProcessGroup) -> _SaveRequest:
+    """Combines the requests of all ranks, which must save and stop after the same step.
+
+    A signal may reach only one rank, or each rank at a different moment.
+    """
+    requests = process_group.gather(request)
+    return _SaveRequest(
+        stop_signals=[number for request in requests for number in request.stop_signals],
+        is_overdue=any(request.is_overdue for request in requests),
+    )
+
+
+def _validate(trainer: Trainer, examples: Sequence[Example], chain_length: int) -> Validation:
+    validation = trainer.validate(examples, chain_length)
     log.info(
         "Step %d: validation loss %.3f, accepted length %.2f (replayed chain).",
         trainer.progress.step,
@@ -65,8 +101,7 @@ def _validate(trainer: Trainer, rows: Sequence[Example], chain_length: int) -> V
 
 
 def _save(trainer: Trainer, writer: CheckpointWriter, validation: Validation | None, is_last: bool) -> None:
-    state, details = (
-        None if is_last else trainer.state(),
-        replace(writer.manifest, validation=validation, **asdict(trainer.progress)),
-    )
-    trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, details, state))
+    """Gathers the resume state from all ranks, unless training has finished, and saves on rank 0."""
+    state = None if is_last else trainer.state()
+    manifest = replace(writer.manifest, validation=validation, **asdict(trainer.progress))
+    trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, manifest, state))

@@ -1,16 +1,15 @@
-"""The training loop, the same for every method and strategy."""
+"""Implements the training loop, which is the same for every method and every `train.strategy`."""
 
 import functools
 import logging
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -22,38 +21,35 @@ from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sa
 from specalign.drafters.formats.manifest import Validation
 from specalign.drafters.method import Method
 from specalign.drafters.module import DrafterModule, LossOutput
-from specalign.evaluation.metrics import Acceptance, replay_chain
 from specalign.kernels.loss import Loss
 from specalign.target.head import TargetHead
 from specalign.target.loading import stored_dtype
 from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
+from specalign.training.validation import BatchResult, join_calibration_data, summarise
 from specalign.utils.errors import UserError
 from specalign.utils.files import derive_seed
 
 log = logging.getLogger(__name__)
 
+_STEPS_PER_ALLOWED_SKIP = 10  # a long training may skip one step in this many, even beyond `train.max_skipped_steps`
+
 
 @dataclass
 class TrainingProgress:
-    """With the seed, this fixes the learning rate, the next rows and every random number."""
+    """Counts the steps so far. With the seed, this fixes the learning rate, the next examples and every random number.
+
+    A checkpoint's manifest stores these fields under the same names.
+    """
 
     step: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
 
 
-class _Validated(NamedTuple):
-    """One batch's `LossOutput`, as it travels between ranks."""
-
-    loss: float
-    ranks: NDArray
-    counts: list[int]  # the labels of each row
-    calibration_data: NDArray | None
-
-
 def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype) -> bool:
+    """Returns whether the forward pass is autocast to bf16. `stored` is the dtype of the target's weights on disk."""
     if settings.precision != "auto":
         return settings.precision == "bf16"
     if device.type == "cuda":
@@ -64,146 +60,210 @@ def uses_bf16(settings: TrainSettings, device: torch.device, stored: torch.dtype
 
 @dataclass
 class Trainer:
+    """Trains and validates one drafter. Every rank has a trainer, and must make the same calls on it."""
+
     method: Method
     module: DrafterModule
     target: TargetHead
     source: HiddenStateSource
     settings: TrainSettings
-    ranking: Tensor  # `Setup.ranking`
+    ranking: Tensor  # the target's token ids, the most frequent in the corpus first
     process_group: ProcessGroup = SINGLE_PROCESS
     progress: TrainingProgress = field(default_factory=TrainingProgress)
 
     def __post_init__(self) -> None:
         self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
-        self.parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
-        self._context = LossContext(
-            self.target, self.source, Loss.parse(self.module.settings.loss), self.settings.loss_chunk_size
-        )
-        size = self.settings.loss_vocab_size
-        self._chances = sampling_chances(self.ranking, size) if size and size < len(self.ranking) else None
+        self.parameters = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+        loss = Loss.parse(self.module.settings.loss)
+        self._base_context = LossContext(self.target, self.source, loss, self.settings.loss_chunk_size)
+
+        # With `train.loss_vocab_size`, each step computes the loss over a sample of the vocabulary.
+        sample_size = self.settings.loss_vocab_size
+        self._token_sampling_probabilities = None
+        if sample_size and sample_size < len(self.ranking):
+            self._token_sampling_probabilities = sampling_chances(self.ranking, sample_size)
+
         if self.settings.packing:
             self.source.require_packing()
             self.module.require_packing()
-        for part in self.module.recomputable() if self.settings.gradient_checkpointing else ():
-            part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
+        if self.settings.gradient_checkpointing:
+            for submodule in self.module.recomputable():
+                submodule.forward = functools.partial(checkpoint, submodule.forward, use_reentrant=False)
 
     @functools.cached_property
     def optimiser(self) -> Optimiser:
+        """Creates the optimiser on first use, so that `restore` can load the weights before ZeRO shards them."""
         if self.settings.strategy == "single":
             return Optimiser(self.parameters, self.settings)
+
         from specalign.training.zero import ZeroOptimiser
 
-        return ZeroOptimiser(self.parameters, self.settings, self.process_group, self._num_passes)
+        return ZeroOptimiser(self.parameters, self.settings, self.process_group, self._num_micro_batches)
+
+    @property
+    def _num_micro_batches(self) -> int:
+        """Returns the number of forward and backward passes that each rank makes in one optimiser step."""
+        return math.ceil(self.settings.accumulation_steps / self.process_group.size)
+
+    # Training.
 
     def steps(self, rows: Sequence[Example], schedule: Schedule) -> Iterator[tuple[int, dict[str, float]]]:
-        """Trains, yielding each step's number and metrics once the weights have moved."""
-        progress = self.progress
-        for step in range(progress.step + 1, schedule.num_steps + 1):
-            started, rate = time.perf_counter(), schedule.learning_rate(step)
+        """Runs the remaining steps. After each update, it yields the step's number and the metrics to log."""
+        for step in range(self.progress.step + 1, schedule.num_steps + 1):
+            start_time = time.perf_counter()
+            learning_rate = schedule.learning_rate(step)
             seed = derive_seed(schedule.seed, step)
             torch.manual_seed(seed ^ self.process_group.rank)
-            chosen = [rows[index] for index in schedule.rows(step)]
-            sample = None if self._chances is None else sample_vocabulary(self._chances, chosen, seed)
-            context = replace(self._context, seed=seed, progress=step / schedule.num_steps, sample=sample)
-            metrics = self._accumulate(chosen, context)
-            norm = self.optimiser.step(rate, math.isfinite(metrics["loss"]))
-            progress.step = step
-            self._count(math.isnan(norm), min(self.settings.max_skipped_steps, schedule.num_steps))
-            metrics["tokens_per_second"] = metrics.pop("tokens") / (time.perf_counter() - started)
-            yield step, metrics | {"learning_rate": rate, "skipped_steps": progress.skipped_steps, "grad_norm": norm}
 
-    def _count(self, is_skipped: bool, limit: int) -> None:
-        progress = self.progress
-        progress.skipped_steps += is_skipped
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if is_skipped else 0
+            examples = [rows[index] for index in schedule.rows(step)]
+            context = self._step_context(examples, seed, fraction_done=step / schedule.num_steps)
+            metrics = self._accumulate(examples, context)
+            grad_norm = self.optimiser.step(learning_rate, loss_is_finite=math.isfinite(metrics["loss"]))
+            self._record_step(step, is_skipped=math.isnan(grad_norm))
+            self._check_skipped_steps(limit=min(self.settings.max_skipped_steps, schedule.num_steps))
+
+            metrics["tokens_per_second"] = _count_labels(examples) / (time.perf_counter() - start_time)
+            metrics["learning_rate"] = learning_rate
+            metrics["skipped_steps"] = self.progress.skipped_steps
+            metrics["grad_norm"] = grad_norm
+            yield step, metrics
+
+    def _step_context(self, examples: Sequence[Example], seed: int, fraction_done: float) -> LossContext:
+        vocabulary_sample = None
+        if self._token_sampling_probabilities is not None:
+            vocabulary_sample = sample_vocabulary(self._token_sampling_probabilities, examples, seed)
+        return replace(self._base_context, seed=seed, progress=fraction_done, sample=vocabulary_sample)
+
+    def _accumulate(self, examples: Sequence[Example], context: LossContext) -> dict[str, float]:
+        """Accumulates the gradients of one step, and returns its metrics as means over the labels of all ranks.
+
+        Every rank is given all the examples of the step, and runs its share of them.
+        """
+        self.module.train()
+        num_labels = _count_labels(examples)
+        by_length = _sort_by_length(examples)
+
+        rank_sums: dict[str, Any] = defaultdict(int)
+        for micro_batch in self._micro_batches(by_length):
+            # ZeRO needs every rank in every pass, so a rank with no examples repeats one, with a weight of 0.
+            weight = 1 if micro_batch else 0
+            with self.source.independent_passes():
+                batch = self._make_batch(micro_batch or by_length[:1])
+            compute_loss = functools.partial(self._outcome, batch, context)
+            output = self.optimiser.accumulate(compute_loss, scale=weight / num_labels)
+
+            num_correct = (output.ranks[0] == 0).sum()
+            batch_sums = {"loss": output.loss, "accuracy": num_correct} | output.terms
+            for name, value in batch_sums.items():
+                rank_sums[name] += value.detach() * weight
+
+        sums_by_rank = self.process_group.gather({name: float(value) for name, value in rank_sums.items()})
+        return {name: sum(sums[name] for sums in sums_by_rank) / num_labels for name in rank_sums}
+
+    def _micro_batches(self, examples: list[Example]) -> Iterator[list[Example]]:
+        """Yields this rank's examples for each pass of a step. The later lists may be short or empty."""
+        examples_per_pass = self.settings.batch_size * self.process_group.size
+        for pass_index in range(self._num_micro_batches):
+            start = pass_index * examples_per_pass
+            of_all_ranks = examples[start : start + examples_per_pass]
+            yield of_all_ranks[self.process_group.rank :: self.process_group.size]
+
+    def _record_step(self, step: int, is_skipped: bool) -> None:
+        self.progress.step = step
         if is_skipped:
-            log.warning("Step %d is skipped: its loss or gradient is not finite.", progress.step)
-        if progress.skipped_in_a_row >= limit or progress.skipped_steps > max(limit, progress.step // 10):
+            self.progress.skipped_steps += 1
+            self.progress.skipped_in_a_row += 1
+            log.warning("Step %d is skipped: its loss or gradient is not finite.", step)
+        else:
+            self.progress.skipped_in_a_row = 0
+
+    def _check_skipped_steps(self, limit: int) -> None:
+        """Raises `UserError` if `limit` steps in a row were skipped, or too many in all."""
+        progress = self.progress
+        total_limit = max(limit, progress.step // _STEPS_PER_ALLOWED_SKIP)
+        if progress.skipped_in_a_row >= limit or progress.skipped_steps > total_limit:
             raise UserError(
                 f"{progress.skipped_steps} of {progress.step} steps, the last {progress.skipped_in_a_row} steps in a "
                 "row, had a loss or gradient that was not finite. Lower train.learning_rate, or use "
                 "target.dtype=float32 if the target's own states overflow."
             )
 
-    @property
-    def _num_passes(self) -> int:
-        return math.ceil(self.settings.accumulation_steps / self.process_group.size)
-
-    def _accumulate(self, rows: Sequence[Example], context: LossContext) -> dict[str, float]:
-        """Every rank gets all the rows of the step, and takes its share."""
-        self.module.train()
-        ordered, process_group = _by_length(rows), self.process_group
-        num_labels, per_pass = sum(sum(row.loss_mask) for row in rows), self.settings.batch_size * process_group.size
-        sums: dict[str, Any] = Counter()
-        for start in range(0, self._num_passes * per_pass, per_pass):
-            own = ordered[start : start + per_pass][process_group.rank :: process_group.size]
-            # ZeRO's ranks must all run every pass, so one with no rows repeats a row and gives it no weight.
-            with self.source.independent_passes():
-                batch = self._batch(own or ordered[:1])
-            outcome = self.optimiser.accumulate(
-                functools.partial(self._outcome, batch, context), bool(own) / num_labels
-            )
-            measured = {"loss": outcome.loss, "accuracy": (outcome.ranks[0] == 0).sum()} | outcome.terms
-            for name, value in measured.items():
-                sums[name] += value.detach() * bool(own)
-        totals = process_group.gather({name: float(value) for name, value in sums.items()})
-        return {name: sum(total[name] for total in totals) / num_labels for name in sums} | {"tokens": num_labels}
+    # Validation.
 
     @torch.no_grad()
     def validate(self, rows: Sequence[Example], chain_length: int) -> Validation:
-        """The loss, and the acceptance of a greedy chain replayed over the stored answers."""
+        """Measures the loss, and the acceptance of a greedy chain that is replayed over the stored answers.
+
+        It also calibrates a module whose loss returns calibration data.
+        """
         self.module.eval()
-        ordered, size, process_group = _by_length(rows), self.settings.batch_size, self.process_group
-        own = []
+        rank_results = self._validate_share(_sort_by_length(rows), chain_length)
+        results = [result for share in self.process_group.gather(rank_results) for result in share]
+
+        calibration_data = join_calibration_data(results)
+        if calibration_data is not None:
+            self.module.calibrate(calibration_data)
+        return summarise(results, chain_length)
+
+    def _validate_share(self, examples: list[Example], chain_length: int) -> list[BatchResult]:
+        """Runs this rank's share of the validation batches."""
+        batch_size = self.settings.batch_size
+        batch_starts = range(0, len(examples), batch_size)
+        context = replace(self._base_context, min_depth=chain_length)
+
+        results = []
         with self.source.independent_passes():
-            for start in range(0, len(ordered), size)[process_group.rank :: process_group.size]:
-                batch = self._batch(ordered[start : start + size])
-                outcome = self._outcome(batch, replace(self._context, min_depth=chain_length))
-                calibration_data = None if outcome.calibration_data is None else outcome.calibration_data.cpu().numpy()
-                own.append(
-                    _Validated(
-                        float(outcome.loss), outcome.ranks.cpu().numpy(), batch.labels_per_example, calibration_data
-                    )
-                )
-        results = [result for share in process_group.gather(own) for result in share]
-        answers = [row for result in results for row in torch.from_numpy(result.ranks).split(result.counts, dim=1)]
-        if results[0].calibration_data is not None:
-            self.module.calibrate(torch.cat([torch.from_numpy(result.calibration_data) for result in results], dim=-1))
-        rounds = [round_ for ranks in answers for round_ in replay_chain((ranks[:chain_length] == 0).tolist())]
-        acceptance = Acceptance.of(rounds)
-        loss = sum(result.loss for result in results) / sum(ranks.shape[1] for ranks in answers)
-        return Validation(
-            accepted_length=acceptance.accepted_length,
-            loss=loss if loss < torch.inf else None,
-            acceptance_by_position=acceptance.by_position,
-        )
+            for start in batch_starts[self.process_group.rank :: self.process_group.size]:
+                batch = self._make_batch(examples[start : start + batch_size])
+                results.append(BatchResult.of(self._outcome(batch, context), batch))
+        return results
+
+    # Resuming.
 
     def state(self) -> dict[str, Tensor]:
-        """All that `restore` needs beside `progress`. Call it on every rank, with whole weights; rank 0 gets it."""
-        moments = self.optimiser.moments()
-        own = self._own_tensors().items() if self.process_group.is_main else ()
-        return moments | {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in own}
+        """Returns the weights and moments that `restore` needs, on the CPU.
+
+        Call it on every rank, inside `optimiser.gathered_weights()`. Only rank 0 receives the tensors.
+        """
+        state = self.optimiser.moments()
+        if self.process_group.is_main:
+            for name, tensor in self._module_tensors().items():
+                state[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        return state
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor], progress: TrainingProgress) -> None:
-        """Before the first step, since ZeRO then splits the weights."""
+        """Loads what `state` returned. Call it before anything uses `optimiser`, since ZeRO then shards the weights."""
         self.progress = progress
-        for name, tensor in self._own_tensors().items():
+        for name, tensor in self._module_tensors().items():
             tensor.copy_(state[name])
+
+        # Creating ZeRO's optimiser runs a backward pass.
         with torch.enable_grad():
-            self.optimiser.restore(state, progress.step - progress.skipped_steps)
+            self.optimiser.restore(state, num_updates=progress.step - progress.skipped_steps)
 
-    def _own_tensors(self) -> dict[str, Tensor | nn.Parameter]:
-        return {f"weight/{name}": t for name, t in (*self.parameters.items(), *self.module.named_buffers())}
+    def _module_tensors(self) -> dict[str, Tensor | nn.Parameter]:
+        """Returns the trained weights and the buffers, by their names in the resume state."""
+        named_tensors = [*self.parameters.items(), *self.module.named_buffers()]
+        return {f"weight/{name}": tensor for name, tensor in named_tensors}
 
-    def _batch(self, rows: Sequence[Example]) -> Batch:
+    # One batch.
+
+    def _make_batch(self, examples: Sequence[Example]) -> Batch:
         pack_to = self.settings.max_length if self.settings.packing else None
-        return make_batch(rows, self.module.aux_layer_ids, self.source, pack_to)
+        return make_batch(examples, self.module.aux_layer_ids, self.source, pack_to)
 
     def _outcome(self, batch: Batch, context: LossContext) -> LossOutput:
+        """Runs the method's loss on a batch, in the training precision."""
         with torch.autocast(self.target.device.type, torch.bfloat16, enabled=self.uses_bf16):
             return self.method.loss(self.module, batch, context)
 
 
-def _by_length(rows: Sequence[Example]) -> list[Example]:
-    return sorted(rows, key=lambda row: len(row.input_ids))
+def _count_labels(examples: Sequence[Example]) -> int:
+    return sum(sum(example.loss_mask) for example in examples)
+
+
+def _sort_by_length(examples: Sequence[Example]) -> list[Example]:
+    """Puts examples of similar length together, so that their batches need little padding."""
+    return sorted(examples, key=lambda example: len(example.input_ids))

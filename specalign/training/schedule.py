@@ -1,4 +1,4 @@
-"""What happens at each optimiser step, as a function of its number alone."""
+"""Derives each optimiser step's examples, learning rate and checkpoint from the step's number alone."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 from specalign.drafters.settings import MethodSettings
 from specalign.training.settings import TrainSettings
 
+_FINAL_RATE_FRACTION = 0.05  # of the peak learning rate
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count from 1."""
+    """Says what happens at each step. Steps count from 1."""
 
     settings: TrainSettings
-    method: MethodSettings
-    num_rows: int
+    method: MethodSettings  # has the defaults for the epochs and the learning rate
+    num_rows: int  # the number of training examples
     seed: int
 
     @property
@@ -26,8 +28,10 @@ class Schedule:
 
     @property
     def num_steps(self) -> int:
+        if self.settings.max_steps:
+            return self.settings.max_steps
         epochs = self.settings.epochs or self.method.epochs
-        return self.settings.max_steps or max(1, round(self.steps_per_epoch * epochs))
+        return max(1, round(self.steps_per_epoch * epochs))
 
     @property
     def num_epochs(self) -> float:
@@ -38,24 +42,29 @@ class Schedule:
         return self.settings.save_every or math.ceil(self.num_steps / self.settings.num_checkpoints)
 
     def rows(self, step: int) -> list[int]:
-        epoch, index = divmod(step - 1, self.steps_per_epoch)
-        size = self.settings.rows_per_step
-        return _shuffled(self.num_rows, self.seed, epoch)[index * size :][:size].tolist()
+        """Returns the indices of the step's examples, for all ranks together. Each epoch is shuffled anew."""
+        epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
+        order = _shuffled_indices(self.num_rows, self.seed, epoch)
+        start = step_in_epoch * self.settings.rows_per_step
+        return order[start : start + self.settings.rows_per_step].tolist()
 
     def learning_rate(self, step: int) -> float:
-        """A linear warm-up, then a cosine down to a twentieth."""
+        """Returns the rate on a linear warm-up, followed by a cosine decay to a twentieth of the peak."""
         peak = self.settings.learning_rate or self.method.learning_rate
-        warmup = math.ceil(self.settings.warmup_fraction * self.num_steps)
-        if step <= warmup:
-            return peak * step / warmup
-        progress = (step - warmup - 1) / (self.num_steps - warmup)
-        return peak * (0.05 + 0.95 * (1 + math.cos(math.pi * progress)) / 2)
+        num_warmup_steps = math.ceil(self.settings.warmup_fraction * self.num_steps)
+        if step <= num_warmup_steps:
+            return peak * step / num_warmup_steps
+
+        progress = (step - num_warmup_steps - 1) / (self.num_steps - num_warmup_steps)
+        decaying_fraction = (1 - _FINAL_RATE_FRACTION) * (1 + math.cos(math.pi * progress)) / 2
+        return peak * (_FINAL_RATE_FRACTION + decaying_fraction)
 
     def saves_at(self, step: int) -> bool:
+        """Returns whether the step ends with a validation and a checkpoint."""
         return step % self.save_every == 0 or step == self.num_steps
 
 
 @lru_cache(maxsize=1)
-def _shuffled(num_rows: int, seed: int, epoch: int) -> NDArray:
+def _shuffled_indices(num_examples: int, seed: int, epoch: int) -> NDArray:
     # NumPy keeps this generator's stream fixed between releases, so a run can resume after an upgrade.
-    return np.random.RandomState([seed, epoch]).permutation(num_rows)
+    return np.random.RandomState([seed, epoch]).permutation(num_examples)

@@ -1,12 +1,31 @@
-"""The training loop's settings. The defaults are in conf/train/."""
+"""Defines the training loop's settings. The defaults are in conf/train/."""
 
 from dataclasses import dataclass
 
 from specalign.utils.errors import require, require_choice, require_positive
 
+_POSITIVE_KEYS = (
+    "max_steps",
+    "epochs",
+    "learning_rate",
+    "batch_size",
+    "accumulation_steps",
+    "max_length",
+    "max_grad_norm",
+    "loss_chunk_size",
+    "loss_vocab_size",
+    "save_every",
+    "num_checkpoints",
+    "save_minutes",
+    "keep_checkpoints",
+    "max_skipped_steps",
+)
+
 
 @dataclass
 class TrainSettings:
+    """Holds the config section `train`. docs/configuration.md describes each key."""
+
     strategy: str
     max_steps: int | None
     epochs: float | None
@@ -32,19 +51,17 @@ class TrainSettings:
 
     @property
     def rows_per_step(self) -> int:
-        """Over all ranks together, so that their number does not change the result."""
+        """Returns the examples in one step of all ranks together, so the number of ranks does not change the result."""
         return self.batch_size * self.accumulation_steps
 
     def check(self, section: str) -> None:
+        """Raises `UserError` for an invalid setting."""
         require_choice(f"{section}.strategy", self.strategy, ["single", "zero2", "zero3"])
         require(
             self.strategy != "single" or not self.offload_optimizer,
             f"{section}.offload_optimizer needs {section}.strategy=zero2 or zero3.",
         )
         require_choice(f"{section}.precision", self.precision, ["auto", "fp32", "bf16"])
-        require_positive(section, self, "max_steps", "epochs", "learning_rate", "batch_size", "accumulation_steps")
-        require_positive(section, self, "max_length", "max_grad_norm", "loss_chunk_size", "loss_vocab_size")
-        require_positive(section, self, "save_every")
-        require_positive(section, self, "num_checkpoints", "save_minutes", "keep_checkpoints", "max_skipped_steps")
+        require_positive(section, self, *_POSITIVE_KEYS)
         require(0 <= self.warmup_fraction < 1, f"{section}.warmup_fraction must be from 0 to below 1.")
         require(self.weight_decay >= 0, f"{section}.weight_decay must be 0 or more.")

@@ -1,4 +1,4 @@
-"""Logging to wandb. It never prompts, and its failures never stop a stage."""
+"""Logs a stage to wandb. It never prompts for a key, and a failure of wandb never stops the stage."""
 
 import functools
 import logging
@@ -20,114 +20,154 @@ from specalign.utils.signals import Stopped
 
 log = logging.getLogger(__name__)
 
-
-@functools.cache
-def _say_offline(run_dir: Path) -> None:
-    """Once, and not for each stage."""
-    log.info("wandb has no key, so it logs offline to %s.", run_dir / "wandb")
+_GROUP_DIGEST_LENGTH = 6  # enough to tell apart run folders that have the same name
 
 
 class Tracker:
-    """One wandb run for one stage; with `enabled` off it does nothing.
+    """Manages the wandb run of one stage. Unless it is `enabled`, it does nothing.
 
-    Until the stage finishes, a later command that does the same `work` continues that run.
+    `work` is a JSON value that identifies what the stage computes. Until the stage finishes, a later command with the
+    same `work` continues the same wandb run.
     """
 
     def __init__(self, enabled: bool, run_dir: Path, name: str, config: dict[str, Any], work: object = None) -> None:
         self._run: Any = None
         self._backlog: Backlog | None = None
-        self._next_step = 0
+        self._next_step = 0  # wandb has every step before this one
         if not enabled:
             return
-        mode: Any = os.environ.get("WANDB_MODE", "online")
-        if mode == "online" and not _has_key():
-            mode = "offline"
-            _say_offline(run_dir)
-        if mode != "online":
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        with self._guarded():
-            import wandb
 
-            self._backlog = None if work is None else Backlog(run_dir / "wandb" / "unfinished", name, digest(work))
-            self._run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "specalign"),
-                id=self._backlog.run_id if self._backlog else None,
-                resume="allow" if work is not None and mode == "online" else None,
-                group=f"{run_dir.resolve().name}-{digest(str(run_dir.resolve()))[:6]}",
-                name=name,
-                dir=run_dir,
-                mode=mode,
-                config=config,
-                settings=wandb.Settings(silent=mode != "online", console="off"),
-            )
-            if self._backlog:
-                self._next_step = max(self._run.step, self._backlog.first_unconfirmed)
-                for step, scalars in self._backlog.unconfirmed():
-                    self._send(scalars, step)
+        mode = _choose_mode(run_dir)
+        with self._disable_on_failure():
+            self._start_run(run_dir, name, config, work, mode)
+            self._resend_backlog()
+
+    def _start_run(self, run_dir: Path, name: str, config: dict[str, Any], work: object, mode: Any) -> None:
+        import wandb
+
+        if work is not None:
+            self._backlog = Backlog(run_dir / "wandb" / "unfinished", name, digest(work))
+
+        is_online = mode == "online"
+        absolute_dir = run_dir.resolve()
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "specalign"),
+            id=self._backlog.run_id if self._backlog else None,
+            resume="allow" if self._backlog and is_online else None,
+            group=f"{absolute_dir.name}-{digest(str(absolute_dir))[:_GROUP_DIGEST_LENGTH]}",
+            name=name,
+            dir=run_dir,
+            mode=mode,
+            config=config,
+            settings=wandb.Settings(silent=not is_online, console="off"),
+        )
+
+    def _resend_backlog(self) -> None:
+        """Sends the steps that an interrupted command logged, but that wandb did not receive."""
+        if self._backlog:
+            self._next_step = max(self._run.step, self._backlog.first_unconfirmed)
+            for step, scalars in self._backlog.unconfirmed():
+                self._send(scalars, step)
 
     def __enter__(self) -> "Tracker":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if self._run:
-            with self._guarded():
-                if error_type is Stopped:
-                    self._run.mark_preempting()
-                self._run.finish(exit_code=int(error_type is not None))
-                if self._backlog and error_type:
-                    self._backlog.confirm(self._next_step)
-                elif self._backlog:
-                    self._backlog.remove()
+        if not self._run:
+            return
+
+        has_finished = error_type is None
+        with self._disable_on_failure():
+            if error_type is Stopped:
+                self._run.mark_preempting()
+            self._run.finish(exit_code=0 if has_finished else 1)
+
+            if self._backlog and has_finished:
+                self._backlog.remove()
+            elif self._backlog:
+                self._backlog.confirm(self._next_step)
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        """Logs nested metrics under keys such as `train/loss`. A list gets one key for each item, numbered from 1."""
         scalars: dict[str, Any] = {}
         for key, value in flatten(metrics, "/").items():
-            scalars |= {f"{key}/{k}": v for k, v in enumerate(value, 1)} if isinstance(value, list) else {key: value}
+            if isinstance(value, list):
+                scalars |= {f"{key}/{number}": item for number, item in enumerate(value, 1)}
+            else:
+                scalars[key] = value
+
         if self._backlog and step is not None:
             self._backlog.add(step, scalars)
         self._send(scalars, step)
 
     def _send(self, scalars: dict[str, Any], step: int | None) -> None:
-        # Steps that a kill made the stage repeat are on the chart already.
-        if self._run and (step is None or step >= self._next_step):
-            with self._guarded():
-                self._run.log(scalars, step=step, commit=True)
-                self._next_step = self._next_step if step is None else step + 1
+        # A stage that resumes after a kill repeats some steps that are already on the chart.
+        is_repeated = step is not None and step < self._next_step
+        if not self._run or is_repeated:
+            return
+
+        with self._disable_on_failure():
+            self._run.log(scalars, step=step, commit=True)
+            if step is not None:
+                self._next_step = step + 1
 
     def log_table(self, name: str, columns: Sequence[str], records: Sequence[dict[str, Any]]) -> None:
-        if self._run:
-            with self._guarded():
-                import wandb
+        """Logs the named columns of `records` as a wandb table."""
+        if not self._run:
+            return
+        with self._disable_on_failure():
+            import wandb
 
-                data = [[record[column] for column in columns] for record in records]
-                self._run.log({name: wandb.Table(columns=list(columns), data=data)})
+            data = [[record[column] for column in columns] for record in records]
+            self._run.log({name: wandb.Table(columns=list(columns), data=data)})
 
     def log_folder(self, name: str, folder: Path) -> None:
-        if self._run:
-            with self._guarded():
-                self._run.log_artifact(str(folder), name=re.sub(r"[^A-Za-z0-9_.-]", "-", name), type="model")
+        """Uploads a folder as a model artifact."""
+        if not self._run:
+            return
+        with self._disable_on_failure():
+            artifact_name = re.sub(r"[^A-Za-z0-9_.-]", "-", name)
+            self._run.log_artifact(str(folder), name=artifact_name, type="model")
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _disable_on_failure(self) -> Iterator[None]:
+        """Turns any error into a warning, after which this tracker sends nothing more."""
         try:
             yield
         except Exception as error:
             log.warning("wandb failed, and this stage goes on without it: %s", first_line(error))
             self._run = None
-            # The next stage then starts a new helper process, and a dead one is not waited for at exit.
+            # The next stage then starts a new service process, and the command does not wait for a dead one at exit.
             end_wandb_helper()
 
 
 def end_wandb_helper() -> None:
-    """Ends wandb's helper process, if there is one. A run that is still open counts as failed."""
-    # wandb passes on a helper's failure by exiting.
+    """Ends wandb's service process, if there is one. A wandb run that is still open counts as failed."""
+    # wandb reports a failure of that process by raising SystemExit.
     with suppress(Exception, SystemExit):
         sys.modules["wandb"].teardown(exit_code=1)
 
 
-def _has_key() -> bool:
+def _choose_mode(run_dir: Path) -> str:
+    """Returns `WANDB_MODE`, or "offline" where wandb would prompt for a key. Only "online" sends error reports."""
+    mode = os.environ.get("WANDB_MODE", "online")
+    if mode == "online" and not _has_api_key():
+        mode = "offline"
+        _log_offline_once(run_dir)
+    if mode != "online":
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    return mode
+
+
+@functools.cache
+def _log_offline_once(run_dir: Path) -> None:
+    log.info("wandb has no key, so it logs offline to %s.", run_dir / "wandb")
+
+
+def _has_api_key() -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
+
     host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     try:
         return host in netrc.netrc(os.environ.get("NETRC")).hosts

@@ -1,7 +1,7 @@
-"""AdamW under DeepSpeed's ZeRO-2 or ZeRO-3, started through accelerate.
+"""Runs AdamW under DeepSpeed's ZeRO-2 or ZeRO-3, which is started through accelerate.
 
-Weights stay fp32 and the objective autocasts, as in one process. The engine sees only the weights that train, so it
-holds nothing of the target, and a method needs no ZeRO code of its own.
+The weights stay in fp32 and the loss is autocast, as in one process. DeepSpeed's engine sees only the weights that are
+trained, so it holds nothing of the target, and a method needs no ZeRO code.
 """
 
 import logging
@@ -21,14 +21,16 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from specalign.distributed.process_group import ProcessGroup, backend
 from specalign.drafters.module import LossOutput
-from specalign.training.optimiser import BETAS, MOMENTS, Optimiser, decay_groups
+from specalign.training.optimiser import BETAS, MOMENTS, Optimiser, decay_groups, moment_key
 from specalign.training.settings import TrainSettings
 from specalign.utils.errors import UserError, first_line, require
 
-BUCKET_SIZE = 50_000_000  # gradient entries that are reduced at once
+BUCKET_SIZE = 50_000_000  # the most gradient entries that are reduced at once
+_BUCKET_MARGIN = 1024  # entries beyond a small drafter's size, so that all its gradients fit in one bucket
 
 
 def import_deepspeed(device: torch.device) -> Any:
+    """Imports DeepSpeed for this kind of device, quietens it, and returns the module."""
     os.environ["DS_ACCELERATOR"] = device.type
     try:
         import deepspeed
@@ -36,6 +38,7 @@ def import_deepspeed(device: torch.device) -> Any:
         raise UserError(
             f"DeepSpeed does not load: {first_line(error)}\nRepair its installation, or use train.strategy=single."
         ) from error
+
     # Only inference uses this op. Building it needs a compiler, and a kill during the build leaves a stale lock.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -43,166 +46,212 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-class _Weights(nn.Module):
-    """ZeRO-3 gathers a module's own weights around its passes. All are this one's, so it gathers them together."""
+class _TrainedWeights(nn.Module):
+    """Presents all trained weights to DeepSpeed as those of one module, whose forward pass computes the loss.
+
+    ZeRO-3 gathers a module's direct parameters around its passes, so here it gathers all the weights together.
+    """
 
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         super().__init__()
         for name, parameter in parameters.items():
             self.register_parameter(name.replace(".", "/"), parameter)
 
-    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        return compute()
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return compute_loss()
 
 
-class _SkippingAdamW(torch.optim.AdamW):
-    """Not every DeepSpeed release looks for NaN in fp32. Skipping here still lets it clear the gradients."""
+class _SkippableAdamW(torch.optim.AdamW):
+    """Skips its update while `should_skip` is set, and so lets DeepSpeed's step still clear the gradients.
 
-    skips = False
+    Not every DeepSpeed release checks fp32 gradients for NaN itself.
+    """
+
+    should_skip = False
 
     def step(self, closure: Any = None) -> Any:
-        return None if self.skips else super().step(closure)
+        return None if self.should_skip else super().step(closure)
 
 
 class ZeroOptimiser(Optimiser):
+    """Shards the gradients and moments over the ranks, and with ZeRO-3 the weights too."""
+
+    _adam: _SkippableAdamW
+
     def __init__(
-        self, parameters: dict[str, nn.Parameter], settings: TrainSettings, process_group: ProcessGroup, num_passes: int
+        self,
+        parameters: dict[str, nn.Parameter],
+        settings: TrainSettings,
+        process_group: ProcessGroup,
+        num_micro_batches: int,
     ) -> None:
         device = next(iter(parameters.values())).device
         self._deepspeed = import_deepspeed(device)
-        self._parameters, self._process_group, self._num_passes, self._num_done = (
-            parameters,
-            process_group,
-            num_passes,
-            0,
-        )
+        self._parameters = parameters
+        self._process_group = process_group
+        self._num_micro_batches = num_micro_batches  # in each step, on each rank
+        self._num_accumulated = 0  # the micro-batches so far in this step
         self._stage = int(settings.strategy.removeprefix("zero"))
-        self._adam = _SkippingAdamW(decay_groups(parameters, settings.weight_decay), betas=BETAS, fused=True)
-        self._engine = _start(_Weights(parameters), self._adam, self._config(settings), device)
-        require(
-            isinstance(self._engine, self._deepspeed.DeepSpeedEngine)
-            and (self._engine.zero_optimization_stage(), self._engine.world_size) == (self._stage, process_group.size),
-            f"accelerate did not start DeepSpeed's ZeRO-{self._stage} on {process_group.size} rank(s). Launch without --cpu, "
-            "and with no ACCELERATE_* variables of your own.",
-        )
-        kinds = f"{type(self._engine).__name__} with {type(self._engine.optimizer).__name__}"
-        offloaded = ", offloaded to the CPU" if settings.offload_optimizer else ""
-        self.description = f"{settings.strategy} on {process_group.size} rank(s) ({kinds}{offloaded})"
-        # Stays 0 unless a gradient is not finite. One number, so that the host waits for the device once a step.
-        self._fault = torch.zeros((), device=device)
-        for parameter in parameters.values():
-            parameter.register_hook(self._inspect)
-        self._prime()
 
-    def _config(self, settings: TrainSettings) -> dict[str, Any]:
-        size = sum(parameter.numel() for parameter in self._parameters.values())
-        zero = {
+        self._adam = _SkippableAdamW(decay_groups(parameters, settings.weight_decay), betas=BETAS, fused=True)
+        self._engine = _start_engine(_TrainedWeights(parameters), self._adam, self._engine_config(settings), device)
+        self._check_engine()
+        self.description = self._describe(settings)
+
+        # This stays 0 unless a gradient is not finite. It is one number, so the host reads the device once a step.
+        self._nan_flag = torch.zeros((), device=device)
+        for parameter in parameters.values():
+            parameter.register_hook(self._flag_if_not_finite)
+        self._create_moments()
+
+    def _engine_config(self, settings: TrainSettings) -> dict[str, Any]:
+        num_weights = sum(parameter.numel() for parameter in self._parameters.values())
+        zero_config = {
             "stage": self._stage,
             "offload_optimizer": {"device": "cpu" if settings.offload_optimizer else "none"},
             # The default is 2 GB, however small the drafter.
-            "reduce_bucket_size": min(size + 1024, BUCKET_SIZE),
+            "reduce_bucket_size": min(num_weights + _BUCKET_MARGIN, BUCKET_SIZE),
             "stage3_param_persistence_threshold": 0,
             "memory_efficient_linear": False,
         }
         return {
-            "zero_optimization": zero,
-            # Its own CPU optimiser would be compiled on every node, and could not skip a step.
+            "zero_optimization": zero_config,
+            # DeepSpeed's CPU optimiser would be compiled on every node, and could not skip a step.
             "zero_force_ds_cpu_optimizer": False,
             "gradient_clipping": settings.max_grad_norm,
-            "gradient_accumulation_steps": self._num_passes,
+            "gradient_accumulation_steps": self._num_micro_batches,
             "train_micro_batch_size_per_gpu": 1,
-            "train_batch_size": self._num_passes * self._process_group.size,
+            "train_batch_size": self._num_micro_batches * self._process_group.size,
         }
 
-    def _inspect(self, gradient: Tensor) -> None:
-        self._fault += gradient.sum() * 0
+    def _check_engine(self) -> None:
+        num_ranks = self._process_group.size
+        require(
+            isinstance(self._engine, self._deepspeed.DeepSpeedEngine)
+            and self._engine.zero_optimization_stage() == self._stage
+            and self._engine.world_size == num_ranks,
+            f"accelerate did not start DeepSpeed's ZeRO-{self._stage} on {num_ranks} rank(s). Launch without --cpu, "
+            "and with no ACCELERATE_* variables of your own.",
+        )
 
-    def _prime(self) -> None:
-        """AdamW makes its moments in its first step. One that changes nothing lets them be read and written at once."""
-        # ZeRO-2 looks for the moments of all groups as soon as the first group has stepped.
-        for flat in (flat for group in self._adam.param_groups for flat in group["params"] if self._stage == 2):
-            self._adam.state[flat] = {moment: torch.zeros_like(flat) for moment in MOMENTS}
-            self._adam.state[flat]["step"] = torch.zeros((), device=flat.device)
-        for _ in range(self._num_passes):
-            self._backward(lambda: torch.stack([parameter.sum() * 0 for parameter in self._parameters.values()]).sum())
-        self.step(0.0, loss_is_finite=True)
+    def _describe(self, settings: TrainSettings) -> str:
+        details = f"{type(self._engine).__name__} with {type(self._engine.optimizer).__name__}"
+        if settings.offload_optimizer:
+            details += ", offloaded to the CPU"
+        return f"{settings.strategy} on {self._process_group.size} rank(s) ({details})"
+
+    def _flag_if_not_finite(self, gradient: Tensor) -> None:
+        self._nan_flag += gradient.sum() * 0  # infinity times 0 is NaN too
+
+    def _create_moments(self) -> None:
+        """Takes a step that changes nothing, since AdamW creates its moments then and `restore` needs them to exist."""
+        if self._stage == 2:
+            # ZeRO-2 looks for the moments of all groups as soon as the first group has stepped.
+            for group in self._adam.param_groups:
+                for flat_shard in group["params"]:
+                    state = {moment: torch.zeros_like(flat_shard) for moment in MOMENTS}
+                    state["step"] = torch.zeros((), device=flat_shard.device)
+                    self._adam.state[flat_shard] = state
+
+        def zero_loss() -> Tensor:
+            return torch.stack([parameter.sum() * 0 for parameter in self._parameters.values()]).sum()
+
+        for _ in range(self._num_micro_batches):
+            self._forward_and_backward(zero_loss)
+        self.step(learning_rate=0.0, loss_is_finite=True)
         self._set_num_updates(0)
 
-    def accumulate(self, compute: Callable[[], LossOutput], scale: float) -> LossOutput:
-        outcomes = []
+    def accumulate(self, compute_loss: Callable[[], LossOutput], scale: float) -> LossOutput:
+        outputs = []  # the engine's forward pass returns only the loss
 
-        def loss() -> Tensor:
-            outcomes.append(compute())
-            # The engine averages over passes and ranks.
-            return outcomes[0].loss * (scale * self._num_passes * self._process_group.size)
+        def scaled_loss() -> Tensor:
+            output = compute_loss()
+            outputs.append(output)
+            # The engine averages over micro-batches and ranks, where a sum is wanted.
+            return output.loss * (scale * self._num_micro_batches * self._process_group.size)
 
-        self._backward(loss)
-        return outcomes[0]
+        self._forward_and_backward(scaled_loss)
+        return outputs[0]
 
-    def _backward(self, loss: Callable[[], Tensor]) -> None:
-        self._engine.backward(self._engine(loss))
-        self._num_done += 1
-        if self._num_done < self._num_passes:
-            self._engine.step()  # only counts the pass
+    def _forward_and_backward(self, compute_loss: Callable[[], Tensor]) -> None:
+        self._engine.backward(self._engine(compute_loss))
+        self._num_accumulated += 1
+        if self._num_accumulated < self._num_micro_batches:
+            self._engine.step()  # before the last micro-batch, this only advances the engine's count
 
     def step(self, learning_rate: float, loss_is_finite: bool) -> float:
-        is_sound = all(self._process_group.gather(loss_is_finite and bool(self._fault.isfinite())))
-        self._adam.skips = not is_sound  # type: ignore[attr-defined]
-        for group in self._adam.param_groups:
-            group["lr"] = learning_rate
+        is_finite_here = loss_is_finite and bool(self._nan_flag.isfinite())
+        is_finite = all(self._process_group.gather(is_finite_here))
+        self._adam.should_skip = not is_finite
+        self._set_learning_rate(learning_rate)
         self._engine.step()
-        self._fault.zero_()
-        self._num_done = 0
-        is_sound = is_sound and not self._engine.optimizer.overflow  # finite gradients whose norm is not
-        return float(self._engine.get_global_grad_norm()) if is_sound else torch.nan
+
+        self._nan_flag.zero_()
+        self._num_accumulated = 0
+        # The norm of finite gradients can still overflow.
+        if not is_finite or self._engine.optimizer.overflow:
+            return torch.nan
+        return float(self._engine.get_global_grad_norm())
 
     @contextmanager
-    def whole_weights(self) -> Iterator[None]:
+    def gathered_weights(self) -> Iterator[None]:
         with self._deepspeed.zero.GatheredParameters(list(self._parameters.values()), enabled=self._stage == 3):
             yield
 
     def moments(self) -> dict[str, Tensor]:
+        """Gathers the moments on rank 0. Every rank must call it, and the others receive an empty dict."""
         moments = {}
         for name, parameter in self._parameters.items():
             for moment in MOMENTS:
-                whole = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
+                gathered = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
                 if self._process_group.is_main:
-                    moments[f"{moment}/{name}"] = whole.to("cpu", copy=True)
+                    moments[moment_key(moment, name)] = gathered.to("cpu", copy=True)
         return moments
 
     def restore(self, moments: dict[str, Tensor], num_updates: int) -> None:
-        utils, process_group = self._deepspeed.utils, self._process_group
         for name, parameter in self._parameters.items():
             for moment in MOMENTS:
-                whole = moments[f"{moment}/{name}"].flatten()
+                values = moments[moment_key(moment, name)].flatten()
                 if self._stage == 2:
-                    utils.safe_set_full_optimizer_state(parameter, whole, moment)
+                    self._deepspeed.utils.safe_set_full_optimizer_state(parameter, values, moment)
                 else:
-                    # The setter for whole tensors fails where the ranks do not divide the size.
-                    own = F.pad(whole, (0, -len(whole) % process_group.size)).chunk(process_group.size)[
-                        process_group.rank
-                    ]
-                    utils.safe_set_local_optimizer_state(parameter, own, moment)
+                    # With ZeRO-3, the setter for full tensors fails if the number of ranks does not divide their size.
+                    self._deepspeed.utils.safe_set_local_optimizer_state(parameter, self._local_shard(values), moment)
         self._set_num_updates(num_updates)
 
+    def _local_shard(self, values: Tensor) -> Tensor:
+        """Returns this rank's part of a flat tensor, which is padded so that all parts are of one size."""
+        num_ranks = self._process_group.size
+        padded = F.pad(values, (0, -len(values) % num_ranks))
+        return padded.chunk(num_ranks)[self._process_group.rank]
+
     def _set_num_updates(self, count: int) -> None:
-        for state in filter(None, self._adam.state.values()):
-            state["step"].fill_(count)
+        for state in self._adam.state.values():
+            if state:
+                state["step"].fill_(count)
 
     def close(self) -> None:
         self._engine.destroy()
         super().close()
 
 
-def _start(module: nn.Module, adam: torch.optim.Optimizer, config: dict[str, Any], device: torch.device) -> Any:
+def _start_engine(module: nn.Module, adam: torch.optim.Optimizer, config: dict[str, Any], device: torch.device) -> Any:
+    """Wraps the module and its optimiser in a DeepSpeed engine. A single process gets a process group of one."""
     if not dist.is_initialized():
         dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
-    # DeepSpeed takes this for the number of the card, and a scheduler may show each task only its own.
-    os.environ["LOCAL_RANK"] = str(device.index or 0) if device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
-    # accelerate allows one engine a process, and a command may train several drafters.
+
+    # DeepSpeed takes LOCAL_RANK for the GPU's index, but SLURM may show each task only one GPU.
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index or 0)
+    else:
+        os.environ.setdefault("LOCAL_RANK", "0")
+
+    # accelerate allows one engine in a process, and a command may train several drafters.
     AcceleratorState._reset_state(reset_partial_state=True)
     plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
-    engine, _ = Accelerator(deepspeed_plugin=plugin, mixed_precision="no").prepare(module, adam)
-    # accelerate has told transformers about ZeRO-3, which would then split every model that is loaded later.
+    accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision="no")
+    engine, _ = accelerator.prepare(module, adam)
+
+    # accelerate has told transformers about ZeRO-3, which would then shard every model that is loaded later.
     unset_hf_deepspeed_config()
     return engine

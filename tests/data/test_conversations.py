@@ -1,4 +1,4 @@
-"""From rows to prompts, and from kept answers to loss masks.
+"""Converting rows to prompts, and kept answers to loss masks.
 
 The templates are small ones that behave as each family's does.
 """
@@ -55,13 +55,12 @@ def write(tmp_path, *rows):
     return tmp_path / "data.jsonl"
 
 
-def kept(tmp_path, template, row, thinking=None):
-    """Each of the row's prompts with its supervised text."""
-    tokenizer, reading = (
-        tiny.make_tokenizer(template),
-        DatasetSpec((DataSource(str(write(tmp_path, row))),), None, True, True),
-    )
-    prompts = read_prompts(reading, PromptEncoder(tokenizer, 999, {tiny.EOS}, thinking))
+def prompts_and_answers(tmp_path, template, row, thinking=None):
+    """Returns the text of each of the row's prompts, with the text of its kept answer."""
+    tokenizer = tiny.make_tokenizer(template)
+    source = DataSource(str(write(tmp_path, row)))
+    dataset = DatasetSpec((source,), every_turn=True, keeps_answers=True)
+    prompts = read_prompts(dataset, PromptEncoder(tokenizer, 999, {tiny.EOS}, thinking))
     return [(tokenizer.decode(p.token_ids), p.answer_ids and tokenizer.decode(p.answer_ids)) for p in prompts]
 
 
@@ -114,17 +113,20 @@ def test_only_a_written_answer_is_supervised_and_its_ids_are_kept(tmp_path, monk
         lambda _, r, *a: enumerate([PlainOutput(answer, "stop", {})] * len(r)),
     )
     chats = [[user(f"Say OK {index}"), assistant("old")] for index in range(3)]
-    data, model = write(tmp_path, *chats), tiny.make_model(tmp_path / "model", tokenizer=tokenizer)
+    data = write(tmp_path, *chats)
+    model = tiny.make_model(tmp_path / "model", tokenizer=tokenizer)
     tiny.command("stage=generate", f"run_dir={tmp_path}/run", f"target.model={model}", f"data.path={data}")
-    (row,) = Corpus(tmp_path / "run" / "corpus").examples("train")
-    prompt = tokenizer.apply_chat_template(chats[row.row_id][:1], add_generation_prompt=True, return_dict=False)
-    assert (row.input_ids, row.loss_mask) == (prompt + answer, [0] * len(prompt) + [1] * len(answer))
+    (example,) = Corpus(tmp_path / "run" / "corpus").examples("train")
+    prompt = tokenizer.apply_chat_template(chats[example.row_id][:1], add_generation_prompt=True, return_dict=False)
+    assert example.input_ids == prompt + answer
+    assert example.loss_mask == [0] * len(prompt) + [1] * len(answer)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_kept_answer_is_supervised_through_its_end_of_turn(tmp_path, name):
     chat = [user("Say OK"), assistant("OK"), user("Again"), assistant("OK!")]
-    tokenizer, rows = tiny.make_tokenizer(TEMPLATES[name]), kept(tmp_path, TEMPLATES[name], {"messages": chat})
+    tokenizer = tiny.make_tokenizer(TEMPLATES[name])
+    rows = prompts_and_answers(tmp_path, TEMPLATES[name], {"messages": chat})
     prompts = [tokenizer.apply_chat_template(chat[:end], add_generation_prompt=True, tokenize=False) for end in (1, 3)]
     assert rows == list(zip(prompts, [f"OK{END}", f"OK!{END}"], strict=True))
 
@@ -146,7 +148,9 @@ def test_a_kept_answer_is_supervised_through_its_end_of_turn(tmp_path, name):
     ids=lambda value: {QWEN3: "qwen3", OPENED: "opened"}.get(value) if isinstance(value, str) else None,
 )
 def test_each_turn_of_a_thinking_model_has_one_pair_of_tags(tmp_path, template, thinking, answer, supervised):
-    rows = kept(tmp_path, template, {"messages": [user("2+2?"), answer, user("Sure?"), answer]}, thinking)
+    rows = prompts_and_answers(
+        tmp_path, template, {"messages": [user("2+2?"), answer, user("Sure?"), answer]}, thinking
+    )
     assert [written for _, written in rows] == [supervised + END] * 2
     assert [("".join(row).count("<think>"), "".join(row).count("</think>")) for row in rows] == [(1, 1)] * 2
 
@@ -156,31 +160,33 @@ def test_each_turn_of_a_thinking_model_has_one_pair_of_tags(tmp_path, template, 
 )
 def test_an_answer_with_one_tag_is_skipped(tmp_path, text, reason):
     with pytest.raises(UserError, match=reason):
-        kept(tmp_path, QWEN3, {"messages": [user("a"), assistant(text)]})
+        prompts_and_answers(tmp_path, QWEN3, {"messages": [user("a"), assistant(text)]})
 
 
 def test_a_base_model_reads_plain_text(tmp_path):
-    assert kept(tmp_path, None, {"question": "Why?", "answer": "So."}) == [("<s>Why?", f"\n\nSo.{END}")]
+    assert prompts_and_answers(tmp_path, None, {"question": "Why?", "answer": "So."}) == [("<s>Why?", f"\n\nSo.{END}")]
 
 
 def test_a_tool_call_is_supervised_and_its_result_is_not(tmp_path):
-    schema, function = {"name": "look", "parameters": {}}, {"name": "look", "arguments": {"at": 1}}
+    schema = {"name": "look", "parameters": {}}
+    function = {"name": "look", "arguments": {"at": 1}}
     call = {"type": "function", "function": function | {"arguments": '{"at": 1}'}}
     turns = [user("a"), assistant(None, tool_calls=[call]), {"role": "tool", "content": "RESULT"}, assistant("b")]
-    speakers, values = ["human", "function_call", "observation", "gpt"], ["a", json.dumps(function), "RESULT", "b"]
+    speakers = ["human", "function_call", "observation", "gpt"]
+    values = ["a", json.dumps(function), "RESULT", "b"]
     openai = {"messages": turns, "tools": [{"type": "function", "function": schema}]}
     sharegpt = {"conversations": [{"from": who, "value": value} for who, value in zip(speakers, values, strict=True)]}
-    (prompt, written), (later, last) = rows = kept(tmp_path, QWEN3, openai, False)
+    (prompt, written), (later, last) = rows = prompts_and_answers(tmp_path, QWEN3, openai, False)
     assert '"name": "look"' in prompt and written == f"<call>{json.dumps(function)}</call>{END}"
     assert "RESULT" in later and last == f"b{END}"
-    assert kept(tmp_path, QWEN3, sharegpt | {"tools": json.dumps([schema])}, False) == rows
+    assert prompts_and_answers(tmp_path, QWEN3, sharegpt | {"tools": json.dumps([schema])}, False) == rows
 
 
 def test_what_a_template_cannot_take_is_said(tmp_path, caplog):
-    ((prompt, _),) = kept(tmp_path, TEMPLATES["gemma"], {"system": "Be brief.", "prompt": "Why?"})
+    ((prompt, _),) = prompts_and_answers(tmp_path, TEMPLATES["gemma"], {"system": "Be brief.", "prompt": "Why?"})
     assert "Be brief.\n\nWhy?" in prompt and "takes no system turn" in caplog.text
     call = assistant(None, tool_calls=[{"function": {"name": "look", "arguments": "{not JSON"}}])
-    rows = kept(
+    rows = prompts_and_answers(
         tmp_path, tiny.CHATML, {"messages": [user("a"), call, {"role": "tool", "content": "b"}, assistant("c")]}
     )
     assert (
@@ -189,7 +195,8 @@ def test_what_a_template_cannot_take_is_said(tmp_path, caplog):
 
 
 def test_odd_rows_are_counted_by_reason_with_their_lines(zoo, tmp_path, caplog):
-    image, good = user([{"type": "image_url"}]), [[user(f"Fine {index % 4}")] for index in range(5)]
+    image = user([{"type": "image_url"}])
+    good = [[user(f"Fine {index % 4}")] for index in range(5)]
     odd = [[assistant("Hello"), user("a")], [{"role": "wizard", "content": "x"}], [user("long " * 99)], [image], []]
     data = write(tmp_path, *({"messages": chat} for chat in good + odd))
     data.write_text(data.read_text() + '{"messages": [\n')
@@ -218,9 +225,10 @@ def test_kept_answers_need_no_target_and_a_conversation_stays_in_one_split(zoo, 
     with monkeypatch.context() as patch:
         patch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
         tiny.command(*settings, "stage=generate", f"data.path={write(tmp_path, *chats)}")
-    corpus, tokenizer = Corpus(tmp_path / "run" / "corpus"), zoo.target("llama").source.tokenizer
+    corpus = Corpus(tmp_path / "run" / "corpus")
+    tokenizer = zoo.target("llama").source.tokenizer
     for split in ("train", "validation", "test"):
-        answers = [tokenizer.decode(row.input_ids[len(row.prompt_ids) :]) for row in corpus.examples(split)]
+        answers = [tokenizer.decode(example.input_ids[len(example.prompt_ids) :]) for example in corpus.examples(split)]
         assert answers == [f"Yes{END}", f"No{END}"] * (10 if split == "train" else 1)
 
     write(tmp_path, *chats, [user("Unanswered")])
@@ -230,7 +238,8 @@ def test_kept_answers_need_no_target_and_a_conversation_stays_in_one_split(zoo, 
 
 
 def test_the_thinking_mode_is_recorded_and_another_is_a_warning(zoo, tmp_path, caplog):
-    model, data = tiny.make_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(QWEN3)), write(tmp_path, *"abcde")
+    model = tiny.make_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(QWEN3))
+    data = write(tmp_path, *"abcde")
     common = [f"run_dir={tmp_path}/run", f"data.path={data}", "stage=generate", "generate.max_new_tokens=1"]
     with pytest.raises(UserError, match="no switch for thinking"):
         tiny.command(*common, f"target.model={zoo.folder('llama')}", "data.thinking=false")

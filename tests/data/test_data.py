@@ -1,3 +1,5 @@
+"""The splits, the corpus on disk, and the bundled prompts."""
+
 import random
 
 import pytest
@@ -39,32 +41,32 @@ def test_the_bundled_prompts_are_distinct_and_varied():
 
 
 def test_a_corpus_of_several_parts_reads_back_or_says_that_it_is_damaged(tmp_path):
-    rows = [Example(index, "train", "c", [index, 1], [0, 1], "stop") for index in range(5000)]
-    write_corpus(tmp_path, rows, ORIGIN)
-    assert list(Corpus(tmp_path).examples("train")) == rows
+    examples = [Example(index, "train", "c", [index, 1], [0, 1], "stop") for index in range(5000)]
+    write_corpus(tmp_path, examples, ORIGIN)
+    assert list(Corpus(tmp_path).examples("train")) == examples
     (tmp_path / "part-00001.parquet").write_bytes(b"torn")
     with pytest.raises(UserError, match="damaged"):
         Corpus(tmp_path).examples("train")
 
 
-def test_rows_on_disk_are_cut_and_counted_like_rows_in_memory(tmp_path, caplog):
-    rng, rows = random.Random(0), []
+def test_examples_on_disk_are_truncated_and_counted_like_examples_in_memory(tmp_path, caplog):
+    rng = random.Random(0)
+    examples = []
     for index in range(700):
         mask = [0] * rng.randint(1, 12) + [1] * rng.randint(1, 9)
-        rows.append(
+        examples.append(
             Example(index, rng.choice(["train", "test"]), "", rng.choices(range(99), k=len(mask)), mask, "stop")
         )
-    write_corpus(tmp_path, rows, ORIGIN)
+    write_corpus(tmp_path, examples, ORIGIN)
     whole = Corpus(tmp_path).examples("train")
-    table, cut = (
-        whole.usable(10),
-        [row.truncated(10) for row in rows if row.split == "train" and row.loss_mask[:10][-1]],
-    )
+    table = whole.usable(10)
+    cut = [example.truncated(10) for example in examples if example.split == "train" and example.loss_mask[:10][-1]]
+
     assert list(table) == cut and f"{len(whole) - len(cut)} train row(s) are dropped" in caplog.text
-    assert table.num_labels().tolist() == [sum(row.loss_mask) for row in cut] and table.longest() == 10
-    written = [token for row in cut for token in row.input_ids[len(row.prompt_ids) :]]
+    assert table.num_labels().tolist() == [sum(example.loss_mask) for example in cut] and table.longest() == 10
+    written = [token for example in cut for token in example.input_ids[len(example.prompt_ids) :]]
     assert [token for tokens in table.answer_tokens() for token in tokens] == written
-    assert table.row_ids().tolist() == [row.row_id for row in cut] and list(table[3::50]) == cut[3::50]
+    assert table.row_ids().tolist() == [example.row_id for example in cut] and list(table[3::50]) == cut[3::50]
     with pytest.raises(UserError, match=r"train\.max_length"):
         whole.usable(1)
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -58,6 +59,10 @@ SAME = {
     "lines.csv": LINES,
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
     "zipped.jsonl": gzip.compress(LINES.encode("utf-8-sig")),
+    "not-zipped.jsonl.gz": LINES,
+    "gzip-named-as.xz": gzip.compress(table().encode()),
+    "two-members.jsonl.gz": gzip.compress(LINES[:30].encode()) + gzip.compress(LINES[30:].encode()),
+    "table.parquet.gz": gzip.compress(parquet()),
     "list.json": json.dumps(ROWS, indent=2),
     "list.txt": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
     "row-a-line.json": "[\n" + LINES.replace("\n", ",\n") + "]",
@@ -85,7 +90,8 @@ SAME = {
 
 @pytest.mark.parametrize("name", SAME)
 def test_every_way_of_saving_gives_the_same_corpus(tmp_path, name, caplog):
-    saved, clean = (tiny.conversations(save(tmp_path, *file)) for file in ((name, SAME[name]), ("clean.jsonl", LINES)))
+    saved = tiny.conversations(save(tmp_path, name, SAME[name]))
+    clean = tiny.conversations(save(tmp_path, "clean.jsonl", LINES))
     assert [conversation.messages for conversation in saved] == [[{"role": "user", "content": p}] for p in PROMPTS]
     assert digest_conversations(saved) == digest_conversations(clean) and "Skipped" not in caplog.text
 
@@ -95,8 +101,38 @@ def test_valid_utf8_is_never_taken_for_a_code_page(tmp_path, text):
     assert texts(save(tmp_path, "a.txt", f"{text}\n")) == [text]
 
 
+@pytest.mark.parametrize("compress", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize("byte_order_mark", ["", "\ufeff"], ids=["no-bom", "bom"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_needs_no_setting(tmp_path, caplog, encoding, byte_order_mark, compress):
+    lines = ["Où est le café ?", "Почему небо голубое?", "空はなぜ青い", "Explain 👩‍💻"]
+    content = (byte_order_mark + "\n".join(lines)).encode(encoding)
+    assert texts(save(tmp_path, "a.txt", compress(content))) == lines
+    assert "cp1252" not in caplog.text
+
+
+@pytest.mark.parametrize("text", ["café", "Wie heißt die Straße?", "¿Por qué?", "Is 5 € “cheap”?", "½ cup at 20 °C"])
+@pytest.mark.parametrize("num_ascii_lines", [0, 2000])
+def test_western_text_is_read_as_cp1252_with_a_warning(tmp_path, caplog, text, num_ascii_lines):
+    lines = [*["Why is the sky blue?"] * num_ascii_lines, text]
+    assert texts(save(tmp_path, "a.txt", "\n".join(lines).encode("cp1252"))) == lines
+    assert "read as Western European (cp1252)" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["Où est le café ?", "Почему небо голубое?", "空はなぜ青い", "🙂"])
+def test_a_broken_byte_in_utf8_skips_only_its_row(tmp_path, caplog, text):
+    """Statistical detectors take such a file for a code page, and so garble the good rows."""
+    line = f"{text}\n".encode()
+    assert texts(save(tmp_path, "a.txt", line + b"caf\xe9\n" + line)) == [text, text]
+    assert "Skipped 1 of the 3 rows" in caplog.text
+
+
+def test_text_that_starts_like_bzip2_is_text(tmp_path):
+    assert texts(save(tmp_path, "a.txt", "BZh starts which files?\n")) == ["BZh starts which files?"]
+
+
 def test_a_long_file_is_read_across_the_end_of_its_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(local_files, "_HEAD_BYTES", 101)
+    monkeypatch.setattr(local_files, "_HEAD_SIZE", 101)
     lines = ["é" * 30] * 9
     assert texts(save(tmp_path, "a.txt", "\n".join(lines))) == lines
 
@@ -126,11 +162,11 @@ def test_a_prompt_that_looks_like_a_header_or_json_stays_a_prompt(tmp_path, line
 def test_a_single_row_is_not_taken_apart(tmp_path):
     assert texts(save(tmp_path, "a.json", '{"question": "Where?", "choices": ["Paris", "Rome"]}')) == ["Where?"]
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
-    assert [each.messages for each in tiny.conversations(save(tmp_path, "b.json", json.dumps(chat)))] == [chat]
+    assert [turn.messages for turn in tiny.conversations(save(tmp_path, "b.json", json.dumps(chat)))] == [chat]
     assert texts(save(tmp_path, "c.csv", 'prompt\n"Hello" in French?\n')) == ['"Hello" in French?']
 
 
-def test_a_doubtful_column_is_named(tmp_path, caplog):
+def test_an_ambiguous_prompt_column_is_named_in_a_warning(tmp_path, caplog):
     texts(save(tmp_path, "a.csv", "id,user,assistant\n1,Why?,So.\n"))
     assert "is taken as the prompt" not in caplog.text
     texts(save(tmp_path, "b.csv", "id,user,request\n1,alice,Why?\n"))
@@ -163,9 +199,13 @@ def test_sources_of_one_name_stay_apart_in_a_mix(tmp_path):
         ("a.csv", 'id,prompt\n1,"open\n2,b\n3,c\n', "quote that opens on line 2"),
         ("a.txt", "Почему небо голубое?".encode("cp1251"), "data.encoding"),
         ("a.txt", "空はなぜ青いのですか".encode("shift_jis"), "data.encoding"),
+        ("a.txt", "为什么天空是蓝色的".encode("gbk"), "data.encoding"),
+        ("a.txt", (TEXT * 9).encode("ascii", "ignore") + "Γιατί;".encode("cp1253"), "data.encoding"),
         ("a.csv", b"PK\x03\x04...", "spreadsheet"),
         ("a.txt", b"image\0\0\0\0" * 9, "not a text file"),
         ("a.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
+        ("a.gz", gzip.compress(LINES.encode())[:10] + b"\xff" * 99, "damaged"),
+        ("a.jsonl.xz", lzma.compress(LINES.encode()), "archive"),
         ("a.parquet", parquet()[:-20], "cut short"),
         ("a.gz", gzip.compress(b"x" * (17 << 20)), "Line 1 .* more than 16,777,216 characters"),
         ("a.jsonl", "{}\n" * 5000, "starts with no usable row"),
@@ -177,7 +217,7 @@ def test_unusable_files_name_their_cause(tmp_path, name, content, message):
         texts(save(tmp_path, name, content))
 
 
-def test_bad_rows_cost_only_themselves(tmp_path, caplog):
+def test_only_the_bad_rows_are_skipped(tmp_path, caplog):
     lines = b'{"prompt": "caf\xc3\xa9"}\n\n{"prompt": "caf\xe9"}\n{"prompt": \n{"prompt": "na\xc3\xafve"}\n'
     deep = b'{"prompt": "a", "tools": [{"a": ' + b"[" * 99 + b"]" * 99 + b"}]}\n"
     assert texts(save(tmp_path, "a.jsonl", lines + deep)) == ["café", "naïve"]
@@ -223,7 +263,7 @@ def test_a_mix_follows_its_weights_and_is_remembered(zoo, tmp_path, monkeypatch,
     common = [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", "generate.max_new_tokens=2"]
     tiny.command(*common, "stage=generate", mix, "data.max_rows=12")
     corpus = Corpus(tmp_path / "run" / "corpus")
-    categories = [row.category for split in corpus.manifest.splits for row in corpus.examples(split)]
+    categories = [example.category for split in corpus.manifest.splits for example in corpus.examples(split)]
     assert (categories.count("a.txt"), categories.count("set en")) == (3, 9)
     assert asked[0] == {"path": "org/set", "name": "en", "split": "2024", "streaming": True}
     monkeypatch.chdir(zoo.root)

@@ -1,3 +1,5 @@
+"""The training loop: accumulation, precision, skipped steps, the schedule, packing and memory."""
+
 from dataclasses import replace
 
 import pytest
@@ -13,51 +15,57 @@ from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
 @pytest.fixture
-def rows(zoo):
-    return [row.truncated(len(row.input_ids) - 5 * index) for index, row in enumerate(zoo.rows("llama"))]
+def examples(zoo):
+    return [example.truncated(len(example.input_ids) - 5 * index) for index, example in enumerate(zoo.rows("llama"))]
 
 
-def make(zoo, drafter, rows, **settings):
+def make_trainer(zoo, drafter, examples, **settings):
     options = {"feature_noise": 0.0} if drafter == "eagle1" else {}
     settings = {"max_steps": 4, "learning_rate": 1e-3} | settings
-    return tiny.make_trainer(drafter, zoo.target("llama"), rows, zoo.draft("llama"), options, **settings)
+    return tiny.make_trainer(drafter, zoo.target("llama"), examples, zoo.draft("llama"), options, **settings)
 
 
-def curve(trainer, schedule, rows):
-    return [metrics[key] for _, metrics in trainer.steps(rows, schedule) for key in ("loss", "grad_norm")]
+def losses_and_norms(trainer, schedule, examples):
+    return [metrics[key] for _, metrics in trainer.steps(examples, schedule) for key in ("loss", "grad_norm")]
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
-def test_accumulation_and_chunking_equal_one_large_batch(zoo, rows, drafter):
-    whole = curve(*make(zoo, drafter, rows, batch_size=3), rows)
-    split = curve(*make(zoo, drafter, rows, batch_size=1, accumulation_steps=3, loss_chunk_size=5), rows)
+def test_accumulation_and_chunking_equal_one_large_batch(zoo, examples, drafter):
+    whole = losses_and_norms(*make_trainer(zoo, drafter, examples, batch_size=3), examples)
+    split = losses_and_norms(
+        *make_trainer(zoo, drafter, examples, batch_size=1, accumulation_steps=3, loss_chunk_size=5), examples
+    )
     assert split == pytest.approx(whole, rel=1e-4)
 
 
 @pytest.mark.parametrize("drafter", ["distill", "medusa", "eagle3"])
-def test_cached_features_give_the_same_loss_with_no_target_pass(zoo, rows, tmp_path, drafter):
-    target, passes = zoo.target("llama"), []
-    answers = tiny.answer_batch(target, [row.prompt_ids for row in rows], 24, aux_layer_ids=[1, 2, 3, FINAL_LAYER_ID])
+def test_stored_hidden_states_give_the_same_loss_with_no_target_pass(zoo, examples, tmp_path, drafter):
+    target = zoo.target("llama")
+    passes = []
+    answers = tiny.answer_batch(
+        target, [example.prompt_ids for example in examples], 24, aux_layer_ids=[1, 2, 3, FINAL_LAYER_ID]
+    )
     for index, answer in enumerate(answers):
         write_hidden_states(tmp_path, index, answer.hidden_states)
-    online = curve(*make(zoo, drafter, rows), rows)
-    trainer, schedule = make(zoo, drafter, rows)
+    online = losses_and_norms(*make_trainer(zoo, drafter, examples), examples)
+    trainer, schedule = make_trainer(zoo, drafter, examples)
     trainer.source = StoredHiddenStates(HiddenStateStore(tmp_path), fallback=trainer.source)
     with target.model.register_forward_pre_hook(lambda *_: passes.append(1)):
-        assert curve(trainer, schedule, rows) == pytest.approx(online, rel=1e-4)
+        assert losses_and_norms(trainer, schedule, examples) == pytest.approx(online, rel=1e-4)
     assert not passes
 
 
 @pytest.mark.parametrize("loss", ["kl", "reverse_kl", "tv", "lk_log", "lk_mix", "ce"])
 @pytest.mark.parametrize("drafter", ["distill", "medusa", "eagle3", "dspark"])
-def test_every_loss_trains_every_method_on_a_sampled_vocabulary(zoo, rows, drafter, loss):
-    common = drafter, zoo.target("llama"), rows, zoo.draft("llama"), {"loss": loss}
-    trainer, schedule = tiny.make_trainer(*common, max_steps=5, loss_vocab_size=100)
-    before = trainer.validate(rows, 3).loss
-    assert curve(trainer, schedule, rows)[0] != before > trainer.validate(rows, 3).loss
+def test_every_loss_trains_every_method_on_a_sampled_vocabulary(zoo, examples, drafter, loss):
+    trainer, schedule = tiny.make_trainer(
+        drafter, zoo.target("llama"), examples, zoo.draft("llama"), {"loss": loss}, max_steps=5, loss_vocab_size=100
+    )
+    before = trainer.validate(examples, 3).loss
+    assert losses_and_norms(trainer, schedule, examples)[0] != before > trainer.validate(examples, 3).loss
 
 
-def test_the_feature_cache_survives_damage(tmp_path, caplog):
+def test_the_hidden_state_store_survives_damage(tmp_path, caplog):
     for row_id in range(2):
         write_hidden_states(tmp_path, row_id, {FINAL_LAYER_ID: torch.ones(10, 100)})
     min(tmp_path.iterdir()).write_bytes(b"torn")
@@ -66,15 +74,17 @@ def test_the_feature_cache_survives_damage(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
-def test_one_token_rows_give_a_finite_loss(zoo, drafter):
-    rows = tiny.answered(zoo.target("llama"), [[5], [9, 4]], length=1)
-    trainer, schedule = make(zoo, drafter, rows, batch_size=1)
-    assert torch.tensor(curve(trainer, schedule, rows)).isfinite().all()
-    assert trainer.validate(rows, 3).accepted_length == 1
+def test_one_token_examples_give_a_finite_loss(zoo, drafter):
+    examples = tiny.answered(zoo.target("llama"), [[5], [9, 4]], length=1)
+    trainer, schedule = make_trainer(zoo, drafter, examples, batch_size=1)
+    assert torch.tensor(losses_and_norms(trainer, schedule, examples)).isfinite().all()
+    assert trainer.validate(examples, 3).accepted_length == 1
 
 
-def poisoned(trainer, steps):
-    objective, calls = trainer.method.loss, iter(range(1, 100))
+def inject_nan(trainer, steps):
+    """Makes the hidden states NaN in the given steps."""
+    objective = trainer.method.loss
+    calls = iter(range(1, 100))
 
     def with_nan(module, batch, context):
         if next(calls) in steps:
@@ -84,30 +94,30 @@ def poisoned(trainer, steps):
     trainer.method.loss = with_nan
 
 
-def test_a_nan_step_is_skipped_and_counted(zoo, rows):
-    trainer, schedule = make(zoo, "eagle3", rows)
-    poisoned(trainer, {2})
-    history = [(trainer.module.fc.weight.clone(), metrics) for _, metrics in trainer.steps(rows, schedule)]
+def test_a_nan_step_is_skipped_and_counted(zoo, examples):
+    trainer, schedule = make_trainer(zoo, "eagle3", examples)
+    inject_nan(trainer, {2})
+    history = [(trainer.module.fc.weight.clone(), metrics) for _, metrics in trainer.steps(examples, schedule)]
     weights, metrics = zip(*history, strict=True)
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])
     assert weights[3].isfinite().all() and [m["skipped_steps"] for m in metrics] == [0, 1, 1, 1]
 
 
-def test_repeated_nans_end_the_run(zoo, rows):
-    trainer, schedule = make(zoo, "medusa", rows, max_steps=20)
-    poisoned(trainer, range(3, 100))
+def test_repeated_nans_end_the_run(zoo, examples):
+    trainer, schedule = make_trainer(zoo, "medusa", examples, max_steps=20)
+    inject_nan(trainer, range(3, 100))
     with pytest.raises(UserError, match="5 steps in a row"):
-        list(trainer.steps(rows, schedule))
+        list(trainer.steps(examples, schedule))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
-def test_bf16_keeps_fp32_master_weights_that_all_move(zoo, rows, drafter, dtype):
+def test_bf16_keeps_fp32_master_weights_that_all_move(zoo, examples, drafter, dtype):
     target = tiny.load(zoo.folder("llama"), dtype=dtype)
     settings = {"precision": "bf16", "learning_rate": 1e-4, "max_steps": 2}
-    trainer, schedule = tiny.make_trainer(drafter, target, rows, zoo.draft("llama"), **settings)
+    trainer, schedule = tiny.make_trainer(drafter, target, examples, zoo.draft("llama"), **settings)
     before = {name: p.clone() for name, p in trainer.module.named_parameters() if p.requires_grad}
-    list(trainer.steps(rows, schedule))
+    list(trainer.steps(examples, schedule))
     for name, old in before.items():
         new = trainer.module.get_parameter(name)
         # An embedding moves only in the rows of the tokens that it has read.
@@ -122,14 +132,14 @@ def test_the_target_is_never_trained(zoo, drafter):
 
 
 @pytest.mark.parametrize(("epochs", "num_steps"), [(0.01, 1), (0.5, 2), (1.5, 6)])
-def test_epochs_may_be_fractions(zoo, rows, epochs, num_steps):
-    _, schedule = make(zoo, "medusa", rows, max_steps=None, epochs=epochs, batch_size=1)
-    seen = [row for step in range(1, schedule.num_steps + 1) for row in schedule.rows(step)]
-    assert len(seen) == num_steps and len(set(seen)) == min(num_steps, len(rows))
+def test_epochs_may_be_fractions(zoo, examples, epochs, num_steps):
+    _, schedule = make_trainer(zoo, "medusa", examples, max_steps=None, epochs=epochs, batch_size=1)
+    seen = [index for step in range(1, schedule.num_steps + 1) for index in schedule.rows(step)]
+    assert len(seen) == num_steps and len(set(seen)) == min(num_steps, len(examples))
 
 
-def test_epochs_repeat_to_reach_max_steps(zoo, rows):
-    _, schedule = make(zoo, "medusa", rows, batch_size=3, max_steps=7, save_every=3)
+def test_epochs_repeat_to_reach_max_steps(zoo, examples):
+    _, schedule = make_trainer(zoo, "medusa", examples, batch_size=3, max_steps=7, save_every=3)
     for first in (1, 3, 5):
         assert sorted(schedule.rows(first) + schedule.rows(first + 1)) == [0, 1, 2, 3]
     assert [step for step in range(1, 8) if schedule.saves_at(step)] == [3, 6, 7]
@@ -140,29 +150,33 @@ def test_epochs_repeat_to_reach_max_steps(zoo, rows):
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, drafter, monkeypatch):
-    rows = [row.truncated(len(row.input_ids) - 5 * index) for index, row in enumerate(zoo.rows(family))]
-    common = drafter, zoo.target(family), rows, zoo.draft(family)
-    trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3)
-    expected, validation = curve(trainer, schedule, rows), trainer.validate(rows, 3)
+    examples = [example.truncated(len(example.input_ids) - 5 * index) for index, example in enumerate(zoo.rows(family))]
+    target = zoo.target(family)
+    draft = zoo.draft(family)
+    trainer, schedule = tiny.make_trainer(drafter, target, examples, draft, max_steps=3, learning_rate=1e-3)
+    expected = losses_and_norms(trainer, schedule, examples)
+    validation = trainer.validate(examples, 3)
+
     monkeypatch.setattr("specalign.drafters.common.anchors.BLOCK_ANCHORS", 7)
     saving = {"packing": True, "max_length": 60, "gradient_checkpointing": True}
-    trainer, schedule = tiny.make_trainer(*common, max_steps=3, learning_rate=1e-3, **saving)
-    assert 1 < len(trainer._batch(rows).lines) < len(rows)
-    assert curve(trainer, schedule, rows) == pytest.approx(expected, rel=1e-4)
-    assert trainer.validate(rows, 3) == replace(validation, loss=pytest.approx(validation.loss, rel=1e-4))
+    trainer, schedule = tiny.make_trainer(drafter, target, examples, draft, max_steps=3, learning_rate=1e-3, **saving)
+    assert 1 < len(trainer._make_batch(examples).lines) < len(examples)
+    assert losses_and_norms(trainer, schedule, examples) == pytest.approx(expected, rel=1e-4)
+    assert trainer.validate(examples, 3) == replace(validation, loss=pytest.approx(validation.loss, rel=1e-4))
 
 
-def test_a_model_that_would_attend_across_rows_refuses_packing(rows, tmp_path):
+def test_a_model_that_would_attend_across_examples_refuses_packing(examples, tmp_path):
     with pytest.raises(UserError, match=r"train\.packing=false"):
-        tiny.make_trainer("medusa", tiny.load(tiny.make_model(tmp_path, "bloom")), rows, packing=True)
+        tiny.make_trainer("medusa", tiny.load(tiny.make_model(tmp_path, "bloom")), examples, packing=True)
 
 
-class Sizes(TorchDispatchMode):
-    """The largest tensor that any op makes, and the bytes kept for the backward pass."""
+class MemoryProbe(TorchDispatchMode):
+    """Measures the largest tensor that any op makes, and the bytes kept for the backward pass."""
 
     def __init__(self):
         super().__init__()
-        self.largest, self.saved = 0, {}
+        self.largest = 0
+        self.saved = {}
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         result = op(*arguments, **options or {})
@@ -173,30 +187,33 @@ class Sizes(TorchDispatchMode):
         self.saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    def of(self, trainer, schedule, rows):
+    def measure(self, trainer, schedule, examples):
         with self, torch.autograd.graph.saved_tensors_hooks(self.keep, lambda tensor: tensor):
-            assert torch.tensor(curve(trainer, schedule, rows)).isfinite().all()
+            assert torch.tensor(losses_and_norms(trainer, schedule, examples)).isfinite().all()
         return self.largest, sum(self.saved.values())
 
 
 @pytest.mark.slow
-def test_a_row_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
+def test_an_example_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
     sizes = {"hidden_size": 16, "head_dim": 8, "num_attention_heads": 2, "intermediate_size": 16}
     target = tiny.load(tiny.make_model(tmp_path, max_position_embeddings=8192, num_hidden_layers=2, **sizes))
-    rows = [Example(0, "train", "", torch.randint(3, 99, (8000,)).tolist(), [0] * 10 + [1] * 7990, "length")]
+    examples = [Example(0, "train", "", torch.randint(3, 99, (8000,)).tolist(), [0] * 10 + [1] * 7990, "length")]
     options = {"method_options": {"unroll_steps": 3, "vocab_size": 20}, "max_steps": 1, "max_length": 8000}
-    largest, saved = Sizes().of(*tiny.make_trainer("eagle3", target, rows, **options), rows)
+    largest, saved = MemoryProbe().measure(*tiny.make_trainer("eagle3", target, examples, **options), examples)
     assert largest < 8000**2 / 10 and saved < 8000**2
 
 
 @pytest.mark.parametrize("drafter", ["distill", "eagle3", "dspark"])
-def test_gradient_checkpointing_keeps_less(zoo, rows, drafter):
-    usual, recomputing = (make(zoo, drafter, rows, max_steps=1, gradient_checkpointing=on) for on in (False, True))
-    assert Sizes().of(*recomputing, rows)[1] < 0.9 * Sizes().of(*usual, rows)[1]
+def test_gradient_checkpointing_keeps_less(zoo, examples, drafter):
+    def saved_bytes(**settings):
+        trainer, schedule = make_trainer(zoo, drafter, examples, max_steps=1, **settings)
+        return MemoryProbe().measure(trainer, schedule, examples)[1]
+
+    assert saved_bytes(gradient_checkpointing=True) < 0.9 * saved_bytes(gradient_checkpointing=False)
 
 
-def test_nans_that_keep_coming_end_the_run_too(zoo, rows):
-    trainer, schedule = make(zoo, "medusa", rows, max_steps=30)
-    poisoned(trainer, range(2, 100, 2))
+def test_nans_that_keep_coming_end_the_run_too(zoo, examples):
+    trainer, schedule = make_trainer(zoo, "medusa", examples, max_steps=30)
+    inject_nan(trainer, range(2, 100, 2))
     with pytest.raises(UserError, match="6 of 12 steps"):
-        list(trainer.steps(rows, schedule))
+        list(trainer.steps(examples, schedule))

@@ -1,1 +1,1 @@
-"""Reads prompts from files and Hub data sets."""
+"""Reads the rows of prompt files and Hub data sets, and converts them to chats."""

@@ -1,4 +1,4 @@
-"""The names under which people keep prompts."""
+"""Lists the column names under which data sets keep prompts, and normalises a row's keys to match them."""
 
 import functools
 import re
@@ -6,29 +6,38 @@ import unicodedata
 from typing import Any
 
 CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
-TURNS = "turns"
+TURNS = "turns"  # MT-Bench's list of user turns
+MULTI_TURN = (*CHATS, TURNS)
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "prompts", "questions", "instructions", "queries")
-# These count only where a row has none of the above.
-LESSER_PROMPTS = ("input", "text", "user", "message", "content")
+# These hold the prompt only in a row that has none of the columns above.
+FALLBACK_PROMPTS = ("input", "text", "user", "message", "content")
+RECOGNISED = frozenset([*MULTI_TURN, *PROMPTS, *FALLBACK_PROMPTS])
+
 CONTEXTS = ("input", "context")
 ANSWERS = ("output", "response", "answer", "completion", "assistant")
 SYSTEMS = ("system", "system_prompt")
-HARMLESS = frozenset(["id", "category", *CONTEXTS, *ANSWERS, *SYSTEMS])  # beside a lesser column, these raise no doubt
-RECOGNISED = frozenset([*CHATS, TURNS, *PROMPTS, *LESSER_PROMPTS])
+# Any other column beside a fallback column might be the real prompt, and so causes a warning.
+KNOWN_EXTRAS = frozenset(["id", "category", *CONTEXTS, *ANSWERS, *SYSTEMS])
 
 
 @functools.lru_cache(4096)
-def plain_name(name: object) -> str:
-    """Letter case, spacing, stray marks and a colon or star after a heading do not count."""
-    letters = "".join(c for c in unicodedata.normalize("NFKC", str(name)) if unicodedata.category(c) != "Cf")
-    return re.sub(r"[\s_-]+", "_", letters.strip().strip(":*").strip().casefold())
+def normalise_name(name: object) -> str:
+    """Removes differences in letter case, spacing and invisible characters, and colons or stars around the name."""
+    characters = unicodedata.normalize("NFKC", str(name))
+    visible = "".join(character for character in characters if unicodedata.category(character) != "Cf")
+    bare = visible.strip().strip(":*").strip()
+    return re.sub(r"[\s_-]+", "_", bare.casefold())
 
 
-def by_plain_names(row: dict[Any, Any]) -> dict[str, Any]:
-    """Without empty values: Arrow gives every row each key that any row has."""
-    return {plain_name(key): value for key, value in row.items() if value is not None}
+def normalise_keys(row: dict[Any, Any]) -> dict[str, Any]:
+    """Normalises the keys, and drops null values, because Arrow gives every row each key that any row has."""
+    return {normalise_name(key): value for key, value in row.items() if value is not None}
 
 
 def is_message(value: Any) -> bool:
-    keys = by_plain_names(value).keys() if isinstance(value, dict) else set()
-    return bool(keys & {"role", "from"}) and keys.isdisjoint([*CHATS, TURNS, *PROMPTS])
+    """Returns whether the value is one chat message, rather than a row that holds a prompt or a chat."""
+    if not isinstance(value, dict):
+        return False
+    keys = normalise_keys(value).keys()
+    has_speaker = "role" in keys or "from" in keys
+    return has_speaker and keys.isdisjoint([*MULTI_TURN, *PROMPTS])

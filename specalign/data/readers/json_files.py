@@ -1,81 +1,128 @@
-"""Rows from JSON Lines, or from one JSON document."""
+"""Reads rows from JSON Lines, or from one JSON document."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from specalign.data.readers.columns import RECOGNISED, TURNS, by_plain_names, is_message
+from specalign.data.readers.columns import RECOGNISED, TURNS, is_message, normalise_keys
 from specalign.data.readers.records import MAX_DEPTH, Record
 from specalign.utils.errors import UserError
 
+COMMENT_PREFIXES = ("//", "#", "```")  # the last is the fence around JSON that was pasted from a chat
+
 _DECODER = json.JSONDecoder(strict=False)
-ASIDES = ("//", "#", "```")  # comments, and the fences around JSON that was pasted from a chat
-_GAP = re.compile(rf"[\s,\ufeff]*(?:(?:{'|'.join(ASIDES)}).*(?:\n|\Z)[\s,\ufeff]*)*")
+# What may stand between two rows: whitespace, commas, byte-order marks and comments.
+_FILLER = re.compile(rf"[\s,\ufeff]*(?:(?:{'|'.join(COMMENT_PREFIXES)}).*(?:\n|\Z)[\s,\ufeff]*)*")
+
+
+class _TopLevelValue(NamedTuple):
+    """Holds a value of a document, with the line that it starts on."""
+
+    line_number: int
+    value: Any
 
 
 def parse_line(line: str) -> Any:
-    """Raises `ValueError` if it is not one value. A comma after it is a habit from lists."""
+    """Parses a line as one JSON value, or raises `ValueError`. A comma may follow the value, as in a list."""
+    # In a JSON text sequence (RFC 7464), each value starts with \x1e.
+    text = line.strip().lstrip("\ufeff\x1e").removesuffix(",")
     try:
-        return _DECODER.decode(line.strip().lstrip("\ufeff\x1e").removesuffix(","))
+        return _DECODER.decode(text)
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
 
 
 def line_records(lines: Iterable[str]) -> Iterator[Record]:
+    """Yields the rows of JSON Lines. A line that does not parse becomes a record with a `parse_error`."""
     for number, line in enumerate(lines, 1):
-        if _GAP.fullmatch(line):
+        if _FILLER.fullmatch(line):
             continue
+        place = f"line {number}"
         try:
-            yield Record(f"line {number}", parse_line(line))
+            yield Record(place, parse_line(line))
+        except json.JSONDecodeError as error:
+            # The position is left out, so that rows with the same error are counted together.
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            yield Record(place, parse_error=f"not valid JSON: {cause}")
         except ValueError as error:
-            cause = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
-            yield Record(f"line {number}", None, f"not valid JSON: {cause}")
+            yield Record(place, parse_error=f"not valid JSON: {error}")
 
 
-def document_records(text: str, name: str) -> Iterator[Record]:
-    """A list of rows, an object around one such list, or rows one after another."""
+def document_records(text: str, file_name: str) -> Iterator[Record]:
+    """Yields the rows of a document: a list of rows, an object around one such list, or rows one after another."""
+    entries = _parse_document(text, file_name)
+    values = [entry.value for entry in entries]
+
+    if len(values) == 1 and (rows := _wrapped_rows(values[0])):
+        yield from _numbered_records(rows)
+    elif values and all(is_message(value) for value in values):
+        yield from _numbered_records([values])  # the whole document is one chat
+    elif len({entry.line_number for entry in entries}) < len(entries):
+        yield from _numbered_records(values)  # rows share lines, so a line number would not identify one
+    else:
+        for entry in entries:
+            yield Record(f"line {entry.line_number}", entry.value)
+
+
+def _numbered_records(rows: list[Any]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        yield Record(f"row {number}", row)
+
+
+def _parse_document(text: str, file_name: str) -> list[_TopLevelValue]:
     try:
-        values = list(_values(text))
+        return list(_top_level_values(text))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise UserError(f"{name} is not valid JSON at {place}: {error.msg.removesuffix(' at')}.") from None
+        raise UserError(f"{file_name} is not valid JSON at {place}: {error.msg.removesuffix(' at')}.") from None
     except (RecursionError, ValueError):
-        raise UserError(f"{name} is nested more than {MAX_DEPTH} deep, or holds an enormous number.") from None
-    if len(values) == 1 and (rows := _wrapped_rows(values[0][1])):
-        return (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
-    if values and all(is_message(value) for _, value in values):
-        return iter([Record("row 1", [value for _, value in values])])
-    is_one_line = len({line for line, _ in values}) < len(values)
-    return (Record(f"row {n}" if is_one_line else f"line {line}", row) for n, (line, row) in enumerate(values, 1))
+        raise UserError(f"{file_name} is nested more than {MAX_DEPTH} deep, or holds an enormous number.") from None
 
 
-def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """The top-level values with their line numbers; for a list, its members."""
-    position, counted, line, is_in_list = 0, 0, 1, False
-    while (position := _skip(text, position)) < len(text):
-        if text[position] == ("]" if is_in_list else "["):
-            position, is_in_list = position + 1, not is_in_list
-            continue
-        line, counted = line + text.count("\n", counted, position), position
-        value, position = _DECODER.raw_decode(text, position)
-        yield line, value
+def _top_level_values(text: str) -> Iterator[_TopLevelValue]:
+    """Yields each top-level value, and in place of a top-level list, its members."""
+    line_number = 1
+    previous_start = 0
+    is_in_list = False
+
+    position = _skip_filler(text, 0)
+    while position < len(text):
+        next_bracket = "]" if is_in_list else "["
+        if text[position] == next_bracket:
+            is_in_list = not is_in_list
+            position += 1
+        else:
+            line_number += text.count("\n", previous_start, position)
+            previous_start = position
+            value, position = _DECODER.raw_decode(text, position)
+            yield _TopLevelValue(line_number, value)
+        position = _skip_filler(text, position)
+
     if is_in_list:
         raise json.JSONDecodeError("the file ends inside its list, so it may have been cut short", text, position)
 
 
-def _skip(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    return gap.end() if gap else position
+def _skip_filler(text: str, position: int) -> int:
+    filler = _FILLER.match(text, position)
+    return filler.end() if filler else position
 
 
 def _wrapped_rows(value: Any) -> list[Any] | None:
+    """Returns the rows inside an object such as `{"questions": [...]}`, or None if the value is itself a row."""
     if not isinstance(value, dict):
         return None
-    row = by_plain_names(value)
-    lists = {key: rows for key, rows in row.items() if isinstance(rows, list) and rows}
-    lists = {key: rows for key, rows in lists.items() if key in RECOGNISED} or lists
-    if len(lists) != 1 or any(isinstance(row.get(key), str) for key in RECOGNISED):
+    members = normalise_keys(value)
+    if any(isinstance(members.get(key), str) for key in RECOGNISED):
         return None
-    ((key, rows),) = lists.items()
-    return None if key == TURNS or is_message(rows[0]) else rows
+
+    list_keys = [key for key, member in members.items() if isinstance(member, list) and member]
+    recognised_keys = [key for key in list_keys if key in RECOGNISED]
+    candidate_keys = recognised_keys or list_keys
+    if len(candidate_keys) != 1:
+        return None
+
+    key = candidate_keys[0]
+    rows = members[key]
+    is_one_chat = key == TURNS or is_message(rows[0])
+    return None if is_one_chat else rows

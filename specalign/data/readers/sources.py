@@ -1,122 +1,119 @@
-"""Raw rows from files, folders, globs and Hub data sets, mixed by weight."""
+"""Reads the raw rows of files, folders, globs and Hub data sets, and mixes several sources by weight."""
 
 import glob
-import itertools
-import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import constants
-
-from specalign.data.readers.local_files import EXTENSIONS, extension, file_records
+from specalign.data.readers.hub import hub_records, save_local_copy
+from specalign.data.readers.local_files import EXTENSIONS, file_records
 from specalign.data.readers.records import Record
+from specalign.data.readers.text_formats import extension
 from specalign.data.settings import DatasetSpec, DataSource
-from specalign.utils.errors import UserError, first_line, require
-from specalign.utils.files import digest, is_glob, staged_file
+from specalign.utils.errors import require
+from specalign.utils.files import is_glob
 
 log = logging.getLogger(__name__)
 
+# Hidden and temporary files, and those that describe a data set.
 _NOT_DATA = re.compile(r"[._~].*|(readme|licen[cs]e|notice|dataset_infos?|state)(\..*)?", re.IGNORECASE)
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-def read_records(reading: DatasetSpec) -> Iterator[tuple[int, Record]]:
-    """With the index of their source. A mix follows the weights, and ends with the first source that runs out."""
-    sources = reading.sources
-    streams, taken = [_source_records(source, reading.max_rows) for source in sources], [0] * len(sources)
-    while sum(taken) != reading.max_rows:
-        turn = min(range(len(sources)), key=lambda index: (taken[index] + 0.5) / sources[index].weight)
-        source, record = sources[turn], next(streams[turn], None)
+def read_records(dataset: DatasetSpec) -> Iterator[tuple[int, Record]]:
+    """Yields each row with the index of its source. A mix follows the weights, and ends when any source runs out."""
+    sources = dataset.sources
+    is_mix = len(sources) > 1
+    streams = [_source_records(source, dataset.max_rows) for source in sources]
+    num_taken = [0] * len(sources)
+
+    while sum(num_taken) != dataset.max_rows:
+        index = _furthest_behind(sources, num_taken)
+        record = next(streams[index], None)
         if record is None:
-            if len(sources) > 1:
-                counts = ", ".join(f"{count} of {each.path}" for each, count in zip(sources, taken, strict=True))
-                log.warning("The mix ends where %s runs out, with these rows: %s.", source.path, counts)
+            if is_mix:
+                counts = [f"{count} of {source.path}" for source, count in zip(sources, num_taken, strict=True)]
+                log.warning(
+                    "The mix ends where %s runs out, with these rows: %s.", sources[index].path, ", ".join(counts)
+                )
             return
-        taken[turn] += 1
-        yield turn, record._replace(place=f"{reading.labels[turn]} {record.place}") if sources[1:] else record
+
+        num_taken[index] += 1
+        if is_mix:
+            record = replace(record, place=f"{dataset.labels[index]} {record.place}")
+        yield index, record
+
+
+def _furthest_behind(sources: Sequence[DataSource], num_taken: list[int]) -> int:
+    """Returns the index of the source that has given the fewest rows for its weight."""
+    # Adding half a row lets the weights order the first rows too.
+    return min(range(len(sources)), key=lambda index: (num_taken[index] + 0.5) / sources[index].weight)
+
+
+def _source_records(source: DataSource, max_rows: int | None) -> Iterator[Record]:
+    files = find_local_files(source.path)
+    if files is None:
+        yield from hub_records(source, max_rows)
+        return
+
+    root = Path(os.path.commonpath([file.absolute().parent for file in files]))
+    for file in files:
+        prefix = f"{file.absolute().relative_to(root)} " if len(files) > 1 else ""
+        for record in file_records(file, source):
+            yield replace(record, place=prefix + record.place) if prefix else record
 
 
 def download_rows(reading: DatasetSpec) -> None:
-    """Keeps a Hub data set's rows for `read_records`. Streaming leaves no cache, and a whole download may be vast."""
+    """Saves the rows of each Hub data set among the sources, so that `read_records` needs no network."""
     for source in reading.sources:
-        if local_files(source.path) is None:
-            with staged_file(_copy_of(source, reading.max_rows)) as staging, staging.open("w") as file:
-                for row in itertools.islice(_hub_rows(source), reading.max_rows):
-                    file.write(json.dumps(row, default=str) + "\n")
+        if find_local_files(source.path) is None:
+            save_local_copy(source, reading.max_rows)
 
 
-def local_files(location: str) -> list[Path] | None:
-    """None for what may be a Hub data set."""
+def find_local_files(location: str) -> list[Path] | None:
+    """Returns the files that a path or a glob names, or None if the location may be a Hub data set."""
     path = Path(location).expanduser()
     if path.is_dir():
-        inside = (file for file in path.rglob("*") if file.is_file() and extension(file) in EXTENSIONS)
-        files = sorted(file for file in inside if not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts)))
+        files = _data_files_in(path)
         require(files, f"The folder {location} has no file of these kinds: {', '.join(EXTENSIONS)}.")
         return files
+
     if path.exists():
         require(path.is_file(), f"{location} is a pipe or a device, and prompts are read more than once. Give a file.")
         return [path]
+
     if is_glob(location):
-        files = _matches(path)
+        files = _files_matching(path)
         require(files, f"No file matches {location}.")
         return files
-    could_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and extension(path) not in EXTENSIONS
+
     require(
-        could_be_hub_id, f"{location} does not exist. Give a file, a folder, a glob, or a Hub data set as ORG/NAME."
+        _HUB_ID.fullmatch(location) and extension(path) not in EXTENSIONS,
+        f"{location} does not exist. Give a file, a folder, a glob, or a Hub data set as ORG/NAME.",
     )
     return None
 
 
 def is_gone(location: str) -> bool:
-    """For a location that a run remembers, which is absolute unless it is on the Hub."""
+    """Returns whether a run's recorded location no longer has files. Such a location is absolute, or a Hub id."""
     path = Path(location)
-    return path.is_absolute() and not (path.exists() or (is_glob(location) and _matches(path)))
+    if not path.is_absolute() or path.exists():
+        return False
+    return not (is_glob(location) and _files_matching(path))
 
 
-def _matches(pattern: Path) -> list[Path]:
+def _data_files_in(folder: Path) -> list[Path]:
+    files = []
+    for path in folder.rglob("*"):
+        is_ignored = any(_NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
+        if path.is_file() and extension(path) in EXTENSIONS and not is_ignored:
+            files.append(path)
+    return sorted(files)
+
+
+def _files_matching(pattern: Path) -> list[Path]:
     names = glob.glob(str(pattern), recursive=True)  # noqa: PTH207  (Path.glob refuses absolute patterns)
-    return sorted(file for file in map(Path, names) if file.is_file())
-
-
-def _source_records(source: DataSource, max_rows: int | None) -> Iterator[Record]:
-    files = local_files(source.path)
-    if files is None:
-        rows = _copied_rows(copy) if (copy := _copy_of(source, max_rows)).exists() else _hub_rows(source)
-        yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
-        return
-    root = Path(os.path.commonpath([file.absolute().parent for file in files]))
-    for file in files:
-        name = f"{file.absolute().relative_to(root)} " if len(files) > 1 else ""
-        yield from (record._replace(place=name + record.place) for record in file_records(file, source))
-
-
-def _copy_of(source: DataSource, max_rows: int | None) -> Path:
-    request = source.path, max_rows, source.subset, source.split
-    return Path(constants.HF_ASSETS_CACHE) / "specalign" / "prompts" / f"{digest(request)}.jsonl"
-
-
-def _copied_rows(path: Path) -> Iterator[Any]:
-    with path.open(encoding="utf-8") as file:
-        yield from map(json.loads, file)
-
-
-def _hub_rows(source: DataSource) -> Iterator[dict[str, Any]]:
-    import datasets
-
-    require(
-        not constants.HF_HUB_OFFLINE,
-        f"{source.path} is not downloaded, and HF_HUB_OFFLINE is set. Run stage=download with the same data settings "
-        "on a machine that has a network.",
-    )
-    try:
-        # Streaming also bypasses the library's cache, which is not keyed on content.
-        yield from datasets.load_dataset(path=source.path, name=source.subset, split=source.split, streaming=True)
-    except Exception as error:  # the readers raise the errors of Arrow, pandas, JSON and HTTP libraries
-        raise UserError(
-            f"{source.path} is no file here, and the Hub did not supply it: {first_line(error.__cause__ or error)}\n"
-            f"Check the spelling, {source.section}.subset, {source.section}.split and the network. For a gated data "
-            "set, run `hf auth login`."
-        ) from error
+    return sorted(path for path in map(Path, names) if path.is_file())
