@@ -1,4 +1,4 @@
-"""Train, measure and export drafters for speculative decoding."""
+"""Train, measure and export drafters for speculative decoding. Only the names in `__all__` are public."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ __all__ = ["GenerationResult", "SpeculativeDecoder", "TextStream", "UserError"]
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which --help and config errors should not wait for.
+    """Imports the public API on first use, so that --help and config errors need not wait seconds for torch."""
     if name in __all__:
         from specalign import api
 

@@ -1,46 +1,48 @@
-"""The public decoder."""
+"""Provides `SpeculativeDecoder`, the public interface to the decode loop."""
 
 import logging
-import operator
 import os
 import threading
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
-from typing import Any
 
-from specalign.api.results import GenerationResult, TextStream
-from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
+from specalign.api.arguments import Prompt, make_request, make_sampling_params, parse_stop_strings, require_count
+from specalign.api.results import GenerationResult
+from specalign.api.stream import TextStream
+from specalign.decoding.defaults import warn_about_defaults
 from specalign.decoding.detokenizer import IncrementalDetokenizer, to_text
 from specalign.decoding.loop import Decoder
 from specalign.decoding.rejection_sampler import BLOCK, RULES, TYPICAL
+from specalign.decoding.request import Request, RequestOutput
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import Request, RequestOutput, Row
+from specalign.decoding.sequence import Sequence as RunningSequence
 from specalign.drafters.drafter_set import LOOKUP, DrafterSet, NameOrPath, SSDSettings
 from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.evaluation.metrics import Acceptance
-from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
-from specalign.utils.errors import UserError, require, require_choice
+from specalign.utils.errors import require, require_choice
 
 log = logging.getLogger(__name__)
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
 
 class SpeculativeDecoder:
-    """Generates what the target alone would, in fewer of its passes. Make one with `from_pretrained`."""
+    """Generates what the target alone would, in fewer forward passes. Make one with `from_pretrained`.
+
+    It serves one call at a time, because the KV caches and the drafters hold that call's state. Other threads wait.
+    """
 
     def __init__(self, decoder: Decoder, names: Sequence[str]) -> None:
-        self._decoder, self._source, self._names = decoder, decoder.target.source, names
-        self._remote = next((each for each in decoder.policy.proposers if isinstance(each, SSDProposer)), None)
-        # The caches and the drafters hold the state of one call.
+        self._decoder = decoder
+        self._target = decoder.target
+        self._drafter_names = names
+        ssd_proposers = [proposer for proposer in decoder.policy.proposers if isinstance(proposer, SSDProposer)]
+        self._remote = ssd_proposers[0] if ssd_proposers else None
         self._lock = threading.Lock()
-        self._holder: int | None = None
+        self._thread_holding_lock: int | None = None
 
     @classmethod
     def from_pretrained(
@@ -64,39 +66,48 @@ class SpeculativeDecoder:
         """Loads a target and its drafters.
 
         target: a Hub id, a model folder or a PEFT adapter folder.
-        drafter: a checkpoint, an export, a published drafter or a small model, as a folder or a Hub id; "lookup";
-            "layers:N" for the target's own first layers; a list of those; or None for plain decoding.
-        draft_shape: None lets the scheduler choose in each round. Otherwise a chain length, "tree:NODESxDEPTH" or
-            "chain:LENGTH@CONFIDENCE".
+        drafter: a checkpoint, an export, a published drafter or a small model, as a folder or a Hub id; "lookup" for
+            prompt lookup; "layers:N" for the target's first N layers; a list of those; or None for plain decoding.
+        draft_shape: a chain length, "tree:NODESxDEPTH" or "chain:LENGTH@CONFIDENCE". With None, the adaptive draft
+            policy chooses in each round.
         verification: "block" or "token", which are exact, or "typical", which is LOSSY above temperature 0.
-        ssd: a draft model runs in its own process, and prepares the next draft while the target verifies.
+        ssd: turns on speculative speculative decoding, in which a draft model runs in a separate process, and prepares
+            the next draft while the target verifies the current one.
         """
         require_choice("verification", verification, RULES)
         require(ssd or not ssd_device, "ssd_device needs ssd=True.")
+
+        # The drafters are checked before any weights are loaded, so that a mistake shows at once.
         source = ModelSource.find(os.fspath(target), revision, trust_remote_code)
-        kernels = str(dtype).removeprefix("torch."), linear_kernel, layer_kernel
-        placement, elsewhere = (Placement.choose(source, str(each or device), *kernels) for each in (None, ssd_device))
-        drafter_set = DrafterSet(
-            drafter, draft_shape, source, SSDSettings(elsewhere, ssd_fan_out, ssd_damping) if ssd else None
-        )
+        dtype_name = str(dtype).removeprefix("torch.")
+        placement = Placement.choose(source, str(device), dtype_name, linear_kernel, layer_kernel)
+        ssd_settings = None
+        if ssd:
+            ssd_placement = Placement.choose(source, str(ssd_device or device), dtype_name, linear_kernel, layer_kernel)
+            ssd_settings = SSDSettings(ssd_placement, ssd_fan_out, ssd_damping)
+        drafter_set = DrafterSet(drafter, draft_shape, source, ssd_settings)
+
         warn_about_defaults(source)
         if verification == TYPICAL:
             log.warning("Typical acceptance is LOSSY: sampled answers will not have the target's distribution.")
         if linear_kernel == "auto" and placement.linear.reason:
             log.warning("Linear layers: %s", placement.linear)
-        model = ModelRunner.load(source, placement)
-        if layer_kernel == "auto" and model.layer_path.reason:
-            log.warning("Decoder layers: %s", model.layer_path)
-        return cls(Decoder(model, drafter_set.load(model), drafter_set.shape, rule=verification), drafter_set.names)
+
+        runner = ModelRunner.load(source, placement)
+        if layer_kernel == "auto" and runner.layer_path.reason:
+            log.warning("Decoder layers: %s", runner.layer_path)
+
+        decoder = Decoder(runner, drafter_set.load(runner), drafter_set.shape, rule=verification)
+        return cls(decoder, drafter_set.names)
 
     @property
     def draft_shape(self) -> str:
-        """Such as "auto" or "chain:3"; "none" for plain decoding."""
+        """Names the draft shape in use, such as "auto" or "chain:3". It is "none" for plain decoding."""
         return str(self._decoder.shape)
 
     @property
     def kernel_path(self) -> dict[str, str]:
-        """The kernels in use for `linear`, `layers` and `verify`, each with the reason if it is not the fastest."""
+        """Names the kernels in use for `linear`, `layers` and `verify`, with the reason if one is not the fastest."""
         return dict(self._decoder.kernel_path)
 
     def generate(
@@ -112,14 +123,23 @@ class SpeculativeDecoder:
         stop_token_ids: Collection[int] | None = None,
         repetition_penalty: float | None = None,
     ) -> GenerationResult:
-        """Answers one user turn, a list of chat messages, or token ids, which are used as they are.
+        """Generates the answer to one user message or a list of chat messages, or continues a list of token ids.
 
-        The stop tokens and the repetition penalty default to the model's own. An answer also ends at the context.
+        The stop tokens and the repetition penalty default to those in the target's generation config. The output also
+        ends when the target's context is full.
         """
-        options = max_new_tokens, temperature, top_k, top_p, seed
-        return self.generate_batch(
-            [prompt], *options, stop=stop, stop_token_ids=stop_token_ids, repetition_penalty=repetition_penalty
-        )[0]
+        (result,) = self.generate_batch(
+            [prompt],
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            stop_token_ids=stop_token_ids,
+            repetition_penalty=repetition_penalty,
+        )
+        return result
 
     def generate_batch(
         self,
@@ -136,26 +156,43 @@ class SpeculativeDecoder:
         batch_size: int = 8,
         verification_budget: int | None = None,
     ) -> list[GenerationResult]:
-        """`generate` for each prompt, up to `batch_size` at a time. Prompt i has the seed `seed + i`.
+        """Does what `generate` does for each prompt, with continuous batching of up to `batch_size` prompts.
 
-        The scheduler puts at most `verification_budget` tokens into a pass of the target, one for each row included.
+        Prompt i has the seed `seed + i`. The adaptive draft policy puts at most `verification_budget` tokens into a
+        round's forward pass, which includes one token for each running sequence.
         """
-        require(
-            isinstance(prompts, Sequence) and not isinstance(prompts, str), "generate_batch takes a list of prompts."
-        )
+        is_list = isinstance(prompts, Sequence) and not isinstance(prompts, str)
+        require(is_list, "generate_batch takes a list of prompts.")
         batch_size = self._usable_batch_size(batch_size, len(prompts), verification_budget)
-        sampling, stops = self._sampling(temperature, top_k, top_p, repetition_penalty), _stop_strings(stop)
-        detokenizers = [IncrementalDetokenizer(self._source.tokenizer, stops) if stops else None for _ in prompts]
-        jobs = [
-            self._job(prompt, max_new_tokens, sampling, stop_token_ids, seed, index, detokenizer)
-            for index, (prompt, detokenizer) in enumerate(zip(prompts, detokenizers, strict=True))
-        ]
-        results = {
-            row.index: self._result(sampling, detokenizers[row.index], row.decoded())
-            for row in self._run(jobs, batch_size, verification_budget)
-            if row.finish_reason
-        }
-        return [results[index] for index in range(len(jobs))]
+        sampling = make_sampling_params(self._target, temperature, top_k, top_p, repetition_penalty)
+        stop_strings = parse_stop_strings(stop)
+
+        requests = []
+        detokenizers = []
+        for index, prompt in enumerate(prompts):
+            # Without stop strings, the text is not needed until the request has finished.
+            detokenizer = IncrementalDetokenizer(self._target.source.tokenizer, stop_strings) if stop_strings else None
+            request = make_request(
+                self._target,
+                prompt,
+                max_new_tokens,
+                sampling,
+                stop_token_ids=stop_token_ids,
+                seed=seed,
+                seed_offset=index,
+                detokenizer=detokenizer,
+            )
+            requests.append(request)
+            detokenizers.append(detokenizer)
+
+        results = {}
+        # Closing the loop frees the decoder at once if making a result fails.
+        with closing(self._run(requests, batch_size, verification_budget)) as decode_loop:
+            for sequence in decode_loop:
+                if sequence.finish_reason:
+                    index = sequence.request_index
+                    results[index] = self._make_result(sampling, detokenizers[index], sequence.to_output())
+        return [results[index] for index in range(len(requests))]
 
     def stream(
         self,
@@ -170,120 +207,87 @@ class SpeculativeDecoder:
         stop_token_ids: Collection[int] | None = None,
         repetition_penalty: float | None = None,
     ) -> TextStream:
-        """The text of `generate`, as it is made. The decoder is busy from the first piece until the stream ends."""
-        sampling = self._sampling(temperature, top_k, top_p, repetition_penalty)
-        detokenizer = IncrementalDetokenizer(self._source.tokenizer, _stop_strings(stop))
-        job = self._job(prompt, max_new_tokens, sampling, stop_token_ids, seed, 0, detokenizer)
-        return TextStream(self._run([job]), detokenizer, partial(self._result, sampling, detokenizer))
+        """Streams the text that `generate` would return. The decoder is busy from the first piece to the last."""
+        sampling = make_sampling_params(self._target, temperature, top_k, top_p, repetition_penalty)
+        detokenizer = IncrementalDetokenizer(self._target.source.tokenizer, parse_stop_strings(stop))
+        request = make_request(
+            self._target,
+            prompt,
+            max_new_tokens,
+            sampling,
+            stop_token_ids=stop_token_ids,
+            seed=seed,
+            detokenizer=detokenizer,
+        )
+        return TextStream(self._run([request]), detokenizer, partial(self._make_result, sampling, detokenizer))
 
     def close(self) -> None:
-        """Ends SSD's draft process, as dropping the decoder does."""
-        with self._turn():
+        """Ends SSD's draft process, if there is one. Garbage collection of the decoder does the same."""
+        with self._exclusive_use():
             if self._remote:
                 self._remote.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        require(self._holder != threading.get_ident(), "A stream is open on this decoder. Finish it, or cancel it.")
+    def _exclusive_use(self) -> Iterator[None]:
+        """Holds the decoder's lock. If this thread's open stream holds it, raises an error instead of deadlocking."""
+        this_thread = threading.get_ident()
+        require(self._thread_holding_lock != this_thread, "A stream is open on this decoder. Finish it, or cancel it.")
         with self._lock:
-            self._holder = threading.get_ident()
+            self._thread_holding_lock = this_thread
             try:
                 yield
             finally:
-                self._holder = None
+                self._thread_holding_lock = None
 
     def _run(
-        self, jobs: Sequence[Request], batch_size: int = 1, budget: int | None = None
-    ) -> Generator[Row, None, None]:
-        with self._turn():
-            yield from self._decoder.run(jobs, batch_size, budget)
+        self, requests: list[Request], batch_size: int = 1, verification_budget: int | None = None
+    ) -> Generator[RunningSequence, None, None]:
+        """Runs the decode loop, and holds the lock from its first step until it ends or is closed."""
+        with self._exclusive_use():
+            yield from self._decoder.run(requests, batch_size, verification_budget)
 
-    def _usable_batch_size(self, batch_size: int, num_prompts: int, budget: int | None) -> int:
-        _require_count("batch_size", batch_size)
+    def _usable_batch_size(self, batch_size: int, num_prompts: int, verification_budget: int | None) -> int:
+        """Checks the batching arguments, and returns the batch size to use, which is 1 if batching is unsupported."""
+        require_count("batch_size", batch_size)
         batch_size = min(batch_size, num_prompts)
-        if budget is not None:
+        if verification_budget is not None:
             require(self._decoder.shape.is_adaptive, "verification_budget needs a drafter, and draft_shape unset.")
-            _require_count("verification_budget", budget, max(1, batch_size))
-        if batch_size > 1 and (
-            unsupported_reason := "SSD is on" if self._remote else self._decoder.target.tree_unsupported_reason
-        ):
-            log.warning("%s answers one prompt at a time, because %s.", self._source.name, unsupported_reason)
-            return 1
+            require_count("verification_budget", verification_budget, minimum=max(1, batch_size))
+
+        if batch_size > 1:
+            # A batch keeps its sequences apart with the same kind of attention mask that a tree needs.
+            unsupported_reason = "SSD is on" if self._remote else self._target.tree_unsupported_reason
+            if unsupported_reason:
+                log.warning(
+                    "%s answers one prompt at a time, because %s.", self._target.source.name, unsupported_reason
+                )
+                return 1
         return batch_size
 
-    def _sampling(
-        self, temperature: float, top_k: int | None, top_p: float | None, penalty: float | None
-    ) -> SamplingParams:
-        return SamplingParams(
-            temperature, top_k, top_p, default_repetition_penalty(self._source) if penalty is None else penalty
-        )
-
-    def _job(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int,
-        sampling: SamplingParams,
-        stop_token_ids: Collection[int] | None,
-        seed: int | None,
-        index: int,
-        detokenizer: IncrementalDetokenizer | None,
-    ) -> Request:
-        _require_count("max_new_tokens", max_new_tokens)
-        require(seed is None or isinstance(seed, Integral), f"seed must be a whole number, not {seed!r}.")
-        stop_ids = self._source.stop_ids if stop_token_ids is None else set(stop_token_ids)
-        seed, watch = None if seed is None else (int(seed) + index) % 2**64, detokenizer.hear if detokenizer else None
-        return Request(self._encode(prompt), max_new_tokens, sampling, stop_ids, seed, watch)
-
-    def _result(
-        self, sampling: SamplingParams, detokenizer: IncrementalDetokenizer | None, decoded: RequestOutput
+    def _make_result(
+        self, sampling: SamplingParams, detokenizer: IncrementalDetokenizer | None, output: RequestOutput
     ) -> GenerationResult:
-        acceptance = Acceptance.of(decoded.rounds)
         if detokenizer:
             detokenizer.close()
+            text = detokenizer.text
+        else:
+            text = to_text(self._target.source.tokenizer, output.token_ids)
+
+        tokens_per_second = None
+        if output.rounds:
+            # The first token comes from the prefill.
+            tokens_per_second = (len(output.token_ids) - 1) / output.decode_seconds
+
+        acceptance = Acceptance.of(output.rounds)
+        round_counts = zip(self._drafter_names, output.rounds_by_drafter, strict=False)
         return GenerationResult(
-            token_ids=decoded.token_ids,
-            text=detokenizer.text if detokenizer else to_text(self._source.tokenizer, decoded.token_ids),
-            finish_reason=decoded.finish_reason,
+            token_ids=output.token_ids,
+            text=text,
+            finish_reason=output.finish_reason,
             accepted_length=acceptance.accepted_length,
             acceptance_rate=acceptance.acceptance_rate,
-            tokens_per_second=(len(decoded.token_ids) - 1) / decoded.decode_seconds if decoded.rounds else None,
+            tokens_per_second=tokens_per_second,
             is_lossy=self._decoder.rejection_sampler.rule == TYPICAL and not sampling.is_greedy,
-            rounds_by_drafter={
-                n: count for n, count in zip(self._names, decoded.rounds_by_drafter, strict=False) if n != LOOKUP
-            },
-            ssd=replace(self._remote.report) if self._remote else None,
+            rounds_by_drafter={name: num_rounds for name, num_rounds in round_counts if name != LOOKUP},
+            ssd=replace(self._remote.report) if self._remote else None,  # a copy, since the proposer updates its report
         )
-
-    def _encode(self, prompt: Any) -> list[int]:
-        target = self._decoder.target
-        if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
-        try:
-            if len(prompt) and all(isinstance(message, Mapping) for message in prompt):
-                prompt = encode_chat(self._source.tokenizer, prompt)
-            token_ids = [operator.index(token) for token in prompt]
-        except TypeError as error:
-            raise UserError("A prompt is a string, a list of chat messages, or a flat list of token ids.") from error
-        require(token_ids, "The prompt is empty.")
-        require(
-            all(0 <= token < len(target.head.embedding_weight) for token in token_ids),
-            f"The prompt has token ids outside the target's vocabulary of {len(target.head.embedding_weight)}.",
-        )
-        require(
-            len(token_ids) < target.context_length,
-            f"The prompt has {len(token_ids)} tokens, and the target's context is {target.context_length}. Shorten it.",
-        )
-        return token_ids
-
-
-def _require_count(name: str, value: object, least: int = 1) -> None:
-    require(
-        isinstance(value, int) and value >= least, f"{name} must be a whole number of {least} or more, not {value}."
-    )
-
-
-def _stop_strings(stop: str | Sequence[str] | None) -> list[str]:
-    stops = list(stop) if isinstance(stop, Collection) and not isinstance(stop, str) else [stop] * (stop is not None)
-    strings = [each for each in stops if isinstance(each, str) and each]
-    require(len(strings) == len(stops), "stop takes strings that are not empty. For tokens, give stop_token_ids.")
-    return strings

@@ -1,66 +1,20 @@
-"""What the public decoder returns."""
+"""Defines what the public decoder returns for a prompt."""
 
-import threading
-from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
-from specalign.decoding.detokenizer import IncrementalDetokenizer
-from specalign.decoding.sequence import RequestOutput, Row
 from specalign.drafters.ssd.proposer import SSDReport
 
 
 @dataclass(frozen=True)
 class GenerationResult:
-    token_ids: list[int]  # the new tokens, through the stop token or the one that completed a stop string
+    """Holds the output for one prompt, and says how well speculation worked on it."""
+
+    token_ids: list[int]  # the new tokens, including the stop token or the token that completed a stop string
     text: str  # without special tokens or the stop string
     finish_reason: str  # "stop", "length" or "cancelled"
-    accepted_length: float  # tokens emitted per target pass after the prefill
-    acceptance_rate: float | None  # accepted / drafted; None if nothing was drafted
-    tokens_per_second: float | None  # prefill excluded; None if the prefill gave the only token
+    accepted_length: float  # tokens generated per forward pass of the target after the prefill, bonus tokens included
+    acceptance_rate: float | None  # accepted tokens / drafted tokens, a tree counting as its depth; None with no drafts
+    tokens_per_second: float | None  # excludes the prefill; None if the prefill generated the only token
     is_lossy: bool  # typical acceptance was used, so the tokens do not have the target's distribution
-    rounds_by_drafter: dict[str, int]
-    ssd: SSDReport | None
-
-
-class TextStream(Iterator[str]):
-    """An answer in pieces. `result` is set once it has ended or been cancelled."""
-
-    def __init__(
-        self,
-        rows: Generator[Row, None, None],
-        detokenizer: IncrementalDetokenizer,
-        report: Callable[[RequestOutput], GenerationResult],
-    ) -> None:
-        self.result: GenerationResult | None = None
-        self._rows, self._detokenizer, self._report = rows, detokenizer, report
-        self._row: Row | None = None
-        self._busy, self._is_cancelled = threading.Lock(), False
-
-    def __next__(self) -> str:
-        with self._busy:
-            while self.result is None and not self._is_cancelled:
-                self._row = next(self._rows)
-                if self._row.finish_reason:
-                    self._end()
-                if piece := self._detokenizer.take():
-                    return piece
-        raise StopIteration
-
-    def cancel(self) -> None:
-        """Frees the decoder. From another thread, it waits for the round that is running."""
-        self._is_cancelled = True
-        with self._busy:
-            if self.result is None:
-                self._end()
-
-    close = cancel
-
-    def __enter__(self) -> "TextStream":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-    def _end(self) -> None:
-        self.result = self._report(self._row.decoded() if self._row else RequestOutput([], "cancelled", [], 0.0, 0.0))
-        self._rows.close()
+    rounds_by_drafter: dict[str, int]  # how many rounds each drafter ran in; lookup is not listed
+    ssd: SSDReport | None  # the statistics of speculative speculative decoding, if it is on

@@ -1,4 +1,4 @@
-"""The decoding settings that a model brings in its generation config."""
+"""Reads the decoding defaults in a model's generation config, and warns about those that are not applied."""
 
 import logging
 
@@ -6,7 +6,8 @@ from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
 
-_NOT_APPLIED = (
+# Settings that change the output of transformers' `generate`, and that specalign ignores.
+_UNSUPPORTED_SETTINGS = (
     "no_repeat_ngram_size",
     "bad_words_ids",
     "suppress_tokens",
@@ -19,18 +20,24 @@ _NOT_APPLIED = (
 
 
 def default_repetition_penalty(source: ModelSource) -> float:
-    """transformers applies the model's penalty even to greedy decoding, so equal output needs it too."""
+    """Returns the repetition penalty of the model's generation config, or 1.0 if it has none.
+
+    transformers applies this penalty even to greedy decoding, so specalign needs it to give the same output.
+    """
     return source.generation_config.repetition_penalty or 1.0
 
 
 def warn_about_defaults(source: ModelSource) -> None:
-    if ignored := [key for key in _NOT_APPLIED if getattr(source.generation_config, key, None)]:
+    """Warns about ignored generation settings, a missing chat template, or an end token that does not stop."""
+    ignored = [key for key in _UNSUPPORTED_SETTINGS if getattr(source.generation_config, key, None)]
+    if ignored:
         log.warning(
             "The generation config of %s sets %s, which specalign does not apply. Output equals transformers' "
             "with those off.",
             source.name,
             ", ".join(ignored),
         )
+
     tokenizer = source.tokenizer
     if not tokenizer.chat_template:
         log.warning("%s has no chat template, so prompts are read as plain text.", source.name)

@@ -1,61 +1,93 @@
-"""A draft tree on the host, where it can be joined with another and pruned."""
+"""Holds a draft as a Python list on the host, where the adaptive policy can merge, score and prune it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, tree_depth
+from specalign.decoding.device_draft import Draft, tree_depth
 
-DRAFTED, FOUND, BOTH = "drafted", "found", "both"  # by a drafter, by lookup, or by each
+
+class NodeSource(IntEnum):
+    """Says what proposed a node."""
+
+    DRAFTER = auto()
+    LOOKUP = auto()
+    DRAFTER_AND_LOOKUP = auto()
 
 
 @dataclass(slots=True)
 class Node:
+    """Holds one token of a draft tree. The defaults describe the root."""
+
     token: int
-    parent: int = -1
-    confidence: float = 1.0
-    source: str = DRAFTED
-    survival: float = 1.0  # the calibrated chance that the round gets this far
+    parent: int = -1  # an index into the tree
+    confidence: float = 1.0  # the uncalibrated probability of acceptance, given that the parent is accepted
+    source: NodeSource = NodeSource.DRAFTER
+
+    # The calibrated probability that this node and all its ancestors are accepted. It is also the number of tokens
+    # that verifying this node is expected to add to the round. `AcceptanceStats` sets it.
+    path_probability: float = 1.0
 
 
-DraftTree = list[Node]  # the root first, and a parent before its children
+DraftTree = list[Node]
+"""The root, which is the anchor token, comes first, and a parent comes before its children."""
 
 
-def sketch_of(draft: Draft) -> DraftTree:
-    confidences = [1.0, *([] if draft.confidences is None else draft.confidences.tolist())]
-    return [Node(*node) for node in zip(draft.tokens.tolist(), draft.parents.tolist(), confidences, strict=True)]
+def tree_from_draft(draft: Draft) -> DraftTree:
+    """Copies a draft and its confidences to the host, which waits for the device."""
+    confidences = [1.0]
+    if draft.confidences is not None:
+        confidences += draft.confidences.tolist()
+
+    columns = zip(draft.tokens.tolist(), draft.parents.tolist(), confidences, strict=True)
+    return [Node(token, parent, confidence) for token, parent, confidence in columns]
 
 
-def joined(drafted: DraftTree, found: DraftTree) -> DraftTree:
-    """A path that both hold appears once, and is more likely for that."""
-    nodes, places = [replace(node) for node in drafted], [0]
-    children = {(node.parent, node.token): index for index, node in enumerate(nodes)}
-    for node in found[1:]:
-        place = children.get((places[node.parent], node.token), len(nodes))
-        if place == len(nodes):
-            nodes.append(replace(node, parent=places[node.parent]))
-        else:
-            nodes[place].source = BOTH
-            nodes[place].confidence = 1 - (1 - nodes[place].confidence) * (1 - node.confidence)
-        places.append(place)
-    return nodes
-
-
-def pruned(nodes: DraftTree, kept: Sequence[int]) -> DraftTree:
-    """`kept` is ascending, and holds the root and the parent of each of its nodes."""
-    places = {-1: -1} | {old: new for new, old in enumerate(kept)}
-    return [replace(nodes[index], parent=places[nodes[index].parent]) for index in kept]
-
-
-def likeliest_chain(nodes: DraftTree) -> DraftTree:
-    path = [0]
-    while children := [index for index, node in enumerate(nodes) if node.parent == path[-1]]:
-        path.append(max(children, key=lambda index: nodes[index].survival))
-    return pruned(nodes, path)
-
-
-def as_draft(nodes: DraftTree, tensor: Callable[[Sequence[int]], Tensor]) -> Draft:
-    tokens, parents = tensor([node.token for node in nodes]), [node.parent for node in nodes]
+def draft_from_tree(tree: DraftTree, to_device: Callable[[Sequence[int]], Tensor]) -> Draft:
+    """Copies a tree's tokens to the device. A tree with no branches becomes a chain, which needs no tree mask."""
+    tokens = to_device([node.token for node in tree])
+    parents = [node.parent for node in tree]
     depth = tree_depth(parents)
-    return Draft.chain(tokens) if depth == len(nodes) - 1 else Draft.tree(tokens, tensor(parents), depth)
+    if depth == len(tree) - 1:
+        return Draft.chain(tokens)
+    return Draft.tree(tokens, to_device(parents), max_depth=depth)
+
+
+def merge_trees(drafter_tree: DraftTree, lookup_tree: DraftTree) -> DraftTree:
+    """Returns the union of two trees with the same root. A node in both appears once, with a higher confidence."""
+    merged = [replace(node) for node in drafter_tree]
+    index_by_parent_and_token = {(node.parent, node.token): index for index, node in enumerate(merged)}
+
+    merged_indices = [0]  # where each node of `lookup_tree` is in `merged`
+    for node in lookup_tree[1:]:
+        parent = merged_indices[node.parent]
+        index = index_by_parent_and_token.get((parent, node.token))
+        if index is None:
+            index = len(merged)
+            merged.append(replace(node, parent=parent))
+        else:
+            shared_node = merged[index]
+            shared_node.source = NodeSource.DRAFTER_AND_LOOKUP
+            # The token is taken to be wrong only if the drafter and lookup are both wrong, independently.
+            shared_node.confidence = 1 - (1 - shared_node.confidence) * (1 - node.confidence)
+        merged_indices.append(index)
+    return merged
+
+
+def prune_tree(tree: DraftTree, kept_indices: Sequence[int]) -> DraftTree:
+    """Returns a tree of only these nodes. The indices ascend, and include the root and every kept node's parent."""
+    new_indices = {old_index: new_index for new_index, old_index in enumerate(kept_indices)}
+    new_indices[-1] = -1  # the root's parent
+    return [replace(tree[index], parent=new_indices[tree[index].parent]) for index in kept_indices]
+
+
+def likeliest_chain(tree: DraftTree) -> DraftTree:
+    """Returns the chain that starts at the root and always takes the child with the highest path probability."""
+    path = [0]
+    while True:
+        children = [index for index, node in enumerate(tree) if node.parent == path[-1]]
+        if not children:
+            return prune_tree(tree, path)
+        path.append(max(children, key=lambda index: tree[index].path_probability))

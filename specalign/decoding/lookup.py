@@ -1,81 +1,162 @@
-"""Drafts with no model: what followed the end of the text, wherever that end has appeared before."""
+"""Prompt lookup: drafts without a model, by copying what followed earlier occurrences of the sequence's last tokens."""
 
 import heapq
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
-from specalign.decoding.draft_tree import FOUND, DraftTree, Node, as_draft
+from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft_tree import DraftTree, Node, NodeSource, draft_from_tree
+from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.runner import ModelRunner
 
-_MAX_MATCH, _MAX_PLACES = 64, 16
-_EVEN_MATCH = 2  # a match of this length is taken to go on half the time
+# A longer match counts as one of this many tokens.
+_MAX_MATCH_LENGTH = 64
+# Only this many matches, the longest, are used for a draft.
+_MAX_MATCHES = 16
+# A match of this many tokens is taken to continue half of the time.
+_EVEN_ODDS_MATCH_LENGTH = 2
 
-Place = tuple[int, int]  # a match's length, and how far behind the text's end it ends
+
+class _Match(NamedTuple):
+    """Locates an earlier occurrence of the sequence's last `length` tokens."""
+
+    length: int
+    distance: int  # how many tokens before the sequence's end the occurrence ends
 
 
-class Suffixes:
-    """Knows, for each position of a growing text, how many tokens up to there equal the text's last ones."""
+class _Continuation(NamedTuple):
+    """Holds a token that may come next, and the matches that predict it."""
+
+    token: int
+    confidence: float
+    matches: list[_Match]
+
+
+class _QueuedNode(NamedTuple):
+    """Holds a node that may still join the tree. The first two fields order a min-heap, likeliest node first."""
+
+    negative_path_confidence: float
+    tie_breaker: int
+    depth: int
+    node: Node
+    matches: list[_Match]
+
+
+class SuffixMatcher:
+    """Finds the earlier occurrences of one sequence's last tokens, and builds draft trees from them.
+
+    It works incrementally, so each call's `token_ids` must extend those of the call before.
+    """
 
     def __init__(self) -> None:
-        self._lengths, self._text = np.zeros((2, 0), np.int64)
+        self._token_ids = np.zeros(0, np.int64)
+        # For each position, how many of the tokens that end there equal the sequence's last tokens.
+        self._match_lengths = np.zeros(0, np.int64)
 
-    def sketch(self, text: list[int], shape: DraftShape, least: float = 0.0) -> DraftTree:
-        """The likeliest continuations, best first, down to those whose whole path has the confidence `least`."""
-        nodes: DraftTree = []
-        frontier = [(-1.0, 0, 0, Node(text[-1]), self._places(text))]
-        while frontier and len(nodes) <= shape.num_nodes:
-            negative_value, _, depth, node, places = heapq.heappop(frontier)
-            nodes.append(node)
-            branches = _branches(text, places, depth) if depth < shape.depth else []
-            for rank, (confidence, token, rest) in enumerate(branches if shape.is_tree else branches[:1]):
-                if -negative_value * confidence >= least:
-                    child, order = Node(token, len(nodes) - 1, confidence, FOUND), len(nodes) * _MAX_PLACES + rank
-                    heapq.heappush(frontier, (negative_value * confidence, order, depth + 1, child, rest))
-        return nodes
+    def build_tree(self, token_ids: list[int], shape: DraftShape, min_path_confidence: float = 0.0) -> DraftTree:
+        """Returns the likeliest continuations that fit `shape`, likeliest node first.
 
-    def _places(self, text: list[int]) -> list[Place]:
-        """The longest matches, the latest first among equals."""
-        known = len(self._text)
-        self._text = np.concatenate([self._text, np.array(text[known:], np.int64)])
-        if known < len(text) - _MAX_MATCH:
-            known = len(text) - _MAX_MATCH
-            self._lengths = np.zeros(known, np.int64)
-        for last in range(known, len(text)):
-            longer = np.minimum(np.concatenate([[0], self._lengths]) + 1, _MAX_MATCH)
-            self._lengths = longer * (self._text[: last + 1] == text[last])
-        ends = np.flatnonzero(self._lengths[:-1])[::-1]
-        ends = ends[np.argsort(-self._lengths[ends], kind="stable")[:_MAX_PLACES]]
-        return list(zip(self._lengths[ends].tolist(), (len(text) - 1 - ends).tolist(), strict=True))
+        A node is left out if the product of the confidences on its path is below `min_path_confidence`.
+        """
+        root = _QueuedNode(
+            negative_path_confidence=-1.0,
+            tie_breaker=0,
+            depth=0,
+            node=Node(token_ids[-1]),
+            matches=self._find_matches(token_ids),
+        )
+        queue = [root]
+        tree: DraftTree = []
+        while queue and len(tree) <= shape.num_nodes:
+            parent = heapq.heappop(queue)
+            parent_index = len(tree)
+            tree.append(parent.node)
+            if parent.depth >= shape.depth:
+                continue
+
+            continuations = _continuations(token_ids, parent.matches, parent.depth)
+            if not shape.is_tree:
+                continuations = continuations[:1]
+
+            for rank, (token, confidence, matches) in enumerate(continuations):
+                path_confidence = -parent.negative_path_confidence * confidence
+                if path_confidence >= min_path_confidence:
+                    child = Node(token, parent_index, confidence, NodeSource.LOOKUP)
+                    tie_breaker = len(tree) * _MAX_MATCHES + rank
+                    heapq.heappush(queue, _QueuedNode(-path_confidence, tie_breaker, parent.depth + 1, child, matches))
+        return tree
+
+    def _find_matches(self, token_ids: list[int]) -> list[_Match]:
+        """Returns the longest matches, longest first. Among matches of one length, the most recent comes first."""
+        self._update_match_lengths(token_ids)
+
+        # The last position is left out, since it only matches itself.
+        ends = np.flatnonzero(self._match_lengths[:-1])[::-1]
+        longest_first = np.argsort(-self._match_lengths[ends], kind="stable")
+        ends = ends[longest_first[:_MAX_MATCHES]]
+
+        lengths = self._match_lengths[ends].tolist()
+        distances = (len(token_ids) - 1 - ends).tolist()
+        return [_Match(length, distance) for length, distance in zip(lengths, distances, strict=True)]
+
+    def _update_match_lengths(self, token_ids: list[int]) -> None:
+        first_new = len(self._token_ids)
+        self._token_ids = np.concatenate([self._token_ids, np.array(token_ids[first_new:], np.int64)])
+
+        if first_new < len(token_ids) - _MAX_MATCH_LENGTH:
+            # Only the last tokens can be part of a match, so the count starts afresh from there.
+            first_new = len(token_ids) - _MAX_MATCH_LENGTH
+            self._match_lengths = np.zeros(first_new, np.int64)
+
+        for position in range(first_new, len(token_ids)):
+            # Wherever the new token occurs, it extends the match that ended one position earlier.
+            previous_lengths = np.concatenate([[0], self._match_lengths])
+            extended_lengths = np.minimum(previous_lengths + 1, _MAX_MATCH_LENGTH)
+            is_same_token = self._token_ids[: position + 1] == token_ids[position]
+            self._match_lengths = extended_lengths * is_same_token
 
 
-def _branches(text: list[int], places: list[Place], depth: int) -> list[tuple[float, int, list[Place]]]:
-    """Each token that follows at this depth, with its confidence and its places. A match one longer counts double."""
-    by_token = defaultdict(list)
-    for length, distance in places:
-        # A match close to the end is a repeating pattern, so it wraps around.
-        by_token[text[depth % distance - distance]].append((length, distance))
-    total, branches = sum(2.0**length for length, _ in places), []
-    for token, own in by_token.items():
-        share, matched = sum(2.0**length for length, _ in own) / total, own[0][0] + depth
-        branches.append((share * matched / (matched + _EVEN_MATCH), token, own))
-    return sorted(branches, key=lambda branch: -branch[0])
+def _continuations(token_ids: list[int], matches: list[_Match], depth: int) -> list[_Continuation]:
+    """Returns the tokens that `matches`, longest first, predict after `depth` drafted tokens, most confident first."""
+    matches_by_token: dict[int, list[_Match]] = defaultdict(list)
+    for match in matches:
+        # A match close to the end is a repeating pattern, so the copy wraps around when it reaches the end.
+        offset_from_end = depth % match.distance - match.distance
+        matches_by_token[token_ids[offset_from_end]].append(match)
+
+    total_weight = _vote_weight(matches)
+    continuations = []
+    for token, token_matches in matches_by_token.items():
+        vote_fraction = _vote_weight(token_matches) / total_weight
+        # The tokens drafted so far extend the longest match.
+        match_length = token_matches[0].length + depth
+        confidence = vote_fraction * match_length / (match_length + _EVEN_ODDS_MATCH_LENGTH)
+        continuations.append(_Continuation(token, confidence, token_matches))
+    return sorted(continuations, key=lambda continuation: -continuation.confidence)
+
+
+def _vote_weight(matches: list[_Match]) -> float:
+    """Sums the matches' weights. A match that is one token longer counts double."""
+    return sum(2.0**match.length for match in matches)
 
 
 class LookupProposer(Proposer):
+    """Drafts by prompt lookup in a fixed shape. The adaptive policy uses `SuffixMatcher` directly instead."""
+
     drafts_trees = True
 
     def __init__(self, target: ModelRunner) -> None:
-        self._tensor = target.tensor
+        self._to_device = target.tensor
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
-        self._suffixes = Suffixes()
+        self._matcher = SuffixMatcher()
 
     def propose(
         self,
@@ -84,6 +165,8 @@ class LookupProposer(Proposer):
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
-        nodes = self._suffixes.sketch(sequence, shape)
-        confidences = torch.tensor([node.confidence for node in nodes[1:]]) if expansion_policy else None
-        return replace(as_draft(nodes, self._tensor), confidences=confidences)
+        tree = self._matcher.build_tree(sequence, shape)
+        confidences = None
+        if expansion_policy:
+            confidences = torch.tensor([node.confidence for node in tree[1:]])
+        return replace(draft_from_tree(tree, self._to_device), confidences=confidences)

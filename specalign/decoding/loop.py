@@ -1,52 +1,73 @@
-"""The draft-and-verify loop. Plain decoding drafts nothing, and one request is a batch of one."""
+"""Runs the speculative decode loop, with continuous batching.
+
+A request starts with a prefill, which generates its first token. It then takes part in rounds (`Decoder._round`):
+
+1. The draft policy drafts a chain or a tree of tokens for each running sequence.
+2. The target runs one forward pass over all the drafts.
+3. Rejection sampling accepts a path of each draft, and adds a bonus token from the target.
+4. Each sequence appends those tokens, and rolls its KV cache back to the accepted path.
+
+Between rounds, the target's KV cache holds every token of a sequence but the newest. That one, the anchor token, is
+the root of the next draft, so the next forward pass adds it to the cache.
+
+Plain decoding is this loop with drafts of the anchor token alone. A single request is a batch of one.
+"""
 
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections import abc, deque
 
 import torch
 
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.device_draft import Draft
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.policies.adaptive import AdaptiveDraftPolicy
-from specalign.decoding.policies.cost_model import CostModel, load_costs
+from specalign.decoding.policies.base import DraftPolicy
+from specalign.decoding.policies.cost_files import load_costs
+from specalign.decoding.policies.cost_model import CostModel
 from specalign.decoding.policies.fixed import FixedDraftPolicy
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.rejection_sampler import BLOCK, RejectionSampler
+from specalign.decoding.request import Request, RequestOutput
 from specalign.decoding.sampling import Sampler, SamplingParams
-from specalign.decoding.sequence import DrafterState, Request, RequestOutput, Row
+from specalign.decoding.sequence import DrafterState, Sequence
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.target.hidden_states import HiddenStates
 from specalign.target.pool import Line, Pool, PoolLine, StepInput, prefill, read_all
-from specalign.target.runner import LAST_POSITION, ModelRunner
+from specalign.target.runner import LAST_POSITION, ModelOutput, ModelRunner
 from specalign.utils.errors import require
 
 
 class Decoder:
+    """Generates tokens for requests, with a target and any drafters. It serves one call at a time."""
+
     def __init__(
         self,
         target: ModelRunner,
-        proposer: Proposer | Sequence[Proposer] | None = None,
+        proposer: Proposer | abc.Sequence[Proposer] | None = None,
         shape: DraftShape = NO_DRAFT,
-        clock: Callable[[], float] = time.perf_counter,
+        clock: abc.Callable[[], float] = time.perf_counter,
         rule: str = BLOCK,
         costs: CostModel | None = None,
     ) -> None:
-        """Only a scheduled shape takes several proposers. Its costs are measured unless they are given."""
+        """Chooses the draft policy from `shape`. With no proposer, decoding is plain.
+
+        Only the adaptive policy uses several proposers, or `costs`, which by default are measured on this machine.
+        `rule` is the verification rule. `clock` times the rounds for the output, and affects no decision.
+        """
         proposers = [proposer] if isinstance(proposer, Proposer) else list(proposer or ())
         if shape.is_tree:
-            require(proposers and proposers[0].drafts_trees, f"This drafter drafts only chains, not {shape}.")
-            require(
-                target.tree_unsupported_reason is None,
-                f"{target.source.name} cannot verify {shape}: {target.tree_unsupported_reason}. Use a chain.",
-            )
-        self.target, self.clock, self.rejection_sampler = target, clock, RejectionSampler(target, rule)
+            _require_tree_support(target, proposers, shape)
+
+        self.target = target
+        self.clock = clock
+        self.rejection_sampler = RejectionSampler(target, rule)
         self.shape = shape.at_most(proposers[0].max_depth) if proposers else NO_DRAFT
-        self._cache = target.request_cache
-        self.policy = FixedDraftPolicy(target, proposers, self.shape)
-        if self.shape.is_adaptive:
-            models = [each for each in proposers if not isinstance(each, LookupProposer)]
-            looks_up = shape.adds_lookup or len(models) < len(proposers)
-            self.policy = AdaptiveDraftPolicy(target, models, costs or load_costs(target, models), looks_up)
-        self.aux_layer_ids = tuple(dict.fromkeys(layer_id for each in proposers for layer_id in each.aux_layer_ids))
+        # Asking for this cache compiles the target's layers, which may change `target.layer_path`.
+        self._single_sequence_cache = target.request_cache
+        self.policy = _make_policy(target, proposers, self.shape, costs)
+
+        aux_layer_ids = [layer_id for proposer in proposers for layer_id in proposer.aux_layer_ids]
+        self.aux_layer_ids = tuple(dict.fromkeys(aux_layer_ids))
         self.kernel_path = {
             "linear": str(target.placement.linear),
             "layers": str(target.layer_path),
@@ -58,83 +79,145 @@ class Decoder:
         prompt: list[int],
         max_new_tokens: int,
         sampling: SamplingParams,
-        stop_ids: Collection[int] = (),
+        stop_ids: abc.Collection[int] = (),
         seed: int | None = None,
     ) -> RequestOutput:
-        return self.decode_all([Request(prompt, max_new_tokens, sampling, stop_ids, seed)])[0]
+        """Decodes one prompt to its end."""
+        request = Request(prompt, max_new_tokens, sampling, stop_ids, seed)
+        return self.decode_all([request])[0]
 
     def decode_all(
-        self, jobs: Sequence[Request], batch_size: int = 1, budget: int | None = None
+        self, requests: abc.Sequence[Request], batch_size: int = 1, verification_budget: int | None = None
     ) -> list[RequestOutput]:
-        answers = {row.index: row.decoded() for row in self.run(jobs, batch_size, budget) if row.finish_reason}
-        return [answers[index] for index in range(len(jobs))]
+        """Decodes the requests to their ends, and returns their outputs in the same order."""
+        outputs = {}
+        for sequence in self.run(requests, batch_size, verification_budget):
+            if sequence.finish_reason:
+                outputs[sequence.request_index] = sequence.to_output()
+        return [outputs[index] for index in range(len(requests))]
 
     @torch.inference_mode()
     def run(
-        self, jobs: Sequence[Request], batch_size: int = 1, budget: int | None = None
-    ) -> Generator[Row, None, None]:
-        """Yields a row whenever it has grown. One that finishes gives its place to the next job.
+        self, requests: abc.Sequence[Request], batch_size: int = 1, verification_budget: int | None = None
+    ) -> abc.Generator[Sequence, None, None]:
+        """Decodes with continuous batching, and yields a sequence each time that it has new tokens.
 
-        A scheduler puts at most `budget` tokens into a pass of the target.
+        Whenever fewer than `batch_size` sequences are running, the next request is prefilled alone and joins them. The
+        adaptive policy puts at most `verification_budget` tokens, anchor tokens included, into a round's forward pass.
         """
-        pool = Pool() if min(batch_size, len(jobs)) > 1 else None
-        waiting, rows = deque(enumerate(jobs)), list[Row]()
-        self.policy.begin(jobs, budget)
+        is_batched = min(batch_size, len(requests)) > 1
+        batch_cache = Pool() if is_batched else None
+        waiting = deque(enumerate(requests))
+        running: list[Sequence] = []
+        self.policy.start(requests, verification_budget)
+
         try:
-            while waiting or rows:
-                if waiting and len(rows) < batch_size:
-                    rows.append(self._open(*waiting.popleft(), PoolLine(pool) if pool else self._cache))
-                    grown = rows[-1:]
-                    self._prefill(rows[-1])
+            while waiting or running:
+                if waiting and len(running) < batch_size:
+                    request_index, request = waiting.popleft()
+                    new_sequence = self._make_sequence(request_index, request, batch_cache)
+                    running.append(new_sequence)
+                    self._prefill(new_sequence)
+                    updated = [new_sequence]
                 else:
-                    grown = list(rows)
-                    self._round(rows)
-                for row in grown:
-                    if row.finish_reason:
-                        rows.remove(row)
-                        row.close()
-                yield from grown
+                    self._round(running)
+                    updated = list(running)
+
+                for sequence in updated:
+                    if sequence.finish_reason:
+                        running.remove(sequence)
+                        sequence.release()
+                yield from updated
         finally:
-            for row in rows:
-                row.close()
+            # Sequences are left only if the caller closed the generator, or after an error.
+            for sequence in running:
+                sequence.release()
 
-    def _round(self, rows: Sequence[Row]) -> None:
-        started, target = self.clock(), self.target
-        drafts = self.policy.draft(rows)
-        steps = [StepInput(draft.tokens, row.line, draft.tree_mask) for row, draft in zip(rows, drafts, strict=True)]
-        outputs = read_all(target, steps, self.aux_layer_ids)
-        verdicts = self.rejection_sampler(rows, drafts, [output.logits[0] for output in outputs])
-        self.policy.learn(verdicts)
-        for row, draft, output, verdict in zip(rows, drafts, outputs, verdicts, strict=True):
-            kept = {
-                layer_id: states[0, target.tensor(verdict.path)] for layer_id, states in output.hidden_states.items()
-            }
-            row.advance(verdict, kept, draft.confidences)
-        seconds = self.clock() - started
-        for row in rows:
-            row.note_time(seconds, len(rows))
+    def _round(self, sequences: list[Sequence]) -> None:
+        """Drafts, verifies and appends at least one token to every sequence."""
+        start_time = self.clock()
 
-    def _open(self, index: int, job: Request, line: Line) -> Row:
-        end = min(len(job.prompt) + job.max_new_tokens, self.target.context_length)
-        drafter_states = [
-            DrafterState(each.fork(line) if isinstance(line, PoolLine) else each) for each in self.policy.proposers
+        drafts = self.policy.draft(sequences)
+        outputs = self._forward_drafts(sequences, drafts)
+        results = self.rejection_sampler(sequences, drafts, [output.logits[0] for output in outputs])
+        self.policy.record_results(results)
+
+        for sequence, draft, output, result in zip(sequences, drafts, outputs, results, strict=True):
+            sequence.advance(result, self._hidden_states_along(result.path, output), draft.confidences)
+
+        seconds = self.clock() - start_time
+        for sequence in sequences:
+            sequence.record_round_time(seconds, batch_size=len(sequences))
+
+    def _forward_drafts(self, sequences: list[Sequence], drafts: list[Draft]) -> list[ModelOutput]:
+        """Runs the target once over every node of every draft, which also adds all the nodes to the KV cache."""
+        inputs = [
+            StepInput(draft.tokens, sequence.kv_cache, draft.tree_mask)
+            for sequence, draft in zip(sequences, drafts, strict=True)
         ]
-        return Row(index, job, end, Sampler(job.sampling, self.target.device, job.seed), line, drafter_states)
+        return read_all(self.target, inputs, self.aux_layer_ids)
 
-    def _prefill(self, row: Row) -> None:
-        started, prompt = self.now(), row.job.prompt
-        output = prefill(self.target, prompt, row.line, self.aux_layer_ids, LAST_POSITION)
-        (verdict,) = self.rejection_sampler([row], [Draft.chain(self.target.tensor(prompt[-1:]))], [output.logits[0]])
-        row.emit(verdict.tokens)
-        for drafter_state in row.drafter_states:
-            drafter_state.proposer.start(
-                prompt,
-                {layer_id: output.hidden_states[layer_id][0, :-1] for layer_id in drafter_state.proposer.aux_layer_ids},
-                row.sampler,
-            )
-            drafter_state.hear({layer_id: states[0, -1:] for layer_id, states in output.hidden_states.items()})
-        row.prefill_seconds = self.now() - started
+    def _hidden_states_along(self, path: list[int], output: ModelOutput) -> HiddenStates:
+        """Selects the hidden states of a draft's root and accepted nodes, each [len(path), width]."""
+        return {layer_id: states[0, self.target.tensor(path)] for layer_id, states in output.hidden_states.items()}
+
+    def _make_sequence(self, request_index: int, request: Request, batch_cache: Pool | None) -> Sequence:
+        """Makes a request's sequence. In a batch, it gets a part of the batch's KV cache, and forks of the drafters."""
+        kv_cache: Line
+        if batch_cache is None:
+            kv_cache = self._single_sequence_cache
+            proposers = self.policy.proposers
+        else:
+            kv_cache = PoolLine(batch_cache)
+            proposers = [proposer.fork(kv_cache) for proposer in self.policy.proposers]
+
+        return Sequence(
+            request_index=request_index,
+            request=request,
+            max_length=min(len(request.prompt) + request.max_new_tokens, self.target.context_length),
+            sampler=Sampler(request.sampling, self.target.device, request.seed),
+            kv_cache=kv_cache,
+            drafter_states=[DrafterState(proposer) for proposer in proposers],
+        )
+
+    def _prefill(self, sequence: Sequence) -> None:
+        """Runs the target over the prompt, generates the first token, and starts every drafter."""
+        start_time = self.now()
+        prompt = sequence.request.prompt
+        output = prefill(self.target, prompt, sequence.kv_cache, self.aux_layer_ids, LAST_POSITION)
+
+        # Verifying a draft with no drafted tokens samples just the bonus token.
+        empty_draft = Draft.chain(self.target.tensor(prompt[-1:]))
+        (result,) = self.rejection_sampler([sequence], [empty_draft], [output.logits[0]])
+        sequence.append_tokens(result.tokens)
+
+        for drafter_state in sequence.drafter_states:
+            drafter_state.start(prompt, output.hidden_states, sequence.sampler)
+        sequence.prefill_seconds = self.now() - start_time
 
     def now(self) -> float:
+        """Reads the clock, after waiting for the device to finish its queued work."""
         self.target.wait()
         return self.clock()
+
+
+def _require_tree_support(target: ModelRunner, proposers: list[Proposer], shape: DraftShape) -> None:
+    require(proposers and proposers[0].drafts_trees, f"This drafter drafts only chains, not {shape}.")
+    require(
+        target.tree_unsupported_reason is None,
+        f"{target.source.name} cannot verify {shape}: {target.tree_unsupported_reason}. Use a chain.",
+    )
+
+
+def _make_policy(
+    target: ModelRunner, proposers: list[Proposer], shape: DraftShape, costs: CostModel | None
+) -> DraftPolicy:
+    if not shape.is_adaptive:
+        return FixedDraftPolicy(target, proposers, shape)
+
+    # The adaptive policy runs lookup itself, alongside the drafter that it chooses.
+    model_proposers = [proposer for proposer in proposers if not isinstance(proposer, LookupProposer)]
+    use_lookup = shape.adds_lookup or len(model_proposers) < len(proposers)
+    if costs is None:
+        costs = load_costs(target, model_proposers)
+    return AdaptiveDraftPolicy(target, model_proposers, costs, use_lookup)

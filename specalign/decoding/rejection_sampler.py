@@ -1,69 +1,114 @@
-"""Turns the target's logits over each row's draft into a verdict. The exact rules are in kernels/verify.py."""
+"""Rejection sampling: decides from the target's logits which drafted tokens are accepted, and samples the bonus token.
 
-from collections.abc import Sequence
-from typing import Any
+This module prepares the inputs, and reads the results back from the device. The exact rules themselves are described
+and implemented in `kernels/verify.py`.
+"""
 
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, tree_depth
-from specalign.decoding.sequence import Row, VerifyResult
+from specalign.decoding.device_draft import Draft, VerifyResult, tree_depth
+from specalign.decoding.sequence import Sequence
+from specalign.decoding.typical_acceptance import verify_typical
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.kernels.path import KernelPath
-from specalign.kernels.verify import VerifyInputs, choose_verifier, draw, probabilities, verify_reference
+from specalign.kernels.verify import VerifyInputs, choose_verifier, verify_reference
 from specalign.target.runner import ModelRunner
 
-RULES = BLOCK, TOKEN, TYPICAL = "block", "token", "typical"
-
-_HIGHEST_BAR, _BAR_SCALE = 0.09, 0.3  # Medusa's
+# The verification rules. The first two keep the target's distribution exactly, and differ only for a sampled chain.
+BLOCK = "block"  # block verification, which tests a chain's prefixes as wholes
+TOKEN = "token"  # standard speculative sampling, which accepts each token with probability min(1, p/q)
+TYPICAL = "typical"  # Medusa's typical acceptance, which is lossy
+RULES = (BLOCK, TOKEN, TYPICAL)
 
 
 class RejectionSampler:
+    """Verifies a batch of drafts against the target's logits, under one of `RULES`."""
+
     def __init__(self, target: ModelRunner, rule: str) -> None:
-        self._tensor, self.rule = target.tensor, rule
+        self.rule = rule
+        self._to_device = target.tensor
         self.verifier, self.path = choose_verifier(target.device)
-        self._graphs = Graphs(None if self.verifier is verify_reference or rule == TYPICAL else target.capture)
         if rule == TYPICAL:
-            self.verifier, self.path = verify_typical, KernelPath("pytorch", "typical acceptance, which is LOSSY")
+            self.verifier = verify_typical
+            self.path = KernelPath("pytorch", "typical acceptance, which is LOSSY")
 
-    def __call__(self, rows: Sequence[Row], drafts: Sequence[Draft], logits: Sequence[Tensor]) -> list[VerifyResult]:
-        on_device = [self._verify(*each) for each in zip(rows, drafts, logits, strict=True)]
-        # With a fixed shape, this is the only place in a round where the host waits for the device.
-        columns, verdicts, start = torch.cat(on_device, dim=1).tolist(), [], 0
+        # The PyTorch verifiers walk the tree on the host, so only the fused kernel can be captured in a CUDA graph.
+        walks_on_host = self.verifier in (verify_reference, verify_typical)
+        self._graphs = Graphs(None if walks_on_host else target.capture)
+
+    def __call__(self, sequences: list[Sequence], drafts: list[Draft], logits: list[Tensor]) -> list[VerifyResult]:
+        """Returns each draft's result. `logits` has the target's logits [nodes, vocabulary] for each draft."""
+        device_results = [
+            self._verify(sequence, draft, target_logits)
+            for sequence, draft, target_logits in zip(sequences, drafts, logits, strict=True)
+        ]
+        # With a fixed draft shape, this is the only place in a round where the host waits for the device.
+        paths, tokens, parents = torch.cat(device_results, dim=1).tolist()
+
+        results = []
+        start = 0
         for draft in drafts:
-            path, tokens, parents = (line[start : start + len(draft.tokens)] for line in columns)
-            length, start = sum(node >= 0 for node in path), start + len(path)
-            verdicts.append(VerifyResult(path[:length], tokens[:length], tree_depth(parents)))
-        return verdicts
+            end = start + len(draft.tokens)
+            path = [node for node in paths[start:end] if node >= 0]
+            path_tokens = tokens[start : start + len(path)]
+            results.append(VerifyResult(path, path_tokens, draft_depth=tree_depth(parents[start:end])))
+            start = end
+        return results
 
-    def _verify(self, row: Row, draft: Draft, logits: Tensor) -> Tensor:
-        sampling = row.job.sampling
+    def _verify(self, sequence: Sequence, draft: Draft, logits: Tensor) -> Tensor:
+        """Applies the request's sampling parameters and verifies one draft, leaving the result on the device."""
+        sampling = sequence.request.sampling
+        num_nodes = len(logits)
         if sampling.repetition_penalty != 1.0:
-            history = self._tensor(row.sequence).expand(len(logits), -1)
-            logits = sampling.penalise(logits, torch.cat([history, draft.paths()], dim=1))
-        uniforms = None if sampling.is_greedy else row.sampler.uniforms(len(logits), 2)
-        inputs = logits, draft.tokens, draft.parents, sampling.temperature, uniforms, sampling.floors(logits)
-        return self._graphs.run(self._with_parents, *inputs, draft.logits, self.rule == BLOCK)[0]
+            # At each node, the penalty covers the sequence so far and the drafted tokens that lead to the node.
+            history = self._to_device(sequence.token_ids).expand(num_nodes, -1)
+            seen_token_ids = torch.cat([history, draft.path_tokens()], dim=1)
+            logits = sampling.apply_repetition_penalty(logits, seen_token_ids)
 
-    def _with_parents(self, *fields: Any) -> Tensors:
-        inputs = VerifyInputs(*fields)
-        verdict = self.verifier(inputs)
-        return (torch.cat([verdict, inputs.parents[None].to(verdict.device)]),)
+        # Each node gets one random number for the acceptance test, and one to sample a token with.
+        uniforms = None if sampling.is_greedy else sequence.sampler.uniforms(num_nodes, 2)
+        floors = sampling.floors(logits)
+        is_blockwise = self.rule == BLOCK
 
+        (result,) = self._graphs.run(
+            self._run_verifier,
+            logits,
+            draft.tokens,
+            draft.parents,
+            sampling.temperature,
+            uniforms,
+            floors,
+            draft.logits,
+            is_blockwise,
+        )
+        return result
 
-def verify_typical(inputs: VerifyInputs) -> Tensor:
-    """Medusa's rule, which is LOSSY: it takes the longest path whose tokens the target finds likely enough."""
-    if inputs.uniforms is None:
-        return verify_reference(inputs)
-    p = probabilities(inputs.logits, inputs.temperature, inputs.floors)
-    bars = (_BAR_SCALE * torch.xlogy(p, p).sum(-1).exp()).clamp(max=_HIGHEST_BAR)
-    above = inputs.parents.clamp(min=0)
-    chances, passes = p[above, inputs.tokens].tolist(), (p[above, inputs.tokens] > bars[above]).tolist()
-    paths = {0: ([0], 1.0)}
-    for node, parent in enumerate(inputs.parents.tolist()):
-        if parent in paths and passes[node]:
-            paths[node] = [*paths[parent][0], node], paths[parent][1] * chances[node]
-    path, _ = max(paths.values(), key=lambda each: (len(each[0]), each[1]))
-    tokens = inputs.tokens[path[1:]].tolist() + draw(p[path[-1:]], inputs.uniforms[path[-1:], 1]).tolist()
-    padding = [-1] * (len(p) - len(path))
-    return torch.tensor([path + padding, tokens + padding])
+    def _run_verifier(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        parents: Tensor,
+        temperature: float,
+        uniforms: Tensor | None,
+        floors: Tensor | None,
+        draft_logits: Tensor | None,
+        is_blockwise: bool,
+    ) -> Tensors:
+        """Returns one tensor [3, nodes]: the accepted path and its tokens, both padded with -1, and the parents.
+
+        The parents are included so that the host learns the draft's depth from the same read. The inputs are separate
+        arguments because `Graphs` copies only those into a captured graph.
+        """
+        inputs = VerifyInputs(
+            logits=logits,
+            tokens=tokens,
+            parents=parents,
+            temperature=temperature,
+            uniforms=uniforms,
+            floors=floors,
+            draft_logits=draft_logits,
+            is_blockwise=is_blockwise,
+        )
+        path_and_tokens = self.verifier(inputs)
+        return (torch.cat([path_and_tokens, parents[None].to(path_and_tokens.device)]),)

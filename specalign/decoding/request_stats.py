@@ -1,21 +1,29 @@
-"""An answer in counts and times alone, which is all that another engine tells."""
+"""Summarises a request's output in the totals that a serving engine also reports, so that the two can be compared."""
 
 from dataclasses import dataclass
 
-from specalign.decoding.sequence import RequestOutput
+from specalign.decoding.request import RequestOutput
 
 
 @dataclass(frozen=True)
 class RequestStats:
+    """Holds a request's generated tokens, with its counts and times summed over the rounds."""
+
     token_ids: list[int]
-    num_rounds: int  # passes of the target after the prefill
-    offered: int
-    accepted: int
+    num_rounds: int  # forward passes of the target after the prefill
+    offered: int  # the sum of the drafts' depths
+    accepted: int  # drafted tokens that reached the output
     prefill_seconds: float
     decode_seconds: float
 
 
-def request_stats(decoded: RequestOutput) -> RequestStats:
-    offered, accepted = (sum(getattr(round_, key) for round_ in decoded.rounds) for key in ("offered", "accepted"))
-    seconds = decoded.prefill_seconds, decoded.decode_seconds
-    return RequestStats(decoded.token_ids, len(decoded.rounds), offered, accepted, *seconds)
+def request_stats(output: RequestOutput) -> RequestStats:
+    """Sums an output's counts over its rounds."""
+    return RequestStats(
+        token_ids=output.token_ids,
+        num_rounds=len(output.rounds),
+        offered=sum(round_.offered for round_ in output.rounds),
+        accepted=sum(round_.accepted for round_ in output.rounds),
+        prefill_seconds=output.prefill_seconds,
+        decode_seconds=output.decode_seconds,
+    )

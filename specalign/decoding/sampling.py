@@ -1,4 +1,4 @@
-"""Temperature, truncation, the repetition penalty, and a request's random numbers."""
+"""Applies a request's sampling parameters to logits, and supplies its random numbers."""
 
 import math
 from dataclasses import dataclass
@@ -9,10 +9,13 @@ from torch import Tensor
 from specalign.kernels.verify import draw, probabilities
 from specalign.utils.errors import require
 
+# A lower temperature is treated as 0, so that 1 / temperature cannot overflow fp32.
+_MIN_TEMPERATURE = 1e-30
+
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The steps apply in transformers' order: penalty, temperature, top-k, top-p."""
+    """Says how tokens are sampled. The steps apply in transformers' order: penalty, temperature, top-k, top-p."""
 
     temperature: float = 0.0
     top_k: int | None = None
@@ -30,40 +33,49 @@ class SamplingParams:
 
     @property
     def is_greedy(self) -> bool:
-        # Below this, 1 / temperature overflows fp32.
-        return self.temperature < 1e-30
+        return self.temperature < _MIN_TEMPERATURE
 
     def floors(self, logits: Tensor) -> Tensor | None:
-        """For logits [rows, vocabulary], each row's lowest logit that top-k and top-p keep. Ties are all kept."""
-        top_p = self.top_p if self.top_p is not None and self.top_p < 1 else None
+        """Returns the lowest logit that top-k and top-p keep in each row of `logits` [rows, vocabulary].
+
+        Every token that ties with that logit is kept too. The result is None if neither limit applies.
+        """
+        top_p = None if self.top_p == 1 else self.top_p
         if self.is_greedy or (self.top_k is None and top_p is None):
             return None
-        best = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1])).values
-        if top_p is None:
-            return best[:, -1]
-        mass = probabilities(best, self.temperature).cumsum(-1)
-        last = (mass < top_p).sum(-1, keepdim=True).clamp(max=best.shape[-1] - 1)
-        return best.gather(1, last)[:, 0]
 
-    def penalise(self, logits: Tensor, seen: Tensor) -> Tensor:
-        """Applies the repetition penalty to the ids `seen` [rows, any]."""
+        vocab_size = logits.shape[-1]
+        top_k = min(self.top_k or vocab_size, vocab_size)
+        top_logits = logits.topk(top_k).values
+        if top_p is None:
+            return top_logits[:, -1]
+
+        cumulative_probabilities = probabilities(top_logits, self.temperature).cumsum(-1)
+        last_kept = (cumulative_probabilities < top_p).sum(-1, keepdim=True).clamp(max=top_k - 1)
+        return top_logits.gather(1, last_kept)[:, 0]
+
+    def apply_repetition_penalty(self, logits: Tensor, seen_token_ids: Tensor) -> Tensor:
+        """Penalises the tokens in `seen_token_ids` [rows, any]. A token that is listed twice is penalised once."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        scores = logits.gather(1, seen)
-        scores = torch.where(scores < 0, scores * self.repetition_penalty, scores / self.repetition_penalty)
-        return logits.scatter(1, seen, scores)
+        seen_logits = logits.gather(1, seen_token_ids)
+        penalty = self.repetition_penalty
+        penalised = torch.where(seen_logits < 0, seen_logits * penalty, seen_logits / penalty)
+        return logits.scatter(1, seen_token_ids, penalised)
 
     def confidence(self, logits: Tensor) -> Tensor:
-        """For each row of a drafter's logits, the probability of its likeliest token."""
-        return probabilities(logits, 1.0 if self.is_greedy else self.temperature).amax(-1)
+        """Returns the probability of the likeliest token in each row of a drafter's logits."""
+        temperature = 1.0 if self.is_greedy else self.temperature
+        return probabilities(logits, temperature).amax(-1)
 
-    def pick(self, logits: Tensor, uniforms: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, uniforms: Tensor) -> Tensor:
+        """Returns a token for each row of `logits`, using `uniforms` [rows]. The caller applies the penalty first."""
         if self.is_greedy:
             return logits.argmax(-1)
         return draw(probabilities(logits, self.temperature, self.floors(logits)), uniforms)
 
 
 class Sampler:
-    """One request's source of randomness, shared by the drafter and the verifier."""
+    """Holds one request's random number generator, which its drafters and the rejection sampler share."""
 
     def __init__(self, sampling: SamplingParams, device: torch.device, seed: int | None = None) -> None:
         self.sampling = sampling
@@ -74,15 +86,22 @@ class Sampler:
             self._generator.manual_seed(seed)
 
     def uniforms(self, *shape: int) -> Tensor:
+        """Draws a tensor of uniform random numbers in [0, 1)."""
         return torch.rand(shape, generator=self._generator, device=self._generator.device)
 
     def draft_token(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A token for each row of logits and, if they were sampled, the truncated logits that they came from."""
+        """Picks a token for each row of a drafter's logits [rows, vocabulary].
+
+        It also returns the logits that the tokens were sampled from, after top-k and top-p, or None if greedy.
+        """
         if self.sampling.is_greedy:
             return logits.argmax(-1), None
-        # A drafter that overflows must cost acceptance only, never exactness.
+
+        # A drafter that overflows may lower acceptance, but must not change the output's distribution.
         logits = logits.nan_to_num(nan=0.0, neginf=-torch.inf)
         floors = self.sampling.floors(logits)
         if floors is not None:
             logits = logits.masked_fill(logits < floors[:, None], -torch.inf)
-        return draw(probabilities(logits, self.sampling.temperature), self.uniforms(len(logits))), logits
+
+        tokens = draw(probabilities(logits, self.sampling.temperature), self.uniforms(len(logits)))
+        return tokens, logits

@@ -1,134 +1,141 @@
-"""A request to the decoder, its state while it runs, and its answer."""
-
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import NamedTuple
+"""Holds the state of a request while it is being decoded."""
 
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import DraftRequest, ExpansionPolicy, Proposer
-from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.decoding.device_draft import VerifyResult
+from specalign.decoding.proposer import DraftRequest, ExpansionPolicy, Proposer
+from specalign.decoding.request import Request, RequestOutput, RoundStats, as_lists
+from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.pool import Line
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    max_new_tokens: int
-    sampling: SamplingParams
-    stop_ids: Collection[int] = ()
-    seed: int | None = None
-    watch: Callable[[int], bool] | None = None  # hears each new token, and says whether the answer ends with it
-
-
-class VerifyResult(NamedTuple):
-    path: list[int]  # the accepted nodes, from the root
-    tokens: list[int]  # the one emitted at each of them
-    offered: int  # the depth of the draft
-
-
-class RoundStats(NamedTuple):
-    offered: int
-    accepted: int  # drafted tokens that reached the output
-    emitted: int  # those and the target's own token, unless a stop came first
-
-
-@dataclass(frozen=True)
-class RequestOutput:
-    token_ids: list[int]  # the first comes from the prefill, the rest from the rounds
-    finish_reason: str
-    rounds: list[RoundStats]
-    prefill_seconds: float
-    decode_seconds: float
-    round_seconds: Sequence[float] = ()
-    confidences: Sequence[list[float]] = ()  # each round's `Draft.confidences`, or none
-    batch_sizes: Sequence[int] = field(default=(), compare=False)  # the rows in each round's pass
-    rounds_by_drafter: Sequence[int] = field(default=(), compare=False)
-
-
-def as_lists(confidences: Sequence[Tensor | None]) -> list[list[float]]:
-    """With one read from the device."""
-    given = [chances for chances in confidences if chances is not None]
-    values = iter(torch.cat(given).tolist() if given else ())
-    return [[] if chances is None else list(islice(values, len(chances))) for chances in confidences]
-
-
 class DrafterState:
-    """One drafter's part in a row. The target's features wait here through the rounds that it sits out."""
+    """Pairs one sequence's proposer with the target's hidden states that the proposer has not yet been given.
+
+    The hidden states accumulate through the rounds in which this drafter is not used.
+    """
 
     def __init__(self, proposer: Proposer) -> None:
-        self.proposer, self.num_rounds, self._unread = proposer, 0, list[HiddenStates]()
+        self.proposer = proposer
+        self.num_rounds = 0  # in which it has drafted
+        self._pending_hidden_states: list[HiddenStates] = []
 
-    def hear(self, hidden_states: HiddenStates) -> None:
+    def start(self, prompt: list[int], prefill_hidden_states: HiddenStates, sampler: Sampler) -> None:
+        """Starts the proposer from the prefill's hidden states, each [1, prompt tokens, width].
+
+        The last position's are held back for the first draft, where they arrive with the first generated token.
+        """
+        all_but_last = {layer_id: prefill_hidden_states[layer_id][0, :-1] for layer_id in self.proposer.aux_layer_ids}
+        self.proposer.start(prompt, all_but_last, sampler)
+        self.append_hidden_states({layer_id: states[0, -1:] for layer_id, states in prefill_hidden_states.items()})
+
+    def append_hidden_states(self, hidden_states: HiddenStates) -> None:
+        """Keeps the hidden states of new positions, each [positions, width], for the next draft."""
         if self.proposer.aux_layer_ids:
-            self._unread.append(hidden_states)
+            self._pending_hidden_states.append(hidden_states)
 
-    def call(self, sequence: list[int], shape: DraftShape, expansion_policy: ExpansionPolicy | None) -> DraftRequest:
-        parts, self._unread = self._unread, []
-        self.num_rounds += 1
+    def make_draft_request(
+        self, token_ids: list[int], shape: DraftShape, expansion_policy: ExpansionPolicy | None
+    ) -> DraftRequest:
+        """Moves all pending hidden states into a request for a draft, and counts the round."""
         hidden_states = {
-            layer_id: torch.cat([part[layer_id] for part in parts]) for layer_id in self.proposer.aux_layer_ids
+            layer_id: torch.cat([part[layer_id] for part in self._pending_hidden_states])
+            for layer_id in self.proposer.aux_layer_ids
         }
-        return DraftRequest(self.proposer, sequence, hidden_states, shape, expansion_policy)
+        self._pending_hidden_states = []
+        self.num_rounds += 1
+        return DraftRequest(self.proposer, token_ids, hidden_states, shape, expansion_policy)
 
 
-class Row:
+class Sequence:
+    """Tracks a running request: its tokens, its KV cache, its drafters and the statistics of its rounds."""
+
     def __init__(
-        self, index: int, job: Request, end: int, sampler: Sampler, line: Line, drafter_states: list[DrafterState]
+        self,
+        request_index: int,
+        request: Request,
+        max_length: int,
+        sampler: Sampler,
+        kv_cache: Line,
+        drafter_states: list[DrafterState],
     ) -> None:
-        self.index, self.job, self.end, self.sampler, self.line, self.drafter_states = (
-            index,
-            job,
-            end,
-            sampler,
-            line,
-            drafter_states,
-        )
-        self.sequence = list(job.prompt)  # the target has read all of it but the last token
+        self.request_index = request_index  # among the requests of this call of the decoder
+        self.request = request
+        self.max_length = max_length  # in tokens, the prompt included
+        self.sampler = sampler
+        self.kv_cache = kv_cache  # the target's; between rounds it holds all of `token_ids` but the last
+        self.drafter_states = drafter_states  # one for each of the policy's proposers
+
+        self.token_ids = list(request.prompt)  # the prompt, then the output; the last is the anchor token
         self.finish_reason: str | None = None
         self.prefill_seconds = 0.0
-        self._rounds, self._seconds, self._batch_sizes = list[RoundStats](), list[float](), list[int]()
-        self._confidences: list[Tensor | None] = []
+
+        # Each of these has one entry a round.
+        self._rounds: list[RoundStats] = []
+        self._round_seconds: list[float] = []
+        self._batch_sizes: list[int] = []
+        self._confidences: list[Tensor | None] = []  # left on the device until the sequence ends
 
     @property
-    def room(self) -> int:
-        """The deepest draft that cannot overshoot the end, since a round emits one token more than it accepts."""
-        return self.end - len(self.sequence) - 1
+    def max_draft_depth(self) -> int:
+        """Returns the depth of the deepest draft that fits within `max_length` together with the bonus token."""
+        return self.max_length - len(self.token_ids) - 1
 
-    def emit(self, tokens: list[int]) -> int:
-        """Returns how many of them the answer takes."""
-        for count, token in enumerate(tokens, 1):
-            self.sequence.append(token)
-            if (self.job.watch and self.job.watch(token)) or token in self.job.stop_ids:
-                self.finish_reason = "stop"
-                return count
-        self.finish_reason = "length" if len(self.sequence) >= self.end else None
-        return len(tokens)
+    def advance(self, result: VerifyResult, hidden_states: HiddenStates, confidences: Tensor | None) -> None:
+        """Applies a round's result. `hidden_states` are the target's for the nodes of `result.path`."""
+        # Rollback: the forward pass cached every node of the draft, and only the root and the accepted nodes stay.
+        num_cached_before_round = len(self.token_ids) - 1
+        self.kv_cache.keep(num_cached_before_round, result.path)
 
-    def advance(self, verdict: VerifyResult, hidden_states: HiddenStates, confidences: Tensor | None) -> None:
-        """The features are those of the accepted path."""
-        self.line.keep(len(self.sequence) - 1, verdict.path)
         for drafter_state in self.drafter_states:
-            drafter_state.hear(hidden_states)
-        emitted = self.emit(verdict.tokens)
-        self._rounds.append(RoundStats(verdict.offered, min(len(verdict.path) - 1, emitted), emitted))
+            drafter_state.append_hidden_states(hidden_states)
+
+        num_emitted = self.append_tokens(result.tokens)
+        num_accepted = min(len(result.path) - 1, num_emitted)
+        self._rounds.append(RoundStats(offered=result.draft_depth, accepted=num_accepted, emitted=num_emitted))
         self._confidences.append(confidences)
 
-    def note_time(self, seconds: float, batch_size: int) -> None:
-        self._seconds.append(seconds)
+    def append_tokens(self, token_ids: list[int]) -> int:
+        """Appends tokens up to and including the first that stops the output, and returns how many were appended."""
+        on_token = self.request.on_token
+        for num_appended, token_id in enumerate(token_ids, start=1):
+            self.token_ids.append(token_id)
+            stopped_by_callback = on_token is not None and on_token(token_id)
+            if stopped_by_callback or token_id in self.request.stop_ids:
+                self.finish_reason = "stop"
+                return num_appended
+
+        if len(self.token_ids) >= self.max_length:
+            self.finish_reason = "length"
+        return len(token_ids)
+
+    def record_round_time(self, seconds: float, batch_size: int) -> None:
+        """Records how long the last round took for the whole batch."""
+        self._round_seconds.append(seconds)
         self._batch_sizes.append(batch_size)
 
-    def close(self) -> None:
-        self.line.keep(0)
+    def release(self) -> None:
+        """Frees the sequence's KV cache, and tells its drafters that the request has ended."""
+        self.kv_cache.keep(0)
         for drafter_state in self.drafter_states:
             drafter_state.proposer.finish()
 
-    def decoded(self) -> RequestOutput:
-        answer = self.sequence[len(self.job.prompt) :], self.finish_reason or "cancelled", self._rounds
-        times = self.prefill_seconds, sum(self._seconds), self._seconds
-        by_drafter = [drafter_state.num_rounds for drafter_state in self.drafter_states]
-        return RequestOutput(*answer, *times, as_lists(self._confidences), self._batch_sizes, by_drafter)
+    def to_output(self) -> RequestOutput:
+        """Returns the output so far. A sequence that has not finished is reported as cancelled."""
+        return RequestOutput(
+            token_ids=self.token_ids[len(self.request.prompt) :],
+            finish_reason=self.finish_reason or "cancelled",
+            rounds=self._rounds,
+            prefill_seconds=self.prefill_seconds,
+            decode_seconds=sum(self._round_seconds),
+            round_seconds=self._round_seconds,
+            confidences=as_lists(self._confidences),
+            batch_sizes=self._batch_sizes,
+            rounds_by_drafter=[drafter_state.num_rounds for drafter_state in self.drafter_states],
+        )
+
+    decoded = to_output  # MOVED
+    sequence = property(lambda self: self.token_ids)  # MOVED

@@ -1,3 +1,5 @@
+"""Tests the public decoder: its prompts and arguments, the models that it loads, and its messages for mistakes."""
+
 import json
 import shutil
 
@@ -19,7 +21,8 @@ def decoder(zoo):
 
 
 def test_the_three_kinds_of_prompt_agree(decoder):
-    tokenizer, messages = tiny.make_tokenizer(), [{"role": "user", "content": "Hi"}]
+    tokenizer = tiny.make_tokenizer()
+    messages = [{"role": "user", "content": "Hi"}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     results = [decoder.generate(prompt, 8) for prompt in ("Hi", messages, ids, torch.tensor(ids))]
     assert len({tuple(result.token_ids) for result in results}) == 1
@@ -83,7 +86,8 @@ def test_bad_drafters_are_refused_before_any_weights_load(zoo, monkeypatch, argu
 
 def test_a_chain_beyond_the_last_head_is_cut_and_says_so(zoo, caplog):
     decoder = SpeculativeDecoder.from_pretrained(zoo.folder("llama"), zoo.trained("llama", "medusa")[1], 9)
-    assert decoder.draft_shape == "chain:4" and "reaches 4 tokens" in caplog.text
+    assert decoder.draft_shape == "chain:4"
+    assert "reaches 4 tokens" in caplog.text
 
 
 def test_a_draft_with_a_shorter_context_just_stops_drafting(zoo, tmp_path):
@@ -103,7 +107,8 @@ def test_the_generation_config_is_followed_or_named(zoo, tmp_path, caplog):
         assert decoder.generate(prompt, 60).token_ids == expected
     (folder / "generation_config.json").write_text(json.dumps({"no_repeat_ngram_size": 2, "eos_token_id": 9}))
     SpeculativeDecoder.from_pretrained(folder)
-    assert "no_repeat_ngram_size" in caplog.text and "does not stop" in caplog.text
+    assert "no_repeat_ngram_size" in caplog.text
+    assert "does not stop" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -119,12 +124,13 @@ def test_the_generation_config_is_followed_or_named(zoo, tmp_path, caplog):
     ids=["lora-on-embeddings", "modules_to_save", "trainable_tokens", "dora"],
 )
 def test_adapters_as_people_save_them(zoo, tmp_path, family, lora):
-    reference, prompt = tiny.make_adapter(tmp_path, zoo.folder(family), **lora), [260, 40, 50, 261]
+    reference = tiny.make_adapter(tmp_path, zoo.folder(family), **lora)
+    prompt = [260, 40, 50, 261]
     decoder = SpeculativeDecoder.from_pretrained(tmp_path, "lookup", device="cpu")
     assert decoder.generate(prompt, 20).token_ids == tiny.reference_answer(reference, prompt, 20)
 
 
-def test_an_adapter_brings_its_own_template(zoo):
+def test_an_adapter_brings_its_chat_template(zoo):
     decoder = SpeculativeDecoder.from_pretrained(zoo.folder("adapter"), device="cpu")
     ids = [260, *tiny.make_tokenizer().encode("Hi", add_special_tokens=False), 261]
     assert decoder.generate("Hi", 12).token_ids == tiny.reference_answer(zoo.reference("adapter"), ids, 12)
@@ -157,7 +163,7 @@ def test_damaged_models_name_their_cause(zoo, tmp_path, family, damage, message)
 
 
 @pytest.mark.parametrize("trusted", [False, True])
-def test_a_models_own_code_is_downloaded_only_when_trusted(zoo, monkeypatch, trusted):
+def test_a_models_custom_code_is_downloaded_only_when_trusted(zoo, monkeypatch, trusted):
     asked = {}
     monkeypatch.setattr(
         "specalign.target.source.snapshot_download", lambda _, **k: asked.update(k) or zoo.folder("llama")
@@ -166,7 +172,7 @@ def test_a_models_own_code_is_downloaded_only_when_trusted(zoo, monkeypatch, tru
     assert ("*.py" in asked["allow_patterns"]) == trusted
 
 
-def test_a_models_own_code_is_not_run_unasked(zoo, tmp_path):
+def test_a_models_custom_code_is_not_run_unasked(zoo, tmp_path):
     folder = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))

@@ -1,3 +1,5 @@
+"""Tests streaming: incremental detokenization, stop strings, cancelling, and use from several threads."""
+
 import random
 import threading
 
@@ -22,21 +24,23 @@ def prompt(zoo):
     return zoo.rows("llama")[0].prompt_ids
 
 
-def pieces(tokenizer, token_ids, stops=()):
-    detokenizer, found = IncrementalDetokenizer(tokenizer, stops), []
+def stream_pieces(tokenizer, token_ids, stop_strings=()):
+    detokenizer = IncrementalDetokenizer(tokenizer, stop_strings)
+    pieces = []
     for token in token_ids:
-        is_stopped = detokenizer.hear(token)
-        found.append(detokenizer.take())
+        is_stopped = detokenizer.add_token(token)
+        pieces.append(detokenizer.take_new_text())
         if is_stopped:
             break
     detokenizer.close()
-    return [*found, detokenizer.take()]
+    return [*pieces, detokenizer.take_new_text()]
 
 
 def test_a_character_is_never_split():
     tokenizer = tiny.make_tokenizer()
-    found = pieces(tokenizer, tokenizer.encode(TEXT))
-    assert "".join(found) == TEXT and "🙂" in found
+    pieces = stream_pieces(tokenizer, tokenizer.encode(TEXT))
+    assert "".join(pieces) == TEXT
+    assert "🙂" in pieces
 
 
 def test_spaces_and_bytes_as_sentencepiece_writes_them():
@@ -45,28 +49,35 @@ def test_spaces_and_bytes_as_sentencepiece_writes_them():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-    assert "".join(pieces(tokenizer, [1, 0, 2, 3, *range(4, 10), 0, 1])) == "Hi there é🙂 Hi"
+    assert "".join(stream_pieces(tokenizer, [1, 0, 2, 3, *range(4, 10), 0, 1])) == "Hi there é🙂 Hi"
 
 
-def test_nothing_of_a_stop_string_is_handed_out():
-    tokenizer, rng = tiny.make_tokenizer(), random.Random(0)
-    assert "".join(pieces(tokenizer, tokenizer.encode(TEXT), ["Stopped", "abc"])) == TEXT[: TEXT.index("Stopped")]
+def test_nothing_of_a_stop_string_is_streamed():
+    tokenizer = tiny.make_tokenizer()
+    rng = random.Random(0)
+    assert (
+        "".join(stream_pieces(tokenizer, tokenizer.encode(TEXT), ["Stopped", "abc"])) == TEXT[: TEXT.index("Stopped")]
+    )
     for _ in range(100):
         text, stop = ("".join(rng.choices("ab界", k=length)) for length in (12, rng.randint(1, 4)))
-        assert "".join(pieces(tokenizer, tokenizer.encode(text), [stop])) == text.partition(stop)[0]
+        assert "".join(stream_pieces(tokenizer, tokenizer.encode(text), [stop])) == text.partition(stop)[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "seed": 3, "repetition_penalty": 1.4}])
 def test_a_stream_is_the_text_of_generate(decoder, prompt, options):
-    whole, stream = decoder.generate(prompt, 40, **options), decoder.stream(prompt, 40, **options)
-    found = list(stream)
-    assert "".join(found) == whole.text == stream.result.text and all(found) and len(found) > 3
+    whole = decoder.generate(prompt, 40, **options)
+    stream = decoder.stream(prompt, 40, **options)
+    pieces = list(stream)
+    assert "".join(pieces) == whole.text == stream.result.text
+    assert all(pieces)
+    assert len(pieces) > 3
     assert (stream.result.token_ids, stream.result.finish_reason) == (whole.token_ids, whole.finish_reason)
     stop = next(character for character in whole.text[6:] if character != "\ufffd")
     stream = decoder.stream(prompt, 40, stop=["never", stop], **options)
     assert "".join(stream) == whole.text.partition(stop)[0] == decoder.generate(prompt, 40, stop=stop, **options).text
     ids = stream.result.token_ids
-    assert stream.result.finish_reason == "stop" and ids == whole.token_ids[: len(ids)]
+    assert stream.result.finish_reason == "stop"
+    assert ids == whole.token_ids[: len(ids)]
     assert [stop in tiny.make_tokenizer().decode(part) for part in (ids[:-1], ids)] == [False, True]
 
 
@@ -77,16 +88,20 @@ def test_a_stream_that_is_cancelled_or_dropped_frees_the_decoder(decoder, prompt
         with pytest.raises(UserError, match="stream is open"):
             decoder.generate(prompt)
     ids = stream.result.token_ids
-    assert stream.result.finish_reason == "cancelled" and ids == expected[: len(ids)] != expected and not list(stream)
+    assert stream.result.finish_reason == "cancelled"
+    assert ids == expected[: len(ids)] != expected
+    assert not list(stream)
     for _ in decoder.stream(prompt, 40):
         break
     unstarted = decoder.stream(prompt, 40)
     unstarted.cancel()
-    assert unstarted.result.token_ids == [] and decoder.generate(prompt, 40).token_ids == expected
+    assert unstarted.result.token_ids == []
+    assert decoder.generate(prompt, 40).token_ids == expected
 
 
 def test_other_threads_wait_for_a_stream_and_can_cancel_it(decoder, prompt):
-    stream, results = decoder.stream(prompt, 40), []
+    stream = decoder.stream(prompt, 40)
+    results = []
     next(stream)
     waiting = threading.Thread(target=lambda: results.append(decoder.generate(prompt, 8)))
     waiting.start()
@@ -94,7 +109,8 @@ def test_other_threads_wait_for_a_stream_and_can_cancel_it(decoder, prompt):
     assert not results
     threading.Thread(target=stream.cancel).start()
     waiting.join()
-    assert stream.result.finish_reason == "cancelled" and results[0].token_ids == decoder.generate(prompt, 8).token_ids
+    assert stream.result.finish_reason == "cancelled"
+    assert results[0].token_ids == decoder.generate(prompt, 8).token_ids
 
 
 @pytest.mark.parametrize("arguments", [{"stop": ""}, {"stop": [2]}, {"stop": 2}, {"max_new_tokens": 0}, {"seed": "a"}])

@@ -1,4 +1,4 @@
-"""The scheduler's choices, with costs that are given and time that is counted."""
+"""Tests the adaptive policy's choices. The costs are given, and speedups are computed from them without a clock."""
 
 import json
 import random
@@ -9,173 +9,221 @@ import tiny
 import torch
 
 from specalign import SpeculativeDecoder
-from specalign.decoding.draft import ChainBuilder, Proposer
-from specalign.decoding.draft_tree import Node
-from specalign.decoding.lookup import LookupProposer, Suffixes
+from specalign.decoding.chain_builder import ChainBuilder
+from specalign.decoding.draft_tree import Node, NodeSource
+from specalign.decoding.lookup import LookupProposer, SuffixMatcher
 from specalign.decoding.loop import Decoder
-from specalign.decoding.policies import cost_model as costs
-from specalign.decoding.policies.acceptance_stats import Calibration
+from specalign.decoding.policies import cost_files
+from specalign.decoding.policies.calibration import Calibration
 from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
-from specalign.decoding.policies.draft_budget import RoundCosts, share
+from specalign.decoding.policies.node_selection import select_nodes
+from specalign.decoding.policies.round_costs import RoundCosts
+from specalign.decoding.proposer import Proposer
+from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import Request
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.stored import StoredDrafter
 
-PROMPTS, LENGTH = [[5, 80, 33], [9, 12, 200, 41]], 200
-CPU, GPU = PassCost([1, 4, 8, 32], [1, 1.1, 2, 7.5]), PassCost([1, 64], [1, 1.2])
-DRAFT = DraftCost(0.1, 0.1, 0.005)
+PROMPTS = [[5, 80, 33], [9, 12, 200, 41]]
+LENGTH = 200
+CPU = PassCost([1, 4, 8, 32], [1, 1.1, 2, 7.5])
+GPU = PassCost([1, 64], [1, 1.2])
+DRAFT_COST = DraftCost(first=0.1, step=0.1, token=0.005)
 
 
-class Guesser(Proposer):
-    """Is right as often as `skill(text)` says, and claims that confidence unless it is told to boast."""
+class SimulatedDrafter(Proposer):
+    """Drafts the right token with probability `accuracy(token_ids)`. That is also its confidence, unless one is set."""
 
-    def __init__(self, answers, skill, boast=None):
-        self.answers, self.skill, self.boast, self.rng, self.steps = answers, skill, boast, random.Random(0), []
+    def __init__(self, answers, accuracy, confidence=None):
+        self.answers = answers
+        self.accuracy = accuracy
+        self.confidence = confidence
+        self.rng = random.Random(0)
+        self.drafted_positions = []
 
     def start(self, prompt, hidden_states, sampler):
-        self.truth, self.sampler = prompt + self.answers[tuple(prompt)], sampler
+        self.true_token_ids = prompt + self.answers[tuple(prompt)]
+        self.sampler = sampler
 
     def propose(self, sequence, hidden_states, shape, expansion_policy=None):
         chain = ChainBuilder(torch.tensor(sequence[-1:]), self.sampler, shape.depth, expansion_policy)
         while chain.is_open:
-            place = len(sequence) + len(chain.tokens) - 1
-            skill = self.skill(self.truth[:place])
-            token = self.truth[place] + (self.rng.random() >= skill)
-            chain.add(torch.eye(tiny.NUM_TOKENS)[[token % tiny.NUM_TOKENS]], torch.tensor([self.boast or skill]))
-            self.steps.append(place)
+            position = len(sequence) + len(chain.tokens) - 1
+            accuracy = self.accuracy(self.true_token_ids[:position])
+            token = self.true_token_ids[position]
+            if self.rng.random() >= accuracy:
+                token = (token + 1) % tiny.NUM_TOKENS
+            chain.add(torch.eye(tiny.NUM_TOKENS)[[token]], torch.tensor([self.confidence or accuracy]))
+            self.drafted_positions.append(position)
         return chain.draft()
 
 
 @pytest.fixture(scope="module")
 def answers(zoo):
-    return {tuple(p): Decoder(zoo.target("qwen2")).decode(p, LENGTH, SamplingParams()).token_ids for p in PROMPTS}
+    decoder = Decoder(zoo.target("qwen2"))
+    return {tuple(prompt): decoder.decode(prompt, LENGTH, SamplingParams()).token_ids for prompt in PROMPTS}
 
 
-def run(zoo, guessers, shape=AUTO, passes=CPU, prompt=PROMPTS[0]):
-    """The answer, and its speedup if everything takes what the costs say."""
-    decoder = Decoder(zoo.target("qwen2"), guessers, shape, costs=CostModel(passes, [DRAFT] * len(guessers)))
-    decoded, curve = decoder.decode(prompt, LENGTH, SamplingParams()), passes.curve([0], 64)
-    assert decoded.token_ids == guessers[0].answers[tuple(prompt)]
-    drafting = sum(len(guesser.steps) * DRAFT.step + LENGTH * DRAFT.token * shape.is_adaptive for guesser in guessers)
-    return decoded, (LENGTH - 1) / (drafting + sum(curve[round_.offered] for round_ in decoded.rounds))
+def run(zoo, drafter, shape=AUTO, pass_cost=CPU):
+    """Returns the output for the first prompt, and its speedup if everything takes what the costs say."""
+    decoder = Decoder(zoo.target("qwen2"), drafter, shape, costs=CostModel(pass_cost, [DRAFT_COST]))
+    output = decoder.decode(PROMPTS[0], LENGTH, SamplingParams())
+    assert output.token_ids == drafter.answers[tuple(PROMPTS[0])]
+
+    draft_seconds = len(drafter.drafted_positions) * DRAFT_COST.step
+    if shape.is_adaptive:
+        # At worst, the drafter has caught up on every token.
+        draft_seconds += LENGTH * DRAFT_COST.token
+    seconds_by_num_nodes = pass_cost.seconds_by_num_nodes([0], max_nodes=63)
+    target_seconds = sum(seconds_by_num_nodes[round_.offered] for round_ in output.rounds)
+    return output, (LENGTH - 1) / (draft_seconds + target_seconds)
 
 
-def patchy(text):
-    return 0.3 if text[-1] % 3 == 0 else 0.97
+def uneven_accuracy(token_ids):
+    return 0.3 if token_ids[-1] % 3 == 0 else 0.97
 
 
 def test_it_beats_every_fixed_length(zoo, answers):
-    fixed = [run(zoo, [Guesser(answers, patchy)], DraftShape.chain(length))[1] for length in (1, 2, 3, 4, 6)]
-    assert run(zoo, [Guesser(answers, patchy)])[1] > max(fixed) > 1.5
+    def speedup(shape):
+        return run(zoo, SimulatedDrafter(answers, uneven_accuracy), shape)[1]
+
+    best_fixed = max(speedup(DraftShape.chain(length)) for length in (1, 2, 3, 4, 6))
+    assert speedup(AUTO) > best_fixed > 1.5
 
 
 def test_it_drafts_further_where_verifying_is_cheap(zoo, answers):
-    def depth(passes):
-        rounds = run(zoo, [Guesser(answers, lambda _: 0.85)], passes=passes)[0].rounds
-        return sum(round_.offered for round_ in rounds) / len(rounds)
+    def mean_depth(pass_cost):
+        output, _ = run(zoo, SimulatedDrafter(answers, lambda _: 0.85), pass_cost=pass_cost)
+        return sum(round_.offered for round_ in output.rounds) / len(output.rounds)
 
-    assert depth(GPU) > depth(CPU) + 1 > 3
+    assert mean_depth(GPU) > mean_depth(CPU) + 1 > 3
 
 
-@pytest.mark.parametrize("boast", [0.05, 0.99])
-def test_a_useless_drafter_rests_and_is_probed(zoo, answers, boast):
-    guesser = Guesser(answers, lambda _: 0, boast)
-    assert run(zoo, [guesser])[1] > 0.95 and max(guesser.steps) > LENGTH * 0.75
+@pytest.mark.parametrize("confidence", [0.05, 0.99])
+def test_it_backs_off_from_a_useless_drafter_and_retries_it(zoo, answers, confidence):
+    drafter = SimulatedDrafter(answers, lambda _: 0, confidence)
+    _, speedup = run(zoo, drafter)
+    assert speedup > 0.95
+    assert max(drafter.drafted_positions) > LENGTH * 0.75
 
 
 def test_a_drafter_that_becomes_good_is_used_again(zoo, answers):
-    decoded, _ = run(zoo, [Guesser(answers, lambda text: 0.95 * (len(text) > 70), 0.8)])
-    assert sum(round_.offered == 0 for round_ in decoded.rounds) > 40
-    assert sum(round_.emitted for round_ in decoded.rounds[-15:]) > 40
+    drafter = SimulatedDrafter(answers, lambda token_ids: 0.95 if len(token_ids) > 70 else 0.0, confidence=0.8)
+    output, _ = run(zoo, drafter)
+    assert sum(round_.offered == 0 for round_ in output.rounds) > 40
+    assert sum(round_.emitted for round_ in output.rounds[-15:]) > 40
 
 
 def test_each_request_goes_to_the_drafter_that_is_accepted(zoo, answers):
-    guessers = [Guesser(answers, lambda text, first=p[0]: 0.85 if text[0] == first else 0.1, 0.8) for p in PROMPTS]
-    decoder = Decoder(zoo.target("qwen2"), guessers, AUTO, costs=CostModel(CPU, [DRAFT] * 2))
+    def specialist(prompt):
+        return SimulatedDrafter(answers, lambda token_ids: 0.85 if token_ids[0] == prompt[0] else 0.1, confidence=0.8)
+
+    drafters = [specialist(prompt) for prompt in PROMPTS]
+    decoder = Decoder(zoo.target("qwen2"), drafters, AUTO, costs=CostModel(CPU, [DRAFT_COST] * 2))
+    requests = [Request(prompt, LENGTH, SamplingParams()) for prompt in PROMPTS]
     for batch_size in (1, 2):
-        first, second = decoder.decode_all(
-            [Request(prompt, LENGTH, SamplingParams()) for prompt in PROMPTS], batch_size
-        )
+        first, second = decoder.decode_all(requests, batch_size)
         assert first.rounds_by_drafter[0] > 5 * first.rounds_by_drafter[1] > 0
         assert second.rounds_by_drafter[1] > 5 * second.rounds_by_drafter[0] > 0
 
 
-def test_a_budget_goes_to_the_row_that_is_accepted(zoo, answers):
-    target, widths = zoo.target("qwen2"), []
-    guesser = Guesser(answers, lambda text: 0.97 if text[0] == PROMPTS[0][0] else 0.3)
-    decoder = Decoder(target, guesser, AUTO, costs=CostModel(GPU, [DraftCost(0.01, 0.01, 0)]))
-    with target.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].numel())):
-        good, poor = decoder.decode_all([Request(prompt, 60, SamplingParams()) for prompt in PROMPTS], 2, budget=7)
-    assert max(widths) == 7
+def test_the_verification_budget_goes_to_the_sequence_that_is_accepted(zoo, answers):
+    target = zoo.target("qwen2")
+    drafter = SimulatedDrafter(answers, lambda token_ids: 0.97 if token_ids[0] == PROMPTS[0][0] else 0.3)
+    decoder = Decoder(target, drafter, AUTO, costs=CostModel(GPU, [DraftCost(0.01, 0.01, 0)]))
+    requests = [Request(prompt, 60, SamplingParams()) for prompt in PROMPTS]
+
+    pass_sizes = []
+    embedding = target.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, args: pass_sizes.append(args[0].numel())):
+        good, poor = decoder.decode_all(requests, batch_size=2, verification_budget=7)
+
+    assert max(pass_sizes) == 7
     assert sum(round_.offered for round_ in good.rounds[:8]) > 4 * sum(round_.offered for round_ in poor.rounds[:8])
 
 
 def test_a_threshold_ends_a_chain_before_the_first_doubtful_token(zoo, answers):
-    guesser, shape = Guesser(answers, lambda text: 0.2 if len(text) % 5 == 0 else 1.0), DraftShape.parse("chain:8@.5")
-    decoded, _ = run(zoo, [guesser], shape)
-    assert set(decoded.rounds[1:-1]) == {(4, 4, 5)} and str(shape) == "chain:8@0.5"
+    drafter = SimulatedDrafter(answers, lambda token_ids: 0.2 if len(token_ids) % 5 == 0 else 1.0)
+    shape = DraftShape.parse("chain:8@.5")
+    output, _ = run(zoo, drafter, shape)
+    assert set(output.rounds[1:-1]) == {(4, 4, 5)}
+    assert str(shape) == "chain:8@0.5"
 
 
 def test_whether_a_sampled_token_is_verified_ignores_later_confidences():
-    rng, counts = random.Random(0), set()
+    def num_verified(acceptance_probabilities, costs):
+        chain = [Node(0)]
+        for probability in acceptance_probabilities:
+            chain.append(Node(0, parent=len(chain) - 1, path_probability=chain[-1].path_probability * probability))
+        (selected,) = select_nodes([chain], is_sampled=[True], costs=costs, max_nodes=99)
+        return len(selected) - 1
 
-    def num_kept(chances, prices):
-        nodes = [Node(0)]
-        for chance in chances:
-            nodes.append(Node(0, len(nodes) - 1, survival=nodes[-1].survival * chance))
-        return len(share([nodes], [True], prices, 99)[0]) - 1
-
+    rng = random.Random(0)
+    counts = set()
     for _ in range(300):
-        prices = RoundCosts(sorted(3 * rng.random() ** 3 for _ in range(30)), rng.choice([3, 30, 300]))
-        chances, place = [rng.random() ** 0.3 for _ in range(6)], rng.randint(1, 5)
-        others = chances[:place] + [rng.random() for _ in range(rng.randint(0, 4))]
-        assert (num_kept(chances, prices) >= place) == (num_kept(others, prices) >= place)
-        counts.add(num_kept(chances, prices))
+        target_seconds = sorted(3 * rng.random() ** 3 for _ in range(30))
+        costs = RoundCosts(target_seconds, tokens_per_second=rng.choice([3, 30, 300]))
+        probabilities = [rng.random() ** 0.3 for _ in range(6)]
+        depth = rng.randint(1, 5)
+        with_other_tail = probabilities[:depth] + [rng.random() for _ in range(rng.randint(0, 4))]
+        assert (num_verified(probabilities, costs) >= depth) == (num_verified(with_other_tail, costs) >= depth)
+        counts.add(num_verified(probabilities, costs))
     assert len(counts) > 3
 
 
-def test_calibration_corrects_a_drafter_that_is_too_sure():
-    calibration, rng = Calibration(), random.Random(0)
+def test_calibration_corrects_an_overconfident_drafter():
+    calibration = Calibration()
+    rng = random.Random(0)
+    acceptance_by_confidence = {0.6: 0.2, 0.95: 0.7}
     for confidence in [0.6, 0.95] * 200:
-        calibration.observe(confidence, False, rng.random() < {0.6: 0.2, 0.95: 0.7}[confidence])
-    assert [calibration.chance(each, False) for each in (0.6, 0.95)] == pytest.approx([0.2, 0.7], abs=0.12)
+        calibration.update(confidence, is_deep=False, is_accepted=rng.random() < acceptance_by_confidence[confidence])
+
+    for confidence, acceptance in acceptance_by_confidence.items():
+        assert calibration.acceptance_probability(confidence, is_deep=False) == pytest.approx(acceptance, abs=0.12)
 
 
 def test_a_seed_fixes_the_output_whatever_came_before(zoo):
     target = zoo.target("llama")
-    decoder = Decoder(
-        target, StoredDrafter.open(zoo.trained("llama", "distill")[1]).load(target), AUTO, costs=tiny.COSTS
-    )
+    proposer = StoredDrafter.open(zoo.trained("llama", "distill")[1]).load(target)
+    decoder = Decoder(target, proposer, AUTO, costs=tiny.COSTS)
+
     first = decoder.decode(PROMPTS[0], 30, SamplingParams(1.0), seed=1)
     decoder.decode(PROMPTS[1], 60, SamplingParams(1.0))
     again = decoder.decode(PROMPTS[0], 30, SamplingParams(1.0), seed=1)
-    assert (again.token_ids, again.rounds) == (first.token_ids, first.rounds) and any(r.offered for r in first.rounds)
+
+    assert (again.token_ids, again.rounds) == (first.token_ids, first.rounds)
+    assert any(round_.offered for round_ in first.rounds)
 
 
-def test_costs_are_measured_once_and_a_torn_file_is_replaced(zoo, tmp_path, monkeypatch, caplog):
-    def load():
+def test_costs_are_measured_once_and_a_damaged_file_is_replaced(zoo, tmp_path, monkeypatch, caplog):
+    def num_timed_on_load():
         caplog.clear()
         decoder = SpeculativeDecoder.from_pretrained(zoo.folder("llama"), zoo.draft("llama"), device="cpu")
         assert decoder.draft_shape == "auto"
         return caplog.text.count("Timing")
 
-    monkeypatch.setenv(costs.FOLDER_VARIABLE, str(tmp_path / "costs"))
-    assert [load(), load()] == [2, 0]
-    (file,) = (path for path in (tmp_path / "costs").iterdir() if "sizes" in path.read_text())
+    monkeypatch.setenv(cost_files.FOLDER_VARIABLE, str(tmp_path / "costs"))
+    assert num_timed_on_load() == 2
+    assert num_timed_on_load() == 0
+    (file,) = [path for path in (tmp_path / "costs").iterdir() if "sizes" in path.read_text()]
     seconds = json.loads(file.read_text())["cost"]["seconds"]
-    assert seconds == sorted(seconds) and seconds[0] > 0
+    assert seconds == sorted(seconds)
+    assert seconds[0] > 0
+
     file.write_text("{")
-    assert load() == 1 and "is replaced" in caplog.text
-    monkeypatch.setenv(costs.FOLDER_VARIABLE, str(file / "no-folder"))
-    assert load() == 2 and "cannot be kept" in caplog.text
+    assert num_timed_on_load() == 1
+    assert "is replaced" in caplog.text
+
+    monkeypatch.setenv(cost_files.FOLDER_VARIABLE, str(file / "no-folder"))
+    assert num_timed_on_load() == 2
+    assert "cannot be kept" in caplog.text
 
 
-def test_lookup_follows_the_longest_match_and_branches_where_matches_part(zoo):
-    def drafted(text, shape):
+def test_lookup_follows_the_longest_match_and_branches_where_matches_differ(zoo):
+    def drafted(token_ids, shape):
         lookup = LookupProposer(zoo.target("llama"))
-        lookup.start(text[:1], {}, None)
-        draft = lookup.propose(text, {}, DraftShape.parse(shape))
+        lookup.start(token_ids[:1], {}, None)
+        draft = lookup.propose(token_ids, {}, DraftShape.parse(shape))
         return draft.tokens.tolist()[1:], draft.parents.tolist()[1:]
 
     assert drafted([1, 2, 3, 9], 3) == ([], [])
@@ -184,24 +232,33 @@ def test_lookup_follows_the_longest_match_and_branches_where_matches_part(zoo):
     assert drafted([1, 2, 3, 0, 1, 2, 4, 9, 1, 2], "tree:3x2") == ([4, 3, 9], [0, 0, 1])
 
 
-def test_matches_kept_up_token_by_token_equal_those_found_afresh():
-    rng, text, suffixes = random.Random(0), [], Suffixes()
+def test_incremental_matches_equal_those_found_afresh():
+    rng = random.Random(0)
+    matcher = SuffixMatcher()
+    shape = DraftShape(depth=4, num_nodes=9)
+    token_ids = []
     for _ in range(60):
-        text += rng.choice([rng.choices(range(3), k=rng.randint(1, 4)), text[-90:-5] or [1]])
-        assert suffixes.sketch(text, DraftShape(4, 9)) == Suffixes().sketch(text, DraftShape(4, 9))
+        new_tokens = rng.choices(range(3), k=rng.randint(1, 4))
+        copied_tokens = token_ids[-90:-5] or [1]
+        token_ids += rng.choice([new_tokens, copied_tokens])
+        assert matcher.build_tree(token_ids, shape) == SuffixMatcher().build_tree(token_ids, shape)
 
 
-def test_lookup_and_a_drafter_each_add_to_a_shared_tree(zoo):
-    target, row = zoo.target("llama"), zoo.rows("llama")[0]
+def test_lookup_and_a_drafter_each_add_to_a_merged_tree(zoo):
+    target = zoo.target("llama")
+    prompt = zoo.rows("llama")[0].prompt_ids
     proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
     decoder = Decoder(target, proposer, replace(AUTO, adds_lookup=True), costs=tiny.COSTS)
-    learn, passes = decoder.policy.learn, []
+    record_results = decoder.policy.record_results
+    sources_by_round = []
 
-    def watch(verdicts):
-        passes.append({node.source for plan in decoder.policy._plans for node in plan.verified[1:]})
-        learn(verdicts)
+    def record_sources(results):
+        sources_by_round.append({node.source for plan in decoder.policy._plans for node in plan.verified_tree[1:]})
+        record_results(results)
 
-    decoder.policy.learn = watch
-    decoded = decoder.decode(row.prompt_ids, 120, SamplingParams())
-    assert decoded.token_ids == tiny.reference_answer(zoo.reference("llama"), row.prompt_ids, 120, eos_token_id=None)
-    assert any({"drafted", "found"} <= sources for sources in passes) and any("both" in sources for sources in passes)
+    decoder.policy.record_results = record_sources
+    output = decoder.decode(prompt, 120, SamplingParams())
+
+    assert output.token_ids == tiny.reference_answer(zoo.reference("llama"), prompt, 120, eos_token_id=None)
+    assert any({NodeSource.DRAFTER, NodeSource.LOOKUP} <= sources for sources in sources_by_round)
+    assert any(NodeSource.DRAFTER_AND_LOOKUP in sources for sources in sources_by_round)

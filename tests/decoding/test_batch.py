@@ -1,4 +1,4 @@
-"""Batched plain decoding, in which a finished row gives its place to the next."""
+"""Tests plain decoding with continuous batching, in which a finished sequence's slot goes to the next prompt."""
 
 import pytest
 import tiny
@@ -9,15 +9,18 @@ from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
-STOPS, TEMPLATE = set(range(0, tiny.NUM_TOKENS, 9)), [4, 77, 130, 8, 21, 250, 3, 90, 11, 12]
+STOPS = set(range(0, tiny.NUM_TOKENS, 9))
+TEMPLATE = [4, 77, 130, 8, 21, 250, 3, 90, 11, 12]
 
 
 def assert_equal_single_answers(target, prompts, batch_size):
-    sampling, progress = SamplingParams(repetition_penalty=1.2), []
+    sampling = SamplingParams(repetition_penalty=1.2)
+    progress = []
     answers = tiny.answer_batch(
         target, prompts, 20, sampling, STOPS, [2, FINAL_LAYER_ID], batch_size, on_progress=progress.append
     )
-    assert len({len(answer.token_ids) for answer in answers}) > 1 and sum(progress) == len(prompts) * 20
+    assert len({len(answer.token_ids) for answer in answers}) > 1
+    assert sum(progress) == len(prompts) * 20
     for prompt, answer in zip(prompts, answers, strict=True):
         alone = Decoder(target).decode(prompt, 20, sampling, STOPS)
         assert (answer.token_ids, answer.finish_reason) == (alone.token_ids, alone.finish_reason)
@@ -25,14 +28,17 @@ def assert_equal_single_answers(target, prompts, batch_size):
             torch.tensor([prompt + answer.token_ids[:-1]]), aux_layer_ids=[2, FINAL_LAYER_ID]
         ).hidden_states
         torch.testing.assert_close(
-            answer.hidden_states, {k: v[0] for k, v in hidden_states.items()}, atol=5e-4, rtol=1e-4
+            answer.hidden_states,
+            {layer_id: states[0] for layer_id, states in hidden_states.items()},
+            atol=5e-4,
+            rtol=1e-4,
         )
 
 
 @pytest.mark.parametrize("template", [[], TEMPLATE], ids=["nothing shared", "a shared prefix"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
 def test_batched_answers_equal_single_ones(zoo, family, template):
-    assert_equal_single_answers(zoo.target(family), [template + p for p in [*tiny.random_prompts(8), [7]]], 3)
+    assert_equal_single_answers(zoo.target(family), [template + prompt for prompt in [*tiny.random_prompts(8), [7]]], 3)
 
 
 @pytest.mark.parametrize("family", ["bloom", "gpt_neo", "opt", "llama4_text", "deepseek_v3"])
@@ -48,27 +54,34 @@ def test_prompts_of_nearly_one_length_share_a_prefill(zoo, family):
 
 
 def test_no_work_is_wasted(zoo):
-    target, read, scored = zoo.target("qwen2"), [], []
+    target = zoo.target("qwen2")
+    input_counts = []
+    logit_counts = []
     prompts = [TEMPLATE + prompt for prompt in tiny.random_prompts(12)]
     with (
-        target.model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel())),
-        target.model.lm_head.register_forward_hook(lambda _, __, logits: scored.append(logits.shape[:2].numel())),
+        target.model.get_input_embeddings().register_forward_hook(
+            lambda _, args, __: input_counts.append(args[0].numel())
+        ),
+        target.model.lm_head.register_forward_hook(lambda _, __, logits: logit_counts.append(logits.shape[:2].numel())),
     ):
         lengths = [len(answer.token_ids) for answer in tiny.answer_batch(target, prompts, 20, None, STOPS, (), 3)]
-    assert sum(scored) == sum(lengths)
-    assert sum(read) == len(TEMPLATE) + sum(len(prompt) - len(TEMPLATE) - 1 for prompt in prompts) + sum(lengths)
+    assert sum(logit_counts) == sum(lengths)
+    assert sum(input_counts) == len(TEMPLATE) + sum(len(prompt) - len(TEMPLATE) - 1 for prompt in prompts) + sum(
+        lengths
+    )
     # The batch stays full until the last prompt has started.
-    steps = [count for count in scored if count]
-    assert steps == sorted(steps, reverse=True) and len(steps) <= sum(lengths) / 3 + max(lengths)
+    steps = [count for count in logit_counts if count]
+    assert steps == sorted(steps, reverse=True)
+    assert len(steps) <= sum(lengths) / 3 + max(lengths)
 
 
-def test_a_row_that_overflowed_does_not_reach_the_next_in_its_place(zoo):
-    target, prompts = tiny.load(zoo.folder("qwen2"), layers="stock"), [[200, *TEMPLATE], TEMPLATE, [8, 9]]
+def test_a_sequence_that_overflowed_does_not_affect_the_next_in_its_slot(zoo):
+    target = tiny.load(zoo.folder("qwen2"), layers="stock")
+    prompts = [[200, *TEMPLATE], TEMPLATE, [8, 9]]
     expected = tiny.answer_batch(target, prompts[2:], 6)[0].token_ids
     target.head.embedding_weight[200] = torch.inf
-    assert (
-        200 not in expected and tiny.answer_batch(target, prompts, 6, stops={0}, batch_size=2)[2].token_ids == expected
-    )
+    assert 200 not in expected
+    assert tiny.answer_batch(target, prompts, 6, stops={0}, batch_size=2)[2].token_ids == expected
 
 
 def test_an_answer_ends_at_the_context(zoo):
@@ -77,7 +90,7 @@ def test_an_answer_ends_at_the_context(zoo):
     assert [len(answer.token_ids) for answer in answers] == [1, 6, 10]
 
 
-def test_a_sampled_row_does_not_depend_on_its_batch(zoo):
+def test_a_sampled_sequence_does_not_depend_on_its_batch(zoo):
     def answer(prompts, seeds):
         return tiny.answer_batch(zoo.target("llama"), prompts, 12, SamplingParams(1.0), (), (), 2, seeds)[0].token_ids
 

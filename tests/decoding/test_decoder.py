@@ -1,4 +1,4 @@
-"""The loop itself, driven by scripted drafts."""
+"""Tests the decode loop with scripted drafts."""
 
 import random
 
@@ -8,9 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specalign import UserError
-from specalign.decoding.draft import Draft, Proposer
+from specalign.decoding.device_draft import Draft
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.target.architecture import require_attention_only
@@ -19,7 +20,8 @@ from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
 
 PROMPT = [5, 80, 33, 200, 17, 64]
-CHAIN, TREE = DraftShape.chain(5), DraftShape(4, 12)
+CHAIN = DraftShape.chain(5)
+TREE = DraftShape(4, 12)
 OTHER_FAMILIES = {
     "phi3": {"sliding_window": 8},
     "phi": {},
@@ -50,24 +52,28 @@ CHAIN_ONLY_FAMILIES = {
 }
 
 
-class Scripted(Proposer):
-    """Knows the answer, and hides as much of it as `skill` allows among wrong tokens."""
+class ScriptedProposer(Proposer):
+    """Knows the target's output, and drafts the right token at each node with probability `accuracy`."""
 
     drafts_trees = True
 
-    def __init__(self, sequence, skill):
-        self.truth, self.skill, self.rng = sequence + [0] * 20, skill, random.Random(0)
+    def __init__(self, true_token_ids, accuracy):
+        self.true_token_ids = true_token_ids + [0] * 20
+        self.accuracy = accuracy
+        self.rng = random.Random(0)
 
     def start(self, prompt, hidden_states, sampler):
         pass
 
     def propose(self, sequence, hidden_states, shape, expansion_policy=None):
-        tokens, parents, depths = sequence[-1:], [-1], [0]
+        tokens = sequence[-1:]
+        parents = [-1]
+        depths = [0]
         for node in range(shape.num_nodes):
             candidates = [index for index, depth in enumerate(depths) if depth < shape.depth]
             parent = self.rng.choice(candidates[-4:]) if shape.is_tree else node
-            right = self.truth[len(sequence) + depths[parent]]
-            tokens.append(right if self.rng.random() < self.skill else self.rng.randrange(tiny.NUM_TOKENS))
+            right_token = self.true_token_ids[len(sequence) + depths[parent]]
+            tokens.append(right_token if self.rng.random() < self.accuracy else self.rng.randrange(tiny.NUM_TOKENS))
             parents.append(parent)
             depths.append(depths[parent] + 1)
         tokens = torch.tensor(tokens)
@@ -76,9 +82,10 @@ class Scripted(Proposer):
 
 def assert_exact(target, reference, shape):
     expected = tiny.reference_answer(reference, PROMPT, 40, eos_token_id=None)
-    decoded = Decoder(target, Scripted(PROMPT + expected, 0.65), shape).decode(PROMPT, 40, SamplingParams())
-    assert decoded.token_ids == expected
-    assert any(r.accepted >= 2 for r in decoded.rounds) and any(r.accepted < r.offered for r in decoded.rounds)
+    output = Decoder(target, ScriptedProposer(PROMPT + expected, 0.65), shape).decode(PROMPT, 40, SamplingParams())
+    assert output.token_ids == expected
+    assert any(round_.accepted >= 2 for round_ in output.rounds)
+    assert any(round_.accepted < round_.offered for round_ in output.rounds)
     # Equal tokens can hide slightly wrong attention, so a branch's logits are compared as well.
     if shape.is_tree:
         assert_branch_logits(target, reference, PROMPT + expected[:12])
@@ -86,7 +93,8 @@ def assert_exact(target, reference, shape):
 
 @torch.no_grad()
 def assert_branch_logits(target, reference, sequence):
-    cache, (a, b, c) = KVCache(), sequence[-3:]
+    cache = KVCache()
+    a, b, c = sequence[-3:]
     target(torch.tensor([sequence[:-3]]), cache)
     draft = Draft.tree(torch.tensor([a, 9, 8, b, 7, c]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
     logits = target.forward_step(draft.tokens, cache, draft.tree_mask).logits[0, [0, 3, 5]]
@@ -101,7 +109,7 @@ def test_rollback_is_exact(zoo, family, shape):
 
 
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
-def test_other_architectures_need_no_code_of_their_own(tmp_path, family):
+def test_other_architectures_need_no_special_code(tmp_path, family):
     target = tiny.load(tiny.make_model(tmp_path, family, **OTHER_FAMILIES[family]))
     reference = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_exact(target, reference, CHAIN)
@@ -120,7 +128,8 @@ def test_the_language_model_inside_a_multimodal_one(zoo, tmp_path):
     config.tie_word_embeddings = False
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    target, reference = tiny.load(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    target = tiny.load(tmp_path)
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_exact(target, reference, CHAIN)
     assert_exact(target, reference, TREE)
     assert target(torch.tensor([PROMPT]), aux_layer_ids=[2]).hidden_states[2].shape == (1, len(PROMPT), 64)
@@ -131,12 +140,12 @@ def test_slot_based_positions_take_chains_and_refuse_trees(tmp_path, family):
     target = tiny.load(tiny.make_model(tmp_path, family, **CHAIN_ONLY_FAMILIES[family]))
     assert_exact(target, AutoModelForCausalLM.from_pretrained(tmp_path), CHAIN)
     with pytest.raises(UserError, match="Use a chain"):
-        Decoder(target, Scripted([], 1), TREE)
+        Decoder(target, ScriptedProposer([], 1), TREE)
 
 
 def test_a_window_that_the_model_ignores_never_reaches_a_tree(tmp_path):
     with pytest.raises(UserError, match="does not apply"):
-        Decoder(tiny.load(tiny.make_model(tmp_path, "llama", sliding_window=8)), Scripted([], 1), TREE)
+        Decoder(tiny.load(tiny.make_model(tmp_path, "llama", sliding_window=8)), ScriptedProposer([], 1), TREE)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +158,8 @@ def test_recurrent_models_are_refused_from_their_config(family):
 
 
 def test_hidden_recurrent_state_is_caught_on_load(zoo):
-    model, seen = AutoModelForCausalLM.from_pretrained(zoo.folder("llama")), []
+    model = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"))
+    seen = []
 
     def leak(_, args, output):
         seen.append(output.mean(1, keepdim=True))
@@ -161,25 +171,28 @@ def test_hidden_recurrent_state_is_caught_on_load(zoo):
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.6])
-@pytest.mark.parametrize("skill", [0.0, 0.7, 1.0])
+@pytest.mark.parametrize("accuracy", [0.0, 0.7, 1.0])
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=str)
-def test_useless_and_perfect_drafters_in_fp64(zoo, shape, skill, penalty):
+def test_useless_and_perfect_drafters_in_fp64(zoo, shape, accuracy, penalty):
     target = tiny.load(zoo.folder("llama"), dtype="float64")
     reference = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"), dtype=torch.float64)
     expected = tiny.reference_answer(reference, PROMPT, 61, eos_token_id=None, repetition_penalty=penalty)
-    decoder = Decoder(target, Scripted(PROMPT + expected, skill), shape)
-    decoded = decoder.decode(PROMPT, 61, SamplingParams(repetition_penalty=penalty))
-    assert decoded.token_ids == expected
-    if skill == 1 and not shape.is_tree:
-        assert decoded.rounds == [(5, 5, 6)] * 10
+    decoder = Decoder(target, ScriptedProposer(PROMPT + expected, accuracy), shape)
+    output = decoder.decode(PROMPT, 61, SamplingParams(repetition_penalty=penalty))
+    assert output.token_ids == expected
+    if accuracy == 1 and not shape.is_tree:
+        assert output.rounds == [(5, 5, 6)] * 10
 
 
-def test_the_target_reads_no_token_of_the_prefix_twice(zoo):
-    target, widths = zoo.target("llama"), []
+def test_the_target_runs_on_no_accepted_token_twice(zoo):
+    target = zoo.target("llama")
+    pass_sizes = []
     sequence = PROMPT + Decoder(target).decode(PROMPT, 30, SamplingParams()).token_ids
-    with target.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: widths.append(args[0].numel())):
-        decoded = Decoder(target, Scripted(sequence, 0.6), CHAIN).decode(PROMPT, 30, SamplingParams())
-    assert widths == [len(PROMPT)] + [round_.offered + 1 for round_ in decoded.rounds]
+    with target.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: pass_sizes.append(args[0].numel())
+    ):
+        output = Decoder(target, ScriptedProposer(sequence, 0.6), CHAIN).decode(PROMPT, 30, SamplingParams())
+    assert pass_sizes == [len(PROMPT)] + [round_.offered + 1 for round_ in output.rounds]
 
 
 @pytest.mark.parametrize("index", [0, 1, 3, 4])
@@ -187,21 +200,24 @@ def test_a_stop_token_inside_an_accepted_block_ends_the_answer(zoo, index):
     target = zoo.target("qwen2")
     answer = Decoder(target).decode(PROMPT, 12, SamplingParams()).token_ids
     assert len(set(answer[:6])) == 6
-    decoder = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN)
-    decoded = decoder.decode(PROMPT, 5, SamplingParams(), stop_ids={answer[5], answer[index]})
-    assert (decoded.token_ids, decoded.finish_reason) == (answer[: index + 1], "stop")
-    assert sum(round_.emitted for round_ in decoded.rounds) == index
+    decoder = Decoder(target, ScriptedProposer(PROMPT + answer, 1), CHAIN)
+    output = decoder.decode(PROMPT, 5, SamplingParams(), stop_ids={answer[5], answer[index]})
+    assert (output.token_ids, output.finish_reason) == (answer[: index + 1], "stop")
+    assert sum(round_.emitted for round_ in output.rounds) == index
 
 
-@pytest.mark.parametrize("cap", [1, 2, 7, 8])
-def test_the_cap_is_met_exactly(zoo, cap):
+@pytest.mark.parametrize("max_new_tokens", [1, 2, 7, 8])
+def test_max_new_tokens_is_met_exactly(zoo, max_new_tokens):
     target = zoo.target("qwen2")
     answer = Decoder(target).decode(PROMPT, 12, SamplingParams()).token_ids
-    decoded = Decoder(target, Scripted(PROMPT + answer, 1), CHAIN).decode(PROMPT, cap, SamplingParams())
-    assert (decoded.token_ids, decoded.finish_reason) == (answer[:cap], "length")
+    output = Decoder(target, ScriptedProposer(PROMPT + answer, 1), CHAIN).decode(
+        PROMPT, max_new_tokens, SamplingParams()
+    )
+    assert (output.token_ids, output.finish_reason) == (answer[:max_new_tokens], "length")
 
 
 def test_an_answer_ends_at_the_context(zoo):
-    target, prompt = zoo.target("gpt2"), (PROMPT * 50)[:250]
-    decoded = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, SamplingParams())
-    assert decoded.token_ids == tiny.reference_answer(zoo.reference("gpt2"), prompt, 6, eos_token_id=None)
+    target = zoo.target("gpt2")
+    prompt = (PROMPT * 50)[:250]
+    output = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, SamplingParams())
+    assert output.token_ids == tiny.reference_answer(zoo.reference("gpt2"), prompt, 6, eos_token_id=None)

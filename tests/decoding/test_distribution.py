@@ -1,4 +1,4 @@
-"""Sampled answers of four tokens against their exact probabilities, enumerated with transformers alone."""
+"""Compares sampled outputs of four tokens with their exact probabilities, enumerated with transformers alone."""
 
 import itertools
 from collections import Counter
@@ -15,17 +15,22 @@ from tokenizers import Tokenizer, models
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import Request
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
+from specalign.drafters.registry import get_method
 from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.verify import verify_reference
 
-VOCAB, LENGTH, NUM_SAMPLES, LEVEL = 4, 4, 1000, 1e-3
+VOCAB = 4
+LENGTH = 4
+NUM_SAMPLES = 1000
+SIGNIFICANCE = 1e-3
 PROMPT = [0, 1, 2, 3, 1, 0, 2]
-FULL, TRUNCATED = SamplingParams(1.0), SamplingParams(1.3, top_k=3, top_p=0.9, repetition_penalty=1.2)
+FULL = SamplingParams(1.0)
+TRUNCATED = SamplingParams(1.3, top_k=3, top_p=0.9, repetition_penalty=1.2)
 CASES = [
     ("distill", "chain:2"),
     ("medusa", "chain:2"),
@@ -45,19 +50,23 @@ CASES = [
     ("dspark", "auto"),
     ("eagle3+medusa", "auto+lookup"),
 ]
-# Steep enough that the scheduler's choices differ from round to round.
+# Steep enough that the adaptive policy's choices differ from round to round.
 COSTS = CostModel(PassCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
 
 
-class World:
+class Bench:
+    """Holds a target with a tiny vocabulary, builds drafters for it, and tests a decoder's samples against it."""
+
     def __init__(self, root):
         words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "0"))
         options = {"vocab_size": VOCAB, "hidden_size": 16, "head_dim": 4, "eos_token_id": None}
         options |= {"tie_word_embeddings": False, "initializer_range": 0.25, "sharpness": 1}
         options["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-        self.root, self.target = root, tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options))
+        self.root = root
+        self.target = tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options))
         self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)
-        self.proposer, self.exact = cache(self.proposer), cache(self.exact)
+        self.proposer = cache(self.proposer)
+        self.exact = cache(self.exact)
 
     def decoder(self, drafters, shape, rule="block"):
         proposers = [self.proposer(drafter) for drafter in drafters.split("+")]
@@ -72,10 +81,10 @@ class World:
             self.proposer("eagle3")
             folder = tiny.with_published_features(self.root / "eagle3" / "step-2", self.root / drafter, window=3)
             return StoredDrafter.open(folder).load(self.target)
-        rows = tiny.answered(self.target, tiny.random_prompts(4, vocab=VOCAB), 8, FULL)
+        examples = tiny.answered(self.target, tiny.random_prompts(4, vocab=VOCAB), 8, FULL)
         # Barely trained, and with a token missing where the vocabulary can be reduced: a poor q tests the most.
         options = {"vocab_size": 3} if drafter in ("eagle3", "medusa-own", "dspark") else {}
-        _, folder = tiny.train(self.root, drafter, self.target, rows, self.draft, 2, method_options=options)
+        _, folder = tiny.train(self.root, drafter, self.target, examples, self.draft, 2, method_options=options)
         return StoredDrafter.open(folder).load(self.target)
 
     @torch.no_grad()
@@ -91,16 +100,15 @@ class World:
                 transformers.TopPLogitsWarper(sampling.top_p or 1.0),
             ]
         )
-        chance = torch.ones(len(answers), dtype=torch.float64)
+        probabilities = torch.ones(len(answers), dtype=torch.float64)
         for end in range(len(PROMPT), ids.shape[1]):
-            chance *= steps(ids[:, :end], logits[:, end - 1]).softmax(-1).gather(1, ids[:, end, None])[:, 0]
-        return dict(zip(answers, chance.tolist(), strict=True))
+            probabilities *= steps(ids[:, :end], logits[:, end - 1]).softmax(-1).gather(1, ids[:, end, None])[:, 0]
+        return dict(zip(answers, probabilities.tolist(), strict=True))
 
-    def p_value(self, decoder, sampling, *batching):
+    def p_value(self, decoder, sampling, batch_size=1, verification_budget=None):
         exact = self.exact(sampling)
-        outputs = decoder.decode_all(
-            [Request(PROMPT, LENGTH, sampling, (), seed) for seed in range(NUM_SAMPLES)], *batching
-        )
+        requests = [Request(PROMPT, LENGTH, sampling, seed=seed) for seed in range(NUM_SAMPLES)]
+        outputs = decoder.decode_all(requests, batch_size, verification_budget)
         if decoder.policy.proposers and decoder.rejection_sampler.rule != "typical":
             assert {round_.accepted for output in outputs for round_ in output.rounds} == {0, 1, 2}
         counts = Counter(tuple(output.token_ids) for output in outputs)
@@ -118,51 +126,62 @@ class World:
 
 
 @pytest.fixture(scope="module")
-def process_group(tmp_path_factory):
-    return World(tmp_path_factory.mktemp("world"))
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("bench"))
 
 
 @pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
 @pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_samples_follow_the_target(process_group, index, turn):
-    (drafter, shape), sampling = CASES[index], (FULL, TRUNCATED)[(index + turn) % 2]
-    assert process_group.p_value(process_group.decoder(drafter, shape), sampling) > LEVEL
+def test_samples_follow_the_target(bench, index, turn):
+    drafter, shape = CASES[index]
+    sampling = TRUNCATED if (index + turn) % 2 else FULL
+    assert bench.p_value(bench.decoder(drafter, shape), sampling) > SIGNIFICANCE
 
 
-def test_plain_samples_follow_the_target(process_group):
-    assert process_group.p_value(Decoder(process_group.target), TRUNCATED) > LEVEL
+def test_plain_samples_follow_the_target(bench):
+    assert bench.p_value(Decoder(bench.target), TRUNCATED) > SIGNIFICANCE
 
 
-def test_the_token_wise_rule_follows_the_target(process_group):
-    assert process_group.p_value(process_group.decoder("distill", 2, "token"), FULL) > LEVEL
+def test_the_token_wise_rule_follows_the_target(bench):
+    assert bench.p_value(bench.decoder("distill", 2, "token"), FULL) > SIGNIFICANCE
 
 
 @pytest.mark.parametrize(("drafters", "shape"), [("distill", "auto"), ("distill+layers", "auto+lookup")])
-def test_rows_under_one_budget_follow_the_target(process_group, drafters, shape):
-    assert process_group.p_value(process_group.decoder(drafters, shape), TRUNCATED, 3, 7) > LEVEL
+def test_sequences_under_one_budget_follow_the_target(bench, drafters, shape):
+    assert bench.p_value(bench.decoder(drafters, shape), TRUNCATED, batch_size=3, verification_budget=7) > SIGNIFICANCE
 
 
 @pytest.mark.slow
-def test_ssd_follows_the_target_through_hits_and_misses(process_group):
-    proposer = SSDProposer(process_group.draft, process_group.target, process_group.target.placement, 2, 3, damping=0.3)
-    decoder, counts, finish = Decoder(process_group.target, proposer, DraftShape.chain(2)), Counter(), proposer.finish
-    proposer.finish = lambda: (counts.update([(proposer.report.num_rounds, proposer.report.num_hits)]), finish())
-    assert process_group.p_value(decoder, FULL) > LEVEL and counts[2, 0] > 50 and counts[2, 1] > 50
+def test_ssd_follows_the_target_through_hits_and_misses(bench):
+    method = get_method("distill")
+    proposer = SSDProposer(method, bench.draft, bench.target, bench.target.placement, 2, 3, damping=0.3)
+    decoder = Decoder(bench.target, proposer, DraftShape.chain(2))
+    counts = Counter()
+    finish = proposer.finish
+
+    def count_and_finish():
+        counts[proposer.report.num_rounds, proposer.report.num_hits] += 1
+        finish()
+
+    proposer.finish = count_and_finish
+    assert bench.p_value(decoder, FULL) > SIGNIFICANCE
+    assert counts[2, 0] > 50
+    assert counts[2, 1] > 50
     proposer.close()
 
 
-def test_typical_acceptance_does_not(process_group):
-    assert process_group.p_value(process_group.decoder("medusa", 2, "typical"), FULL) < LEVEL
+def test_typical_acceptance_does_not_follow_the_target(bench):
+    assert bench.p_value(bench.decoder("medusa", 2, "typical"), FULL) < SIGNIFICANCE
 
 
-def second_chance(inputs):
+def best_of_two(inputs):
     """Verifies twice with other random numbers, and keeps the longer result."""
-    verdicts = [verify_reference(inputs), verify_reference(replace(inputs, uniforms=(inputs.uniforms * 997) % 1))]
-    return max(verdicts, key=lambda verdict: int((verdict[0] >= 0).sum()))
+    results = [verify_reference(inputs), verify_reference(replace(inputs, uniforms=(inputs.uniforms * 997) % 1))]
+    return max(results, key=lambda result: int((result[0] >= 0).sum()))
 
 
 @pytest.mark.parametrize(("drafter", "shape"), [("distill", "auto"), ("eagle3", "tree:4x2")])
-def test_a_biased_verifier_is_rejected(process_group, drafter, shape):
-    decoder = process_group.decoder(drafter, shape)
-    decoder.rejection_sampler.verifier = second_chance
-    assert process_group.p_value(decoder, FULL) < LEVEL
+def test_a_biased_verifier_is_rejected(bench, drafter, shape):
+    decoder = bench.decoder(drafter, shape)
+    decoder.rejection_sampler.verifier = best_of_two
+    assert bench.p_value(decoder, FULL) < SIGNIFICANCE

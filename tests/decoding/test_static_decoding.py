@@ -1,5 +1,6 @@
-"""The GPU's decoding path, as far as a CPU can prove it, and then on a GPU."""
+"""Tests the GPU's decoding path as far as a CPU can, by recording and replaying operations, and then on a GPU."""
 
+import os
 import warnings
 from collections import Counter
 from functools import partial
@@ -23,9 +24,11 @@ from specalign.kernels.graphs import Graphs
 CASES = [(None, 3), ("lookup", 3), ("distill", 3), ("medusa", "tree:8x3")]
 CASES += [("eagle3", 3), ("eagle3", "tree:8x3"), ("eagle1", 3), ("dspark", 3), ("dspark", "tree:8x3")]
 SAMPLED = SamplingParams(1.0, top_k=40, top_p=0.9, repetition_penalty=1.1)
+# Part of the reason why a family's layers are not compiled. Every other family in OTHER_FAMILIES must be compiled.
+REFUSAL_REASONS = {"llama4_text": "has no attribute 'get_seq_length'"}
 
 
-def static(folder):
+def load_compiled(folder):
     return tiny.load(folder, linear="stock", layers="compiled")
 
 
@@ -38,7 +41,7 @@ def make_decoder(zoo, target, drafter, shape):
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "adapter"])
 def test_replayed_steps_are_exact(zoo, recorded, family):
-    target = static(zoo.folder(family))
+    target = load_compiled(zoo.folder(family))
     for shape in (CHAIN, TREE):
         assert_exact(target, zoo.reference(family), shape)
     assert recorded["replays"] > recorded["captures"]
@@ -46,19 +49,24 @@ def test_replayed_steps_are_exact(zoo, recorded, family):
 
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_replayed_drafters_take_the_same_rounds(zoo, recorded, drafter, shape):
-    ours, usual = (make_decoder(zoo, t, drafter, shape) for t in (static(zoo.folder("llama")), zoo.target("llama")))
+    compiled = make_decoder(zoo, load_compiled(zoo.folder("llama")), drafter, shape)
+    eager = make_decoder(zoo, zoo.target("llama"), drafter, shape)
     # The long prompt makes the cache grow and move between two requests of the same width.
     for prompt in (zoo.rows("llama")[0].prompt_ids, PROMPT * 20, [5], PROMPT):
-        replayed, expected = (decoder.decode(prompt, 16, SamplingParams()) for decoder in (ours, usual))
+        replayed = compiled.decode(prompt, 16, SamplingParams())
+        expected = eager.decode(prompt, 16, SamplingParams())
         assert (replayed.token_ids, replayed.rounds) == (expected.token_ids, expected.rounds)
-    assert ours.kernel_path["layers"] == "compiled" and recorded["replays"] > 20
+    assert compiled.kernel_path["layers"] == "compiled"
+    assert recorded["replays"] > 20
 
 
 def test_a_capture_is_never_timed(zoo, recorded):
-    decoder = make_decoder(zoo, static(zoo.folder("llama")), "eagle3", 3)
-    decoder.clock, before = lambda: Graphs.num_captures, Graphs.num_captures
+    decoder = make_decoder(zoo, load_compiled(zoo.folder("llama")), "eagle3", 3)
+    decoder.clock = lambda: Graphs.num_captures
+    before = Graphs.num_captures
     (outputs,) = benchmark_interleaved([decoder], [PROMPT, PROMPT * 20], 16, SamplingParams(), (), 0, "")
-    assert Graphs.num_captures > before and [output.decode_seconds for output in outputs] == [0, 0]
+    assert Graphs.num_captures > before
+    assert [output.decode_seconds for output in outputs] == [0, 0]
 
 
 def test_a_model_that_reads_its_length_on_the_host_is_not_captured(zoo, recorded, caplog):
@@ -72,7 +80,8 @@ def test_a_model_that_reads_its_length_on_the_host_is_not_captured(zoo, recorded
     with pytest.raises(UserError, match="failed a trial"):
         Decoder(load("compiled"))
     decoder = Decoder(load("auto"))
-    assert "failed a trial" in decoder.kernel_path["layers"] and "failed a trial" in caplog.text
+    assert "failed a trial" in decoder.kernel_path["layers"]
+    assert "failed a trial" in caplog.text
     assert decoder.decode(PROMPT, 9, SamplingParams()).token_ids == tiny.reference_answer(
         zoo.reference("llama"), PROMPT, 9
     )
@@ -80,7 +89,7 @@ def test_a_model_that_reads_its_length_on_the_host_is_not_captured(zoo, recorded
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """Dynamo runs as on a GPU, and its graphs are counted and run as they are."""
+    """Runs Dynamo as on a GPU, but with a backend that only counts the graphs and runs them unchanged."""
     graphs = []
     torch.compiler.reset()
     monkeypatch.setattr("specalign.target.static_cache.MIN_WIDTH", 32)
@@ -91,7 +100,7 @@ def compilations(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2"])
 def test_layers_compile_whole_and_never_again(zoo, compilations, family):
     """`fullgraph=True` makes a graph break an error."""
-    target = static(zoo.folder(family))
+    target = load_compiled(zoo.folder(family))
     Decoder(target)
     # One for a single token and one for several serve every layer.
     assert len(compilations) == 2
@@ -103,7 +112,7 @@ def test_layers_compile_whole_and_never_again(zoo, compilations, family):
 
 @pytest.mark.slow
 def test_inductor_is_exact(zoo):
-    target = static(zoo.folder("llama"))
+    target = load_compiled(zoo.folder("llama"))
     for shape in (CHAIN, TREE):
         assert_exact(target, zoo.reference("llama"), shape)
 
@@ -111,10 +120,20 @@ def test_inductor_is_exact(zoo):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_other_architectures_are_replayed_exactly_or_refused(tmp_path, recorded, family):
-    target = static(tiny.make_model(tmp_path, family, **OTHER_FAMILIES[family]))
+    target = load_compiled(tiny.make_model(tmp_path, family, **OTHER_FAMILIES[family]))
     object.__setattr__(target.placement, "layer_kernel", "auto")
+    # Making a decoder runs the trial of the compiled layers, whose replays must not count.
+    Decoder(target)
+    num_trial_replays = recorded["replays"]
+
     assert_exact(target, AutoModelForCausalLM.from_pretrained(tmp_path), TREE)
-    assert target.layer_path.name == "compiled" or target.layer_path.reason
+
+    if family in REFUSAL_REASONS:
+        assert target.layer_path.name == "stock"
+        assert REFUSAL_REASONS[family] in target.layer_path.reason
+    else:
+        assert (target.layer_path.name, target.layer_path.reason) == ("compiled", None)
+        assert recorded["replays"] - num_trial_replays > 10
 
 
 class HostReads(TorchFunctionMode):
@@ -127,7 +146,8 @@ class HostReads(TorchFunctionMode):
         self.calls = Counter()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = function.__name__, kwargs or {}
+        name = function.__name__
+        kwargs = kwargs or {}
         indices = (args[1] if isinstance(args[1], tuple) else args[1:2]) if name.endswith("etitem__") else ()
         has_odd_index = any(isinstance(i, list) or getattr(i, "dtype", None) is torch.bool for i in indices)
         if name in self.READS or has_odd_index or (name in ("tensor", "as_tensor") and "device" in kwargs):
@@ -136,36 +156,55 @@ class HostReads(TorchFunctionMode):
 
 
 def expected_waits(drafter, decoder, rounds):
-    """Only DSpark's chains have confidences, which are read once, after the last round."""
+    """Expects one wait a round. Only DSpark's chains have confidences, which add one read after the last round."""
     return len(rounds) + (drafter == "dspark" and not decoder.shape.is_tree)
+
+
+@pytest.fixture
+def fused_verifier(monkeypatch):
+    """Returns the verifier that a GPU uses, running under Triton's interpreter.
+
+    The interpreter executes a kernel on the host, which a GPU does not, so `HostReads` is turned off for each launch.
+    It still sees all the Python code around the launches.
+    """
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("with a GPU, test_cuda_graphs_are_exact_and_sync_once_a_round counts the real waits")
+    from specalign.kernels.verify_triton import verify_fused
+
+    launch = interpreter.InterpretedFunction.run
+
+    def launch_uncounted(*args, **kwargs):
+        with torch._C.DisableTorchFunction():
+            return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch_uncounted)
+    return verify_fused
 
 
 @pytest.mark.parametrize("sampling", [SamplingParams(), SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
-def test_the_host_waits_once_a_round(zoo, recorded, drafter, shape, sampling):
-    decoder = make_decoder(zoo, static(zoo.folder("llama")), drafter, shape)
-    reference = decoder.rejection_sampler.verifier
+def test_the_host_waits_once_a_round(zoo, recorded, fused_verifier, drafter, shape, sampling):
+    decoder = make_decoder(zoo, load_compiled(zoo.folder("llama")), drafter, shape)
+    decoder.rejection_sampler.verifier = fused_verifier
+    prompt = zoo.rows("llama")[0].prompt_ids
 
-    def on_the_device(inputs):
-        # The reference walks the tree on the host, where the fused kernel does not.
-        with torch._C.DisableTorchFunction():
-            return reference(inputs)
+    with HostReads() as prefill_only:
+        decoder.decode(prompt, 1, sampling, seed=0)
+    with HostReads() as with_rounds:
+        rounds = decoder.decode(prompt, 16, sampling, seed=0).rounds
 
-    decoder.rejection_sampler.verifier, prompt, counts = on_the_device, zoo.rows("llama")[0].prompt_ids, []
-    for length in (1, 16):
-        with HostReads() as reads:
-            rounds = decoder.decode(prompt, length, sampling, seed=0).rounds
-        counts.append(reads.calls)
-    assert counts[1] - counts[0] == {"tolist": expected_waits(drafter, decoder, rounds)}
+    assert with_rounds.calls - prefill_only.calls == {"tolist": expected_waits(drafter, decoder, rounds)}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sampling", [SamplingParams(), SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_cuda_graphs_are_exact_and_sync_once_a_round(zoo, drafter, shape, sampling):
-    targets = (tiny.load(zoo.folder("llama"), "cuda", layers=layers) for layers in ("compiled", "stock"))
-    graphed, eager = (make_decoder(zoo, target, drafter, shape) for target in targets)
-    prompt, counts = zoo.rows("llama")[0].prompt_ids, []
+    graphed = make_decoder(zoo, tiny.load(zoo.folder("llama"), "cuda", layers="compiled"), drafter, shape)
+    eager = make_decoder(zoo, tiny.load(zoo.folder("llama"), "cuda", layers="stock"), drafter, shape)
+    prompt = zoo.rows("llama")[0].prompt_ids
+    counts = []
     expected = eager.decode(prompt, 24, sampling, seed=0)
     assert graphed.decode(prompt, 24, sampling, seed=0).token_ids == expected.token_ids
     num_captures = Graphs.num_captures

@@ -1,161 +1,271 @@
-"""Chooses, in each round and for each row, who drafts, how far, and which of the nodes are verified."""
+"""Implements the adaptive draft policy, which chooses each round's drafter, draft depth and verified nodes.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+The objective is tokens per second over many rounds. Drafting a further level, or verifying a further node, takes time
+in which the decoder would otherwise generate tokens at its recent throughput. So the work is done only if
+
+    expected extra accepted tokens > extra seconds * recent tokens per second
+
+The left side comes from the drafters' confidences, calibrated against past acceptance (`acceptance_stats.py`). The
+seconds come from timings made once on this machine (`cost_model.py`). The policy never reads a clock, so a busy machine
+does not change its choices. No choice changes the output's distribution.
+
+A round has these steps. `draft` takes the first five, and `record_results` the last.
+
+1. Estimate the time of the target's forward pass for every number of drafted tokens (`round_costs.py`).
+2. If prompt lookup is on, build each sequence's lookup tree, which is taken to cost no time.
+3. Choose at most one drafter for each sequence: the one that has lately saved the most time on it, with a bonus for
+   being little tried. None runs if lookup is confident, or if the time budget is used up (`speed_stats.py`).
+4. Draft level by level, while the next level meets the rule above (`expansion.py`). Merge the draft with the lookup
+   tree, and estimate the probability that each node is accepted.
+5. Rank the nodes of the whole batch by that probability, and verify as many as meet the rule (`node_selection.py`).
+6. After verification, update the calibrations, each drafter's savings, the throughput and the time budget.
+
+Times are in seconds or in plain steps. A plain step is the time of a round with no drafts. It generates one token for
+each sequence, so an accepted token saves its sequence one plain step.
+"""
+
+from collections import abc
 from weakref import WeakKeyDictionary
 
-from specalign.decoding.draft import Draft, DraftRequest, Proposer
-from specalign.decoding.draft_tree import (
-    DRAFTED,
-    FOUND,
-    DraftTree,
-    Node,
-    as_draft,
-    joined,
-    likeliest_chain,
-    pruned,
-    sketch_of,
-)
-from specalign.decoding.lookup import Suffixes
-from specalign.decoding.policies.acceptance_stats import AcceptanceStats, DrafterStats
-from specalign.decoding.policies.cost_model import CostModel
-from specalign.decoding.policies.draft_budget import LOOKAHEAD, Guide, RoundCosts, share
-from specalign.decoding.policies.fixed import FixedDraftPolicy
-from specalign.decoding.sequence import Request, Row, VerifyResult
-from specalign.decoding.shapes import AUTO, LARGEST_TREE, LONGEST_CHAIN
+from specalign.decoding.device_draft import Draft, VerifyResult
+from specalign.decoding.draft_tree import Node, NodeSource, likeliest_chain, merge_trees, prune_tree, tree_from_draft
+from specalign.decoding.policies.acceptance_stats import AcceptanceStats
+from specalign.decoding.policies.base import DraftPolicy
+from specalign.decoding.policies.cost_model import CostModel, DraftCost
+from specalign.decoding.policies.expansion import CostAwareExpansion
+from specalign.decoding.policies.node_selection import select_nodes
+from specalign.decoding.policies.round_costs import RoundCosts
+from specalign.decoding.policies.sequence_plan import SequenceHistory, SequencePlan
+from specalign.decoding.policies.speed_stats import DrafterStats, SpeedStats
+from specalign.decoding.proposer import Proposer
+from specalign.decoding.request import Request
+from specalign.decoding.sequence import Sequence
+from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN, DraftShape
 from specalign.target.runner import ModelRunner
 
-# Lookup's chance for the next token: above the first no drafter runs, and above the second it is worth giving up
-# the ratio test, which a joined tree cannot have.
-_SURE, _WORTH_JOINING = 0.85, 0.5
-_LEAST_CONFIDENCE = 0.02  # of a path that lookup offers
+# No drafter runs if lookup's next token has at least this acceptance probability.
+_SKIP_DRAFTER_PROBABILITY = 0.85
+
+# A sampling request merges lookup's tree with its draft only above this acceptance probability. Merging has a price
+# there: a merged tree has no draft distribution, so it cannot use the min(1, p/q) test, which accepts more tokens.
+_MERGE_WHEN_SAMPLING_PROBABILITY = 0.5
+
+# Lookup proposes no node whose path has a lower confidence.
+_MIN_LOOKUP_CONFIDENCE = 0.02
+
+# A drafter's largest tree, merged with lookup's.
+_MAX_NODES_PER_SEQUENCE = 2 * LARGEST_TREE.num_nodes
 
 
-@dataclass
-class _Memory:
-    """Of one row."""
+class AdaptiveDraftPolicy(DraftPolicy):
+    """Drafts and verifies only what is expected to raise the decoder's tokens per second."""
 
-    standings: list[DrafterStats]
-    suffixes: Suffixes = field(default_factory=Suffixes)
+    def __init__(self, target: ModelRunner, proposers: list[Proposer], costs: CostModel, use_lookup: bool) -> None:
+        super().__init__(target, proposers)
+        self._cost_model = costs
+        self._use_lookup = use_lookup
+        self._target_verifies_trees = target.tree_unsupported_reason is None
+        self._histories: WeakKeyDictionary[Sequence, SequenceHistory] = WeakKeyDictionary()
+        self._verification_budget: int | None = None
 
+        # The current round's state, which `draft` sets and `record_results` reads.
+        self._round_costs: RoundCosts
+        self._plans: list[SequencePlan] = []
 
-@dataclass
-class _Plan:
-    """One row's round."""
-
-    row: Row
-    memory: _Memory
-    found: DraftTree  # by lookup
-    nodes: DraftTree  # those on offer
-    drafter: int | None = None
-    is_joined: bool = False
-    sampled: Draft | None = None  # a chain for the ratio test
-    seconds: float = 0.0  # of drafting
-    verified: DraftTree = field(default_factory=list)
-
-    def kind(self, drafter: int | None) -> tuple[int | None, bool, bool]:
-        """Drafts of one kind share a calibration."""
-        return drafter, self.row.job.sampling.is_greedy, drafter is not None and self.is_joined
-
-
-class AdaptiveDraftPolicy(FixedDraftPolicy):
-    def __init__(self, target: ModelRunner, proposers: Sequence[Proposer], costs: CostModel, looks_up: bool) -> None:
-        super().__init__(target, proposers, AUTO)
-        self._costs, self._looks_up, self._takes_trees = costs, looks_up, target.tree_unsupported_reason is None
-        self._memories: WeakKeyDictionary[Row, _Memory] = WeakKeyDictionary()
         self.reset()
 
     def reset(self) -> None:
-        self._lasting = self.experience = AcceptanceStats()
+        # These last from one call of the decoder to the next.
+        self._persistent_acceptance = AcceptanceStats()
+        self._persistent_speed = SpeedStats()
+        # These are in use in the current call.
+        self._acceptance = self._persistent_acceptance
+        self._speed = self._persistent_speed
 
-    def begin(self, jobs: Sequence[Request], budget: int | None) -> None:
-        # The schedule decides which random numbers go where, so a seeded call must not depend on earlier calls.
-        is_seeded = any(job.seed is not None and not job.sampling.is_greedy for job in jobs)
-        self.experience, self._budget = AcceptanceStats() if is_seeded else self._lasting, budget
+    def start(self, requests: abc.Sequence[Request], verification_budget: int | None) -> None:
+        self._verification_budget = verification_budget
+        if any(request.seed is not None and not request.sampling.is_greedy for request in requests):
+            # The drafts decide which random number is used for which token. For a seed to give the same output every
+            # time, they must not depend on earlier calls.
+            self._acceptance = AcceptanceStats()
+            self._speed = SpeedStats()
+        else:
+            self._acceptance = self._persistent_acceptance
+            self._speed = self._persistent_speed
 
-    def draft(self, rows: Sequence[Row]) -> list[Draft]:
-        limit = 2 * LARGEST_TREE.num_nodes * len(rows)
-        curve = self._costs.target.curve([len(row.sequence) for row in rows], limit + LOOKAHEAD + 1)
-        self._prices = RoundCosts(curve, self.experience.speedup * len(rows) / curve[0])
-        limit = min(limit, self._budget - len(rows)) if self._budget else limit
-        self._plain_seconds = curve[0] / len(rows)  # of a token
-        self._plans = plans = [self._plan(row, curve[0] if limit else 0.0) for row in rows]
-        for drafter in range(len(self.proposers)):
-            if own := [plan for plan in plans if plan.drafter == drafter]:
-                self._run_drafter(drafter, own, round((len(rows) - 1) * self.experience.nodes_a_row))
-        sampled, drafts = [plan.sampled is not None for plan in plans], []
-        for plan, kept in zip(plans, share([plan.nodes for plan in plans], sampled, self._prices, limit), strict=True):
-            nodes = plan.verified = pruned(plan.nodes, kept)
-            drafts.append(plan.sampled.cut(len(kept) - 1) if plan.sampled else as_draft(nodes, self.target.tensor))
-        return drafts
+    def draft(self, sequences: list[Sequence]) -> list[Draft]:
+        # Step 1.
+        max_nodes = _MAX_NODES_PER_SEQUENCE * len(sequences)
+        context_lengths = [len(sequence.token_ids) for sequence in sequences]
+        self._round_costs = RoundCosts.estimate(
+            self._cost_model.target, context_lengths, max_nodes, self._speed.speedup
+        )
+        if self._verification_budget:
+            # Each sequence's anchor token counts towards the budget.
+            max_nodes = min(max_nodes, self._verification_budget - len(sequences))
 
-    def _plan(self, row: Row, plain_seconds: float) -> _Plan:
-        """Looks up, and routes the row to the most promising drafter that the credit can pay to catch up."""
-        if row not in self._memories:
-            self._memories[row] = _Memory([DrafterStats() for _ in self.proposers])
-        memory, found = self._memories[row], [Node(row.sequence[-1])]
-        if self._looks_up:
-            shape = (LARGEST_TREE if self._takes_trees else LONGEST_CHAIN).at_most(row.room)
-            found = memory.suffixes.sketch(row.sequence, shape, _LEAST_CONFIDENCE)
-        plan = _Plan(row, memory, found, found)
-        self.experience.rate(found, plan.kind(None))
-        chance = max((node.survival for node in found[1:]), default=0.0)
-        plan.is_joined = chance > (0 if row.job.sampling.is_greedy else _WORTH_JOINING)
-        affordable = [
-            drafter
-            for drafter, standing in enumerate(memory.standings)
-            if standing.backlog * self._costs.drafters[drafter].token < self.experience.credit * plain_seconds
-        ]
-        if row.room and chance < _SURE:
-            plan.drafter = max(affordable, key=lambda drafter: memory.standings[drafter].promise, default=None)
+        # Steps 2 and 3.
+        self._plans = [self._plan_with_lookup(sequence) for sequence in sequences]
+        if max_nodes:
+            for plan in self._plans:
+                plan.drafter_index = self._choose_drafter(plan)
+
+        # Step 4.
+        for drafter_index in range(len(self.proposers)):
+            drafter_plans = [plan for plan in self._plans if plan.drafter_index == drafter_index]
+            if drafter_plans:
+                self._run_drafter(drafter_index, drafter_plans)
+
+        # Step 5.
+        selections = select_nodes(
+            trees=[plan.candidate_tree for plan in self._plans],
+            is_sampled=[plan.sampled_chain is not None for plan in self._plans],
+            costs=self._round_costs,
+            max_nodes=max_nodes,
+        )
+        for plan, node_indices in zip(self._plans, selections, strict=True):
+            plan.verified_tree = prune_tree(plan.candidate_tree, node_indices)
+        return [plan.to_draft(self.target.tensor) for plan in self._plans]
+
+    def _plan_with_lookup(self, sequence: Sequence) -> SequencePlan:
+        """Starts a sequence's plan with lookup's tree as the candidates. With lookup off, that is the root alone."""
+        if sequence not in self._histories:
+            self._histories[sequence] = SequenceHistory([DrafterStats() for _ in self.proposers])
+        history = self._histories[sequence]
+
+        if self._use_lookup:
+            shape = LARGEST_TREE if self._target_verifies_trees else LONGEST_CHAIN
+            shape = shape.at_most(sequence.max_draft_depth)
+            lookup_tree = history.suffix_matcher.build_tree(sequence.token_ids, shape, _MIN_LOOKUP_CONFIDENCE)
+        else:
+            lookup_tree = [Node(sequence.token_ids[-1])]
+
+        plan = SequencePlan(sequence, history, lookup_tree=lookup_tree, candidate_tree=lookup_tree)
+        self._acceptance.set_path_probabilities(lookup_tree, plan.lookup_key)
+        plan.lookup_probability = max((node.path_probability for node in lookup_tree[1:]), default=0.0)
+        merge_threshold = 0.0 if plan.is_greedy else _MERGE_WHEN_SAMPLING_PROBABILITY
+        plan.merges_lookup = plan.lookup_probability > merge_threshold
         return plan
 
-    def _run_drafter(self, drafter: int, plans: Sequence[_Plan], num_others: int) -> None:
-        proposer, cost, experience = self.proposers[drafter], self._costs.drafters[drafter], self.experience
-        first, step = cost.first, cost.step
-        if proposer.batches_drafts:
-            first, step = (min(each, (each + (len(plans) - 1) * cost.token) / len(plans)) for each in (first, step))
-        # A draft stakes no more than the credit, so that one boast cannot put a drafter in debt for long.
-        level = step + (self._prices.curve[LOOKAHEAD] - self._prices.curve[0]) / LOOKAHEAD
-        reach = max(1, int(experience.credit * self._plain_seconds / max(level, 1e-9)))
-        calls, guides = list[DraftRequest](), list[Guide]()
-        for plan in plans:
-            kind, row = plan.kind(drafter), plan.row
-            is_chosen = row.job.sampling.is_greedy or plan.is_joined or not proposer.can_sample_chains
-            shape = LARGEST_TREE if is_chosen and proposer.drafts_trees and self._takes_trees else LONGEST_CHAIN
-            chance = experience.calibrations[kind, DRAFTED].chance
-            guides.append(Guide(self._prices, num_others, step, chance, experience.usual_chances[kind]))
-            shape = shape.at_most(min(row.room, proposer.max_depth, reach))
-            calls.append(row.drafter_states[drafter].call(row.sequence, shape, guides[-1]))
-        for plan, guide, draft in zip(plans, guides, proposer.propose_all(calls), strict=True):
-            plan.seconds = first + guide.num_steps * step + plan.memory.standings[drafter].backlog * cost.token
-            for best in guide.best_chances:
-                experience.note_chance(plan.kind(drafter), best)
-            plan.nodes = joined(sketch_of(draft), plan.found) if plan.is_joined else sketch_of(draft)
-            plan.sampled = draft if draft.logits is not None and not plan.is_joined else None
-            experience.rate(plan.nodes, plan.kind(drafter))
-            plan.nodes = plan.nodes if self._takes_trees else likeliest_chain(plan.nodes)
+    def _choose_drafter(self, plan: SequencePlan) -> int | None:
+        """Returns the index of the drafter to run for a sequence, or None to run none."""
+        if not plan.sequence.max_draft_depth or plan.lookup_probability >= _SKIP_DRAFTER_PROBABILITY:
+            return None
 
-    def learn(self, verdicts: Sequence[VerifyResult]) -> None:
-        plans, curve, experience = self._plans, self._prices.curve, self.experience
-        num_nodes = sum(len(plan.verified) - 1 for plan in plans)
-        per_node = (curve[num_nodes] - curve[0]) / max(1, num_nodes)
-        profits = []
-        for plan, verdict in zip(plans, verdicts, strict=True):
-            experience.observe(plan.found, plan.kind(None), verdict.tokens)
-            accepted, profit = [plan.verified[node].source for node in verdict.path[1:]], None
-            if plan.drafter is not None:
-                judged = plan.verified if plan.sampled else plan.nodes
-                experience.observe(judged, plan.kind(plan.drafter), verdict.tokens)
-                plan.row.drafter_states[plan.drafter].proposer.rollback(len(accepted) - accepted.count(FOUND))
-                # What lookup had too is neither the drafter's gain nor its cost.
-                seconds = plan.seconds + per_node * sum(node.source == DRAFTED for node in plan.verified[1:])
-                profits.append(profit := accepted.count(DRAFTED) - seconds / self._plain_seconds)
-            for drafter, standing in enumerate(plan.memory.standings):
-                has_drafted = drafter == plan.drafter
-                standing.note(profit if has_drafted else None)
-                standing.backlog = accepted.count(FOUND) if has_drafted else standing.backlog + len(verdict.tokens)
-        tokens = sum(len(verdict.tokens) for verdict in verdicts) / len(plans)
-        rounds = (curve[num_nodes] + sum(plan.seconds for plan in plans)) / curve[0]
-        experience.note_round(tokens, rounds, num_nodes / len(plans), sum(profits) / len(plans) if profits else None)
+        # A drafter must first catch up on the tokens that were generated without it, and the time budget must cover
+        # that. With a budget of zero or less no drafter qualifies, which is how the policy backs off.
+        budget_seconds = self._speed.time_budget * self._round_costs.plain_step_seconds
+        drafter_stats = plan.history.drafter_stats
+        affordable = [
+            index
+            for index, stats in enumerate(drafter_stats)
+            if stats.num_tokens_behind * self._cost_model.drafters[index].token < budget_seconds
+        ]
+        return max(affordable, key=lambda index: drafter_stats[index].optimistic_savings, default=None)
+
+    def _run_drafter(self, drafter_index: int, plans: list[SequencePlan]) -> None:
+        """Runs one drafter for all the sequences that chose it, and sets their candidate trees."""
+        proposer = self.proposers[drafter_index]
+        cost = self._cost_model.drafters[drafter_index]
+        if proposer.batches_drafts:
+            cost = cost.per_sequence(batch_size=len(plans))
+        max_depth = min(proposer.max_depth, self._max_affordable_depth(cost))
+        num_other_nodes = round((len(self._plans) - 1) * self._speed.mean_nodes_per_sequence)
+
+        expansions = []
+        draft_requests = []
+        for plan in plans:
+            sequence = plan.sequence
+            shape = self._largest_shape(proposer, plan).at_most(min(max_depth, sequence.max_draft_depth))
+            expansion = CostAwareExpansion(
+                costs=self._round_costs,
+                num_other_nodes=num_other_nodes,
+                level_seconds=cost.step,
+                calibration=self._acceptance.calibration(plan.drafter_key, NodeSource.DRAFTER),
+                mean_best_acceptance=self._acceptance.mean_best_acceptance(plan.drafter_key),
+            )
+            drafter_state = sequence.drafter_states[drafter_index]
+            expansions.append(expansion)
+            draft_requests.append(drafter_state.make_draft_request(sequence.token_ids, shape, expansion))
+
+        drafts = proposer.propose_all(draft_requests)
+
+        for plan, expansion, draft in zip(plans, expansions, drafts, strict=True):
+            num_tokens_behind = plan.history.drafter_stats[drafter_index].num_tokens_behind
+            plan.draft_seconds = cost.first + expansion.num_expansions * cost.step + num_tokens_behind * cost.token
+            for probability in expansion.best_acceptance_by_level:
+                self._acceptance.record_best_acceptance(plan.drafter_key, probability)
+            self._set_candidates(plan, draft)
+
+    def _max_affordable_depth(self, cost: DraftCost) -> int:
+        """Caps the depth, so that one overconfident draft cannot lose much more than the time budget."""
+        seconds_per_level = cost.step + self._round_costs.seconds_per_first_node
+        budget_seconds = self._speed.time_budget * self._round_costs.plain_token_seconds
+        return max(1, int(budget_seconds / max(seconds_per_level, 1e-9)))
+
+    def _largest_shape(self, proposer: Proposer, plan: SequencePlan) -> DraftShape:
+        """Prefers a chain where it can be sampled and verified with the min(1, p/q) test, and otherwise a tree."""
+        samples_chain = proposer.can_sample_chains and not plan.is_greedy and not plan.merges_lookup
+        if proposer.drafts_trees and self._target_verifies_trees and not samples_chain:
+            return LARGEST_TREE
+        return LONGEST_CHAIN
+
+    def _set_candidates(self, plan: SequencePlan, draft: Draft) -> None:
+        """Makes a drafter's draft the plan's candidate tree, merged with lookup's tree or in place of it."""
+        tree = tree_from_draft(draft)
+        if plan.merges_lookup:
+            tree = merge_trees(tree, plan.lookup_tree)
+        elif draft.logits is not None:
+            plan.sampled_chain = draft
+
+        self._acceptance.set_path_probabilities(tree, plan.drafter_key)
+        plan.candidate_tree = tree if self._target_verifies_trees else likeliest_chain(tree)
+
+    def record_results(self, results: list[VerifyResult]) -> None:
+        # Step 6.
+        plans = self._plans
+        costs = self._round_costs
+        num_nodes = sum(len(plan.verified_tree) - 1 for plan in plans)
+        target_seconds = costs.target_seconds[num_nodes]
+        seconds_per_node = (target_seconds - costs.plain_step_seconds) / max(1, num_nodes)
+
+        savings = []
+        for plan, result in zip(plans, results, strict=True):
+            self._acceptance.record_outcome(plan.lookup_tree, plan.lookup_key, result.tokens)
+            for drafter_index, stats in enumerate(plan.history.drafter_stats):
+                if drafter_index == plan.drafter_index:
+                    savings.append(self._record_draft(drafter_index, plan, result, seconds_per_node))
+                else:
+                    stats.record_skipped_round(num_new_tokens=len(result.tokens))
+
+        round_seconds = target_seconds + sum(plan.draft_seconds for plan in plans)
+        self._speed.record_round(
+            tokens_per_sequence=sum(len(result.tokens) for result in results) / len(plans),
+            nodes_per_sequence=num_nodes / len(plans),
+            plain_steps=round_seconds / costs.plain_step_seconds,
+            steps_saved=sum(savings) / len(plans) if savings else None,
+        )
         self._plans = []
+
+    def _record_draft(
+        self, drafter_index: int, plan: SequencePlan, result: VerifyResult, seconds_per_node: float
+    ) -> float:
+        """Updates the drafter that ran for a sequence, and returns the plain steps it saved. A loss is negative."""
+        # A chosen token is accepted exactly if the target generates it, so even unverified nodes have a known outcome.
+        # A sampled token's outcome is known only if it went through rejection sampling.
+        tree_with_outcomes = plan.candidate_tree if plan.sampled_chain is None else plan.verified_tree
+        self._acceptance.record_outcome(tree_with_outcomes, plan.drafter_key, result.tokens)
+
+        accepted_sources = [plan.verified_tree[node].source for node in result.path[1:]]
+        num_from_lookup_alone = accepted_sources.count(NodeSource.LOOKUP)
+        proposer = plan.sequence.drafter_states[drafter_index].proposer
+        proposer.rollback(len(accepted_sources) - num_from_lookup_alone)
+
+        # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
+        num_verified = sum(node.source == NodeSource.DRAFTER for node in plan.verified_tree[1:])
+        num_accepted = accepted_sources.count(NodeSource.DRAFTER)
+        seconds_spent = plan.draft_seconds + seconds_per_node * num_verified
+        steps_saved = num_accepted - seconds_spent / self._round_costs.plain_token_seconds
+
+        plan.history.drafter_stats[drafter_index].record_draft(steps_saved, num_tokens_behind=num_from_lookup_alone)
+        return steps_saved

@@ -1,40 +1,62 @@
-"""Has each row draft the same shape in every round. `Scheduler` chooses instead."""
+"""Implements the draft policy for a shape that the user chose, and for plain decoding."""
 
-from collections.abc import Sequence
-from itertools import takewhile
-
-from specalign.decoding.draft import Draft, Proposer
-from specalign.decoding.sequence import Request, Row, VerifyResult
+from specalign.decoding.device_draft import Draft
+from specalign.decoding.policies.base import DraftPolicy
+from specalign.decoding.proposer import ExpansionPolicy, Proposer
+from specalign.decoding.sequence import Sequence
 from specalign.decoding.shapes import DraftShape
 from specalign.target.runner import ModelRunner
 
 
-class FixedDraftPolicy:
-    def __init__(self, target: ModelRunner, proposers: Sequence[Proposer], shape: DraftShape) -> None:
-        self.target, self.proposers, self.shape = target, proposers, shape
+class FixedDraftPolicy(DraftPolicy):
+    """Asks one drafter for the same shape in every round. If the shape has a threshold, a chain may end early."""
 
-    def begin(self, jobs: Sequence[Request], budget: int | None) -> None:
-        """A call of the decoder starts."""
+    def __init__(self, target: ModelRunner, proposers: list[Proposer], shape: DraftShape) -> None:
+        super().__init__(target, proposers)
+        self._shape = shape
 
-    def reset(self) -> None:
-        """Drops what earlier calls have taught it."""
+    def draft(self, sequences: list[Sequence]) -> list[Draft]:
+        drafts: dict[Sequence, Draft] = {}
+        drafting = [sequence for sequence in sequences if sequence.max_draft_depth and self._shape.depth]
+        if drafting:
+            drafts.update(zip(drafting, self._run_drafter(drafting), strict=True))
 
-    def draft(self, rows: Sequence[Row]) -> list[Draft]:
-        threshold, drafts = self.shape.threshold, {}
-        expansion_policy = None if threshold is None else lambda level: [0] if level[0][0] >= threshold else []
-        active = [row for row in rows if row.room and self.shape.depth]
-        if calls := [
-            row.drafter_states[0].call(row.sequence, self.shape.at_most(row.room), expansion_policy) for row in active
-        ]:
-            drafts = dict(zip(active, self.proposers[0].propose_all(calls), strict=True))
-        if threshold is not None:
-            drafts = {row: _confident(draft, threshold) for row, draft in drafts.items()}
-        return [drafts.get(row) or Draft.chain(self.target.tensor(row.sequence[-1:])) for row in rows]
+        for sequence in sequences:
+            if sequence not in drafts:
+                # The anchor token alone makes this round a plain step.
+                drafts[sequence] = Draft.chain(self.target.tensor(sequence.token_ids[-1:]))
+        return [drafts[sequence] for sequence in sequences]
 
-    def learn(self, verdicts: Sequence[VerifyResult]) -> None:
-        """What became of the last drafts."""
+    def _run_drafter(self, sequences: list[Sequence]) -> list[Draft]:
+        threshold = self._shape.threshold
+        expansion_policy = None if threshold is None else _expand_while_confident(threshold)
+
+        draft_requests = []
+        for sequence in sequences:
+            shape = self._shape.at_most(sequence.max_draft_depth)
+            drafter_state = sequence.drafter_states[0]
+            draft_requests.append(drafter_state.make_draft_request(sequence.token_ids, shape, expansion_policy))
+        drafts = self.proposers[0].propose_all(draft_requests)
+
+        if threshold is None:
+            return drafts
+        # A drafter stops only after drafting a token below the threshold, and some draft the whole chain at once.
+        return [_confident_prefix(draft, threshold) for draft in drafts]
 
 
-def _confident(draft: Draft, threshold: float) -> Draft:
+def _expand_while_confident(threshold: float) -> ExpansionPolicy:
+    """Returns an expansion policy that continues a chain while its newest token's confidence reaches `threshold`."""
+
+    def expansion_policy(confidences: list[list[float]]) -> list[int]:
+        return [0] if confidences[0][0] >= threshold else []
+
+    return expansion_policy
+
+
+def _confident_prefix(draft: Draft, threshold: float) -> Draft:
+    """Cuts a chain before its first token whose confidence does not reach `threshold`."""
     confidences = [] if draft.confidences is None else draft.confidences.tolist()
-    return draft.cut(sum(1 for _ in takewhile(lambda confidence: confidence >= threshold, confidences)))
+    length = 0
+    while length < len(confidences) and confidences[length] >= threshold:
+        length += 1
+    return draft.truncated(length)

@@ -1,0 +1,63 @@
+"""Learns, while decoding, how a drafter's confidence maps to the probability that its token is accepted."""
+
+import math
+
+import numpy as np
+
+# The Kalman filter's covariances, for the slope, the offset and the deep offset in that order. The first says how
+# uncertain the weights are at the start. The second says how fast they may drift, which keeps the filter adapting.
+_PRIOR_COVARIANCE = np.diag([0.1, 1.0, 0.2])
+_DRIFT_COVARIANCE = np.diag([1e-4, 2e-3, 2e-4])
+
+# A floor on an outcome's variance, p(1 - p), so that one surprising outcome cannot move the weights far.
+_MIN_OUTCOME_VARIANCE = 0.03
+# A floor on the slope, so that a higher confidence always means a higher acceptance probability.
+_MIN_SLOPE = 0.1
+# Bounds that keep the log-odds finite.
+_MIN_CONFIDENCE = 0.001
+_MAX_CONFIDENCE = 0.999
+_MAX_LOG_ODDS = 20.0
+
+
+class Calibration:
+    """Maps confidence to acceptance probability by a logistic regression, which a Kalman filter updates online.
+
+        logit(acceptance probability) = slope * logit(confidence) + offset + deep offset * is_deep
+
+    A node is deep if it is below the first level of its draft. The initial weights return the confidence unchanged.
+    """
+
+    def __init__(self) -> None:
+        self._weights = [1.0, 0.0, 0.0]
+        self._covariance = _PRIOR_COVARIANCE
+
+    def acceptance_probability(self, confidence: float, is_deep: bool) -> float:
+        """Returns the probability that a node is accepted, given that its parent is."""
+        slope, offset, deep_offset = self._weights
+        log_odds = slope * _logit(confidence) + offset
+        if is_deep:
+            log_odds += deep_offset
+        log_odds = max(-_MAX_LOG_ODDS, min(_MAX_LOG_ODDS, log_odds))
+        return 1 / (1 + math.exp(-log_odds))
+
+    def update(self, confidence: float, is_deep: bool, is_accepted: bool) -> None:
+        """Takes one step of the Kalman filter, from the outcome of a node whose parent was accepted."""
+        predicted = self.acceptance_probability(confidence, is_deep)
+        inputs = np.array([_logit(confidence), 1.0, is_deep])
+        variance = max(predicted * (1 - predicted), _MIN_OUTCOME_VARIANCE)
+
+        direction = self._covariance @ inputs
+        gain = direction / (1 + variance * (inputs @ direction))
+        # The drift is scaled by the variance, relative to its maximum of 1/4.
+        drift = variance * 4 * _DRIFT_COVARIANCE
+        self._covariance = self._covariance - variance * np.outer(gain, direction) + drift
+
+        error = is_accepted - predicted
+        slope, offset, deep_offset = (self._weights + gain * error).tolist()
+        self._weights = [max(slope, _MIN_SLOPE), offset, deep_offset]
+
+
+def _logit(confidence: float) -> float:
+    # NaN, from a drafter that overflows, fails the comparison and so becomes the minimum.
+    bounded = min(confidence, _MAX_CONFIDENCE) if confidence > _MIN_CONFIDENCE else _MIN_CONFIDENCE
+    return math.log(bounded / (1 - bounded))

@@ -1,0 +1,72 @@
+"""Keeps the cost model's timings in a JSON file for each model, so that a machine measures them only once."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from specalign.decoding.policies.cost_measurement import measure_draft_cost, measure_pass_cost
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.proposer import Proposer
+from specalign.target.runner import ModelRunner
+from specalign.utils.errors import UserError, first_line
+from specalign.utils.files import cache_folder, digest, read_versioned, write_json
+from specalign.utils.machine import describe_hardware, describe_software
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# The environment variable that overrides the folder of the files.
+FOLDER_VARIABLE = "SPECALIGN_COSTS"
+
+CostT = TypeVar("CostT", PassCost, DraftCost)
+
+
+def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
+    """Returns the cost model of a target and its drafters, first measuring whatever has no file yet."""
+    # A file is named by the digest of its key, so other hardware, libraries, kernels or models get new timings.
+    kernels = (target.placement.linear.name, target.layer_path.name, str(target.placement.dtype))
+    target_key = [describe_hardware(target.device), describe_software(), kernels, target.source.fingerprint]
+    pass_cost = _read_or_measure(
+        PassCost,
+        key=target_key,
+        measure=partial(measure_pass_cost, target),
+        description=f"a pass of {target.source.name}",
+    )
+
+    draft_costs = []
+    for proposer in proposers:
+        draft_cost = _read_or_measure(
+            DraftCost,
+            key=[target_key, type(proposer).__name__, repr(proposer.cost_key)],
+            measure=partial(measure_draft_cost, target, proposer),
+            description="a draft",
+        )
+        draft_costs.append(draft_cost)
+    return CostModel(pass_cost, draft_costs)
+
+
+def _read_or_measure(cost_class: type[CostT], key: Any, measure: Callable[[], CostT], description: str) -> CostT:
+    """Reads the cost stored under `key`. If its file is missing or damaged, measures the cost and writes the file."""
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache_folder() / "costs")
+    file = folder / f"{digest(key)}.json"
+    if file.exists():
+        try:
+            return cost_class(**read_versioned(file, FORMAT_VERSION)["cost"])
+        except (UserError, KeyError, TypeError) as error:
+            log.warning("%s cannot be read as a cost model, so it is replaced: %s", file, first_line(error))
+
+    log.info("Timing %s for the adaptive draft policy. Delete %s to have it timed again.", description, file)
+    cost = measure()
+    try:
+        write_json(file, {"format_version": FORMAT_VERSION, "of": description, "cost": asdict(cost)})
+    except OSError as error:
+        log.warning(
+            "The timings cannot be kept, so they are measured at every start: %s. Set %s.",
+            first_line(error),
+            FOLDER_VARIABLE,
+        )
+    return cost
