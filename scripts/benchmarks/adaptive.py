@@ -24,13 +24,15 @@ from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.rejection_sampler import BLOCK, TOKEN
+from specalign.decoding.request_stats import request_stats
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.sequence import Request, RequestOutput
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.drafters.ssd.proposer import SSDProposer, SSDReport
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.figures import figures, gain
+from specalign.evaluation.figures import accepted_length_gain, compute_figures
+from specalign.evaluation.metrics import is_looping
 from specalign.evaluation.timing import benchmark_interleaved
 from specalign.target.chat import encode_chat
 from specalign.target.loading import Placement, load_weights
@@ -148,41 +150,56 @@ def decode(decoders: list[Decoder], prompts: list[list[int]], args: argparse.Nam
     return [list(own) for own in zip(*answers, strict=True)]
 
 
-def with_interval(result: dict, key: str, digits: int = 2) -> str:
-    if result[key] is None:
+def with_interval(value: float | None, interval: list[float] | None, digits: int = 2) -> str:
+    if value is None:
         return ""
-    bounds = result[f"{key}_interval"]
-    return f"{result[key]:.{digits}f}" + (" [{:.{d}f}, {:.{d}f}]".format(*bounds, d=digits) if bounds else "")
+    bounds = f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
+    return f"{value:.{digits}f}{bounds}"
 
 
 def print_results(
     target: ModelRunner, answers: dict[str, list[RequestOutput]], sets: list[str], is_greedy: bool
 ) -> None:
-    """`sets` names the set of each answer."""
-    (first, base), rival = next(iter(answers.items())), "auto" if "auto" in answers else None
-    names, table = list(dict.fromkeys(sets)), []
-    for name, own in answers.items():
-        result = figures(own, base, is_greedy)
+    """Compares each decoder with the first, and with `auto` if that ran. `sets` names the set of each answer."""
+    baseline = next(iter(answers))
+    set_names = list(dict.fromkeys(sets))
+    stats = {name: [request_stats(output) for output in outputs] for name, outputs in answers.items()}
+
+    def stats_in_set(name: str, set_name: str) -> list:
+        return [answer for answer, answer_set in zip(stats[name], sets, strict=True) if answer_set == set_name]
+
+    table = []
+    for name, outputs in answers.items():
+        figures = compute_figures(stats[name], stats[baseline], is_greedy)
         by_set = [
-            figures(*([a for a, s in zip(each, sets, strict=True) if s == which] for each in (own, base)), is_greedy)
-            for which in names
+            compute_figures(stats_in_set(name, set_name), stats_in_set(baseline, set_name), is_greedy)
+            for set_name in set_names
         ]
+        gain = accepted_length_gain(outputs, answers[baseline])
+        looping_share = sum(is_looping(output.token_ids) for output in outputs) / len(outputs)
+
+        speedup_over_auto = ""
+        if "auto" in stats:
+            against_auto = compute_figures(stats[name], stats["auto"], is_greedy)
+            speedup_over_auto = with_interval(against_auto.speedup, against_auto.speedup_interval, digits=3)
+
         table.append(
             [
                 name,
-                f"{result['tokens_per_second']:.1f}",
-                with_interval(result, "speedup", 3),
-                f"{result['end_to_end_speedup']:.3f}",
-                with_interval(figures(own, answers[rival], is_greedy), "speedup", 3) if rival else "",
-                with_interval(result, "accepted_length"),
-                with_interval(gain(own, base), "accepted_length_gain"),
-                *(f"{each['speedup']:.2f}" for each in by_set),
-                f"{result['looping_share']:.0%}",
-                f"{result['matches_plain']:.0%}" if is_greedy else "",
+                f"{figures.tokens_per_second:.1f}",
+                with_interval(figures.speedup, figures.speedup_interval, digits=3),
+                f"{figures.end_to_end_speedup:.3f}",
+                speedup_over_auto,
+                with_interval(figures.accepted_length, figures.accepted_length_interval),
+                with_interval(gain.value, gain.interval),
+                *(f"{set_figures.speedup:.2f}" for set_figures in by_set),
+                f"{looping_share:.0%}",
+                f"{figures.matches_plain:.0%}" if is_greedy else "",
             ]
         )
-    header = ["decoder", "tokens/s", f"against {first}", "with the prefill", "against auto", "accepted length", "gain"]
-    print_table(target.device, [*header, *names, "looping", "equal answers"], table)
+
+    header = ["decoder", "tokens/s", f"against {baseline}", "with the prefill", "against auto", "accepted length"]
+    print_table(target.device, [*header, "gain", *set_names, "looping", "equal answers"], table)
 
 
 def main() -> None:

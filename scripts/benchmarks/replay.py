@@ -17,25 +17,38 @@ from specalign.cli.compose import build_config
 from specalign.data.corpus import Corpus
 from specalign.data.splits import TEST
 from specalign.decoding.shapes import DraftShape
-from specalign.evaluation.comparison import Candidate, Workload, compare
+from specalign.evaluation.comparison import compare
+from specalign.evaluation.workload import Candidate, Workload
 from specalign.training.checkpoints import find_checkpoints
 from specalign.workspace.run import Run
 
 
 def evaluating(args: argparse.Namespace, is_replayed: bool) -> Callable[[], list[tuple]]:
+    """Loads the target, and returns a function that measures the acceptance of every checkpoint."""
     run = Run(build_config(["stage=evaluate", f"run_dir={args.run_dir}", "target.device=cpu"])[0])
-    target, settings, chain = run.target, run.config.eval, [DraftShape.chain(run.config.eval.chain_length)]
-    checkpoints = find_checkpoints(run.checkpoints_folder, args.name)[args.name]
-    candidates = [Candidate(c.name, c.method, c.step, c.load, chain, is_replayed=is_replayed) for c in checkpoints]
-    prompts = [row.prompt_ids for row in Corpus(run.corpus_folder).examples(TEST)][: args.num_prompts]
-    options = args.max_new_tokens, run.sampling(settings), run.source.stop_ids
-    workload = Workload(
-        "held-out", prompts, *options, 0, is_timed=False, replay_batch_size=run.config.generate.batch_size
-    )
-    figures = "accepted_length", "acceptance_rate", "acceptance_by_position"
-    return lambda: [
-        tuple(r[key] for key in figures) for r in compare(target, candidates, workload, len(candidates))[1:]
+    target = run.target
+    chain = DraftShape.chain(run.config.eval.chain_length)
+    candidates = [
+        Candidate(stored.name, stored.method, stored.step, stored.load, shapes=[chain], is_replayed=is_replayed)
+        for stored in find_checkpoints(run.checkpoints_folder, args.name)[args.name]
     ]
+    prompts = [example.prompt_ids for example in Corpus(run.corpus_folder).examples(TEST)]
+    workload = Workload(
+        dataset="held-out",
+        prompts=prompts[: args.num_prompts],
+        max_new_tokens=args.max_new_tokens,
+        sampling=run.sampling(run.config.eval),
+        stop_ids=run.source.stop_ids,
+        seed=0,
+        is_timed=False,
+        replay_batch_size=run.config.generate.batch_size,
+    )
+
+    def measure_acceptance() -> list[tuple]:
+        _, *drafted = compare(target, candidates, workload, max_loaded=len(candidates))
+        return [(result.accepted_length, result.acceptance_rate, result.acceptance_by_position) for result in drafted]
+
+    return measure_acceptance
 
 
 def main() -> None:

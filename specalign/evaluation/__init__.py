@@ -1,1 +1,1 @@
-"""Timing, metrics and the report."""
+"""Measures drafters against plain decoding, audits their output, and builds the report."""

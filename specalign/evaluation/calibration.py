@@ -1,4 +1,4 @@
-"""How well a drafter's confidence foretells what is accepted."""
+"""Measures how well a drafter's confidence predicts acceptance."""
 
 from collections.abc import Sequence
 
@@ -10,16 +10,25 @@ _NUM_BINS = 10
 
 
 def calibration_errors(outputs: Sequence[RequestOutput]) -> list[float] | None:
-    """For each draft position, the expected calibration error of the chance that a draft is accepted that far."""
-    rounds = [
-        (np.cumprod(confidences), round_.accepted)
-        for output in outputs
-        for round_, confidences in zip(output.rounds, output.confidences, strict=False)
-    ]
+    """Returns the expected calibration error at each draft position, or None if the drafter gives no confidences.
+
+    The prediction at a position is the probability that the draft is accepted up to and including it.
+    """
+    predictions = []  # for each round, one for each position
+    accepted_counts = []
+    for output in outputs:
+        for round_, confidences in zip(output.rounds, output.confidences, strict=False):
+            predictions.append(np.cumprod(confidences))
+            accepted_counts.append(round_.accepted)
+
     errors = []
-    for position in range(max((len(chances) for chances, _ in rounds), default=0)):
-        pairs = [(chances[position], accepted > position) for chances, accepted in rounds if len(chances) > position]
-        foretold, happened = np.nan_to_num(np.array(pairs, dtype=float)).T
-        bins = np.minimum(foretold * _NUM_BINS, _NUM_BINS - 1).astype(int)
-        errors.append(float(np.abs(np.bincount(bins, foretold - happened)).sum() / len(pairs)))
+    max_depth = max(map(len, predictions), default=0)
+    for position in range(max_depth):
+        rounds = [index for index, prediction in enumerate(predictions) if len(prediction) > position]
+        predicted = np.nan_to_num(np.array([predictions[index][position] for index in rounds], dtype=float))
+        observed = np.array([accepted_counts[index] > position for index in rounds], dtype=float)
+
+        bins = np.minimum(predicted * _NUM_BINS, _NUM_BINS - 1).astype(int)
+        gap_by_bin = np.bincount(bins, weights=predicted - observed)
+        errors.append(float(np.abs(gap_by_bin).sum() / len(rounds)))
     return errors or None

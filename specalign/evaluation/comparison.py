@@ -1,165 +1,189 @@
-"""Measures drafters in the real decoder, beside plain decoding."""
+"""Measures drafters against plain decoding, in specalign's decoder."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tqdm import tqdm
 
-from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.sequence import RequestOutput
-from specalign.decoding.shapes import NO_DRAFT, DraftShape
-from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from specalign.engines.registry import OWN_DECODER
-from specalign.evaluation.breakdowns import breakdowns
+from specalign.decoding.shapes import DraftShape
+from specalign.evaluation.breakdowns import Breakdown
 from specalign.evaluation.exactness import first_differences
-from specalign.evaluation.figures import estimated_speed, figures, gain, without_times
+from specalign.evaluation.figures import accepted_length_gain, result_from_outputs, with_estimated_speed, without_times
 from specalign.evaluation.replay import Recording
+from specalign.evaluation.results import Result
 from specalign.evaluation.timing import benchmark_interleaved
+from specalign.evaluation.workload import PLAIN, Candidate, Workload
 from specalign.target.runner import ModelRunner
 from specalign.utils.memory import release_memory
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    name: str
-    method: str
-    step: int | None
-    load: Callable[[ModelRunner], Proposer | None]
-    shapes: Sequence[DraftShape]  # the first is the chain at which all are compared
-    untrained: "Candidate | None" = None  # what it started from
-    is_replayed: bool = False
-    trained_length: int | None = None
-
-
-PLAIN = Candidate("plain", "plain", None, lambda _: None, [NO_DRAFT])
-
-
-@dataclass(frozen=True)
-class Workload:
-    dataset: str
-    prompts: Sequence[list[int]]
-    max_new_tokens: int
-    sampling: SamplingParams
-    stop_ids: Collection[int]
-    seed: int
-    is_timed: bool = True
-    process_group: ProcessGroup = SINGLE_PROCESS
-    replay_batch_size: int = 8
-    categories: Sequence[str] = ()  # of the prompts
-
-    def label(self, name: str, method: str, step: int | None, shape: DraftShape, backend: str) -> dict[str, Any]:
-        """The fields of a result that say what was measured."""
-        return {
-            "name": name,
-            "method": method,
-            "step": step,
-            "dataset": self.dataset,
-            "temperature": self.sampling.temperature,
-            "batch_size": 1,
-            "draft_shape": str(shape),
-            "backend": backend,
-        }
-
-
 @dataclass(frozen=True)
 class _Measurement:
+    """The outputs of one candidate at one shape, and those of plain decoding that they are compared with."""
+
     candidate: Candidate
     shape: DraftShape
     outputs: list[RequestOutput]
     plain: list[RequestOutput]
 
 
-def compare(
-    target: ModelRunner, candidates: Sequence[Candidate], workload: Workload, max_loaded: int
-) -> list[dict[str, Any]]:
-    """One result for plain decoding, and one for each entrant and shape.
+def compare(target: ModelRunner, candidates: Sequence[Candidate], workload: Workload, max_loaded: int) -> list[Result]:
+    """Returns one result for plain decoding, and then one for each candidate and shape.
 
-    At most `max_loaded` drafters are in memory at once, and each such group is timed against its own plain run.
-    Plain decoding is replayed only if every entrant is.
+    At most `max_loaded` drafters are in memory at once, and each such group is timed against a plain run of its own.
+    Plain decoding is replayed only if every candidate is.
     """
-    live, replayed = ([e for e in candidates if e.is_replayed == is_replayed] for is_replayed in (False, True))
-    measurements: list[_Measurement] = []
-    for start in range(0, len(live), max_loaded):
-        group = _measure(target, [PLAIN, *live[start : start + max_loaded]], workload)
-        measurements += group[1:] if measurements else group
-    measurements += _replay(
-        target, replayed if live else [replace(PLAIN, is_replayed=True), *replayed], workload, max_loaded
+    live = [candidate for candidate in candidates if not candidate.is_replayed]
+    replayed = [candidate for candidate in candidates if candidate.is_replayed]
+    if not live:
+        replayed.insert(0, replace(PLAIN, is_replayed=True))
+
+    measurements = _decode_live(target, live, workload, max_loaded)
+    measurements += _replay(target, replayed, workload, max_loaded)
+
+    # Plain decoding comes first, and then the candidates in their given order.
+    order = {candidate: index for index, candidate in enumerate(candidates)}
+    measurements.sort(key=lambda measurement: order.get(measurement.candidate, -1))
+    return _results(target, measurements, workload)
+
+
+def _decode_live(
+    target: ModelRunner, candidates: Sequence[Candidate], workload: Workload, max_loaded: int
+) -> list[_Measurement]:
+    measurements = []
+    for start in range(0, len(candidates), max_loaded):
+        group = [PLAIN, *candidates[start : start + max_loaded]]
+        plain, *drafted = _decode_group(target, group, workload)
+        if start == 0:
+            measurements.append(plain)  # only the first group's is reported
+        measurements += drafted
+    return measurements
+
+
+def _decode_group(target: ModelRunner, group: Sequence[Candidate], workload: Workload) -> list[_Measurement]:
+    """Loads and decodes with a group whose first candidate is plain decoding."""
+    decoders = _load_decoders(target, group)
+    outputs_by_decoder = benchmark_interleaved(
+        list(decoders.values()),
+        workload.prompts,
+        max_new_tokens=workload.max_new_tokens,
+        sampling=workload.sampling,
+        stop_ids=workload.stop_ids,
+        seed=workload.seed,
+        title=f"evaluate on {workload.dataset}",
+        process_group=workload.process_group,
+        warm_up=workload.is_timed,
     )
-    places = {candidate: place for place, candidate in enumerate(candidates)}
-    measurements.sort(key=lambda measurement: places.get(measurement.candidate, -1))
-    chains = {measurement.candidate: measurement.outputs for measurement in reversed(measurements)}
-
-    results: list[dict[str, Any]] = []
-    by_position: dict[Candidate, list[float | None]] = {}
-    for measurement in measurements:
-        candidate, outputs = measurement.candidate, measurement.outputs
-        result = workload.label(candidate.name, candidate.method, candidate.step, measurement.shape, OWN_DECODER)
-        result["replayed"] = candidate.is_replayed
-        # A replay follows the target's text, so comparing the two would prove nothing.
-        is_compared = workload.sampling.is_greedy and not candidate.is_replayed
-        result |= figures(outputs, measurement.plain, is_compared)
-        is_timed = workload.is_timed and not candidate.is_replayed
-        result = result if is_timed else without_times(result)
-        baseline = measurement.plain if is_timed else None
-        result |= breakdowns(workload.prompts, workload.categories, outputs, baseline, candidate.trained_length)
-        if is_compared:
-            result["differences"] = first_differences(target, workload.prompts, outputs, measurement.plain)
-        if measurement.shape.is_fixed and not measurement.shape.is_tree:
-            by_position[candidate] = result["acceptance_by_position"]
-        result["chain_acceptance_by_position"] = by_position.get(candidate)
-        if candidate.untrained in chains and outputs is chains[candidate]:
-            result |= gain(outputs, chains[candidate.untrained])
-        results.append(result)
-    return [result | estimated_speed(result, results) for result in results]
-
-
-def _decoders(target: ModelRunner, candidates: Sequence[Candidate]) -> dict[tuple[Candidate, DraftShape], Decoder]:
-    decoders = {}
-    for candidate in candidates:
-        proposer = candidate.load(target)
-        release_memory()
-        for shape in candidate.shapes:
-            if not shape.is_tree or (proposer and proposer.drafts_trees):
-                decoder = Decoder(target, proposer, shape)
-                decoders[candidate, decoder.shape] = decoder
-    return decoders
+    return [
+        _Measurement(candidate, shape, outputs, plain=outputs_by_decoder[0])
+        for (candidate, shape), outputs in zip(decoders, outputs_by_decoder, strict=True)
+    ]
 
 
 def _replay(
     target: ModelRunner, candidates: Sequence[Candidate], workload: Workload, max_loaded: int
-) -> Iterator[_Measurement]:
-    options = (
-        workload.max_new_tokens,
-        workload.sampling,
-        workload.stop_ids,
-        workload.replay_batch_size,
-        workload.process_group,
-    )
-    recording = Recording(target, workload.prompts, *options)
-    for start in range(0, len(candidates), max_loaded):
-        decoders = _decoders(target, candidates[start : start + max_loaded])
-        recording.include([layer_id for decoder in decoders.values() for layer_id in decoder.aux_layer_ids])
-        title, is_hidden = f"replay on {workload.dataset}", not workload.process_group.is_main
-        for candidate, shape in tqdm(list(decoders), title, unit="drafter", mininterval=1, disable=is_hidden):
-            # Popped, so that this group's drafters are gone before the next group's are loaded.
-            outputs = recording.replay(next(iter(decoders.pop((candidate, shape)).policy.proposers), None), shape)
-            yield _Measurement(candidate, shape, outputs, outputs)
-
-
-def _measure(target: ModelRunner, candidates: Sequence[Candidate], workload: Workload) -> list[_Measurement]:
-    decoders = _decoders(target, candidates)
-    outputs = benchmark_interleaved(
-        list(decoders.values()),
+) -> list[_Measurement]:
+    recording = Recording(
+        target,
         workload.prompts,
-        workload.max_new_tokens,
-        workload.sampling,
-        workload.stop_ids,
-        workload.seed,
-        f"evaluate on {workload.dataset}",
-        workload.process_group,
-        warm_up=workload.is_timed,
+        max_new_tokens=workload.max_new_tokens,
+        sampling=workload.sampling,
+        stop_ids=workload.stop_ids,
+        batch_size=workload.replay_batch_size,
+        process_group=workload.process_group,
     )
-    return [_Measurement(*key, output, outputs[0]) for key, output in zip(decoders, outputs, strict=True)]
+    measurements = []
+    for start in range(0, len(candidates), max_loaded):
+        measurements += _replay_group(target, candidates[start : start + max_loaded], workload, recording)
+    return measurements
+
+
+def _replay_group(
+    target: ModelRunner, group: Sequence[Candidate], workload: Workload, recording: Recording
+) -> list[_Measurement]:
+    decoders = _load_decoders(target, group)
+    recording.include([layer_id for decoder in decoders.values() for layer_id in decoder.aux_layer_ids])
+
+    progress = tqdm(
+        list(decoders),
+        desc=f"replay on {workload.dataset}",
+        unit="drafter",
+        mininterval=1,
+        disable=not workload.process_group.is_main,
+    )
+    measurements = []
+    for candidate, shape in progress:
+        # Popped, so that a drafter's memory is freed once it has been replayed.
+        proposers = decoders.pop((candidate, shape)).policy.proposers
+        outputs = recording.replay(next(iter(proposers), None), shape)
+        measurements.append(_Measurement(candidate, shape, outputs, plain=outputs))
+    return measurements
+
+
+def _load_decoders(target: ModelRunner, group: Sequence[Candidate]) -> dict[tuple[Candidate, DraftShape], Decoder]:
+    """Loads each candidate once, and builds a decoder for each of its shapes that it can draft."""
+    decoders = {}
+    for candidate in group:
+        proposer = candidate.load(target)
+        release_memory()
+
+        drafts_trees = proposer is not None and proposer.drafts_trees
+        for shape in candidate.shapes:
+            if drafts_trees or not shape.is_tree:
+                decoder = Decoder(target, proposer, shape)
+                # The decoder cuts a shape to the drafter's depth, so two shapes may become one.
+                decoders[candidate, decoder.shape] = decoder
+    return decoders
+
+
+def _results(target: ModelRunner, measurements: Sequence[_Measurement], workload: Workload) -> list[Result]:
+    """Builds the result of each measurement, and adds the figures that come from other measurements."""
+    at_first_shape: dict[Candidate, _Measurement] = {}
+    for measurement in measurements:
+        at_first_shape.setdefault(measurement.candidate, measurement)
+
+    results = []
+    chain_acceptance: dict[Candidate, list[float | None] | None] = {}
+    for measurement in measurements:
+        candidate = measurement.candidate
+        result = _result(target, measurement, workload)
+
+        # A tree or an adaptive shape repeats the figures of the candidate's latest fixed chain.
+        if measurement.shape.is_fixed and not measurement.shape.is_tree:
+            chain_acceptance[candidate] = result.acceptance_by_position
+        result = replace(result, chain_acceptance_by_position=chain_acceptance.get(candidate))
+
+        if candidate.untrained in at_first_shape and measurement is at_first_shape[candidate]:
+            gain = accepted_length_gain(measurement.outputs, at_first_shape[candidate.untrained].outputs)
+            result = replace(result, accepted_length_gain=gain.value, accepted_length_gain_interval=gain.interval)
+        results.append(result)
+
+    return [with_estimated_speed(result, results) for result in results]
+
+
+def _result(target: ModelRunner, measurement: _Measurement, workload: Workload) -> Result:
+    candidate = measurement.candidate
+    is_timed = workload.is_timed and not candidate.is_replayed
+    # A replay follows the target's tokens, so comparing it with them would prove nothing.
+    should_equal_plain = workload.sampling.is_greedy and not candidate.is_replayed
+
+    setup = workload.setup(candidate.drafter_id, measurement.shape)
+    result = result_from_outputs(setup, measurement.outputs, measurement.plain, is_greedy=should_equal_plain)
+    if not is_timed:
+        result = without_times(result)
+
+    differences = None
+    if should_equal_plain:
+        differences = first_differences(target, workload.prompts, measurement.outputs, measurement.plain)
+
+    breakdown = Breakdown(workload.prompts, measurement.outputs, plain=measurement.plain if is_timed else None)
+    return replace(
+        result,
+        replayed=candidate.is_replayed,
+        differences=differences,
+        by_category=breakdown.by_category(workload.categories),
+        by_context_length=breakdown.by_context_length(),
+        by_trained_length=breakdown.by_trained_length(candidate.trained_length) if candidate.trained_length else None,
+    )

@@ -1,7 +1,7 @@
-"""From a decoder's outputs to the figures of a report."""
+"""Computes a result's figures from a decoder's outputs and those of plain decoding."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,139 +9,187 @@ from numpy.typing import NDArray
 from specalign.decoding.request_stats import RequestStats, request_stats
 from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.calibration import calibration_errors
-from specalign.evaluation.metrics import Acceptance, bootstrap, is_looping
+from specalign.evaluation.metrics import Acceptance, Estimate, bootstrap, is_looping
+from specalign.evaluation.results import Figures, PromptCounts, Result, Setup, Verdict
 from specalign.utils.files import digest
 
-_UNKNOWN: tuple[float | None, list[float] | None] = (None, None)
-DEFINITIONS = {
-    "acceptance_rate": "accepted draft tokens / drafted tokens; for a tree, over the depth offered",
-    "accepted_length": "tokens emitted per target pass after the prefill, the target's own token included",
-    "acceptance_by_position": "of the rounds that offered position k, the share that accepted it (cumulative)",
-    "conditional_acceptance_by_position": "the same, among the rounds that also accepted every earlier position",
-    "chain_acceptance_by_position": "acceptance_by_position of this checkpoint drafting a chain",
-    "calibration_error_by_position": "a chain with confidences only: the mean gap, in ten bins, between the foretold "
-    "and the observed share of drafts accepted through position k",
-    "looping_share": "the share of answers in which over a quarter of the runs of 8 tokens repeat an earlier one",
-    "accepted_length_without_loops": "accepted_length over the other answers",
-    "tokens_per_second": "measured, prefill and its one token excluded",
-    "speedup": "tokens_per_second over plain decoding's: same kernels, same prompts, taking turns in one run",
-    "end_to_end_speedup": "the same with the prefill included, the drafter's too",
-    "replayed": "acceptance comes from drafting along one stored pass of the target, and nothing was timed",
-    "estimated_*": "not measured: a timed checkpoint of the same drafter and shape, scaled by accepted length",
-    "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
-    "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
-    "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
-    "by_*": "accepted_length and speedup over the rounds of one category, or one range of context lengths",
-    "sweep_results": "tokens_per_second is of all rows together, intervals are over batches, and mean_rows is how many "
-    "rows a pass held, since some finish early",
-    "backend": "whose decoder was measured: specalign's own, or a serving engine's by its own counters and clock",
-    "matches_specalign": "an engine, greedy only: the share of its answers equal to those of specalign's decoder",
-    "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",
-    "*_interval": "95% percentile bootstrap over prompts, paired for comparisons",
-}
+
+@dataclass(frozen=True)
+class _Columns:
+    """The counts and times that `bootstrap` resamples. Each list has one value for each prompt."""
+
+    decode_tokens: list[int]  # without the prefill's token
+    decode_seconds: list[float]
+    total_tokens: list[int]
+    total_seconds: list[float]
+    rounds: list[int]
+    drafted: list[int]
+    accepted: list[int]
+
+    @classmethod
+    def of(cls, answers: Sequence[RequestStats]) -> "_Columns":
+        return cls(
+            decode_tokens=[len(answer.token_ids) - 1 for answer in answers],
+            decode_seconds=[answer.decode_seconds for answer in answers],
+            total_tokens=[len(answer.token_ids) for answer in answers],
+            total_seconds=[answer.prefill_seconds + answer.decode_seconds for answer in answers],
+            rounds=[answer.num_rounds for answer in answers],
+            drafted=[answer.offered for answer in answers],
+            accepted=[answer.accepted for answer in answers],
+        )
 
 
-def _ratio_of_ratios(a: NDArray, b: NDArray, c: NDArray, d: NDArray) -> NDArray:
-    return (a / b) / (c / d)
+def speed_ratio(tokens: NDArray, seconds: NDArray, plain_tokens: NDArray, plain_seconds: NDArray) -> NDArray:
+    """Computes a speedup, as a statistic for `bootstrap`."""
+    return (tokens / seconds) / (plain_tokens / plain_seconds)
 
 
-def _decoding(outputs: Sequence[RequestStats]) -> tuple[list[int], list[float]]:
-    return [len(output.token_ids) - 1 for output in outputs], [output.decode_seconds for output in outputs]
+def compute_figures(answers: Sequence[RequestStats], plain: Sequence[RequestStats] | None, is_greedy: bool) -> Figures:
+    """Computes acceptance and speed and, if `plain` is given, the speedup over it.
 
+    For plain decoding itself, pass the same object twice. It then gets no verdict.
+    """
+    columns = _Columns.of(answers)
+    acceptance_rate = bootstrap(np.divide, columns.accepted, columns.drafted)
+    accepted_length = bootstrap(np.divide, columns.decode_tokens, columns.rounds)
+    has_rounds = accepted_length.value is not None  # false if every answer ended at the prefill
 
-def _end_to_end(outputs: Sequence[RequestStats]) -> tuple[list[int], list[float]]:
-    seconds = [output.prefill_seconds + output.decode_seconds for output in outputs]
-    return [len(output.token_ids) for output in outputs], seconds
+    speed = Estimate()
+    if has_rounds:
+        speed = bootstrap(np.divide, columns.decode_tokens, columns.decode_seconds)
 
-
-def _passes(outputs: Sequence[RequestStats]) -> tuple[list[int], list[int]]:
-    return [len(output.token_ids) - 1 for output in outputs], [output.num_rounds for output in outputs]
-
-
-def _with_interval(name: str, estimate: tuple[float | None, list[float] | None]) -> dict[str, Any]:
-    return {name: estimate[0], f"{name}_interval": estimate[1]}
-
-
-def figures(outputs: Sequence[RequestOutput], plain: Sequence[RequestOutput], is_greedy: bool) -> dict[str, Any]:
-    acceptance, tallies = (
-        Acceptance.of([r for output in outputs for r in output.rounds]),
-        list(map(request_stats, outputs)),
+    figures = Figures(
+        acceptance_rate=acceptance_rate.value,
+        acceptance_rate_interval=acceptance_rate.interval,
+        accepted_length=accepted_length.value or 1.0,
+        accepted_length_interval=accepted_length.interval,
+        tokens_per_second=speed.value,
+        tokens_per_second_interval=speed.interval,
     )
-    return tallied_figures(tallies, tallies if outputs is plain else list(map(request_stats, plain)), is_greedy) | {
-        "acceptance_by_position": acceptance.by_position,
-        "conditional_acceptance_by_position": acceptance.conditional_by_position,
-        "calibration_error_by_position": calibration_errors(outputs),
-    }
+    if not plain:
+        return figures
+
+    baseline = _Columns.of(plain)
+    speedup = Estimate()
+    if has_rounds:
+        speedup = bootstrap(
+            speed_ratio, columns.decode_tokens, columns.decode_seconds, baseline.decode_tokens, baseline.decode_seconds
+        )
+    end_to_end_speedup = bootstrap(
+        speed_ratio, columns.total_tokens, columns.total_seconds, baseline.total_tokens, baseline.total_seconds
+    )
+    matches = [answer.token_ids == expected.token_ids for answer, expected in zip(answers, plain, strict=True)]
+    return replace(
+        figures,
+        speedup=speedup.value,
+        speedup_interval=speedup.interval,
+        end_to_end_speedup=end_to_end_speedup.value,
+        end_to_end_speedup_interval=end_to_end_speedup.interval,
+        verdict=None if answers is plain else _verdict(speedup.interval),
+        matches_plain=sum(matches) / len(matches) if is_greedy else None,
+    )
 
 
-def tallied_figures(
-    outputs: Sequence[RequestStats], plain: Sequence[RequestStats] | None, is_greedy: bool
-) -> dict[str, Any]:
-    """Those that need no single rounds, which an engine does not give."""
-    accepted, offered = [output.accepted for output in outputs], [output.offered for output in outputs]
-    length, length_interval = bootstrap(np.divide, *_passes(outputs))
-    has_rounds = length is not None
-    others = [output for output in outputs if not is_looping(output.token_ids)]
-    num_tokens, num_rounds = map(sum, _passes(others))
-    speedup = end_to_end = _UNKNOWN
-    matches = None
-    if plain:
-        speedup = bootstrap(_ratio_of_ratios, *_decoding(outputs), *_decoding(plain)) if has_rounds else _UNKNOWN
-        end_to_end = bootstrap(_ratio_of_ratios, *_end_to_end(outputs), *_end_to_end(plain))
-        matches = [ours.token_ids == theirs.token_ids for ours, theirs in zip(outputs, plain, strict=True)]
-    return {
-        **_with_interval("acceptance_rate", bootstrap(np.divide, accepted, offered)),
-        **_with_interval("accepted_length", (length or 1.0, length_interval)),
-        **_with_interval("tokens_per_second", bootstrap(np.divide, *_decoding(outputs)) if has_rounds else _UNKNOWN),
-        **_with_interval("speedup", speedup),
-        **_with_interval("end_to_end_speedup", end_to_end),
-        "looping_share": 1 - len(others) / len(outputs),
-        "accepted_length_without_loops": num_tokens / num_rounds if num_rounds else None,
-        "verdict": _verdict(speedup[1]) if plain and outputs is not plain else None,
-        "matches_plain": sum(matches) / len(matches) if matches and is_greedy else None,
-        "num_prompts": len(outputs),
-        "num_tokens": sum(len(output.token_ids) for output in outputs),
-        "per_prompt": [
-            {
-                "answer": digest(output.token_ids),
-                "tokens": len(output.token_ids),
-                "rounds": output.num_rounds,
-                "prefill_seconds": output.prefill_seconds,
-                "decode_seconds": output.decode_seconds,
-            }
-            for output in outputs
-        ],
-    }
-
-
-def without_times(result: dict[str, Any]) -> dict[str, Any]:
-    speeds = [
-        f"{name}{suffix}"
-        for name in ("tokens_per_second", "speedup", "end_to_end_speedup")
-        for suffix in ("", "_interval")
-    ]
-    per_prompt = [counts | dict.fromkeys(["prefill_seconds", "decode_seconds"]) for counts in result["per_prompt"]]
-    return result | dict.fromkeys([*speeds, "verdict"]) | {"per_prompt": per_prompt}
-
-
-def estimated_speed(result: dict[str, Any], results: Sequence[dict[str, Any]]) -> dict[str, float | None]:
-    """A round costs the same at every checkpoint of a drafter, so speed follows accepted length."""
-    kin = [other for other in results if all(other[key] == result[key] for key in ("name", "method", "draft_shape"))]
-    # The untrained draft may share the name, and be another model.
-    timed = next((other for other in kin if other["speedup"] and other["step"]), None) if result["replayed"] else None
-    return {
-        f"estimated_{key}": timed[key] * result["accepted_length"] / timed["accepted_length"] if timed else None
-        for key in ("tokens_per_second", "speedup")
-    }
-
-
-def gain(outputs: Sequence[RequestOutput], untrained: Sequence[RequestOutput]) -> dict[str, Any]:
-    after, before = (_passes(list(map(request_stats, answers))) for answers in (outputs, untrained))
-    estimate = bootstrap(lambda a, b, c, d: a / b - c / d, *after, *before)
-    return _with_interval("accepted_length_gain", estimate)
-
-
-def _verdict(interval: list[float] | None) -> str:
-    if interval is None or interval[0] <= 1 <= interval[1]:
+def _verdict(speedup_interval: list[float] | None) -> Verdict:
+    if speedup_interval is None:
         return "unclear"
-    return "faster" if interval[0] > 1 else "slower"
+    low, high = speedup_interval
+    if low <= 1 <= high:
+        return "unclear"
+    return "faster" if low > 1 else "slower"
+
+
+def result_from_stats(
+    setup: Setup, answers: Sequence[RequestStats], plain: Sequence[RequestStats] | None, is_greedy: bool
+) -> Result:
+    """Builds a result from the totals of each request, which is all that a serving engine reports."""
+    not_looping = _Columns.of([answer for answer in answers if not is_looping(answer.token_ids)])
+    length_without_loops = None
+    if sum(not_looping.rounds):
+        length_without_loops = sum(not_looping.decode_tokens) / sum(not_looping.rounds)
+
+    per_prompt = [
+        PromptCounts(
+            answer=digest(answer.token_ids),
+            tokens=len(answer.token_ids),
+            rounds=answer.num_rounds,
+            prefill_seconds=answer.prefill_seconds,
+            decode_seconds=answer.decode_seconds,
+        )
+        for answer in answers
+    ]
+    return Result(
+        **vars(setup),
+        **vars(compute_figures(answers, plain, is_greedy)),
+        num_prompts=len(answers),
+        num_tokens=sum(len(answer.token_ids) for answer in answers),
+        looping_share=1 - len(not_looping.rounds) / len(answers),
+        accepted_length_without_loops=length_without_loops,
+        per_prompt=per_prompt,
+    )
+
+
+def result_from_outputs(
+    setup: Setup, outputs: Sequence[RequestOutput], plain: Sequence[RequestOutput], is_greedy: bool
+) -> Result:
+    """Builds a result from the outputs of specalign's decoder, whose rounds add the figures by draft position."""
+    stats = _stats(outputs)
+    plain_stats = stats if outputs is plain else _stats(plain)
+    acceptance = Acceptance.of([round_ for output in outputs for round_ in output.rounds])
+    return replace(
+        result_from_stats(setup, stats, plain_stats, is_greedy),
+        acceptance_by_position=acceptance.by_position,
+        conditional_acceptance_by_position=acceptance.conditional_by_position,
+        calibration_error_by_position=calibration_errors(outputs),
+    )
+
+
+def _stats(outputs: Sequence[RequestOutput]) -> list[RequestStats]:
+    return [request_stats(output) for output in outputs]
+
+
+def without_times(result: Result) -> Result:
+    """Clears every figure that depends on a clock."""
+    return replace(
+        result,
+        tokens_per_second=None,
+        tokens_per_second_interval=None,
+        speedup=None,
+        speedup_interval=None,
+        end_to_end_speedup=None,
+        end_to_end_speedup_interval=None,
+        verdict=None,
+        per_prompt=[replace(counts, prefill_seconds=None, decode_seconds=None) for counts in result.per_prompt],
+    )
+
+
+def with_estimated_speed(result: Result, results: Sequence[Result]) -> Result:
+    """Estimates the speed of a replayed checkpoint from a timed one of the same drafter and shape, if there is one.
+
+    A round costs the same at every checkpoint of a drafter, so speed is proportional to accepted length.
+    """
+    if not result.replayed:
+        return result
+
+    for timed in results:
+        is_same_model = timed.name == result.name and timed.method == result.method
+        # Step 0 is the untrained draft model, which may share the name and yet be another model.
+        is_comparable = is_same_model and timed.step and timed.draft_shape == result.draft_shape
+        if is_comparable and timed.speedup and timed.tokens_per_second:
+            return replace(
+                result,
+                estimated_tokens_per_second=timed.tokens_per_second * result.accepted_length / timed.accepted_length,
+                estimated_speedup=timed.speedup * result.accepted_length / timed.accepted_length,
+            )
+    return result
+
+
+def accepted_length_gain(outputs: Sequence[RequestOutput], baseline: Sequence[RequestOutput]) -> Estimate:
+    """Returns the accepted length of `outputs` minus that of `baseline`, paired by prompt."""
+
+    def difference(tokens: NDArray, rounds: NDArray, baseline_tokens: NDArray, baseline_rounds: NDArray) -> NDArray:
+        return tokens / rounds - baseline_tokens / baseline_rounds
+
+    after = _Columns.of(_stats(outputs))
+    before = _Columns.of(_stats(baseline))
+    return bootstrap(difference, after.decode_tokens, after.rounds, before.decode_tokens, before.rounds)

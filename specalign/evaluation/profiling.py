@@ -1,7 +1,8 @@
-"""A few greedy answers in detail: where a round's time goes, and which tokens the drafter got."""
+"""Splits the time of a round into drafting, the target's pass, and everything else."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,23 +11,27 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.timing import without_captures
 
-_PROMPT_CHARACTERS = 400
+
+@dataclass(frozen=True)
+class RoundMilliseconds:
+    """The mean time of each part of a round."""
+
+    drafting: float
+    target: float  # its forward pass over the draft
+    other: float  # mostly rejection sampling and the KV cache's rollback
 
 
-@contextmanager
-def _timing(owner: Any, method: str, now: Callable[[], float], seconds: dict[str, float]) -> Iterator[None]:
-    untimed = getattr(owner, method)
+@dataclass(frozen=True)
+class Profile:
+    """The answers that were profiled, and the time of their rounds."""
 
-    def timed(*arguments: Any, **options: Any) -> Any:
-        started, result = now(), untimed(*arguments, **options)
-        seconds[method] += now() - started
-        return result
+    outputs: list[RequestOutput]
+    round_milliseconds: RoundMilliseconds | None  # None if every answer ended at the prefill
 
-    setattr(owner, method, timed)
-    try:
-        yield
-    finally:
-        delattr(owner, method)
+
+@dataclass
+class _Timer:
+    seconds: float = 0.0
 
 
 def profile(
@@ -35,38 +40,58 @@ def profile(
     max_new_tokens: int,
     sampling: SamplingParams,
     stop_ids: Collection[int],
-) -> tuple[list[RequestOutput], dict[str, float] | None]:
-    """The answers, and the milliseconds of a round by part. That timing makes a GPU wait, so no speed uses it."""
-    seconds: dict[str, float] = {}
+) -> Profile:
+    """Decodes the prompts, and times the parts of each round.
+
+    Each reading of the clock waits for the GPU, so no reported speed comes from these answers.
+    """
+    draft_timer = _Timer()
+    target_timer = _Timer()
 
     def decode(prompt: list[int]) -> RequestOutput:
-        seconds.update(draft=0.0, forward_step=0.0)
+        # `without_captures` may decode a prompt again, and only the last attempt counts.
+        draft_timer.seconds = 0.0
+        target_timer.seconds = 0.0
         return decoder.decode(prompt, max_new_tokens, sampling, stop_ids)
 
-    outputs, drafting, verifying = [], 0.0, 0.0
+    outputs = []
+    draft_seconds = 0.0
+    target_seconds = 0.0
     with (
-        _timing(decoder.policy, "draft", decoder.now, seconds),
-        _timing(decoder.target, "forward_step", decoder.now, seconds),
+        _time_calls(decoder.policy, "draft", decoder.now, draft_timer),
+        _time_calls(decoder.target, "forward_step", decoder.now, target_timer),
     ):
         for prompt in prompts:
             outputs.append(without_captures(partial(decode, prompt)))
-            drafting, verifying = drafting + seconds["draft"], verifying + seconds["forward_step"]
-    num_rounds, total = sum(len(output.rounds) for output in outputs), sum(output.decode_seconds for output in outputs)
-    parts = {"drafting": drafting, "target": verifying, "other": total - drafting - verifying}
-    return outputs, {part: 1000 * spent / num_rounds for part, spent in parts.items()} if num_rounds else None
+            draft_seconds += draft_timer.seconds
+            target_seconds += target_timer.seconds
+
+    num_rounds = sum(len(output.rounds) for output in outputs)
+    if not num_rounds:
+        return Profile(outputs, round_milliseconds=None)
+
+    other_seconds = sum(output.decode_seconds for output in outputs) - draft_seconds - target_seconds
+    milliseconds = RoundMilliseconds(
+        drafting=1000 * draft_seconds / num_rounds,
+        target=1000 * target_seconds / num_rounds,
+        other=1000 * other_seconds / num_rounds,
+    )
+    return Profile(outputs, milliseconds)
 
 
-def sample(tokenizer: Any, prompt: list[int], decoded: RequestOutput) -> dict[str, Any]:
-    """The answer in pieces: `accepted` drafts, tokens that `corrected` one, and the target's `own` further tokens."""
-    kinds = ["own"]
-    for offered, accepted, emitted in decoded.rounds:
-        kinds += ["accepted"] * accepted + ["corrected" if accepted < offered else "own"] * (emitted - accepted)
-    pieces, shown = [], ""
-    for count, kind in enumerate(kinds, 1):
-        text = tokenizer.decode(decoded.token_ids[:count], clean_up_tokenization_spaces=False)
-        # A character may take several tokens, and goes with the last of them.
-        if not text.endswith("\ufffd") or count == len(kinds):
-            pieces.append({"kind": kind, "text": text[len(shown) :]})
-            shown = text
-    asked = tokenizer.decode(prompt)
-    return {"prompt": "…" * (len(asked) > _PROMPT_CHARACTERS) + asked[-_PROMPT_CHARACTERS:], "pieces": pieces}
+@contextmanager
+def _time_calls(instance: Any, method_name: str, clock: Callable[[], float], timer: _Timer) -> Iterator[None]:
+    """Wraps a method of one object, so that each call adds its duration to `timer`."""
+    method = getattr(instance, method_name)
+
+    def timed_method(*args: Any, **kwargs: Any) -> Any:
+        started = clock()
+        result = method(*args, **kwargs)
+        timer.seconds += clock() - started
+        return result
+
+    setattr(instance, method_name, timed_method)
+    try:
+        yield
+    finally:
+        delattr(instance, method_name)

@@ -1,4 +1,7 @@
-"""Greedy acceptance with no target pass for each drafter: the target's text is the same whoever drafts."""
+"""Measures acceptance by drafting along recorded answers of the target, with no target pass for each drafter.
+
+This is exact under greedy decoding, where the target's tokens are the same whichever drafter is used.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -15,7 +18,7 @@ from specalign.target.runner import ModelRunner
 
 
 class Recording:
-    """The target's answers to this rank's prompts, with the features that drafters have asked for so far."""
+    """Holds the target's answers to this rank's prompts, with the hidden states that drafters have asked for so far."""
 
     def __init__(
         self,
@@ -27,47 +30,67 @@ class Recording:
         batch_size: int,
         process_group: ProcessGroup,
     ) -> None:
-        self._target, self._process_group, self._sampling, self._max_new_tokens = (
-            target,
-            process_group,
-            sampling,
-            max_new_tokens,
-        )
-        self._options = batch_size, max_new_tokens, sampling, stop_ids
-        self._prompts = dict(list(enumerate(prompts))[process_group.rank :: process_group.size])
+        self._target = target
+        self._max_new_tokens = max_new_tokens
+        self._sampling = sampling
+        self._stop_ids = stop_ids
+        self._batch_size = batch_size
+        self._process_group = process_group
+
+        # Both are keyed by a prompt's index among those of all ranks.
+        local_indices = range(process_group.rank, len(prompts), process_group.size)
+        self._prompts = {index: prompts[index] for index in local_indices}
         self._answers: dict[int, PlainOutput] = {}
-        self._aux_layer_ids: set[int] | None = None
+
+        self._is_recorded = False
+        self._aux_layer_ids: set[int] = set()
 
     def include(self, aux_layer_ids: Collection[int]) -> None:
-        """The target answers again only if a tap is new."""
-        if self._aux_layer_ids is None or not self._aux_layer_ids.issuperset(aux_layer_ids):
-            self._aux_layer_ids = {*(self._aux_layer_ids or ()), *aux_layer_ids}
-            indices = list(self._prompts)
-            requests = [
-                PlainRequest(prompt, index, sorted(self._aux_layer_ids)) for index, prompt in self._prompts.items()
-            ]
-            with self._target.independent_passes():
-                answers = generate_plain(self._target, requests, *self._options)
-                self._answers = {indices[index]: answer for index, answer in answers}
+        """Records the answers with these layers' hidden states. The target runs again only if a layer is new."""
+        if self._is_recorded and self._aux_layer_ids.issuperset(aux_layer_ids):
+            return
+        self._is_recorded = True
+        self._aux_layer_ids.update(aux_layer_ids)
+
+        prompt_indices = list(self._prompts)
+        requests = [PlainRequest(prompt, index, sorted(self._aux_layer_ids)) for index, prompt in self._prompts.items()]
+        with self._target.independent_passes():
+            answers = generate_plain(
+                self._target,
+                requests,
+                batch_size=self._batch_size,
+                max_new_tokens=self._max_new_tokens,
+                sampling=self._sampling,
+                stop_ids=self._stop_ids,
+            )
+            self._answers = {prompt_indices[request_index]: answer for request_index, answer in answers}
 
     def replay(self, proposer: Proposer | None, shape: DraftShape) -> list[RequestOutput]:
-        """What the live decoder gives for every prompt, but with no times."""
-        own = {}
-        # A drafter that reads the target's head may run it once, to check it.
+        """Returns what the decoder would give for the prompts of all ranks, but with no times."""
+        local_outputs = {}
+        # A drafter that uses the target's head may run the target once, to check that head.
         with self._target.independent_passes():
             for index, answer in self._answers.items():
-                rounds, confidences = self._rounds(self._prompts[index], answer, proposer, shape)
-                own[index] = RequestOutput(answer.token_ids, answer.finish_reason, rounds, 0.0, 0.0, (), confidences)
-        outputs = {index: decoded for part in self._process_group.gather(own) for index, decoded in part.items()}
+                if proposer is None:
+                    plain_rounds = [RoundStats(offered=0, accepted=0, emitted=1)] * (len(answer.token_ids) - 1)
+                    local_outputs[index] = _untimed_output(answer, plain_rounds, confidences=[])
+                else:
+                    local_outputs[index] = self._draft_along(self._prompts[index], answer, proposer, shape)
+
+        outputs = {}
+        for rank_outputs in self._process_group.gather(local_outputs):
+            outputs.update(rank_outputs)
         return [outputs[index] for index in range(len(outputs))]
 
     @torch.inference_mode()
-    def _rounds(
-        self, prompt: list[int], answer: PlainOutput, proposer: Proposer | None, shape: DraftShape
-    ) -> tuple[list[RoundStats], list[list[float]]]:
-        target, text = self._target, prompt + answer.token_ids
-        if proposer is None:
-            return [RoundStats(0, 0, 1)] * (len(answer.token_ids) - 1), []
+    def _draft_along(
+        self, prompt: list[int], answer: PlainOutput, proposer: Proposer, shape: DraftShape
+    ) -> RequestOutput:
+        """Runs the rounds of one answer. The recorded tokens take the place of the target's verification."""
+        target = self._target
+        sequence = prompt + answer.token_ids
+        max_length = min(len(prompt) + self._max_new_tokens, target.context_length)
+        drafter = proposer.for_replay(sequence)
 
         def hidden_states(start: int, stop: int) -> HiddenStates:
             return {
@@ -75,25 +98,50 @@ class Recording:
                 for layer_id in drafter.aux_layer_ids
             }
 
-        drafter, end = proposer.for_replay(text), min(len(prompt) + self._max_new_tokens, target.context_length)
         drafter.start(prompt, hidden_states(0, len(prompt) - 1), Sampler(self._sampling, target.device))
-        rounds, before, length = [], len(prompt), len(prompt) + 1
+
+        rounds = []
         confidences = []
-        while length < len(text):
-            draft = Draft.chain(target.tensor([text[length - 1]]))
-            if (room := shape.at_most(end - length - 1)).depth:
-                draft = drafter.propose(text[:length], hidden_states(before - 1, length - 1), room)
+        previous_length = len(prompt)
+        length = len(prompt) + 1  # the prefill emits one token
+        while length < len(sequence):
+            allowed_shape = shape.at_most(max_length - length - 1)
+            if allowed_shape.depth:
+                new_hidden_states = hidden_states(previous_length - 1, length - 1)
+                draft = drafter.propose(sequence[:length], new_hidden_states, allowed_shape)
+            else:
+                draft = Draft.chain(target.tensor([sequence[length - 1]]))  # the root alone
+
             tokens, parents = torch.stack([draft.tokens, draft.parents]).tolist()
+            num_accepted = _count_accepted(tokens, parents, continuation=sequence[length:])
+            num_emitted = min(num_accepted + 1, len(sequence) - length)
+            rounds.append(RoundStats(offered=tree_depth(parents), accepted=num_accepted, emitted=num_emitted))
             confidences.append(draft.confidences)
-            accepted = _count_accepted(tokens, parents, text[length:])
-            rounds.append(RoundStats(tree_depth(parents), accepted, min(accepted + 1, len(text) - length)))
-            before, length = length, length + rounds[-1].emitted
-        return rounds, as_lists(confidences)
+
+            previous_length = length
+            length += num_emitted
+        return _untimed_output(answer, rounds, as_lists(confidences))
 
 
-def _count_accepted(tokens: list[int], parents: list[int], truth: list[int]) -> int:
-    tip = accepted = 0
+def _untimed_output(answer: PlainOutput, rounds: list[RoundStats], confidences: list[list[float]]) -> RequestOutput:
+    return RequestOutput(
+        token_ids=answer.token_ids,
+        finish_reason=answer.finish_reason,
+        rounds=rounds,
+        prefill_seconds=0.0,
+        decode_seconds=0.0,
+        confidences=confidences,
+    )
+
+
+def _count_accepted(tokens: list[int], parents: list[int], continuation: list[int]) -> int:
+    """Returns the length of the path from the draft tree's root that matches the target's continuation."""
+    last_accepted_node = 0
+    num_accepted = 0
     for node in range(1, len(tokens)):
-        if parents[node] == tip and truth[accepted : accepted + 1] == [tokens[node]]:
-            tip, accepted = node, accepted + 1
-    return accepted
+        if num_accepted == len(continuation):
+            break
+        if parents[node] == last_accepted_node and tokens[node] == continuation[num_accepted]:
+            last_accepted_node = node
+            num_accepted += 1
+    return num_accepted

@@ -1,6 +1,6 @@
-"""An export's check of itself: in a new process, its safetensors must draft what the checkpoint drafts.
+"""Checks an export in a new process: its safetensors must draft exactly what the checkpoint drafts.
 
-The inputs are random, and the target is a stand-in, so the check costs little and needs no device.
+The inputs are random and the target's layers are never loaded, so the check costs little and needs no GPU.
 """
 
 import json
@@ -24,58 +24,83 @@ from specalign.utils.errors import UserError, require
 from specalign.utils.memory import release_memory
 from specalign.utils.startup import main_command
 
-_PROMPT_LENGTH, _NUM_ROUNDS, _DEPTH = 4, 6, 3
-
-
-@torch.inference_mode()
-def _drafts(folder: Path, target: ModelRunner) -> list[Draft]:
-    proposer, generator = StoredDrafter.open(folder).load_unwarned(target), torch.Generator().manual_seed(0)
-
-    def hidden_states(count: int) -> HiddenStates:
-        widths = {
-            layer_id: target.head.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
-            for layer_id in proposer.aux_layer_ids
-        }
-        return {layer_id: torch.randn(count, width, generator=generator) for layer_id, width in widths.items()}
-
-    text = torch.randint(target.vocab_size, [_PROMPT_LENGTH + _NUM_ROUNDS], generator=generator).tolist()
-    # Sampled drafts carry their logits, which show a fault that leaves the best token in place.
-    proposer.start(
-        text[:_PROMPT_LENGTH], hidden_states(_PROMPT_LENGTH - 1), Sampler(SamplingParams(1.0), target.device, 0)
-    )
-    shape = DraftShape.chain(_DEPTH).at_most(proposer.max_depth)
-    return [proposer.propose(text[: _PROMPT_LENGTH + done + 1], hidden_states(1), shape) for done in range(_NUM_ROUNDS)]
-
-
-def _agree(a: Draft, b: Draft) -> bool:
-    if a.logits is None or b.logits is None:
-        return torch.equal(a.tokens, b.tokens)
-    return torch.equal(a.tokens, b.tokens) and torch.allclose(a.logits, b.logits, rtol=1e-4, atol=1e-4)
+_PROMPT_LENGTH = 4
+_NUM_ROUNDS = 6
+_CHAIN_LENGTH = 3
+_LOGIT_TOLERANCE = 1e-4  # both relative and absolute
+_QUOTED_CHARACTERS = 2000  # of the new process's stderr, if it crashes
 
 
 def check(source: ModelSource, checkpoint: Path, layouts: Sequence[Path]) -> None:
+    """Raises a `UserError` unless the drafter in each folder of `layouts` gives the checkpoint's drafts."""
     target = WeightlessTarget(source)
-    expected = _drafts(checkpoint, target)
+    expected = _draft_on_random_inputs(checkpoint, target)
     for folder in layouts:
         release_memory()
-        require(all(map(_agree, _drafts(folder, target), expected)), f"{folder} drafts otherwise than {checkpoint}.")
+        drafts = _draft_on_random_inputs(folder, target)
+        require(all(map(_are_equal, drafts, expected)), f"{folder} drafts differently from {checkpoint}.")
 
 
 def check_in_new_process(source: ModelSource, checkpoint: Path, layouts: Sequence[Path]) -> None:
-    target = [source.name, source.folder, source.adapter, source.trust_remote_code]
-    request = json.dumps([target, checkpoint, layouts], default=str)
-    # The same modules as this process has, wherever it found them.
+    """Runs `check` in a new process, so that it can rely on nothing but the files."""
+    request = {
+        "name": source.name,
+        "folder": source.folder,
+        "adapter": source.adapter,
+        "trust_remote_code": source.trust_remote_code,
+        "checkpoint": checkpoint,
+        "layouts": layouts,
+    }
+    command = main_command(__name__, json.dumps(request, default=str))
+    # PYTHONPATH gives it the same modules as this process has, wherever they were found.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(main_command(__name__, request), env=environment, capture_output=True, text=True)
-    cause = result.stdout.strip() or f"Its process ended with status {result.returncode}.\n{result.stderr[-2000:]}"
-    require(result.returncode == 0, cause)
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    if process.returncode != 0:
+        crash = f"Its process ended with status {process.returncode}.\n{process.stderr[-_QUOTED_CHARACTERS:]}"
+        raise UserError(process.stdout.strip() or crash)
 
 
-def main(request: str) -> None:
-    (name, folder, adapter, is_trusted), checkpoint, layouts = json.loads(request)
-    source = ModelSource(name, Path(folder), adapter and Path(adapter), is_trusted)
+def main(request_json: str) -> None:
+    """Runs in the new process. A failed check prints its message and exits with status 1."""
+    request = json.loads(request_json)
+    adapter = Path(request["adapter"]) if request["adapter"] else None
+    source = ModelSource(request["name"], Path(request["folder"]), adapter, request["trust_remote_code"])
     try:
-        check(source, Path(checkpoint), [Path(layout) for layout in layouts])
+        check(source, Path(request["checkpoint"]), [Path(layout) for layout in request["layouts"]])
     except UserError as error:
         print(error)
         sys.exit(1)
+
+
+@torch.inference_mode()
+def _draft_on_random_inputs(folder: Path, target: ModelRunner) -> list[Draft]:
+    """Loads a drafter, and drafts a few rounds on tokens and hidden states from a fixed seed."""
+    proposer = StoredDrafter.open(folder).load_unwarned(target)
+    generator = torch.Generator().manual_seed(0)
+
+    def random_hidden_states(num_tokens: int) -> HiddenStates:
+        hidden_states = {}
+        for layer_id in dict.fromkeys(proposer.aux_layer_ids):
+            width = target.head.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
+            hidden_states[layer_id] = torch.randn(num_tokens, width, generator=generator)
+        return hidden_states
+
+    sequence = torch.randint(target.vocab_size, [_PROMPT_LENGTH + _NUM_ROUNDS], generator=generator).tolist()
+    # Sampled drafts carry their logits, which show even a fault that leaves the best token in place.
+    sampler = Sampler(SamplingParams(temperature=1.0), target.device, seed=0)
+    proposer.start(sequence[:_PROMPT_LENGTH], random_hidden_states(_PROMPT_LENGTH - 1), sampler)
+
+    shape = DraftShape.chain(_CHAIN_LENGTH).at_most(proposer.max_depth)
+    drafts = []
+    for length in range(_PROMPT_LENGTH + 1, len(sequence) + 1):
+        drafts.append(proposer.propose(sequence[:length], random_hidden_states(1), shape))
+    return drafts
+
+
+def _are_equal(draft: Draft, expected: Draft) -> bool:
+    if not torch.equal(draft.tokens, expected.tokens):
+        return False
+    if draft.logits is None or expected.logits is None:
+        return True
+    return torch.allclose(draft.logits, expected.logits, rtol=_LOGIT_TOLERANCE, atol=_LOGIT_TOLERANCE)

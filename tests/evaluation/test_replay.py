@@ -1,4 +1,4 @@
-"""Replayed acceptance is the live decoder's."""
+"""Replay gives the same acceptance as the live decoder."""
 
 import json
 from dataclasses import replace
@@ -13,10 +13,12 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.distributed.process_group import SINGLE_PROCESS
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.comparison import Candidate, Workload, compare
+from specalign.evaluation.comparison import compare
 from specalign.evaluation.replay import Recording
+from specalign.evaluation.workload import Candidate, Workload
 
-CHAIN, TREE = DraftShape.chain(3), DraftShape(3, 8)
+CHAIN = DraftShape.chain(3)
+TREE = DraftShape(depth=3, num_nodes=8)
 
 
 def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
@@ -33,11 +35,14 @@ def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
 @pytest.mark.parametrize("drafter", [*tiny.DRAFTERS, "lookup"])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_every_round_is_the_live_decoders(zoo, family, drafter):
-    target, rows = zoo.target(family), zoo.rows(family)
+    target = zoo.target(family)
+    examples = zoo.rows(family)
     proposer = LookupProposer(target)
     if drafter != "lookup":
         proposer = StoredDrafter.open(zoo.trained(family, drafter)[1]).load(target)
-    prompts, stops = [*(row.prompt_ids for row in rows), [9]], {row.input_ids[-9] for row in rows[:3]}
+    prompts = [*(example.prompt_ids for example in examples), [9]]
+    stops = {example.input_ids[-9] for example in examples[:3]}
+
     for shape in (CHAIN, TREE) if proposer.drafts_trees else (CHAIN,):
         rounds = assert_same_rounds(target, proposer, shape, prompts, SamplingParams(), stops)
         assert drafter == "lookup" or len({round_.accepted for round_ in rounds}) > 1
@@ -54,8 +59,10 @@ def test_a_draft_with_a_short_context_and_a_stop_inside_its_block(zoo, tmp_path)
 
 
 def test_more_checkpoints_cost_no_more_target_passes(zoo):
-    target, stored = zoo.target("llama"), StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
-    workload, passes = Workload("d", tiny.random_prompts(3), 12, SamplingParams(), (), 0), []
+    target = zoo.target("llama")
+    stored = StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
+    workload = Workload("d", tiny.random_prompts(3), 12, SamplingParams(), stop_ids=(), seed=0)
+    passes = []
     for count in (1, 5):
         passes.append(0)
         candidates = [
@@ -80,7 +87,8 @@ def test_a_report_marks_what_it_did_not_time(zoo, tmp_path, capsys):
     assert not any(r["replayed"] or r["estimated_speedup"] for r in live) and "~" not in capsys.readouterr().out
 
     mixed = results("stage=evaluate", "eval.max_new_tokens=12", "eval.replay=true")
-    replayed, timed = ([r for r in mixed if r["name"] == "medusa" and r["replayed"] == flag] for flag in (True, False))
+    replayed = [result for result in mixed if result["name"] == "medusa" and result["replayed"]]
+    timed = [result for result in mixed if result["name"] == "medusa" and not result["replayed"]]
     assert acceptance(mixed) == acceptance(live) and len(replayed) == 2 and "~ marks an est" in capsys.readouterr().out
     for result in replayed:
         assert result["speedup"] is result["tokens_per_second"] is result["matches_plain"] is result["verdict"] is None
@@ -95,7 +103,8 @@ def test_a_report_marks_what_it_did_not_time(zoo, tmp_path, capsys):
 
 
 def test_a_tree_replayed_along_sampled_answers_is_accepted_as_often_as_live(zoo):
-    target, prompts = zoo.target("llama"), [row.prompt_ids for row in zoo.rows("llama")] * 40
+    target = zoo.target("llama")
+    prompts = [example.prompt_ids for example in zoo.rows("llama")] * 40
     proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
 
     def replayed(sampling):
@@ -105,7 +114,9 @@ def test_a_tree_replayed_along_sampled_answers_is_accepted_as_often_as_live(zoo)
 
     decoder = Decoder(target, proposer, TREE)
     live = [decoder.decode(prompt, 6, SamplingParams(1.0), seed=1000 + seed) for seed, prompt in enumerate(prompts)]
-    ours, theirs, greedy = (
-        sum(len(d.rounds) for d in way) for way in (replayed(SamplingParams(1.0)), live, replayed(SamplingParams()))
-    )
-    assert ours == pytest.approx(theirs, rel=0.08) and greedy < 0.8 * theirs
+
+    def num_rounds(outputs):
+        return sum(len(output.rounds) for output in outputs)
+
+    assert num_rounds(replayed(SamplingParams(1.0))) == pytest.approx(num_rounds(live), rel=0.08)
+    assert num_rounds(replayed(SamplingParams())) < 0.8 * num_rounds(live)

@@ -1,6 +1,5 @@
-"""The audit, the advice, and report.html."""
+"""The audit, the breakdowns, report.json and report.html."""
 
-import copy
 import json
 import os
 import shutil
@@ -16,12 +15,14 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.audit import AuditSamples, draw_samples, run_audit, stock_reference
-from specalign.evaluation.breakdowns import breakdowns
-from specalign.evaluation.profiling import sample
-from specalign.evaluation.report.advice import advise
+from specalign.evaluation.audit import Answer, AuditSamples, run_audit, transformers_reference
+from specalign.evaluation.breakdowns import Breakdown
+from specalign.evaluation.inspection import sample_answers
 from specalign.evaluation.report.page import render_page
-from specalign.evaluation.report.text import audit_lines
+from specalign.evaluation.report.schema import read_report
+from specalign.evaluation.report.wording import audit_lines
+from specalign.evaluation.results import DrafterWithShape
+from specalign.evaluation.samples import make_sample
 from specalign.kernels.verify import verify_reference
 from specalign.target import native_layers
 
@@ -43,47 +44,49 @@ def run(zoo, tmp_path_factory):
     return home / "run"
 
 
-def deployable(report):
-    """A tiny target is never made faster, so the page for a gain has to be given one."""
-    report = copy.deepcopy(report)
-    report["recommendation"] |= {"deploy": True, "verdict": "faster", "speedup": 1.5, "speedup_interval": [1.25, 1.75]}
-    return report
+def with_recommendation(report, **fields):
+    return replace(report, recommendation=replace(report.recommendation, **fields))
 
 
 def audit(zoo, sampling=WARM, count=400, verifier=None, greedy=(), dtype=torch.float32, claimed=WARM):
+    """Samples with `sampling`, and audits the answers as if they had been sampled with `claimed`."""
     target = zoo.target("llama")
-    decoder = Decoder(target, StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target), DraftShape.chain(2))
+    proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
+    decoder = Decoder(target, proposer, DraftShape.chain(2))
     decoder.rejection_sampler.verifier = verifier or decoder.rejection_sampler.verifier
-    sampled = draw_samples(decoder, tiny.random_prompts(4), count, sampling, (), 0)
-    return run_audit(AuditSamples(list(greedy), sampled, claimed), stock_reference(zoo.reference("llama")), dtype)
+    sampled = sample_answers(decoder, tiny.random_prompts(4), count, sampling, stop_ids=(), seed=0)
+
+    audited = DrafterWithShape(name="eagle", method="eagle", step=1, draft_shape="chain:2")
+    samples = AuditSamples(greedy=list(greedy), sampled=sampled, sampling=claimed)
+    return run_audit(audited, samples, transformers_reference(zoo.reference("llama")), dtype)
 
 
 def test_the_sampling_test_passes_our_decoder_and_has_the_power_that_it_claims(zoo):
-    sound, cooled = (audit(zoo, replace(WARM, temperature=t), 1200)["sampling"] for t in (1.0, 0.75))
-    assert sound["passed"] and sound["num_tokens"] == 1200 and sound["power"] > 0.95 and not cooled["passed"]
+    correct = audit(zoo, WARM, count=1200).sampling
+    assert correct.passed and correct.num_tokens == 1200 and correct.power > 0.95
+    assert not audit(zoo, replace(WARM, temperature=0.75), count=1200).sampling.passed
+
     weak = audit(zoo, count=20)
-    assert weak["sampling"]["power"] < 0.1
-    assert "weak test" in audit_lines(weak | {"name": "", "step": 1, "reference": ""})[-1]
+    assert weak.sampling.power < 0.1
+    assert "weak test" in audit_lines(weak)[-1]
 
 
 def test_the_sampling_test_fails_a_verifier_that_accepts_too_much(zoo):
     def lenient(inputs):
         return verify_reference(replace(inputs, uniforms=inputs.uniforms * torch.tensor([0.0, 1.0])))
 
-    verdicts = [
-        audit(zoo, SamplingParams(1.0), verifier=each, claimed=SamplingParams(1.0))["passed"]
-        for each in (None, lenient)
-    ]
-    assert verdicts == [True, False]
+    sampling = SamplingParams(1.0)
+    assert audit(zoo, sampling, claimed=sampling).passed
+    assert not audit(zoo, sampling, verifier=lenient, claimed=sampling).passed
 
 
 def test_the_sampling_test_fails_a_decoder_that_ignores_top_p(zoo):
-    verdict = audit(zoo, SamplingParams(1.0), claimed=SamplingParams(1.0, top_p=0.95))["sampling"]
-    assert verdict["p_value"] > verdict["level"] and verdict["num_excluded"] > 5 and not verdict["passed"]
+    test = audit(zoo, SamplingParams(1.0), claimed=SamplingParams(1.0, top_p=0.95)).sampling
+    assert test.p_value > test.level and test.num_excluded > 5 and not test.passed
 
 
 def test_measurements_outlive_an_audit_that_cannot_run(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("specalign.stages.inspection.load_weights", lambda *_: torch.empty(1 << 50))
+    monkeypatch.setattr("specalign.workspace.eval_audit.load_weights", lambda *_: torch.empty(1 << 50))
     copied = shutil.copytree(run, tmp_path / "run")
     with pytest.raises(RuntimeError, match="allocate"):
         tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=4", "eval.max_rows=1")
@@ -92,9 +95,10 @@ def test_measurements_outlive_an_audit_that_cannot_run(run, tmp_path, monkeypatc
 
 
 def test_the_greedy_test_tells_a_near_tie_from_a_fault(zoo):
-    model, prompt = zoo.reference("llama"), zoo.rows("llama")[0].prompt_ids
+    model = zoo.reference("llama")
+    prompt = zoo.rows("llama")[0].prompt_ids
     answer = tiny.reference_answer(model, prompt, 40, repetition_penalty=WARM.repetition_penalty)
-    assert audit(zoo, count=1, greedy=[(prompt, answer)])["greedy"]["num_equal"] == 1
+    assert audit(zoo, count=1, greedy=[Answer(prompt, answer)]).greedy.num_equal == 1
     scores = model.generate(
         torch.tensor([prompt]),
         max_new_tokens=40,
@@ -110,19 +114,19 @@ def test_the_greedy_test_tells_a_near_tie_from_a_fault(zoo):
         (gaps.argmax(), torch.bfloat16, False),
     ]:
         flipped = [*answer[:position], int(best.indices[position, 1])]
-        verdict = audit(zoo, count=1, greedy=[(prompt, flipped)], dtype=dtype)
-        (found,) = verdict["greedy"]["differences"]
-        assert (found["position"], found["is_near_tie"], verdict["passed"]) == (position, is_tie, is_tie)
-        assert found["logit_gap"] == pytest.approx(float(gaps[position]), abs=1e-3)
+        outcome = audit(zoo, count=1, greedy=[Answer(prompt, flipped)], dtype=dtype)
+        (difference,) = outcome.greedy.differences
+        assert (difference.position, difference.is_near_tie, outcome.passed) == (position, is_tie, is_tie)
+        assert difference.logit_gap == pytest.approx(float(gaps[position]), abs=1e-3)
 
 
 @tiny.needs_x86
 def test_a_fault_that_plain_decoding_shares_fails_the_audit(run, tmp_path, monkeypatch, capsys):
     """It shows only past the few tokens on which the layers are tried when they are loaded."""
-    sound = native_layers._forward
+    correct_forward = native_layers._forward
 
     def faulty(fused, index, states, **options):
-        output = sound(fused, index, states, **options)
+        output = correct_forward(fused, index, states, **options)
         return output * (0.5 if options["position_ids"].max() > 40 else 1)
 
     monkeypatch.setattr(native_layers, "_forward", faulty)
@@ -136,16 +140,16 @@ def test_a_fault_that_plain_decoding_shares_fails_the_audit(run, tmp_path, monke
 
 def test_a_report_audits_its_choice_and_splits_its_figures(run):
     report = runs.report(run)
-    choice, verdict = report["recommendation"], report["audit"]
+    choice = report["recommendation"]
+    verdict = report["audit"]
     assert verdict["passed"] and (verdict["name"], verdict["step"]) == (choice["name"], choice["step"])
     assert (verdict["greedy"]["num_equal"], verdict["sampling"]["num_tokens"]) == (2, 16)
     assert choice["serve_command"] == runs.card_section(run / "export" / "eagle", "vLLM")
     result = report["results"][-1]
     num_rounds = sum(counts["rounds"] for counts in result["per_prompt"])
     assert [row["up_to"] for row in result["by_context_length"]] == [64, 128, 256] and len(result["by_category"]) == 3
-    assert [sum(row["num_rounds"] for row in result[key]) for key in ("by_category", "by_context_length")] == [
-        num_rounds
-    ] * 2
+    for breakdown in ("by_category", "by_context_length"):
+        assert sum(group["num_rounds"] for group in result[breakdown]) == num_rounds
     assert result["by_trained_length"]["length"] == 64 and min(report["round_milliseconds"].values()) > 0
     assert "beyond_trained_length" in {piece["kind"] for piece in report["advice"]}
     assert StoredDrafter.open(run / "export" / "eagle").config["max_position_embeddings"] == 256
@@ -156,41 +160,46 @@ def test_rounds_are_grouped_by_where_they_ran():
         [0] * 8, "length", [RoundStats(3, 3, 4), RoundStats(3, 1, 2), RoundStats(3, 0, 1)], 0, 0, [2, 2, 2]
     )
     plain = RequestOutput([0] * 8, "length", [RoundStats(0, 0, 1)] * 7, 0, 0, [1] * 7)
-    split = breakdowns([[0] * 61], ["maths"], [drafted], [plain], 66)
-    rows = [(row["up_to"], row["accepted_length"], row["speedup"]) for row in split["by_context_length"]]
-    assert rows == [(64, 4, 2), (128, 1.5, 0.75)] and split["by_category"][0]["speedup"] == pytest.approx(7 / 6)
-    assert [split["by_trained_length"][side]["accepted_length"] for side in ("within", "beyond")] == [3, 1]
+    breakdown = Breakdown(prompts=[[0] * 61], outputs=[drafted], plain=[plain])
+
+    by_context = [(group.up_to, group.accepted_length, group.speedup) for group in breakdown.by_context_length()]
+    assert by_context == [(64, 4, 2), (128, 1.5, 0.75)]
+    assert breakdown.by_category(["maths"])[0].speedup == pytest.approx(7 / 6)
+    by_trained_length = breakdown.by_trained_length(66)
+    assert (by_trained_length.within.accepted_length, by_trained_length.beyond.accepted_length) == (3, 1)
 
 
 def test_a_sample_is_coloured_by_its_rounds_and_keeps_characters_whole():
-    tokenizer, rounds = tiny.make_tokenizer(), [RoundStats(2, 2, 3), RoundStats(2, 1, 2), RoundStats(2, 1, 1)]
-    pieces = sample(tokenizer, [5], RequestOutput(tokenizer.encode("xyzéuv")[1:], "stop", rounds, 0, 0))["pieces"]
-    expected = [("own", "x"), ("accepted", "y"), ("accepted", "z"), ("accepted", "é"), ("corrected", "u")]
-    assert [(piece["kind"], piece["text"]) for piece in pieces] == [*expected, ("accepted", "v")]
-
-
-@pytest.mark.parametrize(
-    ("curve", "figures", "lengths", "expected"),
-    [
-        ([2.0, 2.01], (2.0, 1.6, "faster"), (2.0, None), []),
-        ([1.8, 2.0], (2.0, 1.6, "faster"), (2.0, None), ["still improving"]),
-        ([2.0, 1.8], (2.0, 1.6, "faster"), (2.0, None), ["not more epochs"]),
-        ([2.0, 2.0], (2.4, 0.8, "slower"), (2.0, None), ["as long as 3.0 plain tokens"]),
-        ([2.0, 2.0], (1.1, 0.9, "slower"), (2.0, None), ["Too few drafts"]),
-        ([2.0, 2.0], (2.0, 1.6, "faster"), (2.3, 1.1), ["falls from 2.30 to 1.10"]),
-    ],
-)
-def test_advice_follows_the_figures(curve, figures, lengths, expected):
-    drafters = [{"name": "a", "method": "eagle", "step": step} for step in (1, 2)]
-    sides = [length and {"accepted_length": length, "num_rounds": 50} for length in lengths]
-    result = dict(zip(["accepted_length", "speedup", "verdict"], figures, strict=True)) | {"draft_shape": "chain:3"}
-    result |= {"backend": "specalign", "by_trained_length": {"length": 64, "within": sides[0], "beyond": sides[1]}}
-    checkpoints = [
-        each | {"validation": {"accepted_length": value}} for each, value in zip(drafters, curve, strict=True)
+    tokenizer = tiny.make_tokenizer()
+    rounds = [RoundStats(2, 2, 3), RoundStats(2, 1, 2), RoundStats(2, 1, 1)]
+    output = RequestOutput(tokenizer.encode("xyzéuv")[1:], "stop", rounds, 0, 0)
+    assert [(piece.kind, piece.text) for piece in make_sample(tokenizer, [5], output).pieces] == [
+        ("own", "x"),
+        ("accepted", "y"),
+        ("accepted", "z"),
+        ("accepted", "é"),
+        ("corrected", "u"),
+        ("accepted", "v"),
     ]
-    report = {"results": [each | result for each in drafters], "checkpoints": checkpoints, "recommendation": None}
-    texts = [piece["text"] for piece in advise(report | {"data": {"splits": {"train": {"answer_tokens": 10**7}}}})]
-    assert len(texts) == len(expected) and all(words in text for words, text in zip(expected, texts, strict=True))
+
+
+def test_a_report_reads_back_as_it_was_written(run):
+    assert read_report(run / "report.json").to_json() == runs.report(run)
+
+
+def test_the_archive_keeps_an_earlier_report_whole_and_the_output_ends_with_the_verdict(run, tmp_path, capsys):
+    copied = shutil.copytree(run, tmp_path / "run")
+    earlier = runs.report(copied) | {"added_by_hand": [1, 2]}
+    del earlier["samples"]
+    (copied / "report.json").write_text(json.dumps(earlier))
+
+    tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.timed=false", "eval.max_new_tokens=4", "eval.max_rows=1")
+    (archived,) = copied.glob("earlier-reports/report-*")
+    assert json.loads(archived.read_text()) == earlier
+
+    *_, location, verdict, next_step = capsys.readouterr().out.strip().split("\n\n")
+    assert str(copied / "report.html") in location and verdict.startswith("No recommendation. Nothing was timed")
+    assert next_step.splitlines()[-1] == f"python -m specalign run_dir={copied} stage=evaluate eval.timed=true"
 
 
 def test_the_page_escapes_what_users_and_models_wrote(run):
@@ -205,13 +214,17 @@ def test_the_page_escapes_what_users_and_models_wrote(run):
 def test_the_page_in_a_browser(run, tmp_path, width):
     from playwright.sync_api import sync_playwright
 
-    report = runs.report(run)
-    (tmp_path / "deploy.html").write_text(render_page(deployable(report)))
-    report["recommendation"] |= {"deploy": False, "verdict": "slower"}
-    (tmp_path / "keep.html").write_text(render_page(report))
+    # A tiny target is never made faster, so the page for a speedup has to be given one.
+    report = read_report(run / "report.json")
+    faster = with_recommendation(report, deploy=True, verdict="faster", speedup=1.5, speedup_interval=[1.25, 1.75])
+    slower = with_recommendation(report, deploy=False, verdict="slower")
+    (tmp_path / "deploy.html").write_text(render_page(faster))
+    (tmp_path / "keep.html").write_text(render_page(slower))
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
         for name, words in {
             "keep": ["Keep plain", "what to try"],

@@ -91,7 +91,8 @@ def test_eagle_31s_norms_come_with_a_warning_about_who_ignores_them(fresh, caplo
 @pytest.mark.slow
 def test_a_run_for_vllm_takes_medusa_only_by_name_and_drafts_chains(fresh, tmp_path, caplog, capsys):
     tiny.command(*fresh, "serve=vllm")
-    report, output = runs.report(tmp_path / "run"), capsys.readouterr().out
+    report = runs.report(tmp_path / "run")
+    output = capsys.readouterr().out
     assert sorted(path.name for path in (tmp_path / "run" / "export").iterdir()) == ["dspark", "eagle"]
     shapes = {("plain", "none"), ("lookup", "chain:3"), ("eagle", "chain:3"), ("dspark", "chain:4")}
     assert {(result["name"], result["draft_shape"]) for result in report["results"]} == shapes
@@ -127,10 +128,8 @@ def test_sglang_gets_trees_and_its_cards_the_fastest_shape_that_each_engine_runs
     assert json.loads(runs.card_command(export, "vLLM")[-1]) == drafter
     assert '"speculative_tokens": 2' in (export / "speculators" / "config.json").read_text()
     step = StoredDrafter.open(export).step
-    card, (tree,) = (
-        ModelCard.load(export / "README.md"),
-        [r for r in report["results"] if (r["name"], r["step"], r["draft_shape"]) == ("eagle3", step, "tree:5x2")],
-    )
+    card = ModelCard.load(export / "README.md")
+    (tree,) = [r for r in report["results"] if (r["name"], r["step"], r["draft_shape"]) == ("eagle3", step, "tree:5x2")]
     assert (
         f"| specalign's decoder | tree:5x2 | {tree['acceptance_rate']:.2f} | {tree['accepted_length']:.2f}" in card.text
     )
@@ -183,12 +182,14 @@ def test_a_named_checkpoint_replaces_the_export_only_when_asked(run):
         with pytest.raises(UserError, match=message):
             tiny.command(*arguments)
     tiny.command(*named, "overwrite=true")
-    stored = (load_file(folder / "model.safetensors") for folder in (export, run / f"checkpoints/eagle3/step-{other}"))
-    assert torch.equal(*(tensors["fc.weight"] for tensors in stored))
+    exported = load_file(export / "model.safetensors")
+    checkpoint = load_file(run / f"checkpoints/eagle3/step-{other}/model.safetensors")
+    assert torch.equal(exported["fc.weight"], checkpoint["fc.weight"])
 
 
 def test_an_edited_card_and_files_inside_a_layout_are_kept(run, caplog):
-    export, again = run / "export" / "eagle3", [f"run_dir={run}", "stage=export", "name=eagle3", "overwrite=true"]
+    export = run / "export" / "eagle3"
+    again = [f"run_dir={run}", "stage=export", "name=eagle3", "overwrite=true"]
     (export / "README.md").write_text("Mine.")
     (export / "llamacpp" / "q4.gguf").touch()
     tiny.command(*again)
@@ -205,7 +206,7 @@ FAULTS = {
     "empty": lambda tensors, name: tensors[name].zero_(),
     "not finite": lambda tensors, name: tensors[name][0].fill_(torch.nan),
     "misshapen|Cannot load": lambda tensors, name: tensors.update({name: torch.zeros(0)}),
-    "drafts otherwise": lambda tensors, name: tensors.update({name: tensors[name].flip(0)}),
+    "drafts differently": lambda tensors, name: tensors.update({name: tensors[name].flip(0)}),
 }
 
 
@@ -234,7 +235,7 @@ def test_a_faulty_export_is_caught_in_a_new_process_and_not_kept(run, monkeypatc
     monkeypatch.setattr(check, "check_in_new_process", check_in_new_process)
     whole = medusa_serving._full_head
     monkeypatch.setattr(medusa_serving, "_full_head", lambda *arguments: whole(*arguments).flip(0))
-    with pytest.raises(UserError, match=r"medusa failed its check.*original drafts otherwise"):
+    with pytest.raises(UserError, match=r"medusa failed its check.*original drafts differently"):
         tiny.command(f"run_dir={run}", "stage=export", "name=medusa")
     assert not list((run / "export").glob("*medusa")) and not list((run / "export").glob(".*"))
 
@@ -251,8 +252,10 @@ def test_exporting_for_another_target_is_a_warning_or_an_error(run, tmp_path, ca
 
 def test_the_cards_assisted_generation_takes_our_rounds(zoo):
     run, folder = zoo.exported()
-    target, export = AutoModelForCausalLM.from_pretrained(folder), run / "export" / "distill"
-    prompt, passes = tiny.random_prompts(1)[0], []
+    target = AutoModelForCausalLM.from_pretrained(folder)
+    export = run / "export" / "distill"
+    prompt = tiny.random_prompts(1)[0]
+    passes = []
     target.register_forward_hook(lambda *_: passes.append(1))
     ids = torch.tensor([prompt])
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 64, "do_sample": False}

@@ -1,4 +1,4 @@
-"""The reference comparison of docs/comparison.md. It reuses finished work, so it can be stopped and run again."""
+"""Runs the reference comparison of docs/comparison.md. It reuses finished work, so it can be stopped and run again."""
 
 import argparse
 import os
@@ -12,93 +12,116 @@ import jobs
 import measuring
 import recipes
 import tables
-from measuring import Results
-from recipes import NUM_NEW_TOKENS as LENGTH
 
 from specalign.data.corpus import Corpus
 from specalign.data.splits import TEST, VALIDATION
 from specalign.decoding.shapes import DraftShape
+from specalign.evaluation.results import Result
 from specalign.utils.files import read_json, write_json
+from specalign.utils.serialization import from_json
 
 PARTS = ("screen", "train", "acceptance", "calibration", "speed", "adapt", "align")
 
 
 class Comparison:
+    """Has one method for each of `PARTS`, which does that part's work and prints its tables."""
+
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.run = options, options.folder / "run"
+        self.options = options
+        self.run = options.folder / "run"
+        self.screen_run = options.folder / "screen"
 
     @cached_property
     def corpus(self) -> Corpus:
         return self._generate(self.run, "prompts.jsonl", recipes.CORPUS)
 
     def screen(self) -> None:
-        run, chosen = self.options.folder / "screen", {name: recipes.SCREEN[name] for name in self.options.recipes}
-        jobs.train(run, self.corpus.folder, chosen, self.options.jobs)
-        tables.training(run, self.corpus, list(chosen))
+        """Trains EAGLE briefly with one setting changed at a time."""
+        chosen = {name: recipes.SCREEN[name] for name in self.options.recipes}
+        jobs.train(self.screen_run, self.corpus.folder, chosen, self.options.jobs)
+        tables.training(self.screen_run, self.corpus, list(chosen))
 
     def train(self) -> None:
+        """Trains one drafter of each method."""
         jobs.train(self.run, self.corpus.folder, recipes.TRAINED, self.options.jobs)
         tables.training(self.run, self.corpus, list(recipes.TRAINED))
         tables.plot(self.run, self.corpus, self.options.folder / "comparison.svg")
 
     def acceptance(self) -> None:
-        def measure() -> Results:
-            drafters, sets = measuring.best_checkpoints(self.run), self._sets(self.run)
-            screened = measuring.best_checkpoints(self.options.folder / "screen")
-            paper = max(recipes.TUNED.keys() & screened, key=lambda name: screened[name].manifest.selection_key)
-            candidates = drafters | {name: screened[name] for name in ("ours", paper)}, drafters
-            replay = partial(measuring.acceptance, self.run, sets, LENGTH)
-            # Nothing is timed, so the two temperatures share the cores.
-            threads = measuring.use_threads, (max(1, os.cpu_count() // 2),)
-            with ProcessPoolExecutor(2, get_context("spawn"), *threads) as pool:
-                return [result for part in pool.map(replay, (0.0, 1.0), candidates) for result in part]
-
-        tables.acceptance(self._kept("acceptance", measure))
+        """Measures accepted length on every evaluation prompt, at temperatures 0 and 1."""
+        tables.acceptance(self._cached("acceptance", self._measure_acceptance))
 
     def calibration(self) -> None:
-        """On the corpus's test rows; the fit saw only its validation rows."""
-        sets = {TEST: [row.prompt_ids for row in self.corpus.examples(TEST)]}
+        """Measures DSpark's calibration on the corpus's test split. Its fit saw only the validation split."""
+        sets = {TEST: [example.prompt_ids for example in self.corpus.examples(TEST)]}
         drafters = {"dspark": measuring.best_checkpoints(self.run)["dspark"]}
-        measure = partial(measuring.acceptance, self.run, sets, LENGTH, 0.0, drafters)
-        tables.acceptance(self._kept("calibration", measure))
+        measure = partial(measuring.acceptance, self.run, sets, temperature=0.0, drafters=drafters)
+        tables.acceptance(self._cached("calibration", measure))
 
     def speed(self) -> None:
-        sets = self._sets(self.run, recipes.TIMED_PROMPTS)
-        measure = partial(measuring.speed, self.run, recipes.SHAPES, sets, LENGTH, recipes.SELECTION_ROWS)
-        tables.speed([result for result in self._kept("speed", measure) if result["dataset"] != VALIDATION])
+        """Times each drafter at its fastest shape, on a few prompts of each set."""
+        sets = self._prompt_sets(self.run, limit=recipes.TIMED_PROMPTS)
+        results = self._cached("speed", partial(measuring.speed, self.run, sets))
+        tables.speed([result for result in results if result.dataset != VALIDATION])
 
     def adapt(self) -> None:
-        run, general = self.options.folder / "adapted", measuring.best_checkpoints(self.run)["eagle"]
+        """Continues the general EAGLE drafter on GSM8K, and compares the two there."""
+        run = self.options.folder / "adapted"
+        general = measuring.best_checkpoints(self.run)["eagle"]
         corpus = self._generate(run, "gsm8k_train.jsonl", recipes.DOMAIN_CORPUS)
-        jobs.train(run, corpus.folder, {"adapted": [*recipes.ADAPTED, f"train.warm_start={general.folder}"]}, 1)
+        recipe = [*recipes.ADAPTED, f"train.warm_start={general.folder}"]
+        jobs.train(run, corpus.folder, {"adapted": recipe}, num_jobs=1)
         tables.training(run, corpus, ["adapted"])
-        drafters, sets = {"general": general} | measuring.best_checkpoints(run), {"GSM8K": self._sets(run)["GSM8K"]}
-        results = self._kept("adapt", partial(measuring.acceptance, run, sets, LENGTH, 0.0, drafters))
+
+        drafters = {"general": general} | measuring.best_checkpoints(run)
+        sets = {"GSM8K": self._prompt_sets(run)["GSM8K"]}
+        results = self._cached("adapt", partial(measuring.acceptance, run, sets, temperature=0.0, drafters=drafters))
         tables.acceptance(results)
-        tables.gain(*results)
+        before, after = results
+        tables.gain(before, after)
 
     def align(self) -> None:
-        run, shape = self.options.folder / "large", DraftShape.chain(recipes.ALIGNED_CHAIN)
+        """Distils a draft model for the large target, and times it against its untrained form."""
+        run = self.options.folder / "large"
         corpus = self._generate(run, "prompts.jsonl", recipes.LARGE_CORPUS)
         jobs.command(run, "distill", recipes.ALIGNED)
         tables.training(run, corpus, ["distill"])
-        measure = partial(measuring.against_untrained, run, self._sets(run, recipes.ALIGNED_PROMPTS), LENGTH, shape)
-        tables.speed(self._kept("align", measure), "step 0")
+
+        sets = self._prompt_sets(run, limit=recipes.ALIGNED_PROMPTS)
+        measure = partial(measuring.against_untrained, run, sets, DraftShape.chain(recipes.ALIGNED_CHAIN))
+        tables.speed(self._cached("align", measure), baseline="step 0")
+
+    def _measure_acceptance(self) -> list[Result]:
+        trained = measuring.best_checkpoints(self.run)
+        screened = measuring.best_checkpoints(self.screen_run)
+        best_of_paper = max(recipes.TUNED.keys() & screened, key=lambda name: screened[name].manifest.selection_key)
+        greedy_drafters = trained | {name: screened[name] for name in ("ours", best_of_paper)}
+        replay = partial(measuring.acceptance, self.run, self._prompt_sets(self.run))
+
+        # Nothing is timed, so the two temperatures share the cores.
+        num_threads = max(1, os.cpu_count() // 2)
+        context = get_context("spawn")
+        with ProcessPoolExecutor(2, context, initializer=measuring.use_threads, initargs=(num_threads,)) as pool:
+            greedy = pool.submit(replay, temperature=0.0, drafters=greedy_drafters)
+            sampled = pool.submit(replay, temperature=1.0, drafters=trained)
+            return greedy.result() + sampled.result()
 
     def _generate(self, run: Path, file: str, recipe: list[str]) -> Corpus:
         jobs.command(run, "corpus", [*recipe, f"data.path={self.options.data / 'train' / file}"])
         return Corpus(run / "corpus")
 
-    def _sets(self, run: Path, limit: int | None = None) -> dict[str, list[list[int]]]:
+    def _prompt_sets(self, run: Path, limit: int | None = None) -> measuring.PromptSets:
         return {
             name: measuring.prompts_of(run, self.options.data / "eval" / file, limit or count)
             for name, (file, count) in recipes.SETS.items()
         }
 
-    def _kept(self, part: str, measure: Callable[[], Results]) -> Results:
-        if not (file := self.options.folder / f"{part}.json").exists():
-            write_json(file, {"results": measure()})
-        return read_json(file)["results"]
+    def _cached(self, part: str, measure: Callable[[], list[Result]]) -> list[Result]:
+        """Returns a part's stored results, and measures them first if there are none."""
+        file = self.options.folder / f"{part}.json"
+        if not file.exists():
+            write_json(file, {"results": [result.to_json() for result in measure()]})
+        return [from_json(Result, result, file) for result in read_json(file)["results"]]
 
 
 def main() -> None:
@@ -109,6 +132,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2, help="trainings at once, each on one core")
     parser.add_argument("--recipes", nargs="+", choices=recipes.SCREEN, default=list(recipes.SCREEN), help="to screen")
     options = parser.parse_args()
+
     comparison = Comparison(options)
     for part in options.parts:
         getattr(comparison, part)()

@@ -1,4 +1,4 @@
-"""Runs specalign's command line, and notes what each training cost."""
+"""Runs specalign's command line, and records the CPU time of each command."""
 
 import os
 import subprocess
@@ -11,36 +11,47 @@ from specalign.utils.files import read_json, write_json
 
 
 def command(run: Path, name: str, overrides: Sequence[str], threads: int | None = None) -> None:
-    """Finished work is reused, and keeps the CPU time of the command that did it. Resumed work has none."""
-    if is_first := not _cost_file(run, name).exists():
-        write_json(_cost_file(run, name), {"seconds": None})
-    log = run.parent / "logs" / f"{run.name}-{name}.log"
-    log.parent.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    with log.open("a") as file:
-        arguments = [sys.executable, "-m", "specalign", f"run_dir={run}", "tracker=none", *overrides]
-        process = subprocess.Popen(arguments, stdout=file, stderr=file, env=environment)
+    """Runs one command, with its output in a log file.
+
+    Only the first attempt's CPU time is recorded. So reused work keeps its time, and resumed work has none.
+    """
+    cost_file = _cost_file(run, name)
+    is_first_attempt = not cost_file.exists()
+    if is_first_attempt:
+        write_json(cost_file, {"seconds": None})
+
+    log_file = run.parent / "logs" / f"{run.name}-{name}.log"
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    environment = dict(os.environ)
+    if threads:
+        environment["OMP_NUM_THREADS"] = str(threads)
+
+    arguments = [sys.executable, "-m", "specalign", f"run_dir={run}", "tracker=none", *overrides]
+    with log_file.open("a") as log:
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
+
     if status:
-        sys.exit(f"{name} failed; see {log}.")
-    if is_first:
-        write_json(_cost_file(run, name), {"seconds": usage.ru_utime + usage.ru_stime})
+        sys.exit(f"{name} failed; see {log_file}.")
+    if is_first_attempt:
+        write_json(cost_file, {"seconds": usage.ru_utime + usage.ru_stime})
+
+
+def train(run: Path, corpus: Path, recipes: dict[str, Sequence[str]], num_jobs: int) -> None:
+    """Trains each recipe on one core, several at once. That is faster than one after another on all cores."""
+
+    def train_one(name: str) -> None:
+        command(run, name, [f"corpus.path={corpus}", f"name={name}", *recipes[name]], threads=1)
+
+    with ThreadPoolExecutor(num_jobs) as pool:
+        list(pool.map(train_one, recipes))
 
 
 def seconds(run: Path, name: str) -> str:
-    spent = read_json(_cost_file(run, name))["seconds"]
-    return "unknown: it was resumed" if spent is None else f"{spent:.0f}"
+    """Formats a command's CPU time for a table."""
+    cpu_seconds = read_json(_cost_file(run, name))["seconds"]
+    return "unknown: it was resumed" if cpu_seconds is None else f"{cpu_seconds:.0f}"
 
 
 def _cost_file(run: Path, name: str) -> Path:
     return run / "costs" / f"{name}.json"
-
-
-def train(run: Path, corpus: Path, recipes: dict[str, Sequence[str]], num_jobs: int) -> None:
-    """Each on a core of its own, which gets more done than one after another on all."""
-
-    def one(name: str) -> None:
-        command(run, name, [f"corpus.path={corpus}", f"name={name}", *recipes[name]], threads=1)
-
-    with ThreadPoolExecutor(num_jobs) as pool:
-        list(pool.map(one, recipes))

@@ -1,30 +1,37 @@
-"""Acceptance on every evaluation prompt, and speed on a few of them."""
+"""Measures acceptance on every evaluation prompt, and speed on a few of them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import recipes
 import torch
 
 from specalign.cli.compose import build_config
 from specalign.data.prompts import spread_over_categories
 from specalign.data.splits import VALIDATION
+from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.dspark.config import CALIBRATION
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.comparison import Candidate, Workload, compare
-from specalign.evaluation.figures import figures, without_times
+from specalign.evaluation.comparison import compare
+from specalign.evaluation.figures import result_from_outputs, without_times
 from specalign.evaluation.replay import Recording
+from specalign.evaluation.results import Result, Setup, fastest_first
 from specalign.evaluation.timing import benchmark_interleaved
-from specalign.stages.evaluate import unseen_prompts
+from specalign.evaluation.workload import Candidate, Workload
 from specalign.training.checkpoints import best_checkpoint, find_checkpoints
+from specalign.workspace.eval_prompts import unseen_prompts
 from specalign.workspace.run import Run
 
-TREE, CHAIN = DraftShape.parse("tree:8x4"), DraftShape.chain(3)
-Results = list[dict[str, Any]]
+TREE = DraftShape.parse("tree:8x4")
+CHAIN = DraftShape.chain(3)
+
+_RECORDING_BATCH_SIZE = 32
+_MAX_LOADED = 8  # drafters in memory at once
+
+PromptSets = dict[str, list[list[int]]]  # the token ids of each prompt, by the name of its data set
 
 
 def use_threads(count: int) -> None:
@@ -40,67 +47,101 @@ def best_checkpoints(folder: Path) -> dict[str, StoredDrafter]:
 
 
 def prompts_of(folder: Path, path: Path, count: int) -> list[list[int]]:
+    """Reads `count` prompts of a file, leaving out those that the run has trained or validated on."""
     run = open_run(folder, f"eval.path={path}")
-    return [prompt.token_ids for prompt in spread_over_categories(unseen_prompts(run, run.corpus.seen_keys()), count)]
+    unseen = unseen_prompts(run, run.corpus.seen_keys())
+    return [prompt.token_ids for prompt in spread_over_categories(unseen, count)]
 
 
-def acceptance(
-    folder: Path, sets: dict[str, list[list[int]]], length: int, temperature: float, drafters: dict[str, StoredDrafter]
-) -> Results:
-    """Drafts along one answer of the target's to each prompt.
-
-    That is exact for a tree at any temperature, since a node is accepted just when the target samples its token. A
-    sampled chain has another rule, so chains are replayed only when greedy.
-    """
+def acceptance(folder: Path, sets: PromptSets, temperature: float, drafters: dict[str, StoredDrafter]) -> list[Result]:
+    """Replays each drafter along one answer of the target's to each prompt."""
     run = open_run(folder)
-    proposers, results = {name: stored.load(run.target) for name, stored in drafters.items()}, []
+    proposers = {name: stored.load(run.target) for name, stored in drafters.items()}
+
+    results = []
     for dataset, prompts in sets.items():
         recording = Recording(
-            run.target, prompts, length, SamplingParams(temperature), run.source.stop_ids, 32, run.process_group
+            run.target,
+            prompts,
+            max_new_tokens=recipes.NUM_NEW_TOKENS,
+            sampling=SamplingParams(temperature),
+            stop_ids=run.source.stop_ids,
+            batch_size=_RECORDING_BATCH_SIZE,
+            process_group=run.process_group,
         )
         recording.include([layer_id for proposer in proposers.values() for layer_id in proposer.aux_layer_ids])
+
         for name, proposer in proposers.items():
-            wants_chain = not proposer.drafts_trees or CALIBRATION in drafters[name].config
-            for shape in [TREE] * proposer.drafts_trees + [CHAIN] * (wants_chain and not temperature):
+            for shape in _shapes_to_replay(drafters[name], proposer, temperature):
                 outputs = recording.replay(proposer, shape)
-                label = {"name": name, "dataset": dataset, "temperature": temperature, "draft_shape": str(shape)}
-                results.append(label | without_times(figures(outputs, outputs, False)))
+                setup = _setup(name, drafters[name], shape, dataset, temperature)
+                results.append(without_times(result_from_outputs(setup, outputs, outputs, is_greedy=False)))
     return results
 
 
-def against_untrained(folder: Path, sets: dict[str, list[list[int]]], length: int, shape: DraftShape) -> Results:
-    """The distilled draft's speedup is over its own step 0, with which it takes turns."""
-    run, results = open_run(folder), []
-    drafts = StoredDrafter.open(run.draft.folder), best_checkpoints(folder)["distill"]
-    decoders = [Decoder(run.target, stored.load(run.target), shape) for stored in drafts]
+def _shapes_to_replay(stored: StoredDrafter, proposer: Proposer, temperature: float) -> list[DraftShape]:
+    """Chooses a tree where the drafter has one, and a chain where it has none or its calibration is measured.
+
+    A replay is exact for a tree at any temperature, since a node is accepted just when the target samples its token.
+    A sampled chain goes through rejection sampling instead, so chains are replayed only when greedy.
+    """
+    shapes = [TREE] if proposer.drafts_trees else []
+    wants_chain = not proposer.drafts_trees or CALIBRATION in stored.config
+    if wants_chain and temperature == 0:
+        shapes.append(CHAIN)
+    return shapes
+
+
+def against_untrained(folder: Path, sets: PromptSets, shape: DraftShape) -> list[Result]:
+    """Times the distilled draft model against its own step 0, which takes the place of plain decoding."""
+    run = open_run(folder)
+    drafters = {"step 0": StoredDrafter.open(run.draft.folder), "distill": best_checkpoints(folder)["distill"]}
+    decoders = [Decoder(run.target, stored.load(run.target), shape) for stored in drafters.values()]
+
+    results = []
     for dataset, prompts in sets.items():
-        outputs = benchmark_interleaved(decoders, prompts, length, SamplingParams(), run.source.stop_ids, 0, dataset)
-        for name, own in zip(("step 0", "distill"), outputs, strict=True):
-            label = {"name": name, "dataset": dataset, "temperature": 0.0, "draft_shape": str(shape)}
-            results.append(label | figures(own, outputs[0], True))
+        outputs_by_decoder = benchmark_interleaved(
+            decoders, prompts, recipes.NUM_NEW_TOKENS, SamplingParams(), run.source.stop_ids, seed=0, title=dataset
+        )
+        for (name, stored), outputs in zip(drafters.items(), outputs_by_decoder, strict=True):
+            setup = _setup(name, stored, shape, dataset, temperature=0.0)
+            results.append(result_from_outputs(setup, outputs, plain=outputs_by_decoder[0], is_greedy=True))
     return results
 
 
-def speed(
-    folder: Path, shapes: dict[str, Sequence[str]], sets: dict[str, list[list[int]]], length: int, num_rows: int
-) -> Results:
-    """Each drafter takes the shape that is fastest on `num_rows` greedy validation rows, at both temperatures."""
-    run, drafters = open_run(folder), best_checkpoints(folder)
-    candidates = [
-        Candidate(
-            name, drafters[name].method, drafters[name].step, drafters[name].load, list(map(DraftShape.parse, own))
-        )
-        for name, own in shapes.items()
-    ]
-    rows = [row.prompt_ids for row in run.corpus.examples(VALIDATION)][:num_rows]
-    workload = Workload(VALIDATION, rows, length, SamplingParams(), run.source.stop_ids, 0)
-    results = compare(run.target, [candidate for candidate in candidates if len(candidate.shapes) > 1], workload, 8)
+def speed(folder: Path, sets: PromptSets) -> list[Result]:
+    """Times each drafter at both temperatures, at the shape that is fastest on a few greedy validation prompts."""
+    run = open_run(folder)
+    drafters = best_checkpoints(folder)
+    candidates = []
+    for name, shape_names in recipes.SHAPES.items():
+        stored = drafters[name]
+        shapes = [DraftShape.parse(shape) for shape in shape_names]
+        candidates.append(Candidate(name, stored.method, stored.step, stored.load, shapes))
+
+    prompts = [example.prompt_ids for example in run.corpus.examples(VALIDATION)][: recipes.SELECTION_ROWS]
+    validation = Workload(VALIDATION, prompts, recipes.NUM_NEW_TOKENS, SamplingParams(), run.source.stop_ids, seed=0)
+    with_several_shapes = [candidate for candidate in candidates if len(candidate.shapes) > 1]
+    results = compare(run.target, with_several_shapes, validation, _MAX_LOADED)
+
     for index, candidate in enumerate(candidates):
-        if tried := [result for result in results if result["name"] == candidate.name]:
-            best = DraftShape.parse(max(tried, key=lambda result: result["speedup"])["draft_shape"])
-            candidates[index] = replace(candidate, shapes=[best])
+        ranked = fastest_first([result for result in results if result.name == candidate.name])
+        if ranked:
+            candidates[index] = replace(candidate, shapes=[DraftShape.parse(ranked[0].draft_shape)])
+
     for temperature in (0.0, 1.0):
         for dataset, prompts in sets.items():
-            timed = replace(workload, dataset=dataset, prompts=prompts, sampling=SamplingParams(temperature))
-            results += compare(run.target, candidates, timed, 8)
+            workload = replace(validation, dataset=dataset, prompts=prompts, sampling=SamplingParams(temperature))
+            results += compare(run.target, candidates, workload, _MAX_LOADED)
     return results
+
+
+def _setup(name: str, stored: StoredDrafter, shape: DraftShape, dataset: str, temperature: float) -> Setup:
+    return Setup(
+        name=name,
+        method=stored.method,
+        step=stored.step,
+        draft_shape=str(shape),
+        dataset=dataset,
+        temperature=temperature,
+    )

@@ -1,25 +1,40 @@
-"""What is trained. Budgets are in steps, so that a run repeats; the tables give the time that they took."""
+"""The settings of every corpus and drafter. Budgets are in steps and not in seconds, so that a run can be repeated."""
 
-TARGET, LARGE_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NUM_NEW_TOKENS = 128
 _GENERATE = ["stage=generate", f"generate.max_new_tokens={NUM_NEW_TOKENS}"]
 CORPUS = [
-    *(*_GENERATE, f"target.model={TARGET}", "data.max_rows=2000", "data.max_held_out=64"),
+    *_GENERATE,
+    f"target.model={TARGET}",
+    "data.max_rows=2000",
+    "data.max_held_out=64",
     # Every layer that a recipe below reads.
-    *("eagle.layers=[2,9,16,23,29,30,31]", "corpus.feature_cache_gb=18"),
+    "eagle.layers=[2,9,16,23,29,30,31]",
+    "corpus.feature_cache_gb=18",
 ]
 # Each set's file, and how many of its prompts are used.
 SETS = {"MT-Bench": ("mt_bench.jsonl", 80), "GSM8K": ("gsm8k_test.jsonl", 40), "HumanEval": ("humaneval.jsonl", 40)}
-TIMED_PROMPTS = 4
+TIMED_PROMPTS = 4  # of each set
 
 # EAGLE-3 as its authors train it, but for their batch size, which would leave this budget a handful of steps.
 PAPER = [
-    *("stage=eagle", "eagle.init=random", "eagle.train_head=true", "eagle.layers=[2,16,29]", "eagle.mlp_width=2560"),
-    *("eagle.vocab_size=32000", "eagle.unroll_steps=7", "eagle.decay=0.8", "eagle.loss=kl"),
-    *("eagle.grouped_attention=true", "train.loss_vocab_size=null", "train.max_grad_norm=0.5"),
+    "stage=eagle",
+    "eagle.init=random",
+    "eagle.train_head=true",
+    "eagle.layers=[2,16,29]",
+    "eagle.mlp_width=2560",
+    "eagle.vocab_size=32000",
+    "eagle.unroll_steps=7",
+    "eagle.decay=0.8",
+    "eagle.loss=kl",
+    "eagle.grouped_attention=true",
+    "train.loss_vocab_size=null",
+    "train.max_grad_norm=0.5",
 ]
 
 _SHORT = ["train.num_checkpoints=1", "train.max_steps=100"]
+# Each of these changes one thing in EAGLE's default recipe.
 _CHANGES = {
     "defaults": [],
     **{loss: [f"eagle.loss={loss}"] for loss in ("reverse_kl", "tv", "lk_log", "lk_mix", "ce", "kl+ce")},
@@ -33,7 +48,7 @@ _CHANGES = {
     "norms-of-3.1": ["eagle.fc_norm=true", "eagle.norm_output=true"],
 }
 SCREEN = {name: ["stage=eagle", "eagle.unroll_steps=2", *_SHORT, *change] for name, change in _CHANGES.items()}
-# These cost the same. The best of the paper's, on the validation rows, is measured against ours.
+# These and "ours" take the same time to train. The paper's best on the validation split is measured against ours.
 TUNED = {
     f"paper-{rate}": [*PAPER, f"eagle.learning_rate={rate}", "train.num_checkpoints=1", "train.max_steps=50"]
     for rate in ("1e-4", "3e-4", "1e-3")
@@ -58,11 +73,16 @@ SHAPES = {
 # Few rows, since a token costs five times as much.
 LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=200", "data.max_held_out=8"]
 ALIGNED = ["stage=distill", "draft.model=HuggingFaceTB/SmolLM2-135M", "train.num_checkpoints=1"]
-ALIGNED_CHAIN, ALIGNED_PROMPTS = 4, 6
+ALIGNED_CHAIN = 4  # its length
+ALIGNED_PROMPTS = 6  # of each set
 
 # As many answer tokens as the general corpus has, at most.
 DOMAIN_CORPUS = [
-    *(*_GENERATE, f"target.model={TARGET}", "data.max_rows=1500", "data.max_held_out=16"),
-    *("generate.batch_size=64", "corpus.feature_cache_gb=8"),
+    *_GENERATE,
+    f"target.model={TARGET}",
+    "data.max_rows=1500",
+    "data.max_held_out=16",
+    "generate.batch_size=64",
+    "corpus.feature_cache_gb=8",
 ]
 ADAPTED = ["stage=eagle", "train.num_checkpoints=1"]

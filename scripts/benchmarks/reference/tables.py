@@ -1,116 +1,145 @@
-"""Prints the results as Markdown, and draws the plot."""
+"""Prints the results as Markdown tables, and draws the plot."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import NamedTuple
 
 import jobs
-from measuring import CHAIN, Results
+from measuring import CHAIN
 
 from specalign.data.corpus import Corpus
 from specalign.data.recipe import ROWS_PER_STEP
 from specalign.data.splits import TRAIN
 from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.figures import speed_ratio
 from specalign.evaluation.metrics import bootstrap
+from specalign.evaluation.results import Result
 from specalign.training.checkpoints import find_checkpoints
 
 
-def show(header: Sequence[str], lines: Sequence[Sequence[object]]) -> None:
-    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *lines):
-        print(f"| {' | '.join(map(str, cells))} |")
-    print()
+class _RowKey(NamedTuple):
+    """The first three cells of a table's row."""
 
-
-def _groups(results: Results) -> dict[tuple[str, float, str], Results]:
-    """The sets' results for each drafter, temperature and shape."""
-    groups: dict[tuple[str, float, str], Results] = {}
-    for result in results:
-        groups.setdefault((result["name"], result["temperature"], result["draft_shape"]), []).append(result)
-    return groups
-
-
-def _mean(group: Results, key: str) -> float:
-    return mean(result[key] or 0 for result in group)
-
-
-def trained_tokens(stored: StoredDrafter, corpus: Corpus) -> float:
-    """Answer tokens that it has trained on, repeats included."""
-    rows = corpus.examples(TRAIN)
-    return stored.step * stored.manifest.recipe[ROWS_PER_STEP] * rows.num_labels().mean()
+    name: str
+    temperature: float
+    draft_shape: str
 
 
 def training(run: Path, corpus: Corpus, names: Sequence[str]) -> None:
-    last = {name: checkpoints[-1] for name, checkpoints in find_checkpoints(run / "checkpoints").items()}
-    lines = [
-        [
-            *(name, last[name].step, f"{trained_tokens(last[name], corpus):,.0f}", jobs.seconds(run, name)),
-            f"{last[name].manifest.validation.accepted_length:.3f}",
-        ]
-        for name in names
-    ]
-    show(["Recipe", "Steps", "Answer tokens", "Seconds", f"Validation, {CHAIN}"], lines)
+    """Prints what each drafter's training cost, and the accepted length that it reached."""
+    checkpoints = find_checkpoints(run / "checkpoints")
+    rows = []
+    for name in names:
+        last = checkpoints[name][-1]
+        num_tokens = _trained_tokens(last, corpus)
+        accepted_length = last.manifest.validation.accepted_length
+        rows.append([name, last.step, f"{num_tokens:,.0f}", jobs.seconds(run, name), f"{accepted_length:.3f}"])
+    _print_table(["Recipe", "Steps", "Answer tokens", "Seconds", f"Validation, {CHAIN}"], rows)
 
 
-def acceptance(results: Results) -> None:
-    lines = []
-    for label, group in _groups(results).items():
-        errors = [max(result["calibration_error_by_position"] or [0]) for result in group]
-        lines.append(
+def acceptance(results: Sequence[Result]) -> None:
+    """Prints the accepted length on each data set."""
+    rows = []
+    for key, group in _group_by_row(results).items():
+        errors = [max(result.calibration_error_by_position or [0]) for result in group]
+        rows.append(
             [
-                *label,
-                *(f"{result['accepted_length']:.2f}" for result in group),
-                *(f"{_mean(group, key):.2f}" for key in ("accepted_length", "accepted_length_without_loops")),
-                " / ".join(f"{result['looping_share']:.0%}" for result in group),
-                " / ".join(f"{error:.1%}" for error in errors) * any(errors),
+                *key,
+                *(f"{result.accepted_length:.2f}" for result in group),
+                f"{_mean(group, 'accepted_length'):.2f}",
+                f"{_mean(group, 'accepted_length_without_loops'):.2f}",
+                " / ".join(f"{result.looping_share:.0%}" for result in group),
+                " / ".join(f"{error:.1%}" for error in errors) if any(errors) else "",
             ]
         )
-    sets = dict.fromkeys(result["dataset"] for result in results)
-    show(["Drafter", "Temperature", "Shape", *sets, "Mean", "Without loops", "Looping", "Calibration error"], lines)
+    datasets = dict.fromkeys(result.dataset for result in results)
+    header = ["Drafter", "Temperature", "Shape", *datasets, "Mean", "Without loops", "Looping", "Calibration error"]
+    _print_table(header, rows)
 
 
-def speed(results: Results, baseline: str = "plain") -> None:
-    groups, lines = _groups(results), []
-    plain = {temperature: group for (name, temperature, _), group in groups.items() if name == baseline}
-    for label, group in groups.items():
-        columns = *_tokens_and_seconds(group), *_tokens_and_seconds(plain[label[1]])
-        pooled, (low, high) = bootstrap(lambda a, b, c, d: (a / b) / (c / d), *columns)
-        lines.append(
+def speed(results: Sequence[Result], baseline: str = "plain") -> None:
+    """Prints the speedup over the drafter named `baseline`, on each data set and pooled over all."""
+    groups = _group_by_row(results)
+    baseline_by_temperature = {key.temperature: group for key, group in groups.items() if key.name == baseline}
+
+    rows = []
+    for key, group in groups.items():
+        tokens, seconds = _tokens_and_seconds(group)
+        baseline_tokens, baseline_seconds = _tokens_and_seconds(baseline_by_temperature[key.temperature])
+        pooled = bootstrap(speed_ratio, tokens, seconds, baseline_tokens, baseline_seconds)
+        low, high = pooled.interval
+        rows.append(
             [
-                *label,
-                *(f"{_mean(group, 'accepted_length'):.2f}", f"{_mean(group, 'tokens_per_second'):.1f}"),
-                *(f"{result['speedup']:.2f}" for result in group),
-                *(f"{_mean(group, 'speedup'):.2f}", f"{pooled:.3f} [{low:.3f}, {high:.3f}]"),
-                "" if label[1] else f"{_mean(group, 'matches_plain'):.0%}",
+                *key,
+                f"{_mean(group, 'accepted_length'):.2f}",
+                f"{_mean(group, 'tokens_per_second'):.1f}",
+                *(f"{result.speedup:.2f}" for result in group),
+                f"{_mean(group, 'speedup'):.2f}",
+                f"{pooled.value:.3f} [{low:.3f}, {high:.3f}]",
+                "" if key.temperature else f"{_mean(group, 'matches_plain'):.0%}",
             ]
         )
-    sets = dict.fromkeys(result["dataset"] for result in results)
-    show(["Drafter", "Temperature", "Shape", "Accepted length", "Tokens/s", *sets, "Mean", "Pooled", "Equal"], lines)
+    datasets = dict.fromkeys(result.dataset for result in results)
+    header = ["Drafter", "Temperature", "Shape", "Accepted length", "Tokens/s", *datasets, "Mean", "Pooled", "Equal"]
+    _print_table(header, rows)
 
 
-def _tokens_and_seconds(group: Results) -> tuple[list[Any], list[Any]]:
-    answers = [answer for result in group for answer in result["per_prompt"]]
-    return [answer["tokens"] - 1 for answer in answers], [answer["decode_seconds"] for answer in answers]
+def gain(before: Result, after: Result) -> None:
+    """Prints the relative change in accepted length between two drafters on the same answers."""
+    rounds_before = [counts.rounds for counts in before.per_prompt]
+    rounds_after = [counts.rounds for counts in after.per_prompt]
+    change = bootstrap(lambda old, new: old / new - 1, rounds_before, rounds_after)
+    low, high = change.interval
+    print(f"{after.name} against {before.name}: {change.value:+.1%} [{low:+.1%}, {high:+.1%}]\n")
 
 
 def plot(run: Path, corpus: Corpus, path: Path) -> None:
+    """Draws each drafter's accepted length against the tokens that it has trained on."""
     from matplotlib import pyplot
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "specalign"}
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for name, checkpoints in find_checkpoints(run / "checkpoints").items():
+        tokens = [_trained_tokens(stored, corpus) for stored in checkpoints]
         lengths = [stored.manifest.validation.accepted_length for stored in checkpoints]
-        axes.plot([trained_tokens(stored, corpus) for stored in checkpoints], lengths, marker="o", label=name)
-    axes.axvline(
-        corpus.examples(TRAIN).num_labels().sum(), color="grey", linestyle=":", label="one pass over the corpus"
-    )
+        axes.plot(tokens, lengths, marker="o", label=name)
+
+    corpus_tokens = corpus.examples(TRAIN).num_labels().sum()
+    axes.axvline(corpus_tokens, color="grey", linestyle=":", label="one pass over the corpus")
     axes.set(xscale="log", xlabel="Answer tokens trained on", ylabel=f"Accepted length on validation rows, {CHAIN}")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, metadata={"Date": None})
 
 
-def gain(before: dict[str, Any], after: dict[str, Any]) -> None:
-    rounds = ([answer["rounds"] for answer in result["per_prompt"]] for result in (before, after))
-    ratio, (low, high) = bootstrap(lambda a, b: a / b - 1, *rounds)
-    print(f"{after['name']} against {before['name']}: {ratio:+.1%} [{low:+.1%}, {high:+.1%}]\n")
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    alignment = ["---"] + ["--:"] * (len(header) - 1)
+    for cells in (header, alignment, *rows):
+        print(f"| {' | '.join(map(str, cells))} |")
+    print()
+
+
+def _group_by_row(results: Sequence[Result]) -> dict[_RowKey, list[Result]]:
+    """Collects the results of all data sets for each drafter, temperature and shape."""
+    groups: dict[_RowKey, list[Result]] = {}
+    for result in results:
+        key = _RowKey(result.name, result.temperature, result.draft_shape)
+        groups.setdefault(key, []).append(result)
+    return groups
+
+
+def _mean(group: Sequence[Result], figure: str) -> float:
+    return mean(getattr(result, figure) or 0 for result in group)
+
+
+def _trained_tokens(stored: StoredDrafter, corpus: Corpus) -> float:
+    """Returns the answer tokens that a checkpoint has trained on, repeats included."""
+    num_examples = stored.step * stored.manifest.recipe[ROWS_PER_STEP]
+    return num_examples * corpus.examples(TRAIN).num_labels().mean()
+
+
+def _tokens_and_seconds(group: Sequence[Result]) -> tuple[list[int], list[float]]:
+    """Returns each answer's tokens and time, without the prefill."""
+    answers = [counts for result in group for counts in result.per_prompt]
+    return [counts.tokens - 1 for counts in answers], [counts.decode_seconds for counts in answers]

@@ -1,1 +1,1 @@
-"""Renders a report for the terminal and as a web page."""
+"""Defines the report, draws its conclusions, and renders it for the terminal and as a web page."""

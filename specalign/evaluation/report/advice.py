@@ -1,86 +1,130 @@
-"""What the figures suggest trying next."""
+"""Derives from a report's figures what to try next."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from specalign.data.splits import TRAIN
 from specalign.drafters.formats.manifest import CheckpointManifest
-from specalign.evaluation.results import Result, is_of, label, own_results
+from specalign.evaluation.report.schema import Advice, Report
+from specalign.evaluation.results import Result, fastest_first
 
-BEYOND_TRAINING = "beyond_trained_length"  # logged as a warning, and so not printed with the rest
-_RISING, _FALLING = 1.02, 0.9
-_LITTLE_DATA, _LOW_ACCEPTANCE, _COSTLY_ROUND, _ENOUGH_ROUNDS = 1_000_000, 1.5, 1.5, 20
-
-
-def advise(report: dict[str, Any]) -> list[dict[str, str]]:
-    """Each piece has a `kind` for programs and a `text` for people."""
-    results, found = own_results(report), []
-    num_tokens = report["data"] and report["data"]["splits"]["train"]["answer_tokens"]
-    for name in dict.fromkeys(manifest["name"] for manifest in report["checkpoints"]):
-        manifests = [manifest for manifest in report["checkpoints"] if manifest["name"] == name]
-        best = max(manifests, key=lambda manifest: CheckpointManifest.from_json(manifest, "The report").selection_key)
-        measured = [result for result in results if is_of(result, best)]
-        found += [*_on_training(manifests, best), *_on_cost(measured), *_on_length(measured[0])]
-    trained = [result for result in results if result["step"]]
-    if trained and num_tokens and num_tokens < _LITTLE_DATA:
-        text = (
-            f"The drafters learnt from {num_tokens:,} answer tokens, and published ones learn from hundreds of "
-            "millions. More prompts (data.path) and longer answers (generate.max_new_tokens) should raise acceptance."
-        )
-        found.append(("more_data", text))
-    choice = report["recommendation"]
-    if choice and choice["verdict"] == "unclear" and choice["speedup"] > 1:
-        text = f"{label(choice)} may be faster, but the interval includes 1. Raise eval.max_rows, on an idle machine."
-        found.append(("more_prompts", text))
-    return [{"kind": kind, "text": text} for kind, text in dict.fromkeys(found)]
+_CLEAR_CHANGE = 1.02  # two checkpoints differ if their accepted lengths have more than this ratio
+_LITTLE_DATA = 1_000_000  # answer tokens to train on
+_COSTLY_ROUND = 1.5  # the time of a round, in plain decoding steps
+_LOW_ACCEPTED_LENGTH = 1.5
+_CLEAR_FALL = 0.9  # accepted length beyond the trained length, over that within it
+_MIN_ROUNDS = 20  # on each side of the trained length, to compare the two
 
 
-def _on_training(manifests: Sequence[dict[str, Any]], best: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if len(manifests) < 2:
-        return
-    name, before, last = best["name"], *(manifest["validation"]["accepted_length"] for manifest in manifests[-2:])
-    peak = best["validation"]["accepted_length"]
-    if last > _RISING * before and best is manifests[-1]:
-        yield (
+def advise(report: Report) -> list[Advice]:
+    """Returns the advice on each trained drafter, and then that on the whole run, with no repeats."""
+    advice = []
+    for name in dict.fromkeys(manifest.name for manifest in report.checkpoints):
+        checkpoints = [manifest for manifest in report.checkpoints if manifest.name == name]
+        best = max(checkpoints, key=lambda manifest: manifest.selection_key)
+        results = [result for result in report.specalign_results if result.is_same_drafter(best)]
+
+        advice.append(_on_training_curve(checkpoints, best))
+        advice.append(_on_missing_speedup(results))
+        advice.append(_on_trained_length(results[0]))
+
+    advice.append(_on_corpus_size(report))
+    advice.append(_on_unclear_speedup(report))
+    return [piece for piece in dict.fromkeys(advice) if piece]
+
+
+def _validated_length(manifest: CheckpointManifest) -> float:
+    assert manifest.validation is not None  # a report holds only validated checkpoints
+    return manifest.validation.accepted_length
+
+
+def _on_training_curve(checkpoints: Sequence[CheckpointManifest], best: CheckpointManifest) -> Advice | None:
+    """Notices a drafter that was still improving at its last checkpoint, or that had overfitted."""
+    if len(checkpoints) < 2:
+        return None
+    previous = _validated_length(checkpoints[-2])
+    last = _validated_length(checkpoints[-1])
+    peak = _validated_length(best)
+
+    if last > _CLEAR_CHANGE * previous and best is checkpoints[-1]:
+        return Advice(
             "more_data",
-            f"{name} was still improving at its last checkpoint, from {before:.2f} to {last:.2f} on the validation "
-            "rows. More data or more steps should help.",
+            f"{best.name} was still improving at its last checkpoint, from {previous:.2f} to {last:.2f} on the "
+            "validation rows. More data or more steps should help.",
         )
-    elif peak > _RISING * last:
-        yield (
+    if peak > _CLEAR_CHANGE * last:
+        return Advice(
             "more_data",
-            f"{name} peaked at step {best['step']} ({peak:.2f} on the validation rows) and fell to {last:.2f}. It "
+            f"{best.name} peaked at step {best.step} ({peak:.2f} on the validation rows) and fell to {last:.2f}. It "
             "needs more data, not more epochs.",
         )
+    return None
 
 
-def _on_cost(measured: Sequence[Result]) -> Iterator[tuple[str, str]]:
-    timed = [result for result in measured if result["speedup"]]
-    if not timed or any(result["verdict"] == "faster" for result in timed):
-        return
-    result = max(timed, key=lambda result: result["speedup"])
-    length, what = result["accepted_length"], f"{label(result)} as {result['draft_shape']}"
-    if (cost := length / result["speedup"]) >= _COSTLY_ROUND:
-        yield (
+def _on_missing_speedup(results: Sequence[Result]) -> Advice | None:
+    """Explains why a checkpoint is faster at none of its shapes: its rounds cost too much, or give too little."""
+    timed = fastest_first(results)
+    if not timed or any(result.verdict == "faster" for result in timed):
+        return None
+    fastest = timed[0]
+    if not fastest.speedup:
+        return None
+
+    subject = f"{fastest.label} as {fastest.draft_shape}"
+    length = fastest.accepted_length
+    round_cost = length / fastest.speedup
+    if round_cost >= _COSTLY_ROUND:
+        return Advice(
             "costly_draft",
-            f"The draft costs too much: a round of {what} takes as long as {cost:.1f} plain tokens, and gives "
+            f"The draft costs too much: a round of {subject} takes as long as {round_cost:.1f} plain tokens, and gives "
             f"{length:.1f}. Try auto or a shorter chain in eval.shapes, or a smaller drafter.",
         )
-    elif length < _LOW_ACCEPTANCE:
-        yield (
+    if length < _LOW_ACCEPTED_LENGTH:
+        return Advice(
             "low_acceptance",
-            f"Too few drafts are accepted: a round of {what} gives {length:.2f} tokens, for the time of {cost:.2f}. "
-            "Train it on more prompts that resemble these.",
+            f"Too few drafts are accepted: a round of {subject} gives {length:.2f} tokens, for the time of "
+            f"{round_cost:.2f}. Train it on more prompts that resemble these.",
         )
+    return None
 
 
-def _on_length(result: Result) -> Iterator[tuple[str, str]]:
-    split = result["by_trained_length"]
-    if not split or not split["beyond"]:
-        return
-    within, beyond, edge = split["within"], split["beyond"], f"the longest training row ({split['length']} tokens)"
-    text = f"Some answers ran beyond {edge}. Acceptance may fall there, and at longer contexts."
-    is_measured = within and min(within["num_rounds"], beyond["num_rounds"]) >= _ENOUGH_ROUNDS
-    if is_measured and beyond["accepted_length"] < _FALLING * within["accepted_length"]:
-        fall = f"falls from {within['accepted_length']:.2f} to {beyond['accepted_length']:.2f}"
-        text = f"The accepted length of {label(result)} {fall} beyond {edge}."
-    yield BEYOND_TRAINING, f"{text} For longer rows, raise generate.max_new_tokens and train.max_length."
+def _on_trained_length(result: Result) -> Advice | None:
+    """Warns if some sequences grew longer than the drafter's longest training example."""
+    split = result.by_trained_length
+    if not split or not split.beyond:
+        return None
+    within = split.within
+    beyond = split.beyond
+
+    limit = f"the longest training row ({split.length} tokens)"
+    finding = f"Some answers ran beyond {limit}. Acceptance may fall there, and at longer contexts."
+    if within:
+        has_enough_rounds = min(within.num_rounds, beyond.num_rounds) >= _MIN_ROUNDS
+        if has_enough_rounds and beyond.accepted_length < _CLEAR_FALL * within.accepted_length:
+            finding = (
+                f"The accepted length of {result.label} falls from {within.accepted_length:.2f} to "
+                f"{beyond.accepted_length:.2f} beyond {limit}."
+            )
+    remedy = "For longer rows, raise generate.max_new_tokens and train.max_length."
+    return Advice("beyond_trained_length", f"{finding} {remedy}")
+
+
+def _on_corpus_size(report: Report) -> Advice | None:
+    has_trained_drafter = any(result.step for result in report.specalign_results)
+    num_tokens = report.data.splits[TRAIN].answer_tokens if report.data else 0
+    if not has_trained_drafter or not 0 < num_tokens < _LITTLE_DATA:
+        return None
+    return Advice(
+        "more_data",
+        f"The drafters learnt from {num_tokens:,} answer tokens, and published ones learn from hundreds of "
+        "millions. More prompts (data.path) and longer answers (generate.max_new_tokens) should raise acceptance.",
+    )
+
+
+def _on_unclear_speedup(report: Report) -> Advice | None:
+    choice = report.recommendation
+    if choice is None or choice.verdict != "unclear" or (choice.speedup or 0) <= 1:
+        return None
+    return Advice(
+        "more_prompts",
+        f"{choice.label} may be faster, but the interval includes 1. Raise eval.max_rows, on an idle machine.",
+    )

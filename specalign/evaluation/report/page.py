@@ -1,33 +1,46 @@
-"""report.html: the report as one file, with no script and nothing to fetch."""
+"""Renders report.html: the report as one file, with no script and nothing to fetch."""
 
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from specalign.evaluation.report import text as wording
-from specalign.evaluation.results import alike, decoder_name, estimate, label, number, own_results
-from specalign.evaluation.sweep import findings
+from specalign.evaluation.report import wording
+from specalign.evaluation.report.formatting import decoder_name, number, with_interval
+from specalign.evaluation.report.schema import Report
+from specalign.evaluation.results import Result, results_for
+
+_TEMPLATE = Path(__file__).with_suffix(".html")
+
+_MIN_SPEEDUP_AXIS = 1.5  # the bars' axis reaches at least this speedup
+_SPEEDUP_AXIS_MARGIN = 1.05
 
 
-def render_page(report: dict[str, Any]) -> str:
+def render_page(report: Report) -> str:
+    """Fills the template. It escapes all text, since prompts and answers may hold markup."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.globals |= {function.__name__: function for function in (decoder_name, estimate, label, number)}
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
-    own, results = own_results(report), report["results"]
-    speedups = [(result["speedup_interval"] or [result["speedup"] or 1])[-1] for result in results]
+    environment.globals.update(decoder_name=decoder_name, number=number, with_interval=with_interval)
+    template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
+
+    specalign_results = report.specalign_results
+    highest_speedup = max(_highest_speedup(result) for result in report.results)
     return template.render(
         report=report,
-        choice=report["recommendation"],
-        plain=own[0],
-        focus=alike(report["audit"], own)[0],
+        choice=report.recommendation,
+        plain=specalign_results[0],
+        audited=results_for(report.audit, specalign_results)[0],
         headline=wording.headline(report),
         decision=wording.decision(report),
-        conditions=wording.conditions(report),
-        audit_lines=wording.audit_lines(report["audit"]),
-        notes=[*wording.notes(own), *wording.engine_notes(report)],
-        swept=report.get("sweep_results", []),
-        findings=list(findings(report.get("sweep_results", []))),
-        longest=max(result["accepted_length"] for result in results),
-        fastest=1.05 * max(1.5, *speedups),
+        condition_lines=wording.condition_lines(report),
+        audit_lines=wording.audit_lines(report.audit),
+        notes=wording.result_notes(specalign_results) + wording.engine_notes(report),
+        sweep_findings=wording.sweep_findings(report.sweep_results),
+        length_axis=max(result.accepted_length for result in report.results),
+        speedup_axis=_SPEEDUP_AXIS_MARGIN * max(_MIN_SPEEDUP_AXIS, highest_speedup),
     )
+
+
+def _highest_speedup(result: Result) -> float:
+    """Returns the right end of a result's bar."""
+    if result.speedup_interval:
+        return result.speedup_interval[-1]
+    return result.speedup or 1

@@ -1,0 +1,132 @@
+"""Writes an export's folder, or brings it up to date, without losing anything that a user has put there."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from specalign.drafters.formats.manifest import MANIFEST, ExportManifest, write_manifest
+from specalign.drafters.registry import get_method
+from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.report.schema import read_report
+from specalign.export import check
+from specalign.export.card import CARD, render_card
+from specalign.export.measured import with_measurements
+from specalign.target.source import ModelSource
+from specalign.utils.errors import UserError, require
+from specalign.utils.files import digest, staged_folder, write_text
+from specalign.workspace.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
+    """Exports a checkpoint to `folder`. If its weights are there already, only the card and manifest are renewed."""
+    checkpoint.warn_if_trained_for_another(run.source)
+    existing = StoredDrafter.open(folder)
+    existing_files = existing.export.files if existing.export else []
+    # An earlier export of this same checkpoint, whose measurements are kept if the report has none.
+    earlier = existing.export if existing.manifest == checkpoint.manifest else None
+
+    manifest = earlier or ExportManifest(draft_length=run.config.eval.chain_length)
+    manifest = replace(manifest, exported_for=run.source.fingerprint)
+    manifest = with_measurements(manifest, checkpoint.manifest, read_report(run.report_file))
+
+    if earlier and _are_weights_current(folder, earlier, manifest):
+        log.info("export: %s already holds %s step %d.", folder, checkpoint.name, checkpoint.step)
+        exported = StoredDrafter(folder, checkpoint.manifest, manifest)
+        if _is_card_edited(folder):
+            log.warning("%s has been edited, so it is not brought up to date. Delete it for a new one.", folder / CARD)
+            write_manifest(folder, checkpoint.manifest, manifest)
+        else:
+            _write_card_and_manifest(exported, run.source, folder)
+        return exported
+
+    _require_no_user_files(folder, existing_files)
+    # The existing export may be all that is left of its checkpoint.
+    holds_another_checkpoint = bool(existing_files) and not earlier
+    require(
+        not holds_another_checkpoint or run.config.overwrite,
+        f"{folder} holds another checkpoint than {checkpoint.folder}. Move it away, or give overwrite=true to "
+        "replace it.",
+    )
+
+    with staged_folder(folder) as staging:
+        manifest = _write_weights(checkpoint, run.source, manifest, staging)
+        _check_weights(checkpoint, run.source, manifest, staging)
+        exported = StoredDrafter(folder, checkpoint.manifest, manifest)
+        _write_card_and_manifest(exported, run.source, staging)
+    log.info(
+        "export: wrote %s step %d to %s. Its %s says how to serve it.", checkpoint.name, checkpoint.step, folder, CARD
+    )
+    return exported
+
+
+def card_for_hub(exported: StoredDrafter, target: ModelSource, repository: str) -> bytes:
+    """Returns the model card to push: one whose commands download the export, unless the user has edited the card."""
+    if _is_card_edited(exported.folder):
+        log.warning("The edited card is pushed as it is, so its commands may name local paths.")
+        return (exported.folder / CARD).read_bytes()
+    download_folder = repository.rpartition("/")[2]
+    return render_card(exported, target, location=download_folder, repository=repository).encode()
+
+
+def _are_weights_current(folder: Path, earlier: ExportManifest, wanted: ExportManifest) -> bool:
+    # Some layouts hold the draft length, or parts of the target.
+    if earlier.draft_length != wanted.draft_length or earlier.exported_for != wanted.exported_for:
+        return False
+    return all((folder / file).exists() for file in earlier.files)
+
+
+def _require_no_user_files(folder: Path, exported_files: list[str]) -> None:
+    """Refuses to replace a folder that holds an edited card, or any file that specalign did not write."""
+    replaceable = {MANIFEST, *exported_files}
+    if not _is_card_edited(folder):
+        replaceable.add(CARD)
+    user_files = [file for file in _list_files(folder) if file not in replaceable]
+    require(not user_files, f"{folder} holds files that specalign did not write, such as {user_files[:3]}. Move them.")
+
+
+def _write_weights(
+    checkpoint: StoredDrafter, target: ModelSource, manifest: ExportManifest, staging: Path
+) -> ExportManifest:
+    """Writes the weights in every layout, and returns the manifest with those layouts and files."""
+    method = get_method(checkpoint.method)
+    method.export(checkpoint.folder, staging, target)
+    layouts = method.write_layouts(staging, target, manifest.draft_length)
+
+    manifest = replace(manifest, layouts=layouts, files=_list_files(staging))
+    write_manifest(staging, checkpoint.manifest, manifest)  # the check reads it
+    return manifest
+
+
+def _check_weights(checkpoint: StoredDrafter, target: ModelSource, manifest: ExportManifest, staging: Path) -> None:
+    """Checks that each layout that specalign can load drafts what the checkpoint drafts."""
+    loadable_layouts = [staging / path for path in manifest.layouts if (staging / path / "config.json").exists()]
+    try:
+        check.check_in_new_process(target, checkpoint.folder, [staging, *loadable_layouts])
+    except UserError as error:
+        raise UserError(f"The export of {checkpoint.name} failed its check, and was not kept: {error}") from error
+
+
+def _write_card_and_manifest(exported: StoredDrafter, target: ModelSource, folder: Path) -> None:
+    """Writes both into `folder`, which may be a staging folder. The card's commands name the final one."""
+    card = render_card(replace(exported, folder=folder), target, location=str(exported.folder.resolve()))
+    write_text(folder / CARD, card)
+
+    assert exported.export is not None
+    write_manifest(folder, exported.manifest, replace(exported.export, card=_card_digest(folder)))
+
+
+def _is_card_edited(folder: Path) -> bool:
+    if not (folder / CARD).exists():
+        return False
+    manifest = StoredDrafter.open(folder).export
+    return manifest is None or _card_digest(folder) != manifest.card
+
+
+def _card_digest(folder: Path) -> str:
+    return digest((folder / CARD).read_bytes().hex())
+
+
+def _list_files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

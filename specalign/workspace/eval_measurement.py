@@ -1,0 +1,140 @@
+"""Measures a run's drafters, and builds the report: compare, recommend, sweep, audit, advise."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from specalign.data.prompts import Prompt
+from specalign.data.splits import VALIDATION
+from specalign.decoding.loop import Decoder
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.comparison import compare
+from specalign.evaluation.in_engine import EngineBenchmark
+from specalign.evaluation.report.advice import advise
+from specalign.evaluation.report.definitions import DEFINITIONS
+from specalign.evaluation.report.recommendation import most_promising, recommend
+from specalign.evaluation.report.schema import Conditions, DataSummary, Report
+from specalign.evaluation.results import Result, SweepResult
+from specalign.evaluation.sweep import sweep
+from specalign.evaluation.workload import Candidate, Workload
+from specalign.workspace.eval_audit import audit_candidate
+from specalign.workspace.eval_candidates import choose_candidates
+from specalign.workspace.eval_prompts import EvalPrompts
+from specalign.workspace.eval_reports import save_unaudited
+from specalign.workspace.run import Run
+from specalign.workspace.serve_command import how_to_serve
+
+log = logging.getLogger(__name__)
+
+
+def measure(
+    run: Run,
+    drafters: dict[str, list[StoredDrafter]],
+    prompts: EvalPrompts,
+    conditions: Conditions,
+    inputs: str,
+    engine: EngineBenchmark | None,
+) -> Report:
+    """Runs the whole evaluation, on every rank. `inputs` is the digest to store in the report."""
+    settings = run.config.eval
+    if not drafters:
+        log.info("The run has no trained drafter, so only what needs no training is measured.")
+    candidates = choose_candidates(run, drafters, conditions.is_timed, engine)
+    dataset = Path(settings.path).name if settings.path else "held-out"
+    workload = _workload(run, dataset, prompts.evaluation, conditions.is_timed)
+
+    # The engine goes first: it may share a device with us, and a fault in it then shows before any other work.
+    engine_answers = engine.collect_answers(workload) if engine else None
+
+    validation_results: list[Result] = []
+    if prompts.validation and conditions.is_timed:
+        validation = _workload(run, VALIDATION, prompts.validation, is_timed=True)
+        validation_results = compare(run.target, candidates.recommendable, validation, settings.max_loaded)
+
+    results = compare(run.target, candidates.measured, workload, settings.max_loaded)
+    if engine and engine_answers:
+        results += engine.results(engine_answers, workload, specalign_plain=results[0])
+
+    recommendation = recommend(validation_results, results)
+    kernel_path = Decoder(run.target).kernel_path
+
+    # Only one drafter is swept and audited.
+    promising = most_promising(recommendation, results)
+    candidate = next(other for other in candidates.measured if promising.is_same_drafter(other.drafter_id))
+    shape = DraftShape.parse(promising.draft_shape)
+    try:
+        sweep_results = _sweep(run, candidate, shape, workload)
+        audited = audit_candidate(run, candidate, shape, workload)
+    except Exception:
+        if run.process_group.is_main:
+            save_unaudited(run, conditions, results, validation_results)
+        raise
+
+    if recommendation:
+        serving = how_to_serve(run, recommendation, drafters)
+        recommendation = replace(
+            recommendation,
+            deploy=recommendation.deploy and audited.audit.passed,
+            serve_command=serving.command,
+            serve_note=serving.note,
+        )
+
+    report = Report(
+        **vars(conditions),
+        recommendation=recommendation,
+        results=results,
+        validation_results=validation_results,
+        sweep_results=sweep_results,
+        audit=audited.audit,
+        round_milliseconds=audited.inspection.round_milliseconds,
+        samples=audited.inspection.samples,
+        data=_summarise_data(run),
+        num_seen_prompts=prompts.num_seen,
+        kernel_path=kernel_path,
+        definitions=DEFINITIONS,
+        inputs=inputs,
+    )
+    return replace(report, advice=advise(report))
+
+
+def _workload(run: Run, dataset: str, prompts: Sequence[Prompt], is_timed: bool) -> Workload:
+    config = run.config
+    return Workload(
+        dataset=dataset,
+        prompts=[prompt.token_ids for prompt in prompts],
+        categories=[prompt.category for prompt in prompts],
+        max_new_tokens=config.eval.max_new_tokens,
+        sampling=run.sampling(config.eval),
+        stop_ids=run.source.stop_ids,
+        seed=config.seed,
+        is_timed=is_timed,
+        process_group=run.process_group,
+        replay_batch_size=config.generate.batch_size,
+    )
+
+
+def _sweep(run: Run, candidate: Candidate, shape: DraftShape, workload: Workload) -> list[SweepResult]:
+    """Sweeps `eval.batch_sizes` and `eval.context_lengths` on rank 0, if either is given."""
+    batch_sizes = run.config.eval.batch_sizes
+    context_lengths = run.config.eval.context_lengths
+    if not batch_sizes and not context_lengths:
+        return []
+    if not workload.is_timed:
+        log.warning("Nothing is timed, so batch sizes and context lengths are not swept.")
+        return []
+
+    # The adaptive shapes are swept too, since the best fixed shape for one request seldom suits a batch.
+    adaptive_shapes = [other for other in candidate.shapes if other.is_adaptive]
+    shapes = list(dict.fromkeys([shape, *adaptive_shapes]))
+    return run.process_group.on_main(
+        lambda: sweep(run.target, candidate, shapes, workload, batch_sizes, context_lengths)
+    )
+
+
+def _summarise_data(run: Run) -> DataSummary | None:
+    corpus = run.corpus
+    if not corpus:
+        return None
+    return DataSummary(splits=corpus.manifest.splits, **vars(corpus.manifest.reading))
