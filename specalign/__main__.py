@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m specalign`."""
+
 from specalign.cli.main import main
 
 if __name__ == "__main__":

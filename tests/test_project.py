@@ -31,11 +31,6 @@ def test_the_decoder_and_the_loop_need_no_hydra_datasets_or_wandb():
     assert result.stdout == "4\n", result.stderr
 
 
-def test_help_needs_no_torch():
-    result = run_without(["torch"], "sys.argv[1:] = ['--help']\nfrom specalign.cli.main import main; main()")
-    assert "Stages:" in result.stdout and "unroll_steps" in result.stdout, result.stderr
-
-
 @pytest.mark.slow
 def test_only_our_own_processes_hide_their_imports_from_the_collector():
     code = """

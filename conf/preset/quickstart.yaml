@@ -1,6 +1,6 @@
 # @package _global_
-# Every stage on two CPU cores, with no account or key.
-# DSpark gains no speed from so little data.
+# Runs every stage on two CPU cores, with no account or API key.
+# DSpark is left out, because so little data gives it no speedup.
 methods: [distill, eagle, medusa]
 target:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -27,5 +27,5 @@ eval:
   max_rows: 16
   max_new_tokens: 32
   selection_rows: 6
-  # A tree of seven costs two cores more than a briefly trained drafter gains by it.
+  # On two cores, verifying the default tree of 7 tokens takes more time than it saves with a briefly trained drafter.
   shapes: [auto]

@@ -1,1 +1,1 @@
-"""The typed config, and the settings that a run folder remembers. Nothing here imports torch."""
+"""The typed config, the table of stages, and the settings that a run folder remembers. Nothing here imports torch."""

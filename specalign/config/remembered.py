@@ -1,71 +1,123 @@
-"""The settings that a run folder remembers between commands."""
+"""Reads and writes run.json, which holds the settings that a run folder remembers between commands."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from specalign.config.schema import Config
-from specalign.data.manifest import CORPUS_MANIFEST, CORPUS_VERSION
+from specalign.data.manifest import CORPUS_MANIFEST, read_corpus_manifest
 from specalign.engines.registry import OWN_DECODER
 from specalign.utils.files import is_glob, read_versioned, write_json
 from specalign.utils.nested import flatten
 
-FORMAT_VERSION = 1
 RUN_FILE = "run.json"
-_CORPUS_SECTIONS = ("target", "data", "generate")
-FILE_DETAILS = ("subset", "split", "column", "encoding", "text_rows")
-_ALSO_REMEMBERED = ("serve", "draft", "corpus", *(f"eval.{key}" for key in ("path", *FILE_DETAILS)))
-# A folder may be someone else's. Only the command line can consent to running a model's code, or to sending a key.
-_NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
+FORMAT_VERSION = 1
+
+# The keys whose value is a path or a Hub id.
 LOCATION_KEYS = ("target.model", "draft.model", "data.path", "eval.path", "corpus.path")
+# The keys of `data` and `eval` that say how to read the file at their `path`.
+FILE_OPTIONS = ("subset", "split", "column", "encoding", "text_rows")
+
+# Settings are chosen by the start of their dotted key.
+_CORPUS_PREFIXES = ("target", "data", "generate")
+_EVAL_FILE_KEYS = tuple(f"eval.{key}" for key in ("path", *FILE_OPTIONS))
+_RUN_PREFIXES = (*_CORPUS_PREFIXES, "serve", "draft", "corpus", *_EVAL_FILE_KEYS)
+# A run folder may come from someone else. Only the command line can allow a model's code to run, or an API key to be
+# sent to a server.
+_NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
+_HARDWARE_KEYS = ("target.device", "target.dtype", "target.linear_kernel", "target.layer_kernel", "target.shard")
 
 
-def corpus_folder(run_dir: str, corpus_path: str | None) -> Path:
-    return Path(corpus_path).expanduser() if corpus_path else Path(run_dir).expanduser() / "corpus"
+@dataclass(frozen=True)
+class RememberedSettings:
+    """Holds the contents of run.json. The file stores `preset` as one more key of `settings`."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    preset: str | None = None
 
 
-def recall(run_dir: str, corpus_path: str | None) -> dict[str, Any]:
-    """What earlier commands on this run said or, for a new run on a shared corpus, what made that corpus."""
-    run_file = Path(run_dir).expanduser() / RUN_FILE
-    manifest = corpus_folder(run_dir, corpus_path) / CORPUS_MANIFEST
-    for path, version in ((run_file, FORMAT_VERSION), (manifest, CORPUS_VERSION)):
-        if path.exists():
-            settings = read_versioned(path, version).get("settings", {})
-            return {key: value for key, value in settings.items() if not key.startswith(_NEVER_REMEMBERED)}
-    return {}
+def read_run_file(path: Path) -> RememberedSettings:
+    settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
+    preset = settings.pop("preset", None)
+    return RememberedSettings(_rememberable(settings), preset)
 
 
-def corpus_settings(config: Config) -> dict[str, Any]:
-    """The choice of hardware does not travel with a corpus."""
-    local = ("target.device", "target.dtype", "target.linear_kernel", "target.layer_kernel", "target.shard")
-    settings = _flat_settings(config, _CORPUS_SECTIONS)
-    return {key: value for key, value in settings.items() if key not in local} | {"seed": config.seed}
-
-
-def remember(config: Config, preset: str | None) -> None:
-    path = Path(config.run_dir).expanduser() / RUN_FILE
-    earlier = read_versioned(path, FORMAT_VERSION)["settings"] if path.exists() else {}
-    settings = _flat_settings(config, (*_CORPUS_SECTIONS, *_ALSO_REMEMBERED))
-    # The run keeps its seed when one drafter or evaluation tries another.
-    seed = config.seed if config.stage in ("generate", "all") else earlier.get("seed", config.seed)
-    # serve=specalign lifts an engine's limits for one command, and should not lift them for the run.
-    if config.serve == OWN_DECODER and config.stage != "all":
-        settings["serve"] = earlier.get("serve", OWN_DECODER)
-    settings |= {"seed": seed, "preset": preset}
+def write_run_file(path: Path, remembered: RememberedSettings) -> None:
+    settings = remembered.settings | {"preset": remembered.preset}
     write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
 
 
-def _flat_settings(config: Config, prefixes: tuple[str, ...]) -> dict[str, Any]:
-    flat = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(prefixes)}
-    flat = {key: value for key, value in flat.items() if not key.startswith(_NEVER_REMEMBERED)}
-    if config.corpus.path and "corpus.path" in flat:
-        flat["corpus.path"] = str(Path(config.corpus.path).expanduser().resolve())
-    if "data.mix" in flat:
-        flat["data.mix"] = [part | {"path": absolute_location(str(part["path"]))} for part in flat["data.mix"]]
-    return {key: absolute_location(value) if key in LOCATION_KEYS else value for key, value in flat.items()}
+def recall(run_dir: str, corpus_path: str | None) -> RememberedSettings:
+    """Returns the settings of earlier commands on this run. A new run on a shared corpus gets those of the corpus."""
+    run_file = _run_file(run_dir)
+    if run_file.exists():
+        return read_run_file(run_file)
+
+    corpus = corpus_folder(run_dir, corpus_path)
+    if (corpus / CORPUS_MANIFEST).exists():
+        return RememberedSettings(_rememberable(read_corpus_manifest(corpus).settings))
+    return RememberedSettings()
+
+
+def remember(config: Config, preset: str | None) -> None:
+    """Stores this command's models, data and generation settings, so that later commands need not repeat them."""
+    run_file = _run_file(config.run_dir)
+    earlier = read_run_file(run_file) if run_file.exists() else RememberedSettings()
+    settings = _flat_settings(config, _RUN_PREFIXES)
+
+    # The run keeps its seed when one drafter or one evaluation is given another.
+    if config.stage_spec.sets_run_seed:
+        settings["seed"] = config.seed
+    else:
+        settings["seed"] = earlier.settings.get("seed", config.seed)
+
+    # serve=specalign lifts an engine's limits for one command, and should not lift them for the whole run.
+    if config.serve == OWN_DECODER and not config.stage_spec.is_whole_run:
+        settings["serve"] = earlier.settings.get("serve", OWN_DECODER)
+
+    write_run_file(run_file, RememberedSettings(settings, preset))
+
+
+def corpus_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings that a corpus's manifest stores. Those of the hardware are left out: a corpus may move."""
+    settings = _flat_settings(config, _CORPUS_PREFIXES)
+    portable = {key: value for key, value in settings.items() if key not in _HARDWARE_KEYS}
+    return portable | {"seed": config.seed}
+
+
+def corpus_folder(run_dir: str, corpus_path: str | None) -> Path:
+    if corpus_path:
+        return Path(corpus_path).expanduser()
+    return Path(run_dir).expanduser() / "corpus"
 
 
 def absolute_location(location: str | None) -> str | None:
-    """A later command may start in another folder. Hub ids stay as they are."""
-    path = Path(location or "").expanduser()
-    return str(path.resolve()) if location and (path.exists() or is_glob(location)) else location
+    """Makes a local path absolute, since a later command may start in another folder. A Hub id stays as it is."""
+    if not location:
+        return location
+    path = Path(location).expanduser()
+    is_local = path.exists() or is_glob(location)
+    return str(path.resolve()) if is_local else location
+
+
+def _run_file(run_dir: str) -> Path:
+    return Path(run_dir).expanduser() / RUN_FILE
+
+
+def _rememberable(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith(_NEVER_REMEMBERED)}
+
+
+def _flat_settings(config: Config, prefixes: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the settings whose dotted keys have one of these prefixes, with local paths made absolute."""
+    every_setting = _rememberable(flatten(asdict(config)))
+    settings = {key: value for key, value in every_setting.items() if key.startswith(prefixes)}
+
+    # The corpus is always local, even where its folder does not exist yet.
+    if config.corpus.path and "corpus.path" in settings:
+        settings["corpus.path"] = str(Path(config.corpus.path).expanduser().resolve())
+    for part in settings.get("data.mix", ()):
+        part["path"] = absolute_location(str(part["path"]))
+    for key in settings.keys() & LOCATION_KEYS:
+        settings[key] = absolute_location(settings[key])
+    return settings

@@ -1,8 +1,9 @@
-"""The typed config. The defaults are in conf/, and docs/configuration.md explains them; nothing here imports torch."""
+"""Defines and checks the config. The defaults are in conf/, and docs/configuration.md explains every key."""
 
 import re
 from dataclasses import dataclass, make_dataclass
 
+from specalign.config.stage_table import StageSpec, stage_table
 from specalign.data.settings import DatasetSpec, DataSettings, FileSettings
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import method_names, settings_class
@@ -13,9 +14,16 @@ from specalign.target.settings import TargetSettings
 from specalign.training.settings import TrainSettings
 from specalign.utils.errors import require, require_choice, require_positive
 
+_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+_DRAFTER_NAME = r"\w[\w.+=-]*"
+_BASELINE_NAMES = ("plain", "lookup")  # the report uses these for plain decoding and prompt lookup
+_MAX_SEED = 2**32 - 1  # NumPy's limit
+
 
 @dataclass
 class PlanSettings:
+    """Describes the GPUs that `stage=plan` estimates for. With `gpus` unset, it estimates for this machine."""
+
     gpus: int | None
     gpu_memory_gb: float
 
@@ -25,19 +33,24 @@ class PlanSettings:
 
 @dataclass
 class SourceSettings:
+    """Names a model by a Hub id and revision, or by a folder."""
+
     model: str | None
     revision: str | None
 
 
 @dataclass
 class DraftSettings(SourceSettings):
+    """Names the draft model, or says how to derive one from `model` or from the target."""
+
     layers: list[int] | None
     num_layers: int | None
     quantise: bool
 
     @property
     def is_derived(self) -> bool:
-        return self.layers is not None or bool(self.num_layers or self.quantise)
+        """Whether the draft model is made by dropping layers or by quantising."""
+        return self.layers is not None or bool(self.num_layers) or self.quantise
 
     def check(self, section: str) -> None:
         require_positive(section, self, "num_layers")
@@ -46,25 +59,31 @@ class DraftSettings(SourceSettings):
 
 @dataclass
 class ExportSettings:
+    """Says which checkpoint is exported, and where on the Hub it is pushed."""
+
     step: int | None
     push_to: str | None
     private: bool
 
     def check(self, section: str) -> None:
         require(
-            self.push_to is None or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.push_to),
+            self.push_to is None or re.fullmatch(_HUB_ID, self.push_to),
             f"{section}.push_to must be a Hub id such as ORG/NAME, not {self.push_to}.",
         )
 
 
 @dataclass
 class CorpusSettings:
+    """Says where the corpus is, and how much disk its cached hidden states may take."""
+
     path: str | None
     feature_cache_gb: float
 
 
 @dataclass
 class SamplingSettings:
+    """Says how the target's answers are sampled."""
+
     max_new_tokens: int
     temperature: float
     top_k: int | None
@@ -73,11 +92,13 @@ class SamplingSettings:
     def check(self, section: str) -> None:
         require_positive(section, self, "max_new_tokens", "top_k", "top_p")
         require(self.temperature >= 0, f"{section}.temperature must be 0 or more, not {self.temperature}.")
-        require((self.top_p or 1) <= 1, f"{section}.top_p must be at most 1, not {self.top_p}.")
+        require(self.top_p is None or self.top_p <= 1, f"{section}.top_p must be at most 1, not {self.top_p}.")
 
 
 @dataclass
 class GenerateSettings(SamplingSettings):
+    """Says how the answers of the corpus are generated."""
+
     batch_size: int
     server: ServerSettings
 
@@ -89,6 +110,8 @@ class GenerateSettings(SamplingSettings):
 
 @dataclass
 class EvalSettings(SamplingSettings, FileSettings):
+    """Says what `stage=evaluate` measures, and on which prompts."""
+
     max_rows: int | None
     chain_length: int
     shapes: list[str]
@@ -104,27 +127,38 @@ class EvalSettings(SamplingSettings, FileSettings):
 
     @property
     def reading(self) -> DatasetSpec | None:
-        return DatasetSpec((self.source("eval", self.path),), max_skipped=self.max_skipped) if self.path else None
+        """The data set that `eval.path` names, or None if evaluation uses the test split of the corpus."""
+        if not self.path:
+            return None
+        source = self.source("eval", self.path)
+        return DatasetSpec((source,), max_skipped=self.max_skipped)
 
     def check(self, section: str) -> None:
         super().check(section)
         self.check_files(section)
-        counts = "max_rows", "chain_length", "selection_rows", "max_loaded", "audit_prompts", "audit_tokens"
-        require_positive(section, self, *counts)
+        require_positive(
+            section, self, "max_rows", "chain_length", "selection_rows", "max_loaded", "audit_prompts", "audit_tokens"
+        )
         require(
             not (self.replay and self.temperature),
             f"{section}.replay needs {section}.temperature=0: a sampled answer depends on who drafts it.",
         )
+
         for shape in self.shapes:
             DraftShape.parse(shape)
-        for key in ("batch_sizes", "context_lengths"):
-            require(min(getattr(self, key), default=1) >= 1, f"Each of {section}.{key} must be 1 or more.")
-            require(self.timed or not getattr(self, key), f"{section}.{key} sweeps speed, so it needs {section}.timed.")
+        self._check_sweep(f"{section}.batch_sizes", self.batch_sizes, section)
+        self._check_sweep(f"{section}.context_lengths", self.context_lengths, section)
         self.server.check(f"{section}.server")
+
+    def _check_sweep(self, key: str, values: list[int], section: str) -> None:
+        require(all(value >= 1 for value in values), f"Each of {key} must be 1 or more.")
+        require(self.timed or not values, f"{key} sweeps speed, so it needs {section}.timed.")
 
 
 @dataclass
 class Config:
+    """Holds every setting of one command. `full_schema` adds a section for each method."""
+
     stage: str
     run_dir: str
     seed: int
@@ -146,44 +180,64 @@ class Config:
     eval: EvalSettings
     export: ExportSettings
 
+    @property
+    def stage_spec(self) -> StageSpec:
+        """What this command's stage needs and makes."""
+        return stage_table()[self.stage]
+
+    @property
+    def chosen_methods(self) -> list[str]:
+        """The methods of `methods`, or every method if it is unset."""
+        return method_names() if self.methods is None else self.methods
+
     def method(self, name: str) -> MethodSettings:
+        """Returns a method's section of the config."""
         return getattr(self, name)
 
     def check(self) -> None:
-        stages = ["all", "generate", *method_names(), "import", "evaluate", "export", "plan", "download"]
-        require_choice("stage", self.stage, stages)
+        """Raises `UserError` for any mistake that shows without reading a model or a data set."""
+        require_choice("stage", self.stage, stage_table())
         require_choice("serve", self.serve, [OWN_DECODER, *ENGINES])
-        self._check_stage_settings()
+        self._check_special_settings()
         require(
             not self.draft.quantise or self.serve in (OWN_DECODER, "llamacpp"),
             f"serve={self.serve} would run the draft of draft.quantise in 16 bits. Set draft.quantise=false, or give "
             "a checkpoint that is quantised for that engine as draft.model.",
         )
+
         require_choice("tracker", self.tracker, ["wandb", "none"])
         require(self.tracker == "wandb" or not self.track_exports, "track_exports needs tracker=wandb.")
-        require(0 <= self.seed < 2**32, f"seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        require(0 <= self.seed <= _MAX_SEED, f"seed must be from 0 to {_MAX_SEED}, not {self.seed}.")
         require(self.corpus.feature_cache_gb >= 0, "corpus.feature_cache_gb must be 0 or more.")
+
         for method in self.methods or ():
             require_choice("methods", method, method_names())
-        require(
-            self.name is None or (re.fullmatch(r"\w[\w.+=-]*", self.name) and self.name not in ("plain", "lookup")),
-            f"name={self.name} cannot name a drafter. Use letters, digits, '.', '-' and '_', but not plain or lookup.",
-        )
+        if self.name is not None:
+            require(
+                re.fullmatch(_DRAFTER_NAME, self.name) and self.name not in _BASELINE_NAMES,
+                f"name={self.name} cannot name a drafter. Use letters, digits, '.', '-' and '_', but not plain or "
+                "lookup.",
+            )
+
         for section in ("target", "draft", "plan", "data", "generate", "train", "eval", "export", *method_names()):
             getattr(self, section).check(section)
 
-    def _check_stage_settings(self) -> None:
-        """No other stage would act on these."""
+    def _check_special_settings(self) -> None:
+        """Refuses a setting that this stage would silently ignore."""
         require(self.stage != "import" or self.imported.model, "stage=import needs imported.model.")
-        for key, is_set, stages in (
-            ("imported.model", self.imported.model, ("import", "download")),
-            ("eval.server.url", self.eval.server.url, ("evaluate",)),
-            ("export.step", self.export.step is not None, ("export",)),
-            ("export.push_to", self.export.push_to, ("export",)),
-        ):
-            require(not is_set or self.stage in stages, f"{key} is for stage={stages[0]}, not stage={self.stage}.")
+
+        is_set = {
+            "imported.model": bool(self.imported.model),
+            "eval.server.url": bool(self.eval.server.url),
+            "export.step": self.export.step is not None,
+            "export.push_to": bool(self.export.push_to),
+        }
+        for key in is_set:
+            stages = [name for name, spec in stage_table().items() if key in spec.special_settings]
+            require(not is_set[key] or self.stage in stages, f"{key} is for stage={stages[0]}, not stage={self.stage}.")
 
 
 def full_schema() -> type[Config]:
-    """`Config`, with one section for each method."""
-    return make_dataclass("Settings", [(name, settings_class(name)) for name in method_names()], bases=(Config,))
+    """Returns a subclass of `Config` that has one more section for each method."""
+    method_sections = [(name, settings_class(name)) for name in method_names()]
+    return make_dataclass("Settings", method_sections, bases=(Config,))

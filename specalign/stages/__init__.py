@@ -1,1 +1,4 @@
-"""The command line: read the config, call the layers below, write to the run folder."""
+"""The stages of a run, one to a file.
+
+`pipeline.py` runs the ones that a command needs, as `specalign/config/stage_table.py` lists them.
+"""

@@ -1,26 +1,44 @@
-"""stage=download: fetches all that a job on an offline node will read."""
+"""stage=download: fetches every model and data set that a job on an offline node will read."""
 
 import logging
 
 from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.readers.sources import download_rows
+from specalign.data.settings import DatasetSpec
 from specalign.drafters.stored import StoredDrafter
+from specalign.target.source import ModelSource
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
 
 
 def download(run: Run) -> None:
-    """Making the run has fetched the models. Reading them also caches any code that they were trusted to bring."""
-    for source in filter(None, (run.source, run.draft)):
-        log.info("download: %s (%d tokens, weights %s).", source.name, len(source.tokenizer), source.fingerprint)
+    """Fetches the drafters and the data sets. Constructing the `Run` has already fetched the target and draft model."""
+    _log_model(run.source)
+    if run.draft:
+        _log_model(run.draft)
+
     imported = run.config.imported
     published = StoredDrafter.find(imported.model, imported.revision) if imported.model else None
-    for stored in filter(None, (run.start, published)):
-        log.info("download: %s (weights %s).", stored.folder, stored.fingerprint)
-    for reading in filter(None, (run.config.data.reading, run.config.eval.reading)):
-        download_rows(reading)
-        read_log = open_read_log(reading)
-        read_log.close(count := sum(1 for _ in stream_conversations(reading, read_log)))
-        log.info("download: %s (%d prompts).", reading.name, count)
-    log.info("With the same settings and Hugging Face cache, the run now works under HF_HUB_OFFLINE=1.")
+    for drafter in (run.start, published):
+        if drafter:
+            log.info("download: %s (weights %s).", drafter.folder, drafter.fingerprint)
+
+    _download_prompts(run.config.data.reading)
+    if run.config.eval.reading:
+        _download_prompts(run.config.eval.reading)
+
+
+def _log_model(source: ModelSource) -> None:
+    # Reading the tokenizer and the config also caches any remote code that the model is trusted to run.
+    log.info("download: %s (%d tokens, weights %s).", source.name, len(source.tokenizer), source.fingerprint)
+
+
+def _download_prompts(dataset: DatasetSpec) -> None:
+    """Downloads a data set and reads it once, so that a problem with its rows shows now."""
+    download_rows(dataset)
+
+    read_log = open_read_log(dataset)
+    num_prompts = sum(1 for _ in stream_conversations(dataset, read_log))
+    read_log.close(num_prompts)
+    log.info("download: %s (%d prompts).", dataset.name, num_prompts)

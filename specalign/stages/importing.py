@@ -1,96 +1,129 @@
-"""stage=import: a published drafter becomes one of the run's, at step 0."""
+"""stage=import: converts a published drafter, and stores it as step 0 of one of the run's drafters."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
-from specalign.data import recipe as inputs
-from specalign.drafters.formats.manifest import (
-    CheckpointManifest,
-    Origin,
-    Validation,
-)
+from specalign.data.recipe import Recipe
+from specalign.drafters.formats.manifest import CheckpointManifest, Origin, Validation
 from specalign.drafters.formats.portable import PortableWeights, read_portable, write_portable
 from specalign.drafters.method import PortableMethod
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
-from specalign.evaluation.trial import try_drafter
+from specalign.evaluation.trial import Trial, try_drafter
 from specalign.target.source import hub_revision
 from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
 from specalign.utils.errors import require
 from specalign.utils.files import remove_folder
 from specalign.utils.machine import describe_software
+from specalign.workspace.locking import writing_drafter
+from specalign.workspace.recipes import import_recipe
+from specalign.workspace.reuse import can_reuse_checkpoint
 from specalign.workspace.run import Run
 from specalign.workspace.serving import require_servable
 
 log = logging.getLogger(__name__)
 
-DEFAULT_NAME = "imported"
-_USELESS_LENGTH = 1.05
+_DEFAULT_NAME = "imported"
+_MIN_USEFUL_ACCEPTED_LENGTH = 1.05  # a drafter that is never accepted has 1
 
 
-def import_drafter(run: Run) -> None:
-    settings, name = run.config.imported, run.config.name or DEFAULT_NAME
-    stored = StoredDrafter.find(str(settings.model), settings.revision)
+@dataclass(frozen=True)
+class _Conversion:
+    """Holds one way of reading a published drafter, and how it did on a few trial prompts."""
+
+    weights: PortableWeights
+    aux_layer_ids: list[int]
+    trial: Trial
+
+
+def import_drafter(run: Run) -> str:
+    """Imports `imported.model` unless the run already has it, and returns the drafter's name."""
+    require(run.process_group.size == 1, "stage=import runs on one rank.")
+    published = _find_importable(run)
+    recipe = import_recipe(run, published)
+    name = run.config.name or _DEFAULT_NAME
+    folder = run.checkpoints_folder / name
+
+    with writing_drafter(run.folder, folder):
+        earlier = read_checkpoints(folder)
+        if earlier and can_reuse_checkpoint(run, earlier[-1], recipe):
+            log.info("import: %s already holds %s.", folder, run.config.imported.model)
+            return name
+
+        _write_checkpoint(run, name, published, recipe)
+        for checkpoint in earlier:
+            if checkpoint.step != 0:  # step 0 has just been replaced
+                remove_folder(checkpoint.folder)
+
+    log.info("import: wrote %s.", folder / "step-0")
+    return name
+
+
+def _find_importable(run: Run) -> StoredDrafter:
+    settings = run.config.imported
+    published = StoredDrafter.find(str(settings.model), settings.revision)
     require(
-        isinstance(get_method(stored.method), PortableMethod),
+        isinstance(get_method(published.method), PortableMethod),
         f"{settings.model} is not a drafter that specalign reads. If it is a language model, give it as draft.model.",
     )
+
+    corpus = run.corpus
     require(
-        not (corpus := run.corpus) or corpus.manifest.target.fingerprint == run.source.fingerprint,
+        corpus is None or corpus.manifest.target.fingerprint == run.source.fingerprint,
         f"The corpus in {run.corpus_folder} is of another target than {run.source.name}. Use another run_dir.",
     )
-    folder = run.checkpoints_folder / name
-    recipe = {
-        "stage": "import",
-        inputs.IMPORTED: stored.fingerprint,
-        inputs.TARGET: run.source.fingerprint,
-    }
-    with run.lock(f"checkpoints-{name}") as lock:
-        require(lock.acquire(write=True), f"Another command is writing {folder}. Wait for it, or give another name.")
-        earlier = read_checkpoints(folder)
-        if earlier and run.can_reuse(f"The drafter in {folder}", earlier[-1].manifest.recipe, recipe, "name"):
-            log.info("import: %s already holds %s.", folder, settings.model)
-            return
-        (config, tensors), accepted_length = _best_reading(run, stored)
-        origin = str(stored.folder) if Path(str(settings.model)).expanduser().is_dir() else settings.model
-        manifest = CheckpointManifest(
-            name=name,
-            method=stored.method,
-            step=0,
-            target=run.source.identity(),
-            imported=Origin(str(origin), hub_revision(stored.folder)),
-            recipe=recipe,
-            validation=Validation(accepted_length),
-            software=describe_software(),
-        )
-        with staged_checkpoint(run.checkpoints_folder, manifest) as staging:
-            write_portable(staging, config, tensors)
-            # What the user's engine would run wrongly is refused while nothing has been replaced.
-            require_servable(run, StoredDrafter(staging, manifest))
-        for checkpoint in earlier:
-            if checkpoint.step:
-                remove_folder(checkpoint.folder)
-    log.info(
-        "import: wrote %s. Evaluate or export it with name=%s, or give it as train.warm_start.", folder / "step-0", name
+    return published
+
+
+def _write_checkpoint(run: Run, name: str, published: StoredDrafter, recipe: Recipe) -> None:
+    conversion = _best_conversion(run, published)
+
+    location = str(run.config.imported.model)
+    if Path(location).expanduser().is_dir():
+        location = str(published.folder)  # the absolute path
+    manifest = CheckpointManifest(
+        name=name,
+        method=published.method,
+        step=0,
+        target=run.source.identity(),
+        imported=Origin(location, hub_revision(published.folder)),
+        recipe=recipe,
+        validation=Validation(conversion.trial.accepted_length),
+        software=describe_software(),
     )
 
+    config, tensors = conversion.weights
+    with staged_checkpoint(run.checkpoints_folder, manifest) as staging:
+        write_portable(staging, config, tensors)
+        # A drafter that the user's engine would run wrongly is refused here, before it replaces anything.
+        require_servable(run, StoredDrafter(staging, manifest))
 
-def _best_reading(run: Run, stored: StoredDrafter) -> tuple[PortableWeights, float]:
-    """With its accepted length. A misread drafter loads as well as a sound one, so each reading is tried."""
-    stored.warn_if_trained_for_another(run.source)
-    trials = []
-    for weights in stored.readings(run.target) if stored.is_published else [read_portable(stored.folder)]:
-        proposer = stored.load_reading(weights, run.target)
-        trials.append((weights, try_drafter(run.target, proposer), proposer.aux_layer_ids))
-    weights, trial, aux_layer_ids = max(trials, key=lambda entry: entry[1].log_likelihood)
-    if len(trials) > 1:
-        scores = ", ".join(f"{list(layers)} {each.log_likelihood:.1f}" for _, each, layers in trials)
+
+def _best_conversion(run: Run, published: StoredDrafter) -> _Conversion:
+    """Tries each way of reading the drafter's config, and returns the one that predicts the target best.
+
+    A drafter that is given the wrong aux layers loads without an error, so only running it shows which way is right.
+    """
+    published.warn_if_trained_for_another(run.source)
+    readings = published.readings(run.target) if published.is_published else [read_portable(published.folder)]
+
+    conversions = []
+    for weights in readings:
+        proposer = published.load_reading(weights, run.target)
+        trial = try_drafter(run.target, proposer)
+        conversions.append(_Conversion(weights, list(proposer.aux_layer_ids), trial))
+    best = max(conversions, key=lambda conversion: conversion.trial.log_likelihood)
+
+    if len(conversions) > 1:
+        scores = [f"{conversion.aux_layer_ids} {conversion.trial.log_likelihood:.1f}" for conversion in conversions]
         log.info(
             "import: the config's layer ids are ambiguous. By log-likelihood (%s), they are %s.",
-            scores,
-            list(aux_layer_ids),
+            ", ".join(scores),
+            best.aux_layer_ids,
         )
-    log.info("import: its accepted length is %.2f on a few trial prompts.", trial.accepted_length)
-    if trial.accepted_length < _USELESS_LENGTH:
+
+    log.info("import: its accepted length is %.2f on a few trial prompts.", best.trial.accepted_length)
+    if best.trial.accepted_length < _MIN_USEFUL_ACCEPTED_LENGTH:
         log.warning("%s accepts almost none of its drafts. Was it trained for that model?", run.source.name)
-    return weights, trial.accepted_length
+    return best

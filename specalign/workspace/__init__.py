@@ -1,1 +1,1 @@
-"""The run folder, and the models that its stages share."""
+"""The run folder: the models that its stages share, its locks, and the checks on whether its work can be reused."""

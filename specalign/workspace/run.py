@@ -1,17 +1,16 @@
-"""A run folder, and the models that its stages share."""
+"""Gives the stages of one command their config, their folders and the models that they share."""
 
 import logging
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from specalign.config.remembered import corpus_folder
 from specalign.config.schema import Config, SamplingSettings
 from specalign.data.corpus import Corpus
 from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import Prompt, read_prompts
-from specalign.data.recipe import Recipe, changed_inputs, describe_changes, with_version_1_keys
+from specalign.data.recipe import Recipe, with_version_1_keys
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import SamplingParams
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
@@ -20,115 +19,79 @@ from specalign.drafters.stored import StoredDrafter
 from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.loading import Placement
 from specalign.target.runner import ModelRunner
-from specalign.target.sizes import device_bytes, should_shard, weight_bytes
 from specalign.target.source import ModelSource, hub_revision, locate
 from specalign.training.tracking import Tracker
 from specalign.utils.errors import UserError, require
 from specalign.utils.locks import Lock
 from specalign.utils.memory import release_memory
-from specalign.workspace.derived_draft import DraftRecipe
+from specalign.workspace.derived_draft import specify_draft_model
+from specalign.workspace.locking import output_lock
+from specalign.workspace.target_loading import choose_placement, dtype_name, load_target
 
 log = logging.getLogger(__name__)
 
 
 class Run:
-    """Making one checks the models but loads no weights; the target is loaded when a stage first needs it."""
+    """Holds one command's view of a run folder.
+
+    The constructor finds and checks the models, but loads no weights and writes nothing to the folder. `source` is the
+    target's config and tokenizer. `target` is the loaded model, which is loaded when a stage first asks for it.
+    """
 
     def __init__(self, config: Config, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
-        self.config, self.process_group, self.folder = config, process_group, Path(config.run_dir).expanduser()
+        self.config = config
+        self.process_group = process_group
+
+        self.folder = Path(config.run_dir).expanduser()
         self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
         self.checkpoints_folder = self.folder / "checkpoints"
         self.exports_folder = self.folder / "export"
-        self.report_file, self.page_file = self.folder / "report.json", self.folder / "report.html"
-        target = config.target
+        self.report_file = self.folder / "report.json"
+        self.page_file = self.folder / "report.html"
         require(not self.folder.is_file(), f"run_dir={self.folder} is a file. Give a folder.")
         require(
             not self.folder.resolve().is_relative_to(self.corpus_folder.resolve()),
             f"corpus.path={self.corpus_folder} is or contains run_dir. Give the corpus a folder of its own.",
         )
-        if not target.model:
-            raise UserError("target.model is empty. Give a Hub id or a folder.")
-        self.source = ModelSource.find(target.model, target.revision, target.trust_remote_code, config.stage != "plan")
-        require_attention_only(self.source.name, self.source.config)
-        warn_about_defaults(self.source)
-        self.context_length = context_length(self.source.text_config)
-        self.draft_recipe = DraftRecipe(self)
 
-    @cached_property
-    def draft(self) -> ModelSource | None:
-        """The first use must be on every rank."""
-        return self.draft_recipe.make()
+        self.source = _find_target(config)
+        self.context_length = context_length(self.source.text_config)
+        self.draft_spec = specify_draft_model(config, self.source)
+
+    # The models.
 
     @cached_property
     def placement(self) -> Placement:
-        target, process_group = self.config.target, self.process_group
-        require(
-            process_group.size == 1 or ":" not in target.device,
-            f"target.device={target.device} would put {process_group.size} ranks on one card. Use auto.",
-        )
-        placement = Placement.choose(
-            self.source, target.device, target.dtype, target.linear_kernel, target.layer_kernel
-        )
-        if process_group.size == 1:
-            return placement
-        if placement.device.type == "cuda":
-            process_group.check_cards(placement.device)
-        is_sharded = target.shard
-        if is_sharded is None:
-            memory = min(process_group.gather(device_bytes(placement.device, process_group.local_size)))
-            is_sharded = should_shard(self.source, placement.dtype, memory)
-        require(
-            not (is_sharded and self.source.is_quantised),
-            f"{self.source.name} is quantised and cannot be sharded. Set target.shard=false, or give its 16-bit form.",
-        )
-        return placement.sharded(process_group) if is_sharded else placement
-
-    @cached_property
-    def target(self) -> ModelRunner:
-        placement = self.placement
-        needed = weight_bytes(self.source, placement.dtype)
-        memory = device_bytes(placement.device, self.process_group.local_size)
-        # On a CPU, the system would kill the process without a word.
-        require(
-            placement.sharded_over or needed < memory,
-            f"{self.source.name} needs {needed / 1e9:.1f} GB in {self.dtype}, and {placement.device} has "
-            f"{memory / 1e9:.1f} GB. Use a quantised or smaller target, target.dtype=bfloat16, or several ranks with "
-            "target.shard=true.",
-        )
-        spread = f", {'sharded over' if placement.sharded_over else 'whole on each of'} {self.process_group.size} ranks"
-        log.info(
-            "Loading %s on %s in %s%s%s; linear layers: %s.",
-            self.source.name,
-            placement.device,
-            self.dtype,
-            " around its own quantised layers" if self.source.is_quantised else "",
-            spread if self.process_group.size > 1 else "",
-            placement.linear,
-        )
-        target = ModelRunner.load(self.source, placement)
-        scope = " in the decoder, and stock in generate and training" if target.layer_path.name == "compiled" else ""
-        log.info("Decoder layers: %s%s.", target.layer_path, scope)
-        release_memory()
-        return target
-
-    def unload_target(self) -> None:
-        """It is loaded again if a stage asks for it."""
-        self.__dict__.pop("target", None)
-        release_memory()
+        """The target's device, dtype and kernels. Every rank must take part in the first access."""
+        return choose_placement(self.source, self.config.target, self.process_group)
 
     @property
     def dtype(self) -> str:
-        return str(self.placement.dtype).removeprefix("torch.")
+        return dtype_name(self.placement)
 
-    @property
-    def corpus(self) -> Corpus | None:
-        return Corpus(self.corpus_folder) if Corpus.exists(self.corpus_folder) else None
+    @cached_property
+    def target(self) -> ModelRunner:
+        return load_target(self.source, self.placement, self.process_group)
+
+    def unload_target(self) -> None:
+        """Frees the target's memory. It is loaded again if a stage asks for it."""
+        self.__dict__.pop("target", None)
+        release_memory()
+
+    @cached_property
+    def draft(self) -> ModelSource | None:
+        """The draft model, if the config has one. Every rank must take part in the first access."""
+        if not self.config.stage_spec.needs_weights:
+            return self.draft_spec.model
+        return self.draft_spec.materialise(self.folder, self.process_group)
 
     @cached_property
     def start(self) -> StoredDrafter | None:
-        """What train.warm_start names."""
-        if not (location := self.config.train.warm_start):
+        """The checkpoint or export that `train.warm_start` names."""
+        location = self.config.train.warm_start
+        if not location:
             return None
+
         stored = StoredDrafter.find(location)
         require(
             (stored.folder / MANIFEST).exists(),
@@ -136,30 +99,44 @@ class Run:
             "stage=import first, and a language model as draft.model.",
         )
         if stored.export and ADAPTER in stored.export.layouts:
+            # Training continues from the export's LoRA adapter, whose subfolder has not been downloaded yet.
             locate(location, hub_revision(stored.folder), subfolder=ADAPTER)
         return stored
 
     def start_of(self, method: str) -> StoredDrafter | None:
-        return self.start if self.start and self.start.method == method else None
+        """Returns the warm start if it is a drafter of this method."""
+        if self.start and self.start.method == method:
+            return self.start
+        return None
+
+    # The data.
+
+    @property
+    def corpus(self) -> Corpus | None:
+        """The finished corpus, if there is one. It is read afresh each time, since a command may replace it."""
+        return Corpus(self.corpus_folder) if Corpus.exists(self.corpus_folder) else None
 
     @cached_property
     def eval_prompts(self) -> list[Prompt]:
-        """Every prompt of eval.path; none if it is not set."""
+        """Every prompt of `eval.path`, or none if that is not set."""
         settings = self.config.eval
         if not settings.reading:
             require(settings.thinking is None, "eval.thinking needs eval.path. Held-out rows keep data.thinking.")
             return []
-        trained = self.config.data.thinking
-        if settings.thinking not in (None, trained):
+
+        corpus_thinking = self.config.data.thinking
+        thinking = corpus_thinking if settings.thinking is None else settings.thinking
+        if thinking != corpus_thinking:
             log.warning(
                 "eval.thinking is %s and data.thinking is %s. A drafter is accepted less in a mode that it was not "
                 "trained in.",
-                settings.thinking,
-                "unset" if trained is None else trained,
+                thinking,
+                "unset" if corpus_thinking is None else corpus_thinking,
             )
-        return read_prompts(settings.reading, self.encoder(trained if settings.thinking is None else settings.thinking))
+        return read_prompts(settings.reading, self.encoder(thinking))
 
     def encoder(self, thinking: bool | None) -> PromptEncoder:
+        """Returns an encoder that applies the target's chat template. `thinking=None` keeps the template's default."""
         tokenizer = self.source.tokenizer
         require(
             thinking is None or "thinking" in str(tokenizer.chat_template),
@@ -169,28 +146,44 @@ class Run:
         return PromptEncoder(tokenizer, self.context_length, self.source.stop_ids, thinking)
 
     def sampling(self, settings: SamplingSettings) -> SamplingParams:
+        """Returns these sampling settings together with the repetition penalty that the target ships with."""
         return SamplingParams(
-            settings.temperature, settings.top_k, settings.top_p, default_repetition_penalty(self.source)
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+            repetition_penalty=default_repetition_penalty(self.source),
         )
 
+    # The outputs.
+
     def tracker(self, name: str, recipe: Recipe | None = None) -> Tracker:
-        # An unfinished stage finds its wandb run again by a digest of this.
+        """Opens a wandb run on rank 0. A stage that resumes with the same recipe continues the same wandb run."""
+        # The wandb run is found again by a digest of the recipe, which must not change with the format version.
         work = None if recipe is None else with_version_1_keys(recipe)
-        enabled = self.config.tracker == "wandb" and self.process_group.is_main
-        return Tracker(enabled, self.folder, name, asdict(self.config), work)
+        is_enabled = self.config.tracker == "wandb" and self.process_group.is_main
+        return Tracker(is_enabled, self.folder, name, asdict(self.config), work)
 
     def lock(self, output: str) -> Lock:
-        return Lock(self.folder / ".locks" / output)
+        """Returns the lock of one of the run's outputs, not yet acquired."""
+        return output_lock(self.folder, output)
 
     def show(self, text: str) -> None:
+        """Prints to stdout, on rank 0 only."""
         if self.process_group.is_main:
             print(text)
 
-    def can_reuse(self, what: str, stored: dict[str, Any], wanted: dict[str, Any], other_place: str) -> bool:
-        """Whether finished work was made the same way. If not, only overwrite=true lets the command go on."""
-        changes = changed_inputs(stored, wanted)
-        if changes:
-            difference = f"{what} was made with other inputs:{describe_changes(changes)}"
-            require(self.config.overwrite, f"{difference}\nUse another {other_place}, or overwrite=true to replace it.")
-            log.info("%s\nIt will be replaced.", difference)
-        return not changes
+
+def _find_target(config: Config) -> ModelSource:
+    settings = config.target
+    if not settings.model:
+        raise UserError("target.model is empty. Give a Hub id or a folder.")
+
+    source = ModelSource.find(
+        settings.model,
+        settings.revision,
+        trust_remote_code=settings.trust_remote_code,
+        with_weights=config.stage_spec.needs_weights,
+    )
+    require_attention_only(source.name, source.config)
+    warn_about_defaults(source)
+    return source

@@ -14,13 +14,15 @@ import tiny
 import torch
 
 from specalign import UserError
-from specalign.cli.main import _explain
+from specalign.cli.errors import explain
 from specalign.target.runner import ModelRunner
 
 REPLIES = {"gated": (403, "GatedRepo"), "typo": (401, "RepoNotFound"), "v9": (404, "RevisionNotFound")}
 
 
 class Hub(BaseHTTPRequestHandler):
+    """Refuses every request, with the error that a word in its path selects."""
+
     def do_GET(self):
         status, code = next((reply for word, reply in REPLIES.items() if word in self.path), (404, ""))
         self.send_response(status)
@@ -41,7 +43,9 @@ def attempt(*request):
     except UserError as error:
         print(error)
 
-attempt("org/gated"), attempt("org/typo"), attempt("org/model", "v9")
+attempt("org/gated")
+attempt("org/typo")
+attempt("org/model", "v9")
 constants.ENDPOINT = {closed!r}
 attempt("org/model")
 constants.HF_HUB_OFFLINE = True
@@ -49,7 +53,8 @@ attempt("org/model")
 """
 
 
-def ask(handler, code, home):
+def run_against_hub(handler, code, home):
+    """Runs the code with a mock Hub that this handler serves, and returns its output."""
     with HTTPServer(("127.0.0.1", 0), handler) as hub:
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         # A process of its own, because the client reads these when it is imported.
@@ -60,7 +65,7 @@ def ask(handler, code, home):
 
 
 def test_a_model_that_the_hub_does_not_supply(tmp_path):
-    lines = ask(Hub, LOCATE.format(closed=f"http://127.0.0.1:{runs.free_port()}"), tmp_path).splitlines()
+    lines = run_against_hub(Hub, LOCATE.format(closed=f"http://127.0.0.1:{runs.free_port()}"), tmp_path).splitlines()
     remedies = [
         "Ask for access",
         "Check the spelling",
@@ -72,25 +77,34 @@ def test_a_model_that_the_hub_does_not_supply(tmp_path):
 
 
 class Mirror(Hub):
-    """It names one commit, and holds the files of another."""
+    """Reports one commit as the model's latest, and serves the files of another."""
 
-    named, held, files = "a" * 40, "b" * 40, ("config.json", "model.safetensors")
+    reported_commit = "a" * 40
+    served_commit = "b" * 40
+    files = ("config.json", "model.safetensors")
 
     def do_GET(self):
-        if self.named in self.path:
-            return super().do_GET()
-        answer = {"id": "org/model", "sha": self.named, "siblings": [{"rfilename": name} for name in self.files]}
+        if self.reported_commit in self.path:
+            super().do_GET()
+            return
+
+        answer = {
+            "id": "org/model",
+            "sha": self.reported_commit,
+            "siblings": [{"rfilename": name} for name in self.files],
+        }
         if "/tree/" in self.path:
             answer = [
                 {"type": "file", "path": name, "size": 2, "oid": sha1(name.encode()).hexdigest()} for name in self.files
             ]
         body = json.dumps({} if "/resolve/" in self.path else answer).encode()
         self.send_response(200)
-        self.send_header("X-Repo-Commit", self.held)
+        self.send_header("X-Repo-Commit", self.served_commit)
         self.send_header("ETag", sha1(self.path.rpartition("/")[2].encode()).hexdigest())
         self.send_header("Content-Length", len(body))
         self.end_headers()
-        return self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -103,12 +117,12 @@ online = locate("org/model")
 constants.HF_HUB_OFFLINE = True
 assert locate("org/model") == online
 """
-    ask(Mirror, code, tmp_path)
-    assert {file.name for file in tmp_path.glob(f"**/snapshots/{Mirror.held}/*")} == set(Mirror.files)
+    run_against_hub(Mirror, code, tmp_path)
+    assert {file.name for file in tmp_path.glob(f"**/snapshots/{Mirror.served_commit}/*")} == set(Mirror.files)
 
 
 def test_a_target_beyond_the_memory_is_refused_before_it_is_loaded(zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr("specalign.workspace.run.device_bytes", lambda *_: 1000)
+    monkeypatch.setattr("specalign.workspace.target_loading.device_bytes", lambda *_: 1000)
     monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
     with pytest.raises(UserError, match=r"needs .* GB in float32.*quantised or smaller"):
         tiny.command(f"run_dir={tmp_path}", f"target.model={zoo.folder('llama')}", "stage=generate")
@@ -118,7 +132,9 @@ def test_running_out_of_memory_names_the_remedy():
     with pytest.raises(RuntimeError) as on_cpu:
         torch.empty(1 << 50)
     for error in (on_cpu.value, torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
-        assert "stage=plan" in _explain(error) and len(_explain(error).splitlines()) == 2
+        message = explain(error)
+        assert "stage=plan" in message
+        assert len(message.splitlines()) == 2
 
 
 def test_prompts_beyond_the_context_name_it(zoo, tmp_path):
@@ -134,4 +150,6 @@ def test_a_bad_setting_is_refused_without_importing_torch(tmp_path, mistake):
     result = subprocess.run(
         [sys.executable, "-c", code, mistake], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    assert result.returncode and mistake.partition("=")[0] in result.stderr and len(result.stderr.splitlines()) <= 2
+    assert result.returncode
+    assert mistake.partition("=")[0] in result.stderr
+    assert len(result.stderr.splitlines()) <= 2

@@ -1,4 +1,4 @@
-"""stage=plan, the disk check, and stage=download."""
+"""Checks stage=plan, the disk check, and stage=download."""
 
 import re
 import shutil
@@ -14,6 +14,7 @@ from specalign.target.source import ModelSource
 
 
 def config_only(folder, width, inner, depth, num_heads):
+    """Writes a Llama's config and a tokenizer, with no weights."""
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "vocab_size": 128256}
     options = {"num_key_value_heads": 8, "max_position_embeddings": 8192, "dtype": "bfloat16"}
     LlamaConfig(**sizes, **options, num_attention_heads=num_heads).save_pretrained(folder)
@@ -23,9 +24,10 @@ def config_only(folder, width, inner, depth, num_heads):
 
 @pytest.fixture
 def plan(tmp_path, capsys, monkeypatch):
-    """For the shapes of Llama 70B and 1B, with prompts of about 1,000 tokens."""
-    monkeypatch.setattr("specalign.stages.plan.free_bytes", lambda _: 1e12)
-    target, draft = config_only(tmp_path / "70b", 8192, 28672, 80, 64), config_only(tmp_path / "1b", 2048, 8192, 16, 32)
+    """Runs stage=plan for the shapes of Llama 70B and 1B, with 200 prompts of about 1,000 tokens."""
+    monkeypatch.setattr("specalign.planning.disk.free_bytes", lambda _: 1e12)
+    target = config_only(tmp_path / "70b", 8192, 28672, 80, 64)
+    draft = config_only(tmp_path / "1b", 2048, 8192, 16, 32)
     data = tiny.write_prompts(tmp_path / "data.jsonl", 200, prefix="x" * 1000)
 
     def command(*settings):
@@ -41,10 +43,26 @@ def gigabytes(printed, label):
     return float(re.search(rf"  {label} +([\d,.]+) GB", printed)[1].replace(",", ""))
 
 
+def llama_70b_weight_bytes(num_ranks):
+    """Counts the bf16 weights of one rank, which holds its share of the layers, the embedding and the head."""
+    attention = 2 * 8192 * 8192 + 2 * 8192 * 1024  # query and output; key and value, with 8 heads of 128
+    mlp = 3 * 8192 * 28672
+    layers = 80 * (attention + mlp)
+    embedding_and_head = 2 * 128256 * 8192
+    return 2 * (layers / num_ranks + embedding_and_head)
+
+
+def llama_70b_kv_cache_bytes(num_sequences, length):
+    """Counts bf16 keys and values for 80 layers, each with 8 key heads of 128."""
+    return num_sequences * length * 80 * 8 * 128 * 2 * 2
+
+
 def test_the_70b_preset_should_fit_eight_cards(plan):
     printed = plan()
-    assert "70.55 billion weights, and is sharded" in printed and printed.endswith("It should fit.\n")
-    assert 141 / 8 < gigabytes(printed, "loading") < gigabytes(printed, "peak") < 72 and "204,800" in printed
+    assert "70.55 billion weights, and is sharded" in printed
+    assert printed.endswith("It should fit.\n")
+    assert 141 / 8 < gigabytes(printed, "loading") < gigabytes(printed, "peak") < 72
+    assert "204,800" in printed
 
 
 def test_the_advice_makes_it_fit(plan):
@@ -55,13 +73,40 @@ def test_the_advice_makes_it_fit(plan):
         "target.shard=false",
     ]
     advice = re.search(r"It should with: (.*)", plan(*tight))[1].split()
-    assert "target.shard=true" in advice and plan(*tight, *advice).endswith("It should fit.\n")
+    assert "target.shard=true" in advice
+    assert plan(*tight, *advice).endswith("It should fit.\n")
     assert "Use more or larger GPUs" in plan("plan.gpus=1")
+
+    # By arithmetic that does not use the estimate, the first batch size cannot fit and the advised one can.
+    batch_size = int(dict(setting.split("=") for setting in advice)["generate.batch_size"])
+    weights = llama_70b_weight_bytes(num_ranks=8)
+    assert weights + llama_70b_kv_cache_bytes(num_sequences=200, length=1000 + 1024) > 80e9
+    assert weights + llama_70b_kv_cache_bytes(num_sequences=batch_size, length=1000 + 1024) < 80e9
+
+
+def test_the_planned_weights_follow_from_the_models_shape(plan):
+    whole = gigabytes(plan("target.shard=false"), "loading") * 1e9
+    sharded = gigabytes(plan(), "loading") * 1e9
+
+    # The process takes some memory too, and a rank gathers whole layers of 1.7 GB to run them.
+    assert 0 < whole - llama_70b_weight_bytes(num_ranks=1) < 2e9
+    assert 1.7e9 < sharded - llama_70b_weight_bytes(num_ranks=8) < 6e9
+
+
+@pytest.mark.parametrize("batch_size", [16, 64])
+def test_the_planned_kv_cache_follows_from_the_models_shape(plan, batch_size):
+    printed = plan(f"generate.batch_size={batch_size}")
+    planned = (gigabytes(printed, "generate") - gigabytes(printed, "loading")) * 1e9
+
+    # The rest is the cache's spare capacity, and the prompts that are being prefilled.
+    kv_cache = llama_70b_kv_cache_bytes(num_sequences=batch_size, length=1000 + 1024)
+    assert kv_cache < planned < 1.5 * kv_cache
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
-def test_a_footprint_counts_the_real_weights(zoo, drafter):
-    (name, options), target = tiny.DRAFTERS[drafter], zoo.target("llama")
+def test_a_methods_memory_estimate_counts_the_real_weights(zoo, drafter):
+    name, options = tiny.DRAFTERS[drafter]
+    target = zoo.target("llama")
     trainer, _ = tiny.make_trainer(drafter, target, zoo.rows("llama"), zoo.draft("llama"))
     settings = settings_class(name)(**tiny.defaults(f"method/{name}.yaml") | options)
     memory_estimate = get_method(name).estimate_memory(

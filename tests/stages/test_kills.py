@@ -1,6 +1,6 @@
-"""kill -9 at seeded random moments always ends in the corpus and the weights of an unbroken run.
+"""kill -9 at seeded random moments always ends in the corpus and the weights of an uninterrupted run.
 
-KILLS sets their number.
+The environment variable KILLS sets the number of kills.
 """
 
 import multiprocessing
@@ -58,11 +58,13 @@ def test_kills(zoo, tmp_path):
         assert process.exitcode == 0 or (kill_after is not None and process.exitcode == -9)
         return {"generate": generated - started, "training": time.monotonic() - generated}
 
-    expected, num_kills = tmp_path / "unbroken", int(os.environ.get("KILLS", 5))
+    expected = tmp_path / "uninterrupted"
+    num_kills = int(os.environ.get("KILLS", 5))
     seconds = run(expected)
     for seed in range(num_kills):
         # A quarter of the kills are aimed at generating, whatever its share of the time on this machine.
-        folder, phase = tmp_path / str(seed), "training" if seed % 4 else "generate"
+        folder = tmp_path / str(seed)
+        phase = "training" if seed % 4 else "generate"
         moment = seconds[phase] * random.Random(seed).random()
         run(folder, phase, moment)
         while has_ended(phase, folder):

@@ -1,4 +1,4 @@
-"""The stages, as the command line runs them."""
+"""Runs the stages as the command line does, and checks what they write, reuse and refuse."""
 
 import json
 import shutil
@@ -28,6 +28,7 @@ def specalign(*arguments, cwd):
 
 
 def snapshot(folder):
+    """Returns when each file of weights or examples was last written."""
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.suffix in (".safetensors", ".parquet")}
 
 
@@ -44,11 +45,13 @@ def finished(zoo, tmp_path_factory):
 
 @pytest.fixture
 def run(finished, tmp_path):
+    """A copy of the finished run, which a test may change."""
     return shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
 
 
 @pytest.fixture
 def fresh(zoo, tmp_path):
+    """The settings of a small run that does not exist yet."""
     data = tiny.write_prompts(tmp_path / "data.jsonl")
     return [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", f"data.path={data}", *SMALL]
 
@@ -69,7 +72,9 @@ def test_the_run_folder(finished):
         assert sorted(path.name for path in (run / "checkpoints" / name).iterdir()) == ["step-2", "step-4"]
         assert any((run / "checkpoints" / name / "step-4").glob("*.safetensors"))
         assert (run / "export" / name / "model.safetensors").exists()
-    assert "accepted length" in result.stdout and "linear layers:" in result.stdout and "step/s" in result.stderr
+    assert "accepted length" in result.stdout
+    assert "linear layers:" in result.stdout
+    assert "step/s" in result.stderr
 
 
 def test_the_report(finished):
@@ -80,7 +85,8 @@ def test_the_report(finished):
     trees = [result for result in data["results"] if result["draft_shape"].startswith("tree")]
     assert sorted(tree["method"] for tree in trees) == ["dspark", "eagle", "medusa"]
     for result in data["results"]:
-        assert result["matches_plain"] == 1 and (result["batch_size"], result["backend"]) == (1, "specalign")
+        assert result["matches_plain"] == 1
+        assert (result["batch_size"], result["backend"]) == (1, "specalign")
         assert result["speedup"] == pytest.approx(
             result["tokens_per_second"] / chains["plain", None]["tokens_per_second"]
         )
@@ -89,8 +95,11 @@ def test_the_report(finished):
         )
         for key in ("accepted_length", "tokens_per_second", "speedup", "end_to_end_speedup"):
             low, high = result[f"{key}_interval"]
-            assert low - 1e-9 <= result[key] <= high + 1e-9 and key in data["definitions"]
-    assert data["format_version"] == 1 and data["hardware"]["device"] and data["kernel_path"]["linear"]
+            assert low - 1e-9 <= result[key] <= high + 1e-9
+            assert key in data["definitions"]
+    assert data["format_version"] == 1
+    assert data["hardware"]["device"]
+    assert data["kernel_path"]["linear"]
     assert "accepted_length_gain_interval" in chains["distill", 4]
     assert {key[0] for key, result in chains.items() if result["calibration_error_by_position"]} == {"dspark"}
     test_rows = {row.row_id for row in Corpus(finished[0] / "corpus").examples("test")}
@@ -99,7 +108,8 @@ def test_the_report(finished):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
-    run, folder = finished[0], finished[0] / "export" / name
+    run = finished[0]
+    folder = finished[0] / "export" / name
     manifest = json.loads((folder / "specalign.json").read_text())
     timed = [r for r in report(run)["validation_results"] if (r["name"], r["step"]) == (name, manifest["step"])]
     decoder = SpeculativeDecoder.from_pretrained(zoo.folder("adapter"), folder, manifest["draft_shape"], device="cpu")
@@ -118,11 +128,9 @@ def test_the_log_says_how_much_of_the_corpus_is_read(fresh, caplog):
     assert "medusa: 4 steps, or 0.4 epoch(s) of 20 rows" in caplog.text
 
 
-def test_scheduled_shapes_and_a_sweep_are_reported(run, capsys):
-    shapes, grid = (
-        "eval.shapes=[auto,auto+lookup,'chain:4@0.3']",
-        ["eval.batch_sizes=[3,1]", "eval.context_lengths=[40]"],
-    )
+def test_adaptive_shapes_and_a_sweep_are_reported(run, capsys):
+    shapes = "eval.shapes=[auto,auto+lookup,'chain:4@0.3']"
+    grid = ["eval.batch_sizes=[3,1]", "eval.context_lengths=[40]"]
     tiny.command(f"run_dir={run}", "stage=evaluate", "name=eagle", *SMALL, shapes, *grid)
     data = report(run)
     best = [result for result in data["results"] if result["name"] == "eagle" and result["draft_shape"] != "chain:3"]
@@ -147,17 +155,21 @@ def test_a_tracker_failure_is_only_a_warning(tmp_path, monkeypatch, caplog):
 
 
 def test_a_second_command_needs_no_models_and_redoes_nothing(run, no_weights):
-    before, measured = snapshot(run), report(run)
+    before = snapshot(run)
+    measured = report(run)
     tiny.command(f"run_dir={run}", *SMALL)
-    assert snapshot(run) == before and report(run) == measured
+    assert snapshot(run) == before
+    assert report(run) == measured
 
 
 def test_a_variant_shares_the_run_and_the_old_report_is_kept(run):
-    before, old = snapshot(run), report(run)
+    before = snapshot(run)
+    old = report(run)
     tiny.command(f"run_dir={run}", "stage=eagle", "name=one", "eagle.variant=eagle1", "train.max_steps=1", "seed=4")
     tiny.command(f"run_dir={run}", "stage=evaluate", "name=one", "eval.temperature=1", *SMALL)
     tiny.command(f"run_dir={run}", "stage=export")
-    assert before.items() <= snapshot(run).items() and (run / "export" / "one" / "config.json").exists()
+    assert before.items() <= snapshot(run).items()
+    assert (run / "export" / "one" / "config.json").exists()
     assert {(r["name"], r["method"], r["temperature"]) for r in report(run)["results"] if r["step"]} == {
         ("one", "eagle", 1)
     }
@@ -176,10 +188,12 @@ def test_a_variant_shares_the_run_and_the_old_report_is_kept(run):
     ],
 )
 def test_changed_settings_are_named_and_nothing_is_touched(run, no_weights, change, message):
-    before, remembered = snapshot(run), (run / "run.json").read_text()
+    before = snapshot(run)
+    remembered = (run / "run.json").read_text()
     with pytest.raises(UserError, match=message):
         tiny.command(f"run_dir={run}", *SMALL, change)
-    assert snapshot(run) == before and (run / "run.json").read_text() == remembered
+    assert snapshot(run) == before
+    assert (run / "run.json").read_text() == remembered
 
 
 @pytest.mark.parametrize("what", ["the prompts", "chat template", "weights"])
@@ -201,7 +215,8 @@ def test_overwrite_never_mixes_old_with_new(run, caplog):
     tiny.command(*changed, "stage=medusa", "overwrite=true")
     assert [path.name for path in (run / "checkpoints" / "medusa").iterdir()] == ["step-3"]
     tiny.command(*changed, "stage=evaluate")
-    assert {r["name"] for r in report(run)["results"] if r["step"]} == {"medusa"} and "eagle is left out" in caplog.text
+    assert {r["name"] for r in report(run)["results"] if r["step"]} == {"medusa"}
+    assert "eagle is left out" in caplog.text
     with pytest.raises(UserError, match="another checkpoint"):
         tiny.command(*changed, "stage=export")
     tiny.command(*changed, "stage=export", "overwrite=true")
@@ -214,7 +229,8 @@ def test_measuring_or_exporting_never_replaces_the_corpus(run, caplog, stage):
     with pytest.raises(UserError, match=r"(?s)was 12, now 13.*never replaces"):
         tiny.command(f"run_dir={run}", stage, "overwrite=true", "generate.max_new_tokens=13")
     tiny.command(f"run_dir={run}", *SMALL, stage, "name=medusa", "overwrite=true", "data.max_rows=10")
-    assert snapshot(run) == before and "have changed since" in caplog.text
+    assert snapshot(run) == before
+    assert "have changed since" in caplog.text
 
 
 def test_a_sampled_corpus_serves_drafters_of_any_seed(fresh, tmp_path):
@@ -224,7 +240,8 @@ def test_a_sampled_corpus_serves_drafters_of_any_seed(fresh, tmp_path):
     with pytest.raises(UserError, match="seed: was 0, now 5"):
         tiny.command(*fresh, "stage=generate", "seed=5")
     tiny.command(*fresh, "stage=generate", "seed=5", "overwrite=true")
-    assert Corpus(tmp_path / "run" / "corpus").id != first and build_config(fresh)[0].seed == 5
+    assert Corpus(tmp_path / "run" / "corpus").id != first
+    assert build_config(fresh)[0].seed == 5
 
 
 def test_a_template_that_writes_the_time_cannot_hide_a_training_prompt(fresh, tmp_path):
@@ -245,39 +262,49 @@ def test_evaluating_on_training_prompts_alone_is_refused_before_training(run, fi
 
 def test_a_corpus_is_shared_between_runs(finished, tmp_path):
     tiny.command(f"run_dir={tmp_path}", f"corpus.path={finished[0]}/corpus", "stage=medusa", "train.max_steps=1")
-    assert (tmp_path / "checkpoints" / "medusa" / "step-1").exists() and not (tmp_path / "corpus").exists()
+    assert (tmp_path / "checkpoints" / "medusa" / "step-1").exists()
+    assert not (tmp_path / "corpus").exists()
 
 
 def test_a_corpus_outlives_its_data_file(fresh, tmp_path, caplog):
     tiny.command(*fresh, "stage=generate")
     (tmp_path / "data.jsonl").unlink()
     tiny.command(fresh[0], "stage=medusa", "train.max_steps=1")
-    assert "is gone" in caplog.text and (tmp_path / "run" / "checkpoints" / "medusa" / "step-1").exists()
+    assert "is gone" in caplog.text
+    assert (tmp_path / "run" / "checkpoints" / "medusa" / "step-1").exists()
 
 
 def test_without_a_draft_distill_is_skipped_and_held_out_rows_never_train(fresh, tmp_path, caplog, monkeypatch):
-    trained, accumulate = set(), Trainer._accumulate
-    monkeypatch.setattr(
-        Trainer, "_accumulate", lambda s, rows, *a: trained.update(r.row_id for r in rows) or accumulate(s, rows, *a)
-    )
+    trained = set()
+    accumulate = Trainer._accumulate
+
+    def recording_accumulate(trainer, examples, *arguments):
+        trained.update(example.row_id for example in examples)
+        return accumulate(trainer, examples, *arguments)
+
+    monkeypatch.setattr(Trainer, "_accumulate", recording_accumulate)
     overlapping = tiny.write_prompts(tmp_path / "eval.jsonl", 5)
     tiny.command(*fresh, f"eval.path={overlapping}", "train.max_steps=10", "corpus.feature_cache_gb=0")
-    assert "Skipping distill" in caplog.text and not (tmp_path / "run" / "corpus" / "features").exists()
+    assert "Skipping distill" in caplog.text
+    assert not (tmp_path / "run" / "corpus" / "features").exists()
     assert trained == {row.row_id for row in Corpus(tmp_path / "run" / "corpus").examples("train")}
-    assert not trained & set(range(5)) and report(tmp_path / "run")["results"][0]["dataset"] == "eval.jsonl"
+    assert not trained & set(range(5))
+    assert report(tmp_path / "run")["results"][0]["dataset"] == "eval.jsonl"
 
 
 def test_training_prompts_are_left_out_of_a_later_evaluation(run, finished, caplog):
     tiny.command(
         f"run_dir={run}", "stage=evaluate", "name=medusa", f"eval.path={finished[0].parent}/data.jsonl", *SMALL
     )
-    assert "22 prompt(s)" in caplog.text and len(report(run)["prompts"]) == 2
+    assert "22 prompt(s)" in caplog.text
+    assert len(report(run)["prompts"]) == 2
 
 
 def test_an_untrained_pair_is_measured_without_a_corpus(zoo, fresh, tmp_path):
     tiny.command(*fresh, "stage=evaluate", f"draft.model={zoo.draft('llama')}", f"eval.path={tmp_path}/data.jsonl")
     data = report(tmp_path / "run")
-    assert [r["method"] for r in data["results"]] == ["plain", "lookup", "distill"] and data["recommendation"] is None
+    assert [r["method"] for r in data["results"]] == ["plain", "lookup", "distill"]
+    assert data["recommendation"] is None
 
 
 def test_answers_of_one_token_are_reported_as_untimed(run):
@@ -295,10 +322,12 @@ def test_acceptance_alone_equals_the_timed_and_claims_no_speed(run, capsys):
     speeds = {
         r[key] for r in data["results"] for key in ("tokens_per_second", "speedup", "end_to_end_speedup", "verdict")
     }
-    assert speeds == {None} and data["recommendation"] is None and "Nothing was timed" in capsys.readouterr().out
+    assert speeds == {None}
+    assert data["recommendation"] is None
+    assert "Nothing was timed" in capsys.readouterr().out
 
 
-def test_export_needs_no_corpus_and_spares_the_users_files(run, no_weights):
+def test_export_needs_no_corpus_and_never_deletes_the_users_files(run, no_weights):
     shutil.rmtree(run / "corpus")
     folder = run / "export" / "eagle"
     (folder / "model.safetensors").rename(folder / "notes.txt")
@@ -306,10 +335,11 @@ def test_export_needs_no_corpus_and_spares_the_users_files(run, no_weights):
         tiny.command(f"run_dir={run}", "stage=export", "overwrite=true")
     (folder / "notes.txt").unlink()
     tiny.command(f"run_dir={run}", "stage=export")
-    assert (folder / "model.safetensors").exists() and not (run / "corpus").exists()
+    assert (folder / "model.safetensors").exists()
+    assert not (run / "corpus").exists()
 
 
-def test_a_run_folder_cannot_consent_to_remote_code(fresh):
+def test_a_run_folder_cannot_allow_remote_code(fresh):
     tiny.command(*fresh, "stage=generate", "target.trust_remote_code=true")
     assert not build_config(fresh[:1])[0].target.trust_remote_code
 
@@ -373,14 +403,18 @@ def test_a_folder_of_the_users_own_is_never_replaced(fresh, tmp_path):
 @pytest.mark.parametrize("mistake", ["train.max_stepz=3", "seed=abc", "stage=nope", "a b", "target.model=/no/such"])
 def test_the_process_exits_with_a_few_lines(tmp_path, mistake):
     result = specalign(mistake, cwd=tmp_path)
-    assert result.returncode == 1 and result.stderr.startswith("error: ") and not list(tmp_path.iterdir())
-    assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) <= 5
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: ")
+    assert not list(tmp_path.iterdir())
+    assert "Traceback" not in result.stderr
+    assert len(result.stderr.splitlines()) <= 5
 
 
 @pytest.mark.slow
 def test_a_sweep_runs_each_job(fresh, tmp_path):
     sweep = ["-m", "stage=medusa", "medusa.num_heads=1,2", "name=m${medusa.num_heads}", "tracker=none"]
-    run, result = tmp_path / "run", specalign(*sweep, *fresh, cwd=tmp_path)
+    run = tmp_path / "run"
+    result = specalign(*sweep, *fresh, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     configs = [json.loads((run / "checkpoints" / name / "step-4" / "config.json").read_text()) for name in ("m1", "m2")]
     assert [config["num_heads"] for config in configs] == [1, 2]
@@ -401,7 +435,8 @@ def test_presets(tmp_path):
     def config(*overrides):
         return build_config([f"run_dir={tmp_path}", *overrides])[0]
 
-    assert config().draft.model == "HuggingFaceTB/SmolLM2-135M" and config("target.model=a/b").draft.model is None
+    assert config().draft.model == "HuggingFaceTB/SmolLM2-135M"
+    assert config("target.model=a/b").draft.model is None
     for preset, draft in (("llama3.1-8b", "meta-llama/Llama-3.2-1B-Instruct"), ("qwen3-8b", "Qwen/Qwen3-0.6B")):
         built = config(f"preset={preset}", "train.batch_size=1")
         assert (built.draft.model, built.train.accumulation_steps, built.train.batch_size) == (draft, 8, 1)

@@ -1,4 +1,4 @@
-"""Signals, damage, a full disk and other commands: none loses work or changes a result."""
+"""Checks that no signal, damaged file, full disk or concurrent command loses work or changes a result."""
 
 import json
 import os
@@ -35,23 +35,25 @@ def base(zoo, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbroken(base, tmp_path_factory):
-    run = tmp_path_factory.mktemp("unbroken")
+def uninterrupted(base, tmp_path_factory):
+    run = tmp_path_factory.mktemp("uninterrupted")
     tiny.command(f"run_dir={run}", *base, "stage=medusa")
     return run
 
 
 def stop_at(step, *settings):
+    """Runs a command that gets SIGTERM during this training step."""
     rank_worker.run([f"stop:0:{step}", "tracker=none", *settings], SINGLE_PROCESS)
 
 
 def assert_same(run, expected):
+    """Asserts that two runs have the same corpus and the same weights, to the bit."""
     assert Corpus(run / "corpus").id == Corpus(expected / "corpus").id
     torch.testing.assert_close(runs.weights(run), runs.weights(expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("method", [["stage=distill"], ["stage=eagle"], ["stage=eagle", "eagle.variant=eagle1"]])
-def test_an_interrupted_run_equals_an_unbroken_one(base, tmp_path, method, caplog):
+def test_a_resumed_run_equals_an_uninterrupted_one(base, tmp_path, method, caplog):
     tiny.command(f"run_dir={tmp_path}/a", *base, *method)
     for step in (2, 3, 7):
         stop_at(step, f"run_dir={tmp_path}/b", *base, *method)
@@ -67,8 +69,10 @@ def test_wandb_continues_one_run_with_every_step_once(base, tmp_path):
     tiny.command(*settings, "eval.max_new_tokens=4")
     generate, first, second, evaluate, export = logged = runs.wandb_runs(tmp_path)
     assert [run["name"] for run in logged] == ["generate", "medusa", "medusa", "evaluate", "export"]
-    assert first["id"] == second["id"] and len({run["id"] for run in logged}) == 4
-    assert len({run["group"] for run in logged}) == 1 and first["config"]["train"]["max_steps"] == 9
+    assert first["id"] == second["id"]
+    assert len({run["id"] for run in logged}) == 4
+    assert len({run["group"] for run in logged}) == 1
+    assert first["config"]["train"]["max_steps"] == 9
     history = first["history"] + second["history"]
     assert [row["_step"] for row in history] == list(range(1, 10))
     assert all(row["train/loss"] > 0 and row["train/tokens_per_second"] > 0 for row in history)
@@ -96,11 +100,11 @@ def test_steps_that_wandb_lost_are_logged_on_resuming(base, tmp_path, monkeypatc
     assert logged == list(range(1, 10))
 
 
-def test_a_tracker_that_breaks_midway_does_not_end_training(base, unbroken, tmp_path, monkeypatch, caplog):
+def test_a_tracker_that_breaks_midway_does_not_end_training(base, uninterrupted, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("wandb.Run.log", lambda *_, **__: 1 / 0)
     tiny.command(f"run_dir={tmp_path}", *base, "stage=medusa", "tracker=wandb")
     assert caplog.text.count("wandb failed") == 2
-    assert_same(tmp_path, unbroken)
+    assert_same(tmp_path, uninterrupted)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["TERM", "USR1"])
@@ -116,38 +120,44 @@ def test_a_signal_saves_and_stops_the_process(base, tmp_path, number):
         printed = process.communicate(timeout=60)[1]
     finally:
         process.kill()
-    assert process.returncode == 128 + number and "Traceback" not in printed
+    assert process.returncode == 128 + number
+    assert "Traceback" not in printed
     assert f"saved at step {runs.steps(tmp_path, 'medusa')[-1]}." in printed
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
 @pytest.mark.parametrize("file", ["model.safetensors", "specalign.json", "checksums.json", "resume/state.safetensors"])
-def test_a_damaged_checkpoint_is_passed_over(base, unbroken, tmp_path, caplog, file, damage):
+def test_a_damaged_checkpoint_is_skipped(base, uninterrupted, tmp_path, caplog, file, damage):
     settings = [f"run_dir={tmp_path}", *base, "stage=medusa"]
     stop_at(6, *settings)
     path = tmp_path / "checkpoints" / "medusa" / "step-6" / file
     content = path.read_bytes()
     path.unlink()
-    if damage != "delete":
-        path.write_bytes(content[:-9] + (bytes([content[-9] ^ 1]) + content[-8:] if damage == "flip" else b""))
+    if damage == "flip":
+        path.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
+    elif damage == "truncate":
+        path.write_bytes(content[:-9])
     tiny.command(*settings)
-    assert "is passed over" in caplog.text and "resuming from step 3" in caplog.text
-    assert_same(tmp_path, unbroken)
+    assert "is passed over" in caplog.text
+    assert "resuming from step 3" in caplog.text
+    assert_same(tmp_path, uninterrupted)
 
 
-def test_a_damaged_last_checkpoint_is_never_exported_and_is_repaired(base, unbroken, tmp_path, caplog):
-    run = shutil.copytree(unbroken, tmp_path / "run")
+def test_a_damaged_last_checkpoint_is_never_exported_and_is_repaired(base, uninterrupted, tmp_path, caplog):
+    run = shutil.copytree(uninterrupted, tmp_path / "run")
     (run / "checkpoints" / "medusa" / "step-9" / "model.safetensors").write_bytes(b"")
     tiny.command(f"run_dir={run}", "stage=export")
     assert json.loads((run / "export" / "medusa" / "specalign.json").read_text())["step"] < 9
     assert "unfinished, at step 6 of 9" in caplog.text
     tiny.command(f"run_dir={run}", *base, "stage=medusa")
-    assert "resuming from step 6" in caplog.text and len(list(run.glob("checkpoints/medusa/damaged-step-9-*"))) == 1
-    assert_same(run, unbroken)
+    assert "resuming from step 6" in caplog.text
+    assert len(list(run.glob("checkpoints/medusa/damaged-step-9-*"))) == 1
+    assert_same(run, uninterrupted)
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(base, unbroken, tmp_path):
-    settings, limits = [f"run_dir={tmp_path}", *base, "stage=medusa"], resource.getrlimit(resource.RLIMIT_FSIZE)
+def test_a_full_disk_leaves_the_last_good_checkpoint(base, uninterrupted, tmp_path):
+    settings = [f"run_dir={tmp_path}", *base, "stage=medusa"]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     stop_at(3, *settings)
     # The system refuses the write: there is room for the weights, and not for the optimiser.
     resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, limits[1]))
@@ -158,12 +168,16 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(base, unbroken, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in (tmp_path / "checkpoints" / "medusa").iterdir()] == ["step-3"]
     tiny.command(*settings)
-    assert_same(tmp_path, unbroken)
+    assert_same(tmp_path, uninterrupted)
 
 
 def test_the_last_few_and_the_best_are_kept_across_a_resume(base, tmp_path, monkeypatch):
     validate = Trainer.validate
-    best_at_two = lambda self, *a: replace(validate(self, *a), accepted_length=1.0 + (self.progress.step == 2))  # noqa: E731
+
+    def best_at_two(trainer, *arguments, **options):
+        accepted_length = 2.0 if trainer.progress.step == 2 else 1.0
+        return replace(validate(trainer, *arguments, **options), accepted_length=accepted_length)
+
     monkeypatch.setattr(Trainer, "validate", best_at_two)
     settings = [f"run_dir={tmp_path}", *base, "stage=medusa", "train.save_every=1", "train.keep_checkpoints=3"]
     stop_at(6, *settings)
@@ -174,73 +188,79 @@ def test_the_last_few_and_the_best_are_kept_across_a_resume(base, tmp_path, monk
 
 
 @pytest.mark.parametrize("step", [1, 3])
-def test_stopping_a_replacement_before_its_first_checkpoint_keeps_the_old_drafter(base, unbroken, tmp_path, step):
-    run = shutil.copytree(unbroken, tmp_path / "run")
+def test_stopping_a_replacement_before_its_first_checkpoint_keeps_the_old_drafter(base, uninterrupted, tmp_path, step):
+    run = shutil.copytree(uninterrupted, tmp_path / "run")
     stop_at(step, f"run_dir={run}", *base, "stage=medusa", "train.save_every=5", "overwrite=true")
     kept = {key: tensor for key, tensor in runs.weights(run).items() if "/step-1/" not in key}
-    torch.testing.assert_close(kept, runs.weights(unbroken), rtol=0, atol=0)
+    torch.testing.assert_close(kept, runs.weights(uninterrupted), rtol=0, atol=0)
 
 
-def test_a_replacement_that_is_killed_before_it_tidies_up_goes_on(base, unbroken, tmp_path, monkeypatch, caplog):
-    run = shutil.copytree(unbroken, tmp_path / "run")
+def test_a_replacement_that_is_killed_before_it_prunes_resumes(base, uninterrupted, tmp_path, monkeypatch, caplog):
+    run = shutil.copytree(uninterrupted, tmp_path / "run")
     settings = [f"run_dir={run}", *base, "stage=medusa", "train.max_steps=4", "train.save_every=2", "overwrite=true"]
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
         patched.setattr(CheckpointWriter, "prune", lambda _: sys.exit())
         tiny.command(*settings)
     assert runs.steps(run, "medusa") == [2, 3, 6, 9]
     tiny.command(*settings)
-    assert runs.steps(run, "medusa") == [2, 4] and "resuming from step 2" in caplog.text
+    assert runs.steps(run, "medusa") == [2, 4]
+    assert "resuming from step 2" in caplog.text
 
 
 @pytest.fixture
 def answers(monkeypatch):
     """Counts the answers. Generation stops once, when `limit` are done."""
-    tally, answer_all = SimpleNamespace(count=0, limit=None), answering.generate_plain
+    counter = SimpleNamespace(count=0, limit=None)
+    generate_plain = answering.generate_plain
 
     def counted(*arguments):
-        for answer in answer_all(*arguments):
-            if tally.count == tally.limit:
-                tally.limit = None
+        for answer in generate_plain(*arguments):
+            if counter.count == counter.limit:
+                counter.limit = None
                 raise Stopped(signal.SIGTERM)
-            tally.count += 1
+            counter.count += 1
             yield answer
 
     monkeypatch.setattr(answering, "generate_plain", counted)
-    return tally
+    return counter
 
 
 # Native layers repeat only the torn answer. Stock layers repeat its whole group of 4, of which 2 were done.
 @pytest.mark.parametrize(("layers", "num_repeated"), [pytest.param("native", 1, marks=tiny.needs_x86), ("stock", 2)])
 @pytest.mark.parametrize("sampling", ["generate.temperature=0", "generate.temperature=1"])
 def test_generation_resumes_from_a_torn_line(base, tmp_path, answers, sampling, layers, num_repeated):
-    settings, answers.limit = [*base, "stage=medusa", sampling, "corpus.feature_cache_gb=0.0005"], 18
+    settings = [*base, "stage=medusa", sampling, "corpus.feature_cache_gb=0.0005"]
+    answers.limit = 18
     settings += [f"target.layer_kernel={layers}", "generate.batch_size=4"]
     with pytest.raises(Stopped):
         tiny.command(f"run_dir={tmp_path}/b", *settings)
     (journal,) = tmp_path.glob("b/.corpus.partial/answers/*")
     journal.write_bytes(journal.read_bytes()[:-20])
     tiny.command(f"run_dir={tmp_path}/b", *settings)
-    assert answers.count == 24 + num_repeated and not (tmp_path / "b" / ".corpus.partial").exists()
+    assert answers.count == 24 + num_repeated
+    assert not (tmp_path / "b" / ".corpus.partial").exists()
     tiny.command(f"run_dir={tmp_path}/a", *settings)
     assert_same(tmp_path / "b", tmp_path / "a")
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("b/corpus/features/*")) <= 500_000
 
 
-def test_unfinished_answers_are_neither_mixed_nor_dropped_unasked(base, unbroken, tmp_path, answers):
-    settings, answers.limit = [f"run_dir={tmp_path}", *base, "stage=generate"], 8
+def test_unfinished_answers_are_neither_mixed_nor_dropped_unasked(base, uninterrupted, tmp_path, answers):
+    settings = [f"run_dir={tmp_path}", *base, "stage=generate"]
+    answers.limit = 8
     with pytest.raises(Stopped):
         tiny.command(*settings)
     with pytest.raises(UserError, match=r"(?s)unfinished corpus.*was 10, now 5"):
         tiny.command(*settings, "generate.max_new_tokens=5")
     tiny.command(*settings, "generate.batch_size=8")
     assert answers.count == (24 if tiny.RUNNABLE else 32)
-    assert Corpus(tmp_path / "corpus").id == Corpus(unbroken / "corpus").id
+    assert Corpus(tmp_path / "corpus").id == Corpus(uninterrupted / "corpus").id
 
 
-def test_a_second_writer_is_refused_and_another_name_is_not(base, unbroken, tmp_path):
-    run = shutil.copytree(unbroken, tmp_path / "run")
+def test_a_second_writer_is_refused_and_another_name_is_not(base, uninterrupted, tmp_path):
+    run = shutil.copytree(uninterrupted, tmp_path / "run")
     with Lock(run / ".locks" / "checkpoints-eagle") as drafter, Lock(run / ".corpus.lock") as corpus:
-        assert drafter.acquire(write=True) and corpus.acquire(write=False)
+        assert drafter.acquire(write=True)
+        assert corpus.acquire(write=False)
         with pytest.raises(UserError, match=r"Another command is writing .*checkpoints/eagle"):
             tiny.command(f"run_dir={run}", "stage=eagle")
         tiny.command(f"run_dir={run}", "stage=eagle", "name=other", "train.max_steps=1")
@@ -248,7 +268,7 @@ def test_a_second_writer_is_refused_and_another_name_is_not(base, unbroken, tmp_
             tiny.command(f"run_dir={run}", "stage=generate", "generate.max_new_tokens=3", "overwrite=true")
 
 
-def test_a_job_waits_for_the_corpus_that_another_is_writing(base, unbroken, tmp_path, caplog, answers):
+def test_a_job_waits_for_the_corpus_that_another_is_writing(base, uninterrupted, tmp_path, caplog, answers):
     lock = Lock(tmp_path / ".corpus.lock")
     assert lock.acquire(write=True)
     with pytest.raises(UserError, match=r"Another command is writing .*corpus"):
@@ -257,12 +277,12 @@ def test_a_job_waits_for_the_corpus_that_another_is_writing(base, unbroken, tmp_
     def finish_writing():
         with lock:
             runs.wait_for(lambda: "Waiting for" in caplog.text, 60)
-            shutil.copytree(unbroken / "corpus", tmp_path / "corpus")
+            shutil.copytree(uninterrupted / "corpus", tmp_path / "corpus")
 
     threading.Thread(target=finish_writing).start()
     tiny.command(f"run_dir={tmp_path}", *base, "stage=medusa")
     assert answers.count == 0
-    assert_same(tmp_path, unbroken)
+    assert_same(tmp_path, uninterrupted)
 
 
 def test_ranks_come_from_slurms_variables():
@@ -271,10 +291,8 @@ def test_ranks_come_from_slurms_variables():
     step |= {"SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"}
     found = slurm_variables(step)
     assert [found[key] for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")] == ["9", "11", "1", "3"]
-    assert (
-        found["MASTER_ADDR"] == "r2gpu07"
-        and found["MASTER_PORT"] != slurm_variables(step | {"SLURM_JOB_ID": "6"})["MASTER_PORT"]
-    )
+    assert found["MASTER_ADDR"] == "r2gpu07"
+    assert found["MASTER_PORT"] != slurm_variables(step | {"SLURM_JOB_ID": "6"})["MASTER_PORT"]
     assert slurm_variables(step | {"MASTER_ADDR": "ib0"})["MASTER_ADDR"] == "ib0"
     # Under torchrun, and in a batch script without srun.
     assert slurm_variables(step | {"RANK": "0"}) == slurm_variables({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) == {}
@@ -298,7 +316,8 @@ def stage(*_):
         stop_if("working")
     stop_if("between-stages")
 
-finish, pipeline.run_pipeline = wandb.Run.finish, stage
+finish = wandb.Run.finish
+pipeline.run_pipeline = stage
 wandb.Run.finish = lambda run, **options: (stop_if("finishing"), finish(run, **options))
 try:
     cli.main()
@@ -314,4 +333,5 @@ for helper in psutil.Process().children(recursive=True):
 @pytest.mark.parametrize("moment", ["working", "finishing", "between-stages"])
 def test_a_stopped_job_ends_quietly_when_wandbs_helper_is_killed_too(tmp_path, moment):
     printed = runs.execute(sys.executable, "-c", STOPPED_JOB, "run_dir=run", moment, cwd=tmp_path)
-    assert "helpers: True\nstatus: 143" in printed and "Traceback" not in printed, printed
+    assert "helpers: True\nstatus: 143" in printed, printed
+    assert "Traceback" not in printed, printed

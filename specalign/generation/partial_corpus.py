@@ -1,0 +1,64 @@
+"""Keeps an unfinished corpus in a hidden folder beside the place of the finished one, so that generation can resume.
+
+.corpus.partial/
+    plan.json   the choices of the command that began it
+    answers/    the journal, with a line for each finished answer
+    corpus/     the cached hidden states; the examples join them at the end, and this folder becomes the corpus
+"""
+
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from specalign.data.corpus import HIDDEN_STATES_FOLDER
+from specalign.data.journal import Journal
+from specalign.data.manifest import CORPUS_VERSION
+from specalign.data.recipe import Recipe, migrate_recipe
+from specalign.utils.files import read_versioned, write_json
+from specalign.utils.serialization import from_json
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    """Holds the contents of plan.json. A command that resumes generation follows it, whatever its config says."""
+
+    recipe: Recipe
+    taps: list[int]  # the aux layer ids whose hidden states are cached, under the key that the file has for them
+    cache_bytes: float  # the disk that those hidden states may take
+    allows_text: bool = False  # whether any command so far would have accepted a server's text in place of token ids
+
+
+class PartialCorpus:
+    """Reads and writes the folder of one unfinished corpus."""
+
+    def __init__(self, corpus_folder: Path) -> None:
+        resolved = corpus_folder.resolve()
+        self.folder = resolved.with_name(f".{resolved.name}.partial")
+        self.staging_folder = self.folder / "corpus"
+        self.hidden_states_folder = self.staging_folder / HIDDEN_STATES_FOLDER
+        self.journal = Journal(self.folder / "answers")
+        self._plan_file = self.folder / "plan.json"
+
+    def exists(self) -> bool:
+        return self._plan_file.exists() and self.staging_folder.exists()
+
+    def read_plan(self) -> GenerationPlan:
+        stored = read_versioned(self._plan_file, CORPUS_VERSION)
+        plan = from_json(GenerationPlan, stored, self._plan_file)
+        return replace(plan, recipe=migrate_recipe(plan.recipe))
+
+    def write_plan(self, plan: GenerationPlan) -> None:
+        write_json(self._plan_file, asdict(plan) | {"format_version": CORPUS_VERSION})
+
+    def reset(self) -> None:
+        """Discards any earlier answers, and makes the empty folders."""
+        self.remove()
+        self.staging_folder.mkdir(parents=True)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def remove_if_finished(self) -> None:
+        """Removes what is left if a command was killed just after it had moved the finished corpus out."""
+        if self._plan_file.exists() and not self.staging_folder.exists():
+            self.remove()

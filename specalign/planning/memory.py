@@ -1,0 +1,221 @@
+"""Estimates the peak memory of one rank in each phase of a run."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+
+from specalign.decoding.plain_batch import prefill_rows
+from specalign.planning.hardware import Hardware
+from specalign.planning.planned_run import PlannedDrafter, PlannedRun
+from specalign.target.architecture import layer_sizes
+from specalign.target.loading import stored_dtype
+from specalign.target.sizes import cache_numbers, count_weights, should_shard, weight_bytes
+from specalign.target.source import ModelSource
+from specalign.training.loop import uses_bf16
+
+_FP32 = 4  # bytes
+_BF16 = 2
+_ADAM_MOMENTS = 2 * _FP32  # bytes for each trained weight
+
+# The libraries. On a GPU, also CUDA's context and NCCL's buffers.
+_PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 1.5e9}
+# The layers of a sharded target that a rank holds whole at one time.
+_NUM_GATHERED_LAYERS = 2
+# The KV cache grows to this multiple of its length, plus some spare tokens.
+_KV_CACHE_GROWTH = 1.25
+_KV_CACHE_SPARE_TOKENS = 64
+# The fp32 copies of a sequence's logits while its next token is sampled.
+_SAMPLING_LOGIT_COPIES = 3
+# The fp32 copies of a loss chunk's logits: the target's, the drafter's and their gradient, and the last two again for
+# the previous draft depth.
+_LOSS_LOGIT_COPIES = 5
+# The mean size of an activation under bf16 autocast, where the norms and the residual stream stay fp32.
+_AUTOCAST_ACTIVATION_BYTES = 3
+# The mean size of a drafter's weight once its linear layers are packed in bf16. An embedding stays fp32.
+_PACKED_WEIGHT_BYTES = 3
+
+
+class Phase(Enum):
+    LOADING = "loading"
+    GENERATE = "generate"
+    TRAIN = "train"
+    EVALUATE = "evaluate"
+
+
+@dataclass(frozen=True)
+class PhaseMemory:
+    """Gives one rank's peak memory during one phase, with the process and the target included."""
+
+    phase: Phase
+    peak_bytes: float
+    drafter: str | None = None  # the name of the drafter that is being trained
+
+
+def estimate_memory(run: PlannedRun, hardware: Hardware) -> list[PhaseMemory]:
+    """Returns the peak of each phase, in the order in which they run. Each drafter's training is one phase."""
+    target = _target_memory(run, hardware)
+    base = _PROCESS_BYTES[hardware.device_type] + target.resident
+
+    # On a CPU, training and evaluation also hold the target's head unpacked.
+    head = _num_head_weights(run.target) * hardware.dtype.itemsize if hardware.is_cpu else 0
+
+    phases = [
+        PhaseMemory(Phase.LOADING, base + target.extra_while_loading),
+        PhaseMemory(Phase.GENERATE, base + _generation_bytes(run, hardware)),
+    ]
+    for drafter in run.drafters:
+        training = head + _training_bytes(run, drafter, hardware)
+        phases.append(PhaseMemory(Phase.TRAIN, base + training, drafter.name))
+
+    evaluation = head + _evaluation_bytes(run, hardware)
+    phases.append(PhaseMemory(Phase.EVALUATE, base + evaluation))
+    return phases
+
+
+def is_sharded(run: PlannedRun, hardware: Hardware) -> bool:
+    """Returns whether the target's layers will be split over the ranks."""
+    is_wanted = run.config.target.shard
+    if is_wanted is None:
+        is_wanted = should_shard(run.target, hardware.dtype, hardware.memory_bytes)
+    return is_wanted and hardware.num_ranks > 1 and not run.target.is_quantised
+
+
+@dataclass(frozen=True)
+class _TargetMemory:
+    """Gives the bytes of the target's weights on one rank."""
+
+    resident: float
+    extra_while_loading: float = 0.0
+
+
+def _target_memory(run: PlannedRun, hardware: Hardware) -> _TargetMemory:
+    counts = count_weights(run.target)
+    whole = weight_bytes(run.target, hardware.dtype)
+
+    if is_sharded(run, hardware):
+        all_layers = counts.layers * hardware.dtype.itemsize
+        one_layer = all_layers / run.target.text_config.num_hidden_layers
+        on_other_ranks = all_layers * (1 - 1 / hardware.num_ranks)
+        gathered = _NUM_GATHERED_LAYERS * one_layer
+        return _TargetMemory(resident=whole + (gathered - on_other_ranks))
+
+    if not hardware.is_cpu:
+        return _TargetMemory(resident=whole)
+
+    # While a CPU loads the model, it holds the file, the model in fp32, and then its packed form.
+    loading = whole + counts.total * stored_dtype(run.target).itemsize
+    if not hardware.packs_bf16:
+        return _TargetMemory(resident=whole, extra_while_loading=loading)
+
+    # Packing halves the layers' weights, and adds a packed copy of the head.
+    packed = whole + (_BF16 * _num_head_weights(run.target) - _BF16 * counts.layers)
+    return _TargetMemory(resident=packed, extra_while_loading=loading - packed)
+
+
+def _generation_bytes(run: PlannedRun, hardware: Hardware) -> float:
+    """Counts the KV cache and logits of the running batch, and the prompts that are being prefilled beside it."""
+    settings = run.config.generate
+    if settings.server.url:
+        return 0.0
+
+    batch_size = min(settings.batch_size, run.corpus.num_examples)
+    prompt_length = run.corpus.max_prompt_length
+
+    kv_cache = _kv_cache_bytes(run.target, prompt_length + run.corpus.answer_length, hardware.dtype)
+    logits = _SAMPLING_LOGIT_COPIES * _FP32 * run.target.text_config.vocab_size
+
+    prefill_kv_cache = _kv_cache_bytes(run.target, prompt_length, hardware.dtype)
+    prefill_activations = _layer_activation_bytes(run.target, prompt_length, hardware.dtype)
+    prefill = prefill_rows(batch_size) * (prefill_kv_cache + prefill_activations)
+
+    return batch_size * (kv_cache + logits) + prefill
+
+
+def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware) -> float:
+    """Counts the drafter's weights and optimiser state, and one batch's hidden states and activations."""
+    train = run.config.train
+    sizes = drafter.sizes
+    itemsize = hardware.dtype.itemsize
+    is_bf16 = _trains_in_bf16(run, hardware)
+
+    num_frozen = sizes.held - sizes.trained
+    weights = sizes.trained * _bytes_per_trained_weight(run, hardware, is_bf16) + num_frozen * itemsize
+
+    batch_size = min(train.batch_size, math.ceil(train.rows_per_step / hardware.num_ranks))
+    example_length = min(train.max_length, run.corpus.max_prompt_length + run.corpus.answer_length)
+    num_tokens = batch_size * example_length
+
+    num_layers_read = len(drafter.aux_layer_ids) + 1  # the aux layers and the final one
+    hidden_states = num_tokens * num_layers_read * run.target.text_config.hidden_size * itemsize
+
+    activations_per_token = sizes.activations
+    if train.gradient_checkpointing:
+        activations_per_token -= sizes.recomputable
+    activation_size = _AUTOCAST_ACTIVATION_BYTES if is_bf16 else _FP32
+    logits = min(train.loss_chunk_size, num_tokens) * sizes.vocab_size * _FP32 * _LOSS_LOGIT_COPIES
+    drafter_pass = num_tokens * activations_per_token * activation_size + logits
+
+    # The target computes any uncached hidden states before the drafter runs, so the two passes never overlap.
+    target_pass = _layer_activation_bytes(run.target, num_tokens, hardware.dtype)
+    return weights + hidden_states + max(drafter_pass, target_pass)
+
+
+def _trains_in_bf16(run: PlannedRun, hardware: Hardware) -> bool:
+    if hardware.is_cpu:
+        return uses_bf16(run.config.train, torch.device("cpu"), stored_dtype(run.target))
+    # The GPU may not be this machine's, so it is assumed to support bf16.
+    return run.config.train.precision != "fp32"
+
+
+def _bytes_per_trained_weight(run: PlannedRun, hardware: Hardware, is_bf16: bool) -> float:
+    """Counts one weight in fp32, its bf16 copy, its gradient and its optimiser state."""
+    train = run.config.train
+    weight = _FP32 + _BF16 if is_bf16 else _FP32
+    gradient = _FP32
+    if train.strategy == "single":
+        return weight + gradient + _ADAM_MOMENTS
+
+    # ZeRO divides the gradient, a master copy and the moments among the ranks. Each rank also needs some buffers.
+    is_offloaded = train.offload_optimizer and not hardware.is_cpu
+    optimiser_state = 0 if is_offloaded else _FP32 + _ADAM_MOMENTS
+    buffers = 2
+    return weight + buffers + (gradient + optimiser_state) / hardware.num_ranks
+
+
+def _evaluation_bytes(run: PlannedRun, hardware: Hardware) -> float:
+    """Counts the largest drafters that can be loaded together, and one sequence's KV cache and prefill."""
+    weight_counts = [count_weights(run.draft).total] if run.draft else []
+    for drafter in run.drafters:
+        weight_counts += [drafter.sizes.exported] * run.num_checkpoints(drafter)
+    loaded = sorted(weight_counts)[-run.config.eval.max_loaded :]
+
+    weight_size = _PACKED_WEIGHT_BYTES if hardware.packs_bf16 else hardware.dtype.itemsize
+    weights = sum(loaded) * weight_size
+    if hardware.is_cpu:
+        # While a drafter loads, its 16-bit file and its fp32 form are in memory too.
+        weights += (_BF16 + _FP32) * max(loaded, default=0)
+
+    prompt_length = run.corpus.max_prompt_length
+    kv_cache = _kv_cache_bytes(run.target, prompt_length + run.config.eval.max_new_tokens, hardware.dtype)
+    return weights + kv_cache + _layer_activation_bytes(run.target, prompt_length, hardware.dtype)
+
+
+def _kv_cache_bytes(target: ModelSource, length: int, dtype: torch.dtype) -> float:
+    """Counts the keys and values of one sequence, in all layers."""
+    capacity = _KV_CACHE_GROWTH * length + _KV_CACHE_SPARE_TOKENS
+    return capacity * cache_numbers(target) * dtype.itemsize
+
+
+def _layer_activation_bytes(target: ModelSource, num_tokens: int, dtype: torch.dtype) -> float:
+    """Counts the activations of one of the target's layers. Without gradients, only one layer's exist at a time."""
+    sizes = layer_sizes(target.text_config, target.text_config.hidden_size)
+    # Three tensors as wide as the MLP (the gate, the up projection and their product), and six as wide as the model.
+    per_token = 3 * sizes["intermediate_size"] + 6 * sizes["hidden_size"]
+    return num_tokens * per_token * dtype.itemsize
+
+
+def _num_head_weights(target: ModelSource) -> int:
+    counts = count_weights(target)
+    return counts.head or counts.embedding  # a tied head is the embedding

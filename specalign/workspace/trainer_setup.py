@@ -1,0 +1,67 @@
+"""Builds the trainer of one drafter from a run's target and corpus, and restores it from a checkpoint."""
+
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+
+from specalign.data.batches import make_batch
+from specalign.data.example import Example
+from specalign.data.hidden_state_source import ModelHiddenStates, StoredHiddenStates
+from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.table import ExampleTable
+from specalign.drafters.common.vocabulary import rank_tokens
+from specalign.drafters.formats.manifest import RESUME
+from specalign.drafters.method import Method
+from specalign.drafters.module import BuildContext
+from specalign.drafters.stored import StoredDrafter
+from specalign.training.checkpoints import STATE
+from specalign.training.loop import Trainer, TrainingProgress
+from specalign.workspace.run import Run
+
+# A method may fit its initial weights to a sample of the training examples.
+_NUM_SAMPLE_EXAMPLES = 16
+_NUM_SAMPLE_ANSWER_TOKENS = 128  # of each example
+
+
+def build_trainer(run: Run, method: Method, examples: ExampleTable, store: HiddenStateStore) -> Trainer:
+    """Builds a new drafter of this method, and its trainer. Every rank must call it."""
+    head = run.target.head
+    hidden_states = StoredHiddenStates(store, fallback=ModelHiddenStates(run.target))
+    # Finding this runs the target, so it is done now, while the ranks of a sharded target still run the same passes.
+    _ = head.logit_transform
+
+    torch.manual_seed(run.config.seed)
+    settings = run.config.method(method.name)
+    draft = run.draft if settings.needs_draft_model else None
+    warm_start = run.start_of(method.name)
+    make_sample_batch = partial(make_batch, _sample(examples), source=hidden_states)
+    ranking = rank_tokens(examples.answer_tokens(), head.vocab_size)
+
+    context = BuildContext(
+        target=head,
+        draft=draft,
+        ranking=ranking,
+        sample=make_sample_batch,
+        start=warm_start.folder if warm_start else None,
+    )
+    module = method.build(settings, context)
+    return Trainer(method, module, head, hidden_states, run.config.train, ranking, run.process_group)
+
+
+def restore_trainer(trainer: Trainer, checkpoint: StoredDrafter) -> None:
+    """Gives the trainer the weights, optimiser state and progress of a resumable checkpoint."""
+    manifest = checkpoint.manifest
+    progress = TrainingProgress(
+        step=manifest.step,
+        skipped_steps=manifest.skipped_steps,
+        skipped_in_a_row=manifest.skipped_in_a_row,
+    )
+    trainer.restore(load_file(checkpoint.folder / RESUME / STATE), progress)
+
+
+def _sample(examples: ExampleTable) -> list[Example]:
+    """Returns a few evenly spaced examples, with their answers cut short."""
+    stride = max(1, len(examples) // _NUM_SAMPLE_EXAMPLES)
+    spaced = examples[::stride][:_NUM_SAMPLE_EXAMPLES]
+    return [example.truncated(len(example.prompt_ids) + _NUM_SAMPLE_ANSWER_TOKENS) for example in spaced]
