@@ -16,13 +16,13 @@ import torch
 from benchmarking import print_table
 from tqdm import tqdm
 
-from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts, spread_over_categories
 from specalign.data.settings import DatasetSpec
+from specalign.data.tokenization import PromptEncoder
 from specalign.decoding.defaults import default_repetition_penalty
-from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.rejection_sampler import BLOCK, TOKEN
 from specalign.decoding.request_stats import request_stats
 from specalign.decoding.sampling import SamplingParams
@@ -35,10 +35,11 @@ from specalign.evaluation.figures import accepted_length_gain, compute_figures
 from specalign.evaluation.metrics import is_looping
 from specalign.evaluation.timing import benchmark_interleaved
 from specalign.target.chat import encode_chat
-from specalign.target.loading import Placement, load_weights
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.target.static_cache import make_cache
+from specalign.target.weights import load_weights
 
 SUMMARY_TOKENS = range(200, 400)
 EDITS = (

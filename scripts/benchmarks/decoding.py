@@ -16,9 +16,9 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 from transformers.generation import BaseStreamer
 
-from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts, spread_over_categories
 from specalign.data.settings import DatasetSpec
+from specalign.data.tokenization import PromptEncoder
 from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
@@ -26,9 +26,10 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.metrics import bootstrap
 from specalign.evaluation.timing import without_captures
-from specalign.target.loading import Placement, stored_dtype
+from specalign.target.hub import locate
+from specalign.target.placement import Placement, stored_dtype
 from specalign.target.runner import ModelRunner
-from specalign.target.source import ModelSource, locate
+from specalign.target.source import ModelSource
 
 # The answer; then the tokens, the target passes and the seconds after the first pass.
 Timed = tuple[list[int], int, int, float]

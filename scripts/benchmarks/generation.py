@@ -20,10 +20,10 @@ from transformers import AutoModelForCausalLM
 
 from specalign.cli.compose import build_config
 from specalign.data.corpus import Corpus
-from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts, stream_conversations
 from specalign.data.settings import DatasetSpec
 from specalign.data.splits import TEST, TRAIN, VALIDATION
+from specalign.data.tokenization import PromptEncoder
 from specalign.stages.pipeline import run_pipeline
 from specalign.target.architecture import context_length
 from specalign.target.chat import through_first_stop
@@ -74,14 +74,14 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64, 128], help="those of transformers")
     args = parser.parse_args()
 
-    source, reading = ModelSource.find(args.target), DatasetSpec.of(args.prompts)
-    encoded = read_prompts(reading, PromptEncoder(source.tokenizer, context_length(source.text_config)))
+    source, dataset_spec = ModelSource.find(args.target), DatasetSpec.of(args.prompts)
+    encoded = read_prompts(dataset_spec, PromptEncoder(source.tokenizer, context_length(source.text_config)))
     mean = statistics.mean(len(prompt.token_ids) for prompt in encoded)
     chosen = sorted(encoded, key=lambda prompt: abs(len(prompt.token_ids) - mean))[: args.num_prompts]
     chosen.sort(key=lambda prompt: len(prompt.token_ids))
     prompts, messages = (
         [prompt.token_ids for prompt in chosen],
-        {c.row_id: c.messages for c in stream_conversations(reading)},
+        {c.row_id: c.messages for c in stream_conversations(dataset_spec)},
     )
     with tempfile.TemporaryDirectory() as folder:
         lines = (json.dumps({"messages": messages[prompt.row_id]}) + "\n" for prompt in chosen)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from benchmarking import bandwidth, print_table, seconds, weights_read
 
-from specalign.target.loading import Placement, stored_dtype
+from specalign.target.placement import Placement, stored_dtype
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 

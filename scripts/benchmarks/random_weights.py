@@ -18,7 +18,7 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.evaluation.timing import benchmark_interleaved
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 

@@ -21,7 +21,7 @@ from specalign.decoding.sequence import Sequence as RunningSequence
 from specalign.drafters.drafter_set import LOOKUP, DrafterSet, NameOrPath, SSDSettings
 from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.evaluation.metrics import Acceptance
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require, require_choice

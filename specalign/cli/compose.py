@@ -17,8 +17,8 @@ from specalign.cli.errors import config_error
 from specalign.config.remembered import FILE_OPTIONS, LOCATION_KEYS, absolute_location, recall
 from specalign.config.schema import Config, full_schema
 from specalign.drafters.registry import method_names
-from specalign.utils.files import bundled
 from specalign.utils.nested import flatten
+from specalign.utils.paths import bundled
 
 HYDRA_VERSION = "1.3"
 _DEFAULT_PRESET = "quickstart"  # applies when nothing names a target

@@ -19,7 +19,7 @@ from specalign.cli.errors import config_error, explain
 from specalign.config.schema import Config
 from specalign.distributed.slurm import requeue
 from specalign.training.tracking import end_wandb_helper
-from specalign.utils.files import bundled
+from specalign.utils.paths import bundled
 from specalign.utils.signals import TIME_LIMIT, Stopped, stop_at_once, stop_when_ready
 from specalign.utils.startup import import_and_freeze
 

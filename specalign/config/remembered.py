@@ -7,8 +7,9 @@ from typing import Any
 from specalign.config.schema import Config
 from specalign.data.manifest import CORPUS_MANIFEST, read_corpus_manifest
 from specalign.engines.registry import OWN_DECODER
-from specalign.utils.files import is_glob, read_versioned, write_json
+from specalign.utils.files import read_versioned, write_json
 from specalign.utils.nested import flatten
+from specalign.utils.paths import is_glob
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1

@@ -126,7 +126,7 @@ class EvalSettings(SamplingSettings, FileSettings):
     server: EngineSettings
 
     @property
-    def reading(self) -> DatasetSpec | None:
+    def dataset_spec(self) -> DatasetSpec | None:
         """The data set that `eval.path` names, or None if evaluation uses the test split of the corpus."""
         if not self.path:
             return None

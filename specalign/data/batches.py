@@ -10,7 +10,7 @@ from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.data.layout import BatchLayout, lay_out
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
-from specalign.utils.files import derive_seed
+from specalign.utils.digests import derive_seed
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Batch(BatchLayout):
     predicted it, and that distribution is the drafter's teacher.
     """
 
-    hidden_states: HiddenStates  # [lines, columns, width] for each layer; FINAL_LAYER_ID is always there
+    hidden_states: HiddenStates  # [rows, columns, width] for each layer; FINAL_LAYER_ID is always there
     labels: Tensor  # [labels]: token ids, example after example
-    label_lines: Tensor  # [labels]
+    label_rows: Tensor  # [labels]
     label_columns: Tensor  # [labels]
 
     @property
@@ -31,19 +31,19 @@ class Batch(BatchLayout):
         """Returns [labels]: the position of each label's column within its example."""
         if self.positions is None:
             return self.label_columns
-        return self.positions[self.label_lines, self.label_columns]
+        return self.positions[self.label_rows, self.label_columns]
 
     @property
     def labels_per_example(self) -> list[int]:
         return [sum(example.loss_mask) for example in self.examples]
 
     def at_labels(self, states: Tensor, back: int = 0) -> Tensor:
-        """Gathers [labels, width] from `states` [lines, columns, width], `back` positions before each label's column.
+        """Gathers [labels, width] from `states` [rows, columns, width], `back` positions before each label's column.
 
         It never reaches further back than the start of the label's example.
         """
         columns = self.label_columns - self.label_positions.clamp(max=back)
-        return states[self.label_lines, columns]
+        return states[self.label_rows, columns]
 
     def depth_weights(self, weights: Sequence[float]) -> Tensor:
         """Returns the loss weights [depths, labels], given one weight for each draft depth.
@@ -71,46 +71,46 @@ class Batch(BatchLayout):
 def make_batch(
     examples: Sequence[Example], aux_layer_ids: Sequence[int], source: HiddenStateSource, pack_to: int | None = None
 ) -> Batch:
-    """Lays out the examples, packed into lines of `pack_to` tokens if that is given, and reads their hidden states."""
+    """Lays out the examples, packed into rows of `pack_to` tokens if that is given, and reads their hidden states."""
 
     def on_device(values: Sequence[int]) -> Tensor:
         # A blocking copy would make the host wait for the device.
         return torch.tensor(values, dtype=torch.long).to(source.device, non_blocking=True)
 
-    lines = _pack(examples, pack_to) if pack_to else [[example] for example in examples]
-    input_ids = lay_out(lines, lambda example: on_device(example.input_ids[:-1]))
-    next_ids = lay_out(lines, lambda example: on_device(example.input_ids[1:]))
-    has_label = lay_out(lines, lambda example: on_device(example.loss_mask[1:])).bool()
+    rows = _pack(examples, pack_to) if pack_to else [[example] for example in examples]
+    input_ids = lay_out(rows, lambda example: on_device(example.input_ids[:-1]))
+    next_ids = lay_out(rows, lambda example: on_device(example.input_ids[1:]))
+    has_label = lay_out(rows, lambda example: on_device(example.loss_mask[1:])).bool()
     positions = None
-    if len(lines) < len(examples):
-        positions = lay_out(lines, lambda example: torch.arange(_num_columns(example), device=source.device))
+    if len(rows) < len(examples):
+        positions = lay_out(rows, lambda example: torch.arange(_num_columns(example), device=source.device))
 
     layer_ids = sorted({FINAL_LAYER_ID, *aux_layer_ids})
-    hidden_states = source.read(BatchLayout(lines, input_ids, positions), layer_ids)
-    label_lines, label_columns = has_label.nonzero(as_tuple=True)
+    hidden_states = source.read(BatchLayout(rows, input_ids, positions), layer_ids)
+    label_rows, label_columns = has_label.nonzero(as_tuple=True)
     return Batch(
-        lines=lines,
+        rows=rows,
         input_ids=input_ids,
         positions=positions,
         hidden_states=hidden_states,
         labels=next_ids[has_label],
-        label_lines=label_lines,
+        label_rows=label_rows,
         label_columns=label_columns,
     )
 
 
 def _pack(examples: Sequence[Example], max_columns: int) -> list[list[Example]]:
-    """Puts each example, longest first, into the emptiest line, and starts a new line if it does not fit there."""
-    lines: list[list[Example]] = []
+    """Puts each example, longest first, into the emptiest row, and starts a new row if it does not fit there."""
+    rows: list[list[Example]] = []
     widths: list[int] = []
     for example in sorted(examples, key=lambda example: -len(example.input_ids)):
-        if not lines or min(widths) + _num_columns(example) > max_columns:
-            lines.append([])
+        if not rows or min(widths) + _num_columns(example) > max_columns:
+            rows.append([])
             widths.append(0)
         emptiest = widths.index(min(widths))
-        lines[emptiest].append(example)
+        rows[emptiest].append(example)
         widths[emptiest] += _num_columns(example)
-    return lines
+    return rows
 
 
 def _num_columns(example: Example) -> int:

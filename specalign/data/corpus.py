@@ -21,8 +21,9 @@ from specalign.data.manifest import (
 )
 from specalign.data.splits import TEST
 from specalign.data.table import ExampleTable
+from specalign.utils.digests import digest
 from specalign.utils.errors import UserError, first_line, require
-from specalign.utils.files import digest, staged_file
+from specalign.utils.files import staged_file
 
 HIDDEN_STATES_FOLDER = "features"
 

@@ -12,7 +12,8 @@ from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.data.layout import BatchLayout, lay_out
 from specalign.target import probes
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.runner import NO_POSITIONS, ModelRunner
+from specalign.target.model_output import NO_POSITIONS
+from specalign.target.runner import ModelRunner
 
 
 class HiddenStateSource(ABC):
@@ -23,11 +24,11 @@ class HiddenStateSource(ABC):
 
     @abstractmethod
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
-        """Returns the states [lines, columns, width] of each layer, on `device` and in `dtype`."""
+        """Returns the states [rows, columns, width] of each layer, on `device` and in `dtype`."""
 
     @abstractmethod
     def require_packing(self) -> None:
-        """Raises `UserError` if examples that share a line would attend to each other."""
+        """Raises `UserError` if examples that share a row would attend to each other."""
 
     @abstractmethod
     def independent_passes(self) -> AbstractContextManager[None]:
@@ -77,7 +78,7 @@ class StoredHiddenStates(HiddenStateSource):
         def stored_states(example: Example) -> Tensor:
             return self._store.read(example.row_id, layer_id)[: len(example.input_ids) - 1]
 
-        return lay_out(layout.lines, stored_states).to(self.device, self.dtype)
+        return lay_out(layout.rows, stored_states).to(self.device, self.dtype)
 
     def require_packing(self) -> None:
         self._fallback.require_packing()

@@ -12,18 +12,18 @@ from specalign.data.example import Example
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """Each line of the rectangle holds one example, or several when packed, and is padded on the right."""
+    """Each row of the rectangle holds one example, or several when packed, and is padded on the right."""
 
-    lines: Sequence[Sequence[Example]]
-    input_ids: Tensor  # [lines, columns]: each example without its last token
-    positions: Tensor | None  # [lines, columns]: from 0 in each example; None unless a line holds several
+    rows: Sequence[Sequence[Example]]
+    input_ids: Tensor  # [rows, columns]: each example without its last token
+    positions: Tensor | None  # [rows, columns]: from 0 in each example; None unless a row holds several
 
     @property
     def examples(self) -> list[Example]:
-        return [example for line in self.lines for example in line]
+        return [example for row in self.rows for example in row]
 
 
-def lay_out(lines: Sequence[Sequence[Example]], values: Callable[[Example], Tensor]) -> Tensor:
-    """Joins the `values` of each line's examples, and pads the lines to one length."""
-    joined = [torch.cat([values(example) for example in line]) for line in lines]
+def lay_out(rows: Sequence[Sequence[Example]], values: Callable[[Example], Tensor]) -> Tensor:
+    """Joins the `values` of each row's examples, and pads the rows to one length."""
+    joined = [torch.cat([values(example) for example in row]) for row in rows]
     return pad_sequence(joined, batch_first=True)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specalign.data.encoding import PromptEncoder
 from specalign.data.readers.chats import Chat, to_chat
 from specalign.data.readers.messages import Message
 from specalign.data.readers.read_log import ReadLog
 from specalign.data.readers.sources import read_records
 from specalign.data.settings import DatasetSpec
+from specalign.data.tokenization import PromptEncoder
 from specalign.utils.errors import UserError
 
 _PROMPTING_ROLES = ("user", "tool")  # the assistant speaks after these
@@ -48,30 +48,30 @@ class Prompt:
     place: str = ""
 
 
-def read_prompts(reading: DatasetSpec, encoder: PromptEncoder) -> list[Prompt]:
+def read_prompts(dataset_spec: DatasetSpec, encoder: PromptEncoder) -> list[Prompt]:
     """Reads and tokenises a whole data set, and logs the rows that were skipped."""
-    read_log = open_read_log(reading)
-    return encode_prompts(stream_conversations(reading, read_log), encoder, read_log)
+    read_log = open_read_log(dataset_spec)
+    return encode_prompts(stream_conversations(dataset_spec, read_log), encoder, read_log)
 
 
-def open_read_log(reading: DatasetSpec) -> ReadLog:
+def open_read_log(dataset_spec: DatasetSpec) -> ReadLog:
     """Returns an empty log for the problems met in this data set."""
-    return ReadLog(reading.name, reading.sources[0].section, reading.max_skipped)
+    return ReadLog(dataset_spec.name, dataset_spec.sources[0].section, dataset_spec.max_skipped)
 
 
-def stream_conversations(reading: DatasetSpec, read_log: ReadLog | None = None) -> Iterator[Conversation]:
+def stream_conversations(dataset_spec: DatasetSpec, read_log: ReadLog | None = None) -> Iterator[Conversation]:
     """Yields the conversations of each usable row, and records the other rows in `read_log`."""
-    read_log = read_log or open_read_log(reading)
+    read_log = read_log or open_read_log(dataset_spec)
     row_ids = itertools.count()
-    is_mix = len(reading.sources) > 1
+    is_mix = len(dataset_spec.sources) > 1
 
-    for source_index, record in read_records(reading):
+    for source_index, record in read_records(dataset_spec):
         read_log.num_rows += 1
         try:
             if record.parse_error:
                 raise UserError(record.parse_error)
-            chat = to_chat(record.value, reading.sources[source_index])
-            prompt_lengths = _prompt_lengths(chat, reading.every_turn)
+            chat = to_chat(record.value, dataset_spec.sources[source_index])
+            prompt_lengths = _prompt_lengths(chat, dataset_spec.every_turn)
         except UserError as reason:
             read_log.skip(record.place, str(reason))
             next(row_ids)  # a skipped row takes an id too
@@ -79,7 +79,7 @@ def stream_conversations(reading: DatasetSpec, read_log: ReadLog | None = None) 
         if chat.warning:
             read_log.warn(record.place, chat.warning)
 
-        default_category = reading.labels[source_index] if is_mix else "general"
+        default_category = dataset_spec.labels[source_index] if is_mix else "general"
         for length in prompt_lengths:
             yield Conversation(
                 row_id=next(row_ids),
@@ -87,7 +87,7 @@ def stream_conversations(reading: DatasetSpec, read_log: ReadLog | None = None) 
                 category=chat.category or default_category,
                 messages=chat.messages[:length],
                 tools=chat.tools,
-                answer=_assistant_turn_at(chat, length) if reading.keeps_answers else None,
+                answer=_assistant_turn_at(chat, length) if dataset_spec.keeps_answers else None,
             )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specalign.utils.errors import UserError, require, require_choice, require_positive
-from specalign.utils.files import bundled
+from specalign.utils.paths import bundled
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class DataSettings(FileSettings):
     max_held_out: int
 
     @property
-    def reading(self) -> DatasetSpec:
+    def dataset_spec(self) -> DatasetSpec:
         """Returns the data set to read: the mix, or else `path`, or else the bundled prompts."""
         if self.mix:
             sources = tuple(_source_from_mix(part) for part in self.mix)
@@ -133,7 +133,7 @@ class DataSettings(FileSettings):
 
         for part in self.mix:
             _check_part_of_mix(part, section)
-        for source in self.reading.sources:
+        for source in self.dataset_spec.sources:
             source.check()
 
 

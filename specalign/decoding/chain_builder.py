@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.proposer import ExpansionPolicy
 from specalign.decoding.sampling import Sampler
 

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 
 from torch import Tensor
 
-from specalign.decoding.device_draft import Draft, tree_depth
+from specalign.decoding.draft import Draft, tree_depth
 
 
 class NodeSource(IntEnum):

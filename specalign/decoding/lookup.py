@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.draft_tree import DraftTree, Node, NodeSource, draft_from_tree
 from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
@@ -160,12 +160,12 @@ class LookupProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
-        tree = self._matcher.build_tree(sequence, shape)
+        tree = self._matcher.build_tree(token_ids, shape)
         confidences = None
         if expansion_policy:
             confidences = torch.tensor([node.confidence for node in tree[1:]])

@@ -18,7 +18,7 @@ from collections import abc, deque
 
 import torch
 
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.policies.adaptive import AdaptiveDraftPolicy
 from specalign.decoding.policies.base import DraftPolicy
@@ -32,8 +32,16 @@ from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.sequence import DrafterState, Sequence
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.pool import Line, Pool, PoolLine, StepInput, prefill, read_all
-from specalign.target.runner import LAST_POSITION, ModelOutput, ModelRunner
+from specalign.target.model_output import LAST_POSITION, ModelOutput
+from specalign.target.packed_cache import (
+    PackedCache,
+    PackedSequence,
+    SequenceCache,
+    StepInput,
+    forward_sequences,
+    prefill,
+)
+from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
 
@@ -106,7 +114,7 @@ class Decoder:
         adaptive policy puts at most `verification_budget` tokens, anchor tokens included, into a round's forward pass.
         """
         is_batched = min(batch_size, len(requests)) > 1
-        batch_cache = Pool() if is_batched else None
+        batch_cache = PackedCache() if is_batched else None
         waiting = deque(enumerate(requests))
         running: list[Sequence] = []
         self.policy.start(requests, verification_budget)
@@ -155,20 +163,20 @@ class Decoder:
             StepInput(draft.tokens, sequence.kv_cache, draft.tree_mask)
             for sequence, draft in zip(sequences, drafts, strict=True)
         ]
-        return read_all(self.target, inputs, self.aux_layer_ids)
+        return forward_sequences(self.target, inputs, self.aux_layer_ids)
 
     def _hidden_states_along(self, path: list[int], output: ModelOutput) -> HiddenStates:
         """Selects the hidden states of a draft's root and accepted nodes, each [len(path), width]."""
         return {layer_id: states[0, self.target.tensor(path)] for layer_id, states in output.hidden_states.items()}
 
-    def _make_sequence(self, request_index: int, request: Request, batch_cache: Pool | None) -> Sequence:
+    def _make_sequence(self, request_index: int, request: Request, batch_cache: PackedCache | None) -> Sequence:
         """Makes a request's sequence. In a batch, it gets a part of the batch's KV cache, and forks of the drafters."""
-        kv_cache: Line
+        kv_cache: SequenceCache
         if batch_cache is None:
             kv_cache = self._single_sequence_cache
             proposers = self.policy.proposers
         else:
-            kv_cache = PoolLine(batch_cache)
+            kv_cache = PackedSequence(batch_cache)
             proposers = [proposer.fork(kv_cache) for proposer in self.policy.proposers]
 
         return Sequence(

@@ -15,7 +15,8 @@ from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.target.batch_cache import BatchCache
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.runner import NO_POSITIONS, ModelRunner
+from specalign.target.model_output import NO_POSITIONS
+from specalign.target.runner import ModelRunner
 
 # A prompt shares a prefill with a longer one only if at most this fraction of its row is then padding.
 _MAX_PADDING_FRACTION = 0.05
@@ -87,7 +88,7 @@ def generate_plain(
     num_slots = min(batch_size, len(requests))
     max_prompt_length = max(len(request.prompt) for request in requests)
     kv_cache = BatchCache(prefiller.prefix_cache, num_slots, 0, max_prompt_length)
-    kv_cache.keep(max_prompt_length - 1)
+    kv_cache.rollback(max_prompt_length - 1)
 
     def admit_next(slot: int) -> _PlainSequence | None:
         """Moves the next waiting sequence into a slot, and returns it. Returns None if none is waiting."""

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.pool import PoolLine
+from specalign.target.packed_cache import PackedSequence
 
 ExpansionPolicy = Callable[[list[list[float]]], list[int]]
 """Decides, after each level of a draft, which of that level's nodes get children.
@@ -24,7 +24,7 @@ class DraftRequest(NamedTuple):
     """Holds one sequence's proposer, and the arguments for its `propose`."""
 
     proposer: "Proposer"
-    sequence: list[int]
+    token_ids: list[int]
     hidden_states: HiddenStates
     shape: DraftShape
     expansion_policy: ExpansionPolicy | None
@@ -86,14 +86,14 @@ class Proposer(ABC):
     @abstractmethod
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
         """Drafts the tokens that follow the anchor token, as ids in the target's vocabulary, on the target's device.
 
-        `sequence` holds the token ids of the prompt and of the output so far, ends with the anchor token, and must not
+        `token_ids` holds the token ids of the prompt and of the output so far, ends with the anchor token, and must not
         be modified. `hidden_states` covers the positions from the previous draft's anchor token (for the first draft,
         from the last prompt token) up to, but not including, the present anchor token. The drafter's KV cache may
         still hold rejected tokens of the previous draft, which it must drop.
@@ -119,11 +119,11 @@ class Proposer(ABC):
         `start` must not rely on this having been called, since timing and replay call `start` repeatedly without it.
         """
 
-    def fork(self, line: PoolLine) -> "Proposer":
+    def fork(self, kv_cache: PackedSequence) -> "Proposer":
         """Returns a proposer for one sequence of a batch, which shares this one's weights but not its request state.
 
         The default is a shallow copy, which is enough if `start` assigns all such state anew. A drafter with a KV cache
-        must give the fork a new one. `line` is the sequence's part of the target's KV cache.
+        must give the fork a new one. `kv_cache` is the sequence's part of the target's KV cache.
         """
         return copy.copy(self)
 
@@ -133,7 +133,7 @@ class Proposer(ABC):
         Override it, and set `batches_drafts`, to draft for the whole batch in shared forward passes.
         """
         return [
-            call.proposer.propose(call.sequence, call.hidden_states, call.shape, call.expansion_policy)
+            call.proposer.propose(call.token_ids, call.hidden_states, call.shape, call.expansion_policy)
             for call in calls
         ]
 

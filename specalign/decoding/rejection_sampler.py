@@ -7,7 +7,7 @@ and implemented in `kernels/verify.py`.
 import torch
 from torch import Tensor
 
-from specalign.decoding.device_draft import Draft, VerifyResult, tree_depth
+from specalign.decoding.draft import Draft, VerifyResult, tree_depth
 from specalign.decoding.sequence import Sequence
 from specalign.decoding.typical_acceptance import verify_typical
 from specalign.kernels.graphs import Graphs, Tensors

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from specalign.decoding.device_draft import VerifyResult
+from specalign.decoding.draft import VerifyResult
 from specalign.decoding.proposer import DraftRequest, ExpansionPolicy, Proposer
 from specalign.decoding.request import Request, RequestOutput, RoundStats, as_lists
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.pool import Line
+from specalign.target.packed_cache import SequenceCache
 
 
 class DrafterState:
@@ -59,7 +59,7 @@ class Sequence:
         request: Request,
         max_length: int,
         sampler: Sampler,
-        kv_cache: Line,
+        kv_cache: SequenceCache,
         drafter_states: list[DrafterState],
     ) -> None:
         self.request_index = request_index  # among the requests of this call of the decoder
@@ -88,7 +88,7 @@ class Sequence:
         """Applies a round's result. `hidden_states` are the target's for the nodes of `result.path`."""
         # Rollback: the forward pass cached every node of the draft, and only the root and the accepted nodes stay.
         num_cached_before_round = len(self.token_ids) - 1
-        self.kv_cache.keep(num_cached_before_round, result.path)
+        self.kv_cache.rollback(num_cached_before_round, result.path)
 
         for drafter_state in self.drafter_states:
             drafter_state.append_hidden_states(hidden_states)
@@ -119,7 +119,7 @@ class Sequence:
 
     def release(self) -> None:
         """Frees the sequence's KV cache, and tells its drafters that the request has ended."""
-        self.kv_cache.keep(0)
+        self.kv_cache.rollback(0)
         for drafter_state in self.drafter_states:
             drafter_state.proposer.finish()
 
@@ -136,6 +136,3 @@ class Sequence:
             batch_sizes=self._batch_sizes,
             rounds_by_drafter=[drafter_state.num_rounds for drafter_state in self.drafter_states],
         )
-
-    decoded = to_output  # MOVED
-    sequence = property(lambda self: self.token_ids)  # MOVED

@@ -101,7 +101,7 @@ class ProcessGroup:
             raise results[0].error
         return results[0].value
 
-    def check_cards(self, device: torch.device) -> None:
+    def require_distinct_gpus(self, device: torch.device) -> None:
         """Checks that each rank has its own GPU and that NCCL works. Training, which needs both, may be hours away."""
         uuids = set(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
         require(len(uuids) == self.size, f"{self.size} ranks share {len(uuids)} GPU(s). Start one rank for each GPU.")

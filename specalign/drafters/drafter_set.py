@@ -6,15 +6,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specalign.decoding.draft import Proposer
 from specalign.decoding.lookup import LookupProposer
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
 from specalign.drafters.method import DraftModelMethod
 from specalign.drafters.registry import get_method
 from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.drafters.stored import StoredDrafter
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from specalign.decoding.draft import Draft, DraftRequest, Proposer
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import DraftRequest, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.target import probes
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.pool import PoolLine
+from specalign.target.numerics import probe_tokens
+from specalign.target.packed_cache import PackedSequence
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import UserError, first_line
 
@@ -33,7 +35,7 @@ class FirstLayersProposer(DraftModelProposer):
 
         try:
             with torch.inference_mode():
-                draft(probes.tokens(target)[None], KVCache())
+                draft(probe_tokens(target.vocab_size, target.device)[None], KVCache())
         except probes.MODEL_ERRORS as error:
             raise UserError(f"{target.source.name} does not run on its first layers: {first_line(error)}") from error
 
@@ -49,15 +51,15 @@ class FirstLayersProposer(DraftModelProposer):
         # Remove what drafting added to the shared cache. The target reads the anchor and the draft tokens itself.
         for call in calls:
             assert isinstance(call.proposer, FirstLayersProposer)
-            call.proposer._cache.keep(len(call.sequence) - 1)
+            call.proposer._cache.rollback(len(call.token_ids) - 1)
         return drafts
 
     def rollback(self, num_accepted: int) -> None:
         """Does nothing, since the decoder rolls the shared cache back."""
 
-    def fork(self, line: PoolLine) -> Proposer:
+    def fork(self, kv_cache: PackedSequence) -> Proposer:
         fork = copy.copy(self)
-        fork._cache = line
+        fork._cache = kv_cache
         return fork
 
 

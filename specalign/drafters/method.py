@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from specalign.data.batches import Batch
-from specalign.decoding.draft import Proposer
+from specalign.decoding.proposer import Proposer
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.drafters.common.scoring import LossContext, LossOutput
@@ -16,7 +16,7 @@ from specalign.drafters.module import DrafterModule
 from specalign.drafters.settings import MethodSettings
 from specalign.engines.registry import SupportByEngine
 from specalign.target.head import TargetHead
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError

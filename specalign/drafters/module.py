@@ -5,10 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from specalign.drafters.build_context import BuildContext  # noqa: F401  MOVED
-from specalign.drafters.common.scoring import LossOutput  # noqa: F401  MOVED
-from specalign.drafters.memory_estimate import MemoryEstimate  # noqa: F401  MOVED
-
 
 class DrafterModule(nn.Module):
     """Holds a drafter's weights. During training, those that need a gradient are fp32."""
@@ -18,7 +14,7 @@ class DrafterModule(nn.Module):
     max_length: int = 1 << 30  # tokens in the longest example that it can train on; by default there is no limit
     may_be_zero: tuple[str, ...] = ()  # name prefixes of weights that may be all zero; any other is refused on loading
 
-    def has_sound_vocabulary(self) -> bool:
+    def has_valid_vocabulary(self) -> bool:
         """Returns whether the loaded map from the draft vocabulary to the target's token ids is valid."""
         return True
 
@@ -27,7 +23,7 @@ class DrafterModule(nn.Module):
         return ()
 
     def require_packing(self) -> None:
-        """Raises `UserError` if examples that are packed into one sequence would attend to each other."""
+        """Raises `UserError` if examples that are packed into one batch row would attend to each other."""
 
     def calibrate(self, calibration_data: Tensor) -> None:
         """Receives the `LossOutput.calibration_data` of all validation examples, before each checkpoint is saved."""

@@ -8,17 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specalign.decoding.draft import Proposer
+from specalign.decoding.proposer import Proposer
 from specalign.drafters.formats.manifest import MANIFEST, CheckpointManifest, ExportManifest, read_manifest
 from specalign.drafters.formats.portable import PortableWeights, as_served
 from specalign.drafters.formats.published import PICKLES, weight_files
 from specalign.drafters.method import DraftModelMethod, PortableMethod
 from specalign.drafters.registry import get_method, method_names
 from specalign.engines.registry import SupportByEngine
+from specalign.target.hub import locate
 from specalign.target.runner import ModelRunner
-from specalign.target.source import ModelSource, locate
+from specalign.target.source import ModelSource
+from specalign.utils.digests import checksum, digest
 from specalign.utils.errors import UserError, require
-from specalign.utils.files import checksum, digest, read_json
+from specalign.utils.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -89,30 +91,30 @@ class StoredDrafter:
 
     def load(self, target: ModelRunner) -> Proposer:
         """Loads the drafter for decoding, and warns if it was trained for another target."""
-        proposer = self.load_unwarned(target)
+        proposer = self.load_without_warning(target)
         self.warn_if_trained_for_another(target.source)
         return proposer
 
-    def load_unwarned(self, target: ModelRunner) -> Proposer:
+    def load_without_warning(self, target: ModelRunner) -> Proposer:
         """Loads the drafter for decoding, without comparing the target's fingerprint with the manifest."""
         if not self.is_published:
             with self._explain_missing_keys():
                 return get_method(self.method).load_proposer(self.folder, target)
 
-        readings = self.readings(target)
-        if len(readings) > 1:
+        interpretations = self.interpretations(target)
+        if len(interpretations) > 1:
             log.warning(
                 "The config in %s can be read in several ways. stage=import measures which is right.", self.folder
             )
-        return self.load_reading(readings[0], target)
+        return self.load_interpretation(interpretations[0], target)
 
-    def readings(self, target: ModelRunner) -> list[PortableWeights]:
+    def interpretations(self, target: ModelRunner) -> list[PortableWeights]:
         """Converts a published drafter to the portable layout, once for each way that its config can be read."""
         with self._explain_missing_keys():
             return self._portable_method.read_published(self.folder, self.config, target.head)
 
-    def load_reading(self, weights: PortableWeights, target: ModelRunner) -> Proposer:
-        """Builds a proposer from one result of `readings`."""
+    def load_interpretation(self, weights: PortableWeights, target: ModelRunner) -> Proposer:
+        """Builds a proposer from one result of `interpretations`."""
         config, tensors = weights
         return self._portable_method.make_proposer(as_served(config, tensors), self.folder, target)
 

@@ -41,7 +41,7 @@ class Launch:
     target: str  # a model id or a path
     revision: str | None  # of the target
     drafter: str  # the path that the engine loads
-    route: Supported  # how the engine runs this drafter
+    support: Supported  # how the engine runs this drafter
     shape: DraftShape
 
     @property
@@ -73,8 +73,8 @@ class Engine(ABC):
 
     # For the model card: tips for serving, the metric that shows acceptance, and how far the command has been tested.
     advice: ClassVar[tuple[str, ...]]
-    watch: ClassVar[str]
-    checked: ClassVar[str]
+    acceptance_metric: ClassVar[str]
+    tested_with: ClassVar[str]
 
     @abstractmethod
     def serve_arguments(self, launch: Launch) -> list[str]:
@@ -90,7 +90,7 @@ class Engine(ABC):
 
     def command(self, launch: Launch) -> str:
         """Returns the serve command, quoted for a shell."""
-        return shlex.join([*self.serve_arguments(launch), *launch.route.flags])
+        return shlex.join([*self.serve_arguments(launch), *launch.support.flags])
 
     def support_with_aux_hidden_states(self, support: Support, model_type: str) -> Support:
         """Narrows `support` for a drafter that reads aux hidden states from a target of this model type."""

@@ -11,15 +11,15 @@ from specalign.target.source import ModelSource
 MERGE_FIRST = "The target is an adapter. Engines need it merged into its base, and MERGED_TARGET stands for that model."
 
 
-def engine_command(engine: str, target: ModelSource, place: str, route: Supported, shape: DraftShape) -> str:
+def engine_command(engine: str, target: ModelSource, place: str, support: Supported, shape: DraftShape) -> str:
     """Returns the shell command that serves the target in `engine`, with the export in the folder `place`."""
     # With no path, the export lacks the engine's file, and the command names a GGUF that the user must make.
-    drafter_path = f"{place}.gguf" if route.path is None else str(PurePosixPath(place, route.path))
+    drafter_path = f"{place}.gguf" if support.path is None else str(PurePosixPath(place, support.path))
     launch = Launch(
         target="MERGED_TARGET" if target.adapter else target.name,
         revision=None if target.adapter else target.revision,
         drafter=drafter_path,
-        route=route,
+        support=support,
         shape=shape,
     )
     return ENGINES[engine].command(launch)

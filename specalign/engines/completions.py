@@ -47,14 +47,14 @@ class CompletionClient:
         self.gave_text = False  # whether any answer came without token ids, and had to be tokenised here
         self._is_llama_cpp = False
 
-    def answer_all(self, jobs: Sequence[Any], answer: Callable[[Any], Any]) -> Iterator[Any]:
-        """Calls `answer` on every job concurrently, and yields the results as they finish."""
-        # The first job runs alone, so that a misconfigured server costs only one request.
-        yield from map(answer, jobs[:1])
+    def answer_all(self, items: Sequence[Any], answer: Callable[[Any], Any]) -> Iterator[Any]:
+        """Calls `answer` on every item concurrently, and yields the results as they finish."""
+        # The first item runs alone, so that a misconfigured server costs only one request.
+        yield from map(answer, items[:1])
 
         # A ThreadPoolExecutor's threads would keep an exiting process waiting for the server. These do not.
         with ThreadPool(self._settings.concurrency) as threads:
-            yield from threads.imap_unordered(answer, jobs[1:])
+            yield from threads.imap_unordered(answer, items[1:])
 
     def answer(self, prompt: list[int], max_new_tokens: int, seed: int) -> tuple[list[int], str]:
         """Returns the token ids of the server's answer, and its finish reason: "stop" or "length"."""

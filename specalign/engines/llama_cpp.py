@@ -27,13 +27,13 @@ class LlamaCppEngine(Engine):
         "An unsharded draft: with several GPUs, name one in `--spec-draft-device`.",
         "Prefill is chunked by `--ubatch-size`, and prefixes are cached unless `--no-cache-prompt` is given.",
     )
-    watch = "acceptance rate: `draft_n_accepted` / `draft_n`, in the `timings` of each reply"
-    checked = "llama.cpp b10470 has run such commands, on a CPU."
+    acceptance_metric = "acceptance rate: `draft_n_accepted` / `draft_n`, in the `timings` of each reply"
+    tested_with = "llama.cpp b10470 has run such commands, on a CPU."
 
     def serve_arguments(self, launch: Launch) -> list[str]:
         arguments = ["llama-server", "--model", "target.gguf"]
         arguments += ["--model-draft", launch.drafter]
-        arguments += ["--spec-type", launch.route.algorithm]
+        arguments += ["--spec-type", launch.support.algorithm]
         arguments += ["--spec-draft-n-max", str(launch.shape.depth)]
         arguments += ["--spec-draft-p-min", "0"]
         return arguments

@@ -2,12 +2,9 @@
 
 # isort: off
 from specalign.engines.base import Engine
-from specalign.engines.base import Launch  # noqa: F401  MOVED
 from specalign.engines.llama_cpp import LlamaCppEngine
 from specalign.engines.sglang import SglangEngine
-from specalign.engines.sglang import sglang_context_flags  # noqa: F401  MOVED
 from specalign.engines.support import SupportByEngine
-from specalign.engines.support import Support, Supported, Unsupported, support_in  # noqa: F401  MOVED
 from specalign.engines.vllm import VllmEngine
 # isort: on
 
@@ -17,6 +14,9 @@ OWN_DECODER = "specalign"
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (VllmEngine(), SglangEngine(), LlamaCppEngine())}
 
 
-def require_aux_hidden_states_support(routes: SupportByEngine, model_type: str) -> SupportByEngine:
+def require_aux_hidden_states_support(support_by_engine: SupportByEngine, model_type: str) -> SupportByEngine:
     """Narrows each engine's support for a drafter that reads aux hidden states from a target of this model type."""
-    return {name: ENGINES[name].support_with_aux_hidden_states(support, model_type) for name, support in routes.items()}
+    return {
+        name: ENGINES[name].support_with_aux_hidden_states(support, model_type)
+        for name, support in support_by_engine.items()
+    }

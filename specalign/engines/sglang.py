@@ -25,8 +25,8 @@ class SglangEngine(Engine):
         caching_advice(no_chunked_prefill="--chunked-prefill-size -1", no_prefix_cache="--disable-radix-cache"),
         "With a drafter, `--max-running-requests` defaults to 48.",
     )
-    watch = "accepted length: `sglang:spec_accept_length`"
-    checked = "This command follows the source of SGLang 1.0.1. No SGLang server has run one like it."
+    acceptance_metric = "accepted length: `sglang:spec_accept_length`"
+    tested_with = "This command follows the source of SGLang 1.0.1. No SGLang server has run one like it."
 
     def serve_arguments(self, launch: Launch) -> list[str]:
         shape = launch.shape
@@ -37,10 +37,10 @@ class SglangEngine(Engine):
         num_draft_tokens = min(shape.num_nodes, num_candidates) + 1
 
         arguments = ["python", "-m", "sglang.launch_server", "--model-path", launch.target, *launch.revision_flag]
-        arguments += ["--speculative-algorithm", launch.route.algorithm]
+        arguments += ["--speculative-algorithm", launch.support.algorithm]
         arguments += ["--speculative-draft-model-path", launch.drafter]
         # A block drafter makes its whole draft in one step.
-        if not launch.route.block:
+        if not launch.support.block:
             arguments += ["--speculative-num-steps", str(shape.depth)]
             arguments += ["--speculative-eagle-topk", str(top_k)]
         arguments += ["--speculative-num-draft-tokens", str(num_draft_tokens)]

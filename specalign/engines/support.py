@@ -26,7 +26,7 @@ class Supported:
     # The engine's current release has dropped the method. `note` names the releases that have it.
     is_retired: bool = False
 
-    def fit(self, shape: DraftShape) -> DraftShape:
+    def closest_shape(self, shape: DraftShape) -> DraftShape:
         """Returns the closest shape to `shape` whose depth the engine can draft with this drafter."""
         if self.block:
             return DraftShape.chain(self.block)

@@ -35,12 +35,16 @@ class VllmEngine(Engine):
             no_prefix_cache="--no-enable-prefix-caching",
         ),
     )
-    watch = "accepted length: 1 + `vllm:spec_decode_num_accepted_tokens_total` / `vllm:spec_decode_num_drafts_total`"
-    checked = "vLLM 0.35 has parsed such commands and loaded such drafters, with no GPU. No vLLM server has run one."
+    acceptance_metric = (
+        "accepted length: 1 + `vllm:spec_decode_num_accepted_tokens_total` / `vllm:spec_decode_num_drafts_total`"
+    )
+    tested_with = (
+        "vLLM 0.35 has parsed such commands and loaded such drafters, with no GPU. No vLLM server has run one."
+    )
 
     def serve_arguments(self, launch: Launch) -> list[str]:
         speculative_config = {
-            "method": launch.route.algorithm,
+            "method": launch.support.algorithm,
             "model": launch.drafter,
             "num_speculative_tokens": launch.shape.depth,
         }

@@ -6,7 +6,8 @@ import torch
 
 from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.results import Difference
-from specalign.target.runner import LAST_POSITION, ModelRunner
+from specalign.target.model_output import LAST_POSITION
+from specalign.target.runner import ModelRunner
 
 
 @torch.inference_mode()

@@ -11,7 +11,7 @@ from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.calibration import calibration_errors
 from specalign.evaluation.metrics import Acceptance, Estimate, bootstrap, is_looping
 from specalign.evaluation.results import Figures, PromptCounts, Result, Setup, Verdict
-from specalign.utils.files import digest
+from specalign.utils.digests import digest
 
 
 @dataclass(frozen=True)

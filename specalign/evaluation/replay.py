@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from specalign.decoding.draft import Draft, Proposer, tree_depth
+from specalign.decoding.draft import Draft, tree_depth
 from specalign.decoding.plain_batch import PlainOutput, PlainRequest, generate_plain
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.sequence import RequestOutput, RoundStats, as_lists
 from specalign.decoding.shapes import DraftShape

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoder
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.sequence import RoundStats
 from specalign.decoding.shapes import DraftShape

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from specalign.decoding.draft import Proposer
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup

@@ -10,7 +10,8 @@ from specalign.data.recipe import wording
 from specalign.drafters.formats.manifest import MANIFEST, CheckpointManifest, ExportManifest
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
-from specalign.engines.registry import ENGINES, Support, Unsupported, support_in
+from specalign.engines.registry import ENGINES
+from specalign.engines.support import Support, Unsupported, support_in
 from specalign.evaluation.report.formatting import decoder_name, number, with_interval
 from specalign.export.measured import Measured
 from specalign.target.source import ModelSource
@@ -132,8 +133,10 @@ def _engine_section(
     command = engine_command(engine_key, target, location, support, recommended_shape(export, support))
     paragraphs.append(_code_block(command))
 
-    monitoring = f"Watch the {engine.watch}. A drafter that stops being accepted only slows the server down."
-    paragraphs.append(_bullets([*engine.advice, monitoring, engine.checked]))
+    monitoring = (
+        f"Watch the {engine.acceptance_metric}. A drafter that stops being accepted only slows the server down."
+    )
+    paragraphs.append(_bullets([*engine.advice, monitoring, engine.tested_with]))
     return paragraphs
 
 

@@ -76,7 +76,7 @@ def main(request_json: str) -> None:
 @torch.inference_mode()
 def _draft_on_random_inputs(folder: Path, target: ModelRunner) -> list[Draft]:
     """Loads a drafter, and drafts a few rounds on tokens and hidden states from a fixed seed."""
-    proposer = StoredDrafter.open(folder).load_unwarned(target)
+    proposer = StoredDrafter.open(folder).load_without_warning(target)
     generator = torch.Generator().manual_seed(0)
 
     def random_hidden_states(num_tokens: int) -> HiddenStates:

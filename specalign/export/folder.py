@@ -12,8 +12,9 @@ from specalign.export import check
 from specalign.export.card import CARD, render_card
 from specalign.export.measured import with_measurements
 from specalign.target.source import ModelSource
+from specalign.utils.digests import digest
 from specalign.utils.errors import UserError, require
-from specalign.utils.files import digest, staged_folder, write_text
+from specalign.utils.files import staged_folder, write_text
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,8 @@ from specalign.generation.partial_corpus import GenerationPlan, PartialCorpus
 from specalign.generation.server import answer_with_server
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.utils.errors import require
-from specalign.utils.files import free_bytes, remove_leftovers, replace_folder
+from specalign.utils.files import remove_leftovers, replace_folder
+from specalign.utils.paths import free_bytes
 from specalign.workspace.recipes import corpus_recipe
 from specalign.workspace.reuse import CORPUS_LOCATION_KEYS, can_reuse
 from specalign.workspace.run import Run
@@ -41,8 +42,8 @@ class CorpusBuilder:
         data = run.config.data
         if not (data.path or data.mix):
             log.info("data.path is not set, so the bundled, model-written prompts are used.")
-        self._read_log = open_read_log(data.reading)
-        conversations = list(stream_conversations(data.reading, self._read_log))
+        self._read_log = open_read_log(data.dataset_spec)
+        conversations = list(stream_conversations(data.dataset_spec, self._read_log))
 
         self.recipe = corpus_recipe(run) | {inputs.PROMPTS: digest_conversations(conversations)}
         self.prompts = encode_prompts(conversations, run.encoder(data.thinking), self._read_log)

@@ -1,7 +1,7 @@
 """Gives each prompt its seed and its length limit, which are the same whoever generates the answer."""
 
 from specalign.data.prompts import Prompt
-from specalign.utils.files import derive_seed
+from specalign.utils.digests import derive_seed
 from specalign.workspace.run import Run
 
 

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import torch
 
+from specalign.utils.digests import digest
 from specalign.utils.errors import first_line
-from specalign.utils.files import cache_folder, digest, hidden_sibling
+from specalign.utils.files import hidden_sibling
+from specalign.utils.paths import cache_folder
 
 _LIBRARY_SOURCE = Path(__file__).with_name("c") / "library.c"
 

@@ -7,9 +7,9 @@ import torch
 
 from specalign.planning.planned_run import PlannedDrafter, PlannedRun
 from specalign.target.hidden_states import FINAL_LAYER_ID
-from specalign.target.loading import stored_dtype
+from specalign.target.placement import stored_dtype
 from specalign.training.checkpoints import NUM_RESUMABLE
-from specalign.utils.files import free_bytes, nearest_existing
+from specalign.utils.paths import free_bytes, nearest_existing
 
 _CORPUS_BYTES_PER_TOKEN = 14  # Parquet, its memory-mapped copy, and the journal
 _SAVED_WEIGHT_BYTES = 4  # checkpoints are fp32

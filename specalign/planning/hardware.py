@@ -6,7 +6,7 @@ import torch
 
 from specalign.config.schema import Config
 from specalign.distributed.process_group import ProcessGroup
-from specalign.target.loading import Placement, stored_dtype
+from specalign.target.placement import Placement, stored_dtype
 from specalign.target.sizes import device_bytes
 from specalign.target.source import ModelSource
 

@@ -10,7 +10,7 @@ from specalign.decoding.plain_batch import prefill_rows
 from specalign.planning.hardware import Hardware
 from specalign.planning.planned_run import PlannedDrafter, PlannedRun
 from specalign.target.architecture import layer_sizes
-from specalign.target.loading import stored_dtype
+from specalign.target.placement import stored_dtype
 from specalign.target.sizes import cache_numbers, count_weights, should_shard, weight_bytes
 from specalign.target.source import ModelSource
 from specalign.training.loop import uses_bf16

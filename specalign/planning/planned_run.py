@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from specalign.config.schema import Config
 from specalign.data.prompts import Prompt
 from specalign.data.splits import num_held_out
-from specalign.drafters.module import MemoryEstimate
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.registry import get_method
 from specalign.target.source import ModelSource
 from specalign.training.schedule import Schedule

@@ -1,19 +1,19 @@
 """Writes the last lines of a command: what now exists, and the command to run next."""
 
-import re
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specalign.data.corpus import Corpus
+from specalign.evaluation.report.closing import render_closing
+from specalign.evaluation.report.schema import read_report
 from specalign.export.card import CARD
+from specalign.utils.command_line import command_line, quote_for_hydra
 from specalign.workspace.run import Run
 
 # The next command repeats these if this one gave them, because a run folder does not remember them, or not always.
 _REPEATED_KEYS = ("methods", "serve", "tracker", "target.trust_remote_code", "train.strategy")
-# Values that Hydra reads back as the same string without quotes: words and simple paths, but not numbers or keywords.
-_PLAIN_VALUE = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z_/]|\.+/)[\w./-]*", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def _closing_lines(command: FinishedCommand) -> list[str]:
         case "plan":
             return []  # the plan ends with its verdict
         case "evaluate" | "all":
-            return []
+            return _after_report(command)
         case "download":
             return _after_download(command)
         case "generate":
@@ -56,10 +56,11 @@ def _after_download(command: FinishedCommand) -> list[str]:
     # This stage writes no run folder, so nothing is remembered and the next command repeats every setting.
     settings = [override for override in command.overrides if _key(override) not in ("stage", "run_dir")]
     stage = "import" if command.run.config.imported.model else "all"
+    overrides = [f"stage={stage}", *settings]
     return [
         "The models and prompts of this run are now local.",
         "Next, run it offline, with the same Hugging Face cache:",
-        f"  HF_HUB_OFFLINE=1 {_command_line(command.run, stage, settings)}",
+        f"  HF_HUB_OFFLINE=1 {command_line(command.run.folder, overrides)}",
     ]
 
 
@@ -83,6 +84,14 @@ def _after_import(command: FinishedCommand) -> list[str]:
     return [outcome, *_next_command(command, "measure it", stage="evaluate", name=name)]
 
 
+def _after_report(command: FinishedCommand) -> list[str]:
+    run = command.run
+    report = read_report(run.report_file)
+    assert report is not None  # the command has just written or reused it
+    closing = render_closing(report, run_dir=run.folder, page_file=run.page_file, exports_folder=run.exports_folder)
+    return closing.splitlines()
+
+
 def _after_export(command: FinishedCommand) -> list[str]:
     folder = command.run.exports_folder
     lines = [
@@ -98,26 +107,14 @@ def _next_command(command: FinishedCommand, purpose: str, stage: str, name: str 
     """Returns a line that says what the next command is for, and that command."""
     settings = [override for override in command.overrides if _key(override) in _REPEATED_KEYS]
     if name:
-        settings.insert(0, f"name={_quote_for_hydra(name)}")
+        settings.insert(0, f"name={quote_for_hydra(name)}")
+
+    overrides = [f"stage={stage}", *settings]
 
     num_ranks = command.run.process_group.size
     launcher = f" (for {num_ranks} ranks, start it with your launcher)" if num_ranks > 1 else ""
-    return [f"Next, {purpose}{launcher}:", f"  {_command_line(command.run, stage, settings)}"]
-
-
-def _command_line(run: Run, stage: str, settings: Sequence[str]) -> str:
-    run_dir = _quote_for_hydra(str(run.folder))
-    return shlex.join(["python", "-m", "specalign", f"run_dir={run_dir}", f"stage={stage}", *settings])
+    return [f"Next, {purpose}{launcher}:", f"  {command_line(command.run.folder, overrides)}"]
 
 
 def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def _quote_for_hydra(value: str) -> str:
-    """Quotes a string for Hydra's override grammar, which parses what is left after the shell's quotes are removed."""
-    if _PLAIN_VALUE.fullmatch(value):
-        return value
-    # Hydra treats backslashes as escapes only before a quote, which includes the closing one.
-    escaped = re.sub(r'\\+(?="|$)', lambda backslashes: 2 * backslashes[0], value).replace('"', '\\"')
-    return f'"{escaped}"'

@@ -24,9 +24,9 @@ def download(run: Run) -> None:
         if drafter:
             log.info("download: %s (weights %s).", drafter.folder, drafter.fingerprint)
 
-    _download_prompts(run.config.data.reading)
-    if run.config.eval.reading:
-        _download_prompts(run.config.eval.reading)
+    _download_prompts(run.config.data.dataset_spec)
+    if run.config.eval.dataset_spec:
+        _download_prompts(run.config.eval.dataset_spec)
 
 
 def _log_model(source: ModelSource) -> None:

@@ -4,15 +4,12 @@ import logging
 
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.in_engine import EngineBenchmark
-from specalign.evaluation.report.closing import render_closing
-from specalign.evaluation.report.schema import Report, read_report, read_report_json
+from specalign.evaluation.report.schema import Report, read_report_json
 from specalign.evaluation.report.text import is_warning, render_details
-from specalign.workspace.eval_measurement import measure
-from specalign.workspace.eval_prompts import choose_prompts
-from specalign.workspace.eval_reports import describe_conditions, digest_inputs, save_page, save_report
+from specalign.workspace.evaluation.measurement import measure
+from specalign.workspace.evaluation.prompts import choose_prompts
+from specalign.workspace.evaluation.reports import describe_conditions, digest_inputs, save_page, save_report
 from specalign.workspace.run import Run
-
-from specalign.workspace.eval_prompts import unseen_prompts  # isort: skip  # noqa: F401  MOVED
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +26,11 @@ _TRACKED_COLUMNS = (
 
 
 def evaluate(
-    run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, trial: EngineBenchmark | None = None
+    run: Run, drafters: dict[str, list[StoredDrafter]], reuse: bool, engine: EngineBenchmark | None = None
 ) -> None:
     """Measures the checkpoints of `drafters`, writes the report, and prints it.
 
-    With `reuse`, an earlier report with the same inputs is printed instead. `trial` is a running engine to measure too.
+    With `reuse`, an earlier report with the same inputs is printed instead. `engine` is a server to measure too.
     """
     process_group = run.process_group
     prompts = choose_prompts(run)
@@ -50,23 +47,12 @@ def evaluate(
         process_group.on_main(lambda: save_page(run, report))
         _show_details(run, report)
     else:
-        report = measure(run, drafters, prompts, conditions, inputs, engine=trial)
+        report = measure(run, drafters, prompts, conditions, inputs, engine=engine)
         process_group.on_main(lambda: save_report(run, report))
         _show_details(run, report)
         # The tracker is opened only now, so that its background process takes no time from the decoders.
         with run.tracker("evaluate") as tracker:
             tracker.log_table("results", _TRACKED_COLUMNS, [result.to_json() for result in report.results])
-
-    if closing := process_group.on_main(lambda: closing_lines(run)):
-        run.show(f"\n{closing}")
-
-
-def closing_lines(run: Run) -> str | None:
-    """Returns where the run's report is, its verdict, and the next command to type. None if the run has no report."""
-    report = read_report(run.report_file)
-    if report is None:
-        return None
-    return render_closing(report, run_dir=run.folder, page_file=run.page_file, exports_folder=run.exports_folder)
 
 
 def _show_details(run: Run, report: Report) -> None:

@@ -11,7 +11,7 @@ from specalign.drafters.method import PortableMethod
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.trial import Trial, try_drafter
-from specalign.target.source import hub_revision
+from specalign.target.hub import hub_revision
 from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
 from specalign.utils.errors import require
 from specalign.utils.files import remove_folder
@@ -106,11 +106,13 @@ def _best_conversion(run: Run, published: StoredDrafter) -> _Conversion:
     A drafter that is given the wrong aux layers loads without an error, so only running it shows which way is right.
     """
     published.warn_if_trained_for_another(run.source)
-    readings = published.readings(run.target) if published.is_published else [read_portable(published.folder)]
+    interpretations = (
+        published.interpretations(run.target) if published.is_published else [read_portable(published.folder)]
+    )
 
     conversions = []
-    for weights in readings:
-        proposer = published.load_reading(weights, run.target)
+    for weights in interpretations:
+        proposer = published.load_interpretation(weights, run.target)
         trial = try_drafter(run.target, proposer)
         conversions.append(_Conversion(weights, list(proposer.aux_layer_ids), trial))
     best = max(conversions, key=lambda conversion: conversion.trial.log_likelihood)

@@ -16,8 +16,8 @@ from specalign.stages.preflight import LockedWork, check_and_lock, check_export_
 from specalign.utils.errors import require
 from specalign.utils.memory import release_memory
 from specalign.workspace.drafter_selection import choose_drafters_to_train, current_drafters
+from specalign.workspace.evaluation.server import connect
 from specalign.workspace.run import Run
-from specalign.workspace.serving import connect
 
 
 def run_pipeline(

@@ -29,8 +29,8 @@ def planned_run(run: Run, corpus_size: CorpusSize, methods_by_name: dict[str, st
 
 def _sample_corpus_size(run: Run) -> CorpusSize:
     data = run.config.data
-    read_log = open_read_log(data.reading)
-    conversations = stream_conversations(data.reading, read_log)
+    read_log = open_read_log(data.dataset_spec)
+    conversations = stream_conversations(data.dataset_spec, read_log)
 
     sample = list(itertools.islice(conversations, _NUM_SAMPLED_PROMPTS))
     num_prompts = len(sample) + sum(1 for _ in conversations)

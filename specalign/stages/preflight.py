@@ -11,7 +11,6 @@ from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.export.hub import require_pushable
 from specalign.planning.disk import OutputFolders, corpus_bytes, drafters_disk_use
 from specalign.planning.planned_run import CorpusSize, estimate_corpus_size
-from specalign.stages.evaluate import unseen_prompts
 from specalign.stages.export import require_one_if_needed
 from specalign.stages.generate import GenerateStage
 from specalign.stages.plan import planned_run
@@ -19,6 +18,7 @@ from specalign.stages.train import TrainStage
 from specalign.target.architecture import require_attention_only
 from specalign.utils.errors import UserError, require
 from specalign.workspace.drafter_selection import has_trained_drafter
+from specalign.workspace.evaluation.prompts import unseen_prompts
 from specalign.workspace.locking import CorpusLock, RunSnapshot, writing_drafter
 from specalign.workspace.run import Run
 

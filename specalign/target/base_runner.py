@@ -18,7 +18,7 @@ from specalign.target.masks import chain_tree_mask, tree_attention_mask
 from specalign.target.model_output import ALL_POSITIONS, LAST_POSITION, ModelOutput
 from specalign.target.placement import Placement
 from specalign.target.source import ModelSource
-from specalign.target.static_cache import Window
+from specalign.target.static_cache import StaticCacheView
 from specalign.utils.errors import require
 
 
@@ -57,7 +57,7 @@ class BaseRunner:
     def __call__(
         self,
         input_ids: Tensor,
-        cache: KVCache | Window | None = None,
+        cache: KVCache | StaticCacheView | None = None,
         *,
         aux_layer_ids: Sequence[int] = (),
         logits_at: slice | Tensor = ALL_POSITIONS,
@@ -112,14 +112,14 @@ class BaseRunner:
 
     def _forward_step(
         self,
-        cache: KVCache | Window,
+        cache: KVCache | StaticCacheView,
         tokens: Tensor,
         tree_mask: Tensor | None,
         aux_layer_ids: tuple[int, ...],
         last_only: bool,
     ) -> Tensors:
         """Returns the logits and then each aux layer's states, as the flat tuple that graph capture needs."""
-        if tree_mask is None and isinstance(cache, Window):
+        if tree_mask is None and isinstance(cache, StaticCacheView):
             # A static cache shows its unfilled slots too, so even a chain needs an explicit mask.
             tree_mask = chain_tree_mask(tokens)
 

@@ -124,9 +124,9 @@ class KVCache(Cache):
 
     def clear(self) -> None:
         """Empties the cache, and keeps its memory for the next request."""
-        self.keep(0)
+        self.rollback(0)
 
-    def keep(self, prefix: int, path: Sequence[int] = ()) -> None:
+    def rollback(self, prefix: int, path: Sequence[int] = ()) -> None:
         """Rolls back to the first `prefix` entries, followed by the entries at the offsets `path` after them.
 
         A chain's rollback copies nothing. In a tree, only the accepted nodes that are out of place move.

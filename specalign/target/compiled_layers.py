@@ -16,7 +16,7 @@ from specalign.target.base_runner import BaseRunner
 from specalign.target.numerics import logits_agree, probe_tokens
 from specalign.target.placement import Placement
 from specalign.target.probes import UnsupportedLayersError
-from specalign.target.static_cache import StaticCache, Window
+from specalign.target.static_cache import StaticCache, StaticCacheView
 from specalign.utils.errors import first_line
 
 # Each model in the process compiles the same function twice, and Dynamo's default limit is eight compilations.
@@ -91,9 +91,9 @@ def _dispatch_forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Runs the compiled layer if the cache among the arguments is a `Window`, and the eager layer otherwise."""
+    """Runs the compiled layer if a `StaticCacheView` is among the arguments, and the eager layer otherwise."""
     arguments = (*args, *kwargs.values())
-    cache_view = next((value for value in arguments if isinstance(value, Window)), None)
+    cache_view = next((value for value in arguments if isinstance(value, StaticCacheView)), None)
     if cache_view is None:
         return eager_forward(*args, **kwargs)
 

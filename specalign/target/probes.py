@@ -1,7 +1,6 @@
 """Runs short forward passes to find out what a loaded model supports, where its config does not say."""
 
 import torch
-from torch import Tensor
 
 from specalign.target.architecture import takes_positions_from_cache_order
 from specalign.target.base_runner import BaseRunner
@@ -25,10 +24,6 @@ class UnsupportedLayersError(Exception):
     """Says why native or compiled layers cannot run a model. The message is a clause, for use inside a sentence."""
 
 
-def tokens(model: BaseRunner) -> Tensor:  # TEMPORARY
-    return probe_tokens(model.vocab_size, model.device)  # TEMPORARY
-
-
 @torch.inference_mode()
 def require_rollback(model: BaseRunner) -> None:
     """Raises `UserError` unless rolling back the KV cache makes the model forget rejected tokens.
@@ -44,7 +39,7 @@ def require_rollback(model: BaseRunner) -> None:
     cache = KVCache()
     try:
         model(torch.cat([accepted, rejected], dim=1), cache)
-        cache.keep(3)
+        cache.rollback(3)
         after_rollback = model(input_ids[:, 3:], cache).logits
         expected = model(input_ids).logits[:, 3:]
     except MODEL_ERRORS as error:

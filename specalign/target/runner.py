@@ -12,7 +12,6 @@ from specalign.target import probes
 from specalign.target.base_runner import BaseRunner
 from specalign.target.cache import KVCache
 from specalign.target.compiled_layers import compile_layers, require_compilable
-from specalign.target.model_output import ALL_POSITIONS, LAST_POSITION, NO_POSITIONS, ModelOutput  # noqa: F401  MOVED
 from specalign.target.native_layers import fuse_layers
 from specalign.target.placement import Placement
 from specalign.target.probes import UnsupportedLayersError

@@ -10,13 +10,9 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from specalign.target import hub
 from specalign.target.fingerprint import fingerprint_model
-from specalign.target.hub import hub_revision, locate  # noqa: F401  MOVED
 from specalign.target.identity import ModelIdentity
 from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import read_json
-
-snapshot_download = hub.snapshot_download  # TEMPORARY
-vars(hub)["snapshot_download"] = lambda *args, **kwargs: snapshot_download(*args, **kwargs)  # TEMPORARY
 
 # A folder has a tokenizer if it has any of these files.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")

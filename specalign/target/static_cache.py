@@ -33,7 +33,7 @@ class StaticLayerView:
         return self.keys[:, :, : self.width], self.values[:, :, : self.width]
 
 
-class Window(Cache):
+class StaticCacheView(Cache):
     """Gives one captured step a fixed-size view of a `StaticCache`: its first `width` slots.
 
     The step writes to `slots` [tokens]. They are a tensor on the device, so one graph serves any context length up to
@@ -66,7 +66,7 @@ class StaticCache(KVCache):
         self._captured_capacity = 0
 
     def step(self, function: Callable[..., Tensors], tokens: Tensor, *arguments: Any) -> Tensors:
-        """Runs `function(view, tokens, *arguments)` as a graph, where the view is a `Window` of this cache."""
+        """Runs `function(view, tokens, *arguments)` as a graph, where the view is a `StaticCacheView` of this cache."""
         layers = self.filled_layers()
         if not layers:
             # The buffers cannot be allocated until an eager pass has shown the shape of the keys.
@@ -82,7 +82,7 @@ class StaticCache(KVCache):
         outputs = self._run_graph(self._call_with_view, function, slots, width, tokens, *arguments)
 
         # A graph writes the entries, but cannot advance the length that the host holds.
-        self.keep(new_length)
+        self.rollback(new_length)
         return outputs
 
     def clear(self) -> None:
@@ -93,7 +93,7 @@ class StaticCache(KVCache):
             layer.values.zero_()
 
     def _call_with_view(self, function: Callable[..., Tensors], slots: Tensor, width: int, *arguments: Any) -> Tensors:
-        return function(Window(self, slots, width), *arguments)
+        return function(StaticCacheView(self, slots, width), *arguments)
 
     def _move_slots(self, moves: Tensor) -> Tensors:
         return self._run_graph(super()._move_slots, moves)

@@ -5,8 +5,9 @@ import logging
 from pathlib import Path
 
 from specalign.drafters.formats.manifest import CHECKSUMS
+from specalign.utils.digests import checksum
 from specalign.utils.errors import UserError
-from specalign.utils.files import checksum, read_json, write_json
+from specalign.utils.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 

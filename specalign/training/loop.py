@@ -17,19 +17,20 @@ from specalign.data.batches import Batch, make_batch
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
+from specalign.drafters.common.scoring import LossContext, LossOutput
+from specalign.drafters.common.vocabulary_sampling import inclusion_probabilities, sample_vocabulary
 from specalign.drafters.formats.manifest import Validation
 from specalign.drafters.method import Method
-from specalign.drafters.module import DrafterModule, LossOutput
+from specalign.drafters.module import DrafterModule
 from specalign.kernels.loss import Loss
 from specalign.target.head import TargetHead
-from specalign.target.loading import stored_dtype
+from specalign.target.placement import stored_dtype
 from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
 from specalign.training.validation import BatchResult, join_calibration_data, summarise
+from specalign.utils.digests import derive_seed
 from specalign.utils.errors import UserError
-from specalign.utils.files import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Trainer:
         sample_size = self.settings.loss_vocab_size
         self._token_sampling_probabilities = None
         if sample_size and sample_size < len(self.ranking):
-            self._token_sampling_probabilities = sampling_chances(self.ranking, sample_size)
+            self._token_sampling_probabilities = inclusion_probabilities(self.ranking, sample_size)
 
         if self.settings.packing:
             self.source.require_packing()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specalign.drafters.module import LossOutput
+from specalign.drafters.common.scoring import LossOutput
 from specalign.training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # the keys of AdamW's state for one parameter

@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specalign.training.backlog import Backlog
+from specalign.utils.digests import digest
 from specalign.utils.errors import first_line
-from specalign.utils.files import digest
 from specalign.utils.nested import flatten
 from specalign.utils.signals import Stopped
 

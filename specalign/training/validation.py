@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from specalign.data.batches import Batch
+from specalign.drafters.common.scoring import LossOutput
 from specalign.drafters.formats.manifest import Validation
-from specalign.drafters.module import LossOutput
 from specalign.evaluation.metrics import Acceptance, replay_chain
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from specalign.distributed.process_group import ProcessGroup, backend
-from specalign.drafters.module import LossOutput
+from specalign.drafters.common.scoring import LossOutput
 from specalign.training.optimiser import BETAS, MOMENTS, Optimiser, decay_groups, moment_key
 from specalign.training.settings import TrainSettings
 from specalign.utils.errors import UserError, first_line, require

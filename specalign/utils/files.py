@@ -14,9 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from specalign.utils.digests import checksum, derive_seed, digest  # noqa: F401  MOVED
 from specalign.utils.errors import UserError, first_line, require
-from specalign.utils.paths import bundled, cache_folder, free_bytes, is_glob, nearest_existing  # noqa: F401  MOVED
 
 # Matches the names that `hidden_sibling` makes, and those of the temporary files that safetensors writes.
 _STAGING_NAME = re.compile(r"\..+\.[0-9a-f]{8}|\.tmp\w{6}")

@@ -19,11 +19,13 @@ from specalign.target.derived import (
     require_same_layers,
     write_derived,
 )
-from specalign.target.loading import stored_dtype
+from specalign.target.placement import stored_dtype
 from specalign.target.sizes import device_bytes, weight_bytes
 from specalign.target.source import ModelSource
+from specalign.utils.digests import digest
 from specalign.utils.errors import require
-from specalign.utils.files import digest, free_bytes, staged_folder
+from specalign.utils.files import staged_folder
+from specalign.utils.paths import free_bytes
 from specalign.workspace.locking import output_lock
 
 log = logging.getLogger(__name__)

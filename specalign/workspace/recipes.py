@@ -9,7 +9,7 @@ from specalign.data import recipe as inputs
 from specalign.data.corpus import Corpus
 from specalign.data.recipe import Recipe
 from specalign.drafters.stored import StoredDrafter
-from specalign.utils.files import digest
+from specalign.utils.digests import digest
 from specalign.utils.nested import flatten
 from specalign.workspace.run import Run
 

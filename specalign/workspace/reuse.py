@@ -42,7 +42,7 @@ def can_reuse_corpus(run: Run, corpus: Corpus, *, may_replace: bool) -> bool:
     if gone := _deleted_prompt_source(run, corpus):
         log.warning("%s is gone, so the corpus is taken to be up to date with it.", gone)
     else:
-        wanted[inputs.PROMPTS] = digest_conversations(stream_conversations(run.config.data.reading))
+        wanted[inputs.PROMPTS] = digest_conversations(stream_conversations(run.config.data.dataset_spec))
 
     stored = dict(corpus.manifest.recipe)
     if not run.config.stage_spec.sets_run_seed:
@@ -63,7 +63,7 @@ def can_reuse_corpus(run: Run, corpus: Corpus, *, may_replace: bool) -> bool:
 
 def _deleted_prompt_source(run: Run, corpus: Corpus) -> str | None:
     """Returns a prompt file that no longer exists, provided that the corpus was made from the very same paths."""
-    gone = [source.path for source in run.config.data.reading.sources if is_gone(source.path)]
+    gone = [source.path for source in run.config.data.dataset_spec.sources if is_gone(source.path)]
     if not gone:
         return None
 

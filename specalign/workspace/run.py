@@ -8,18 +8,19 @@ from pathlib import Path
 from specalign.config.remembered import corpus_folder
 from specalign.config.schema import Config, SamplingSettings
 from specalign.data.corpus import Corpus
-from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import Prompt, read_prompts
 from specalign.data.recipe import Recipe, with_version_1_keys
+from specalign.data.tokenization import PromptEncoder
 from specalign.decoding.defaults import default_repetition_penalty, warn_about_defaults
 from specalign.decoding.sampling import SamplingParams
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.formats.manifest import ADAPTER, MANIFEST
 from specalign.drafters.stored import StoredDrafter
 from specalign.target.architecture import context_length, require_attention_only
-from specalign.target.loading import Placement
+from specalign.target.hub import hub_revision, locate
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
-from specalign.target.source import ModelSource, hub_revision, locate
+from specalign.target.source import ModelSource
 from specalign.training.tracking import Tracker
 from specalign.utils.errors import UserError, require
 from specalign.utils.locks import Lock
@@ -120,7 +121,7 @@ class Run:
     def eval_prompts(self) -> list[Prompt]:
         """Every prompt of `eval.path`, or none if that is not set."""
         settings = self.config.eval
-        if not settings.reading:
+        if not settings.dataset_spec:
             require(settings.thinking is None, "eval.thinking needs eval.path. Held-out rows keep data.thinking.")
             return []
 
@@ -133,7 +134,7 @@ class Run:
                 thinking,
                 "unset" if corpus_thinking is None else corpus_thinking,
             )
-        return read_prompts(settings.reading, self.encoder(thinking))
+        return read_prompts(settings.dataset_spec, self.encoder(thinking))
 
     def encoder(self, thinking: bool | None) -> PromptEncoder:
         """Returns an encoder that applies the target's chat template. `thinking=None` keeps the template's default."""

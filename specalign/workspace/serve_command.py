@@ -8,7 +8,8 @@ from specalign.drafters.formats.manifest import ExportManifest
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
-from specalign.engines.registry import OWN_DECODER, Supported
+from specalign.engines.registry import OWN_DECODER
+from specalign.engines.support import Supported
 from specalign.evaluation.results import DrafterWithShape
 from specalign.workspace.run import Run
 
@@ -26,8 +27,8 @@ class ServeCommand:
 def recommended_shape(export: ExportManifest, support: Supported) -> DraftShape:
     """Returns the export's fastest shape that an engine can draft: a tree only if that engine drafts trees."""
     if export.draft_shape and support.drafts_trees:
-        return support.fit(DraftShape.parse(export.draft_shape))
-    return support.fit(DraftShape.parse(export.draft_length))
+        return support.closest_shape(DraftShape.parse(export.draft_shape))
+    return support.closest_shape(DraftShape.parse(export.draft_length))
 
 
 def how_to_serve(run: Run, choice: DrafterWithShape, drafters: dict[str, list[StoredDrafter]]) -> ServeCommand:

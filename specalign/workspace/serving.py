@@ -4,17 +4,9 @@ import logging
 
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.registry import (
-    ENGINES,
-    OWN_DECODER,
-    Support,
-    SupportByEngine,
-    Supported,
-    Unsupported,
-    support_in,
-)
+from specalign.engines.registry import ENGINES, OWN_DECODER, SupportByEngine
+from specalign.engines.support import Support, Supported, Unsupported, support_in
 from specalign.utils.errors import UserError, require
-from specalign.workspace.eval_server import connect  # noqa: F401  MOVED
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import logging
 
 from specalign.distributed.process_group import ProcessGroup
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.settings import TargetSettings
 from specalign.target.sizes import device_bytes, should_shard, weight_bytes
@@ -24,7 +24,7 @@ def choose_placement(source: ModelSource, settings: TargetSettings, process_grou
     if process_group.size == 1:
         return placement
     if placement.device.type == "cuda":
-        process_group.check_cards(placement.device)
+        process_group.require_distinct_gpus(placement.device)
 
     is_sharded = settings.shard
     if is_sharded is None:

@@ -10,10 +10,10 @@ from specalign.data.example import Example
 from specalign.data.hidden_state_source import ModelHiddenStates, StoredHiddenStates
 from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.data.table import ExampleTable
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.vocabulary import rank_tokens
 from specalign.drafters.formats.manifest import RESUME
 from specalign.drafters.method import Method
-from specalign.drafters.module import BuildContext
 from specalign.drafters.stored import StoredDrafter
 from specalign.training.checkpoints import STATE
 from specalign.training.loop import Trainer, TrainingProgress

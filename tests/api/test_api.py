@@ -165,9 +165,7 @@ def test_damaged_models_name_their_cause(zoo, tmp_path, family, damage, message)
 @pytest.mark.parametrize("trusted", [False, True])
 def test_a_models_custom_code_is_downloaded_only_when_trusted(zoo, monkeypatch, trusted):
     asked = {}
-    monkeypatch.setattr(
-        "specalign.target.source.snapshot_download", lambda _, **k: asked.update(k) or zoo.folder("llama")
-    )
+    monkeypatch.setattr("specalign.target.hub.snapshot_download", lambda _, **k: asked.update(k) or zoo.folder("llama"))
     ModelSource.find("org/model", trust_remote_code=trusted)
     assert ("*.py" in asked["allow_patterns"]) == trusted
 

@@ -10,9 +10,9 @@ import tiny
 
 from specalign import UserError
 from specalign.data.corpus import Corpus
-from specalign.data.encoding import PromptEncoder
 from specalign.data.prompts import read_prompts
 from specalign.data.settings import DatasetSpec, DataSource
+from specalign.data.tokenization import PromptEncoder
 from specalign.decoding.plain_batch import PlainOutput
 from specalign.target.chat import encode_chat
 from specalign.target.runner import ModelRunner

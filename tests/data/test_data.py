@@ -12,7 +12,9 @@ from specalign.data.manifest import CorpusOrigin
 from specalign.data.prompts import Prompt, spread_over_categories
 from specalign.data.splits import assign_splits
 from specalign.target.identity import ModelIdentity
-from specalign.utils.files import bundled, digest, staged_folder
+from specalign.utils.digests import digest
+from specalign.utils.files import staged_folder
+from specalign.utils.paths import bundled
 
 ORIGIN = CorpusOrigin(target=ModelIdentity("org/target", None, "0"), recipe={}, settings={})
 

@@ -270,7 +270,7 @@ def test_a_mix_follows_its_weights_and_is_remembered(zoo, tmp_path, monkeypatch,
     tiny.command(*common[:1], "stage=generate")
     assert "reusing the corpus" in caplog.text
     assert build_config([common[0], "data.path=b.txt"])[0].data.mix == []
-    assert len(tiny.conversations(build_config([common[0], "data.max_rows=null"])[0].data.reading)) == 21
+    assert len(tiny.conversations(build_config([common[0], "data.max_rows=null"])[0].data.dataset_spec)) == 21
     assert "a.txt runs out" in caplog.text
     for mistake in ("data.mix=[a.txt]", "data.mix=[{path:a,weigth:1}]", "data.mix=[{path:a,weight:0}]"):
         with pytest.raises(UserError, match=r"data\.mix"):

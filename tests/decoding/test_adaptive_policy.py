@@ -15,7 +15,7 @@ from specalign.decoding.lookup import LookupProposer, SuffixMatcher
 from specalign.decoding.loop import Decoder
 from specalign.decoding.policies import cost_files
 from specalign.decoding.policies.calibration import Calibration
-from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
 from specalign.decoding.policies.node_selection import select_nodes
 from specalign.decoding.policies.round_costs import RoundCosts
 from specalign.decoding.proposer import Proposer
@@ -26,9 +26,9 @@ from specalign.drafters.stored import StoredDrafter
 
 PROMPTS = [[5, 80, 33], [9, 12, 200, 41]]
 LENGTH = 200
-CPU = PassCost([1, 4, 8, 32], [1, 1.1, 2, 7.5])
-GPU = PassCost([1, 64], [1, 1.2])
-DRAFT_COST = DraftCost(first=0.1, step=0.1, token=0.005)
+CPU = TargetCost([1, 4, 8, 32], [1, 1.1, 2, 7.5])
+GPU = TargetCost([1, 64], [1, 1.2])
+DRAFT_COST = DraftCost(first_level_seconds=0.1, next_level_seconds=0.1, catch_up_seconds=0.005)
 
 
 class SimulatedDrafter(Proposer):
@@ -64,17 +64,17 @@ def answers(zoo):
     return {tuple(prompt): decoder.decode(prompt, LENGTH, SamplingParams()).token_ids for prompt in PROMPTS}
 
 
-def run(zoo, drafter, shape=AUTO, pass_cost=CPU):
+def run(zoo, drafter, shape=AUTO, target_cost=CPU):
     """Returns the output for the first prompt, and its speedup if everything takes what the costs say."""
-    decoder = Decoder(zoo.target("qwen2"), drafter, shape, costs=CostModel(pass_cost, [DRAFT_COST]))
+    decoder = Decoder(zoo.target("qwen2"), drafter, shape, costs=CostModel(target_cost, [DRAFT_COST]))
     output = decoder.decode(PROMPTS[0], LENGTH, SamplingParams())
     assert output.token_ids == drafter.answers[tuple(PROMPTS[0])]
 
     draft_seconds = len(drafter.drafted_positions) * DRAFT_COST.step
     if shape.is_adaptive:
         # At worst, the drafter has caught up on every token.
-        draft_seconds += LENGTH * DRAFT_COST.token
-    seconds_by_num_nodes = pass_cost.seconds_by_num_nodes([0], max_nodes=63)
+        draft_seconds += LENGTH * DRAFT_COST.catch_up_seconds
+    seconds_by_num_nodes = target_cost.seconds_by_num_nodes([0], max_nodes=63)
     target_seconds = sum(seconds_by_num_nodes[round_.offered] for round_ in output.rounds)
     return output, (LENGTH - 1) / (draft_seconds + target_seconds)
 
@@ -92,8 +92,8 @@ def test_it_beats_every_fixed_length(zoo, answers):
 
 
 def test_it_drafts_further_where_verifying_is_cheap(zoo, answers):
-    def mean_depth(pass_cost):
-        output, _ = run(zoo, SimulatedDrafter(answers, lambda _: 0.85), pass_cost=pass_cost)
+    def mean_depth(target_cost):
+        output, _ = run(zoo, SimulatedDrafter(answers, lambda _: 0.85), target_cost=target_cost)
         return sum(round_.offered for round_ in output.rounds) / len(output.rounds)
 
     assert mean_depth(GPU) > mean_depth(CPU) + 1 > 3

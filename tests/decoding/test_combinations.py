@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
 from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import AUTO, DraftShape
@@ -32,9 +32,15 @@ def proposer(zoo, family, name):
 
 
 def random_costs(rng, num_drafters):
-    pass_cost = PassCost([1, 2, 4, 8, 64], sorted(1 + 2 * rng.random() ** 4 for _ in range(5)), 1e-4, 1e-5)
+    target_cost = TargetCost([1, 2, 4, 8, 64], sorted(1 + 2 * rng.random() ** 4 for _ in range(5)), 1e-4, 1e-5)
     level_seconds = [rng.choice([0.001, 0.05, 0.3]) for _ in range(num_drafters)]
-    return CostModel(pass_cost, [DraftCost(first=seconds, step=seconds, token=0.001) for seconds in level_seconds])
+    return CostModel(
+        target_cost,
+        [
+            DraftCost(first_level_seconds=seconds, next_level_seconds=seconds, catch_up_seconds=0.001)
+            for seconds in level_seconds
+        ],
+    )
 
 
 @pytest.mark.parametrize("seed", range(56))
@@ -88,7 +94,7 @@ def test_a_drafter_that_skipped_rounds_drafts_as_if_it_had_not(zoo, name):
         drafts = propose_all(draft_requests)
         first_drafted_tokens.update(
             {
-                tuple(draft_request.sequence): int(draft.tokens[1])
+                tuple(draft_request.token_ids): int(draft.tokens[1])
                 for draft_request, draft in zip(draft_requests, drafts, strict=True)
             }
         )

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from specalign import UserError
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.proposer import Proposer

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
 from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
@@ -51,7 +51,7 @@ CASES = [
     ("eagle3+medusa", "auto+lookup"),
 ]
 # Steep enough that the adaptive policy's choices differ from round to round.
-COSTS = CostModel(PassCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
+COSTS = CostModel(TargetCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
 
 
 class Bench:

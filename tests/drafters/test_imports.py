@@ -56,7 +56,7 @@ def test_an_original_eagle1_drafter_is_read_from_its_pickle(zoo, tmp_path):
     tensors = trained_weights(zoo, "eagle1") | {"embed_tokens.weight": zoo.target("llama").head.embedding_weight.half()}
     folder = publish(tmp_path / "published", OLD_CONFIG, tensors, "pytorch_model.bin")
     assert torch.equal(draft_logits(zoo, folder), draft_logits(zoo, zoo.trained("llama", "eagle1")[1]))
-    ((config, _),) = StoredDrafter.open(folder).readings(zoo.target("llama"))
+    ((config, _),) = StoredDrafter.open(folder).interpretations(zoo.target("llama"))
     assert config["max_position_embeddings"] == 256 and "has_own_embedding" not in config
 
 
@@ -132,7 +132,7 @@ def test_every_published_feature_leaves_the_output_exact(zoo, tmp_path, recorded
     stored = StoredDrafter.open(
         tiny.with_published_features(zoo.trained("llama", "eagle3")[1], tmp_path / "published", 40)
     )
-    write_portable(tmp_path / "start", *stored.readings(target)[0])
+    write_portable(tmp_path / "start", *stored.interpretations(target)[0])
     _, folder = tiny.train(tmp_path, "eagle3", target, examples, start=tmp_path / "start")
     # The answer runs on past the window, and the second decoder takes the GPU's path.
     expected = tiny.reference_answer(zoo.reference("llama"), examples[0].prompt_ids, 60)

@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -24,7 +23,6 @@ from specalign.evaluation.report.schema import Advice, DataSummary, PromptId, Re
 from specalign.evaluation.report.wording import decision, headline
 from specalign.evaluation.results import GroupFigures, Result, Setup, TrainedLengthFigures
 from specalign.evaluation.timing import benchmark_interleaved
-from specalign.stages.evaluate import closing_lines
 from specalign.target.identity import ModelIdentity
 
 SETUP = Setup(name="a", method="eagle", step=1, draft_shape="chain:3", dataset="d", temperature=0)
@@ -196,7 +194,3 @@ def test_the_serve_command_comes_last_after_a_note_on_any_export_that_it_lacks(t
 
     lookup = replace(choice, name="lookup", method="lookup", step=None, serve_note="")
     assert closing(replace(report, recommendation=lookup), tmp_path)[-2:] == ["", "serve it"]
-
-
-def test_a_run_with_no_report_has_no_closing_lines(tmp_path):
-    assert closing_lines(SimpleNamespace(report_file=tmp_path / "report.json")) is None

@@ -86,7 +86,7 @@ def test_the_sampling_test_fails_a_decoder_that_ignores_top_p(zoo):
 
 
 def test_measurements_outlive_an_audit_that_cannot_run(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("specalign.workspace.eval_audit.load_weights", lambda *_: torch.empty(1 << 50))
+    monkeypatch.setattr("specalign.workspace.evaluation.audit.load_weights", lambda *_: torch.empty(1 << 50))
     copied = shutil.copytree(run, tmp_path / "run")
     with pytest.raises(RuntimeError, match="allocate"):
         tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=4", "eval.max_rows=1")

@@ -17,7 +17,9 @@ from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.medusa import serving as medusa_serving
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.registry import ENGINES, Launch, Supported
+from specalign.engines.base import Launch
+from specalign.engines.registry import ENGINES
+from specalign.engines.support import Supported
 from specalign.export import check
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specalign import UserError
 from specalign.data.batches import make_batch
 from specalign.data.hidden_state_source import ModelHiddenStates
-from specalign.drafters.common.scoring import LossContext, sample_vocabulary, sampling_chances
+from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.vocabulary_sampling import inclusion_probabilities, sample_vocabulary
 from specalign.kernels import divergence
 from specalign.kernels.divergence import divergence_native, divergence_reference
 from specalign.kernels.divergence_types import Chunk, DivergenceOutput
@@ -159,9 +160,9 @@ def test_the_order_of_a_vocabulary_changes_nothing(zoo):
 @pytest.mark.parametrize("token_ids", [None, torch.arange(10, 250)])
 def test_a_sampled_vocabulary_estimates_the_whole(zoo, token_ids):
     ranking, rows = torch.randperm(260, generator=torch.Generator().manual_seed(0)), zoo.rows("llama")[:1]
-    chances = sampling_chances(ranking, 130)
-    assert float(chances.sum()) == pytest.approx(130, abs=0.5) and (chances[ranking].diff() <= 0).all()
-    samples = torch.stack([sample_vocabulary(chances, rows, seed) for seed in range(60)])
+    inclusion = inclusion_probabilities(ranking, 130)
+    assert float(inclusion.sum()) == pytest.approx(130, abs=0.5) and (inclusion[ranking].diff() <= 0).all()
+    samples = torch.stack([sample_vocabulary(inclusion, rows, seed) for seed in range(60)])
     assert samples.isfinite().sum(1).max() < 180 and (samples[:, rows[0].input_ids] == 0).all()
     whole, exact, _ = scored_near_the_target(zoo, token_ids, Loss(lk_mix=1))
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from specalign.distributed.process_group import ProcessGroup
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 

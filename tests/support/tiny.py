@@ -20,25 +20,25 @@ from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.settings import DatasetSpec
 from specalign.decoding.plain_batch import PlainRequest, generate_plain
-from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.vocabulary import rank_tokens
 from specalign.drafters.formats.manifest import CheckpointManifest, write_manifest
 from specalign.drafters.formats.portable import read_portable, write_portable
-from specalign.drafters.module import BuildContext
 from specalign.drafters.registry import get_method, settings_class
 from specalign.drafters.stored import StoredDrafter
 from specalign.kernels import native
 from specalign.target.chat import encode_chat
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.training.checkpoints import save_checkpoint
 from specalign.training.loop import Trainer
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
-from specalign.utils.files import bundled
+from specalign.utils.paths import bundled
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -72,7 +72,7 @@ LLAMA3 = {
 # With no scheduled shape, whose rounds would depend on the machine's speed.
 SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2", "eval.shapes=['tree:7x3']"]
 # A tiny model's own would seldom let a draft pay.
-COSTS = CostModel(PassCost([1, 4, 64], [1, 1.1, 6]), [DraftCost(0.03, 0.03, 0.001)] * 2)
+COSTS = CostModel(TargetCost([1, 4, 64], [1, 1.1, 6]), [DraftCost(0.03, 0.03, 0.001)] * 2)
 TARGETS_LAYER = {"mlp_width": 96, "grouped_attention": True}
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),
@@ -285,9 +285,9 @@ def forced_drafts(proposer, target, ids, anchors, depth):
 
 
 def conversations(path, max_rows=None, **options):
-    reading = path if isinstance(path, DatasetSpec) else DatasetSpec.of(str(path), max_rows, **options)
-    read_log = open_read_log(reading)
-    found = list(stream_conversations(reading, read_log))
+    dataset_spec = path if isinstance(path, DatasetSpec) else DatasetSpec.of(str(path), max_rows, **options)
+    read_log = open_read_log(dataset_spec)
+    found = list(stream_conversations(dataset_spec, read_log))
     read_log.close(len(found))
     return found
 
@@ -303,7 +303,7 @@ def mock_hub(monkeypatch, folder, home):
             shutil.copy(remote / file, home / "cache" / name / file)
         return home / "cache" / name
 
-    monkeypatch.setattr("specalign.target.source.snapshot_download", download)
+    monkeypatch.setattr("specalign.target.hub.snapshot_download", download)
     return home / "cache"
 
 

@@ -160,7 +160,7 @@ def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, 
     monkeypatch.setattr("specalign.drafters.common.anchors.BLOCK_ANCHORS", 7)
     saving = {"packing": True, "max_length": 60, "gradient_checkpointing": True}
     trainer, schedule = tiny.make_trainer(drafter, target, examples, draft, max_steps=3, learning_rate=1e-3, **saving)
-    assert 1 < len(trainer._make_batch(examples).lines) < len(examples)
+    assert 1 < len(trainer._make_batch(examples).rows) < len(examples)
     assert losses_and_norms(trainer, schedule, examples) == pytest.approx(expected, rel=1e-4)
     assert trainer.validate(examples, 3) == replace(validation, loss=pytest.approx(validation.loss, rel=1e-4))
 

@@ -9,8 +9,8 @@ import torch
 from specalign.cli.compose import build_config
 from specalign.data.prompts import spread_over_categories
 from specalign.data.splits import VALIDATION
-from specalign.decoding.draft import Proposer
 from specalign.decoding.loop import Decoder
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.dspark.config import CALIBRATION
@@ -22,7 +22,7 @@ from specalign.evaluation.results import Result, Setup, fastest_first
 from specalign.evaluation.timing import benchmark_interleaved
 from specalign.evaluation.workload import Candidate, Workload
 from specalign.training.checkpoints import best_checkpoint, find_checkpoints
-from specalign.workspace.eval_prompts import unseen_prompts
+from specalign.workspace.evaluation.prompts import unseen_prompts
 from specalign.workspace.run import Run
 
 TREE = DraftShape.parse("tree:8x4")

@@ -10,8 +10,9 @@ from huggingface_hub import constants
 
 from specalign.data.readers.records import Record
 from specalign.data.settings import DataSource
+from specalign.utils.digests import digest
 from specalign.utils.errors import UserError, first_line, require
-from specalign.utils.files import digest, staged_file
+from specalign.utils.files import staged_file
 
 
 def hub_records(source: DataSource, max_rows: int | None) -> Iterator[Record]:

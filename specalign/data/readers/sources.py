@@ -14,7 +14,7 @@ from specalign.data.readers.records import Record
 from specalign.data.readers.text_formats import extension
 from specalign.data.settings import DatasetSpec, DataSource
 from specalign.utils.errors import require
-from specalign.utils.files import is_glob
+from specalign.utils.paths import is_glob
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +66,11 @@ def _source_records(source: DataSource, max_rows: int | None) -> Iterator[Record
             yield replace(record, place=prefix + record.place) if prefix else record
 
 
-def download_rows(reading: DatasetSpec) -> None:
+def download_rows(dataset_spec: DatasetSpec) -> None:
     """Saves the rows of each Hub data set among the sources, so that `read_records` needs no network."""
-    for source in reading.sources:
+    for source in dataset_spec.sources:
         if find_local_files(source.path) is None:
-            save_local_copy(source, reading.max_rows)
+            save_local_copy(source, dataset_spec.max_rows)
 
 
 def find_local_files(location: str) -> list[Path] | None:

@@ -27,7 +27,7 @@ each sequence, so an accepted token saves its sequence one plain step.
 from collections import abc
 from weakref import WeakKeyDictionary
 
-from specalign.decoding.device_draft import Draft, VerifyResult
+from specalign.decoding.draft import Draft, VerifyResult
 from specalign.decoding.draft_tree import Node, NodeSource, likeliest_chain, merge_trees, prune_tree, tree_from_draft
 from specalign.decoding.policies.acceptance_stats import AcceptanceStats
 from specalign.decoding.policies.base import DraftPolicy
@@ -159,7 +159,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
         affordable = [
             index
             for index, stats in enumerate(drafter_stats)
-            if stats.num_tokens_behind * self._cost_model.drafters[index].token < budget_seconds
+            if stats.num_tokens_behind * self._cost_model.drafters[index].catch_up_seconds < budget_seconds
         ]
         return max(affordable, key=lambda index: drafter_stats[index].optimistic_savings, default=None)
 
@@ -180,7 +180,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
             expansion = CostAwareExpansion(
                 costs=self._round_costs,
                 num_other_nodes=num_other_nodes,
-                level_seconds=cost.step,
+                level_seconds=cost.next_level_seconds,
                 calibration=self._acceptance.calibration(plan.drafter_key, NodeSource.DRAFTER),
                 mean_best_acceptance=self._acceptance.mean_best_acceptance(plan.drafter_key),
             )
@@ -192,14 +192,18 @@ class AdaptiveDraftPolicy(DraftPolicy):
 
         for plan, expansion, draft in zip(plans, expansions, drafts, strict=True):
             num_tokens_behind = plan.history.drafter_stats[drafter_index].num_tokens_behind
-            plan.draft_seconds = cost.first + expansion.num_expansions * cost.step + num_tokens_behind * cost.token
+            plan.draft_seconds = (
+                cost.first_level_seconds
+                + expansion.num_expansions * cost.next_level_seconds
+                + num_tokens_behind * cost.catch_up_seconds
+            )
             for probability in expansion.best_acceptance_by_level:
                 self._acceptance.record_best_acceptance(plan.drafter_key, probability)
             self._set_candidates(plan, draft)
 
     def _max_affordable_depth(self, cost: DraftCost) -> int:
         """Caps the depth, so that one overconfident draft cannot lose much more than the time budget."""
-        seconds_per_level = cost.step + self._round_costs.seconds_per_first_node
+        seconds_per_level = cost.next_level_seconds + self._round_costs.seconds_per_first_node
         budget_seconds = self._speed.time_budget * self._round_costs.plain_token_seconds
         return max(1, int(budget_seconds / max(seconds_per_level, 1e-9)))
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import abc
 
-from specalign.decoding.device_draft import Draft, VerifyResult
+from specalign.decoding.draft import Draft, VerifyResult
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.request import Request
 from specalign.decoding.sequence import Sequence

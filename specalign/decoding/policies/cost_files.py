@@ -8,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from specalign.decoding.policies.cost_measurement import measure_draft_cost, measure_pass_cost
-from specalign.decoding.policies.cost_model import CostModel, DraftCost, PassCost
+from specalign.decoding.policies.cost_measurement import measure_draft_cost, measure_target_cost
+from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
 from specalign.decoding.proposer import Proposer
 from specalign.target.runner import ModelRunner
+from specalign.utils.digests import digest
 from specalign.utils.errors import UserError, first_line
-from specalign.utils.files import cache_folder, digest, read_versioned, write_json
+from specalign.utils.files import read_versioned, write_json
 from specalign.utils.machine import describe_hardware, describe_software
+from specalign.utils.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,19 @@ FORMAT_VERSION = 1
 # The environment variable that overrides the folder of the files.
 FOLDER_VARIABLE = "SPECALIGN_COSTS"
 
-CostT = TypeVar("CostT", PassCost, DraftCost)
+# A file's key for each field of `TargetCost` and `DraftCost`.
+_STORED_KEYS = {
+    "token_counts": "sizes",
+    "seconds": "seconds",
+    "seconds_per_cached_token": "per_context",
+    "seconds_per_attended_pair": "per_pair",
+    "first_level_seconds": "first",
+    "next_level_seconds": "step",
+    "catch_up_seconds": "token",
+}
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
+
+CostT = TypeVar("CostT", TargetCost, DraftCost)
 
 
 def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
@@ -30,10 +44,10 @@ def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
     # A file is named by the digest of its key, so other hardware, libraries, kernels or models get new timings.
     kernels = (target.placement.linear.name, target.layer_path.name, str(target.placement.dtype))
     target_key = [describe_hardware(target.device), describe_software(), kernels, target.source.fingerprint]
-    pass_cost = _read_or_measure(
-        PassCost,
+    target_cost = _read_or_measure(
+        TargetCost,
         key=target_key,
-        measure=partial(measure_pass_cost, target),
+        measure=partial(measure_target_cost, target),
         description=f"a pass of {target.source.name}",
     )
 
@@ -46,7 +60,7 @@ def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
             description="a draft",
         )
         draft_costs.append(draft_cost)
-    return CostModel(pass_cost, draft_costs)
+    return CostModel(target_cost, draft_costs)
 
 
 def _read_or_measure(cost_class: type[CostT], key: Any, measure: Callable[[], CostT], description: str) -> CostT:
@@ -55,14 +69,16 @@ def _read_or_measure(cost_class: type[CostT], key: Any, measure: Callable[[], Co
     file = folder / f"{digest(key)}.json"
     if file.exists():
         try:
-            return cost_class(**read_versioned(file, FORMAT_VERSION)["cost"])
+            stored = read_versioned(file, FORMAT_VERSION)["cost"]
+            return cost_class(**{_FIELD_NAMES[key]: stored[key] for key in stored})
         except (UserError, KeyError, TypeError) as error:
             log.warning("%s cannot be read as a cost model, so it is replaced: %s", file, first_line(error))
 
     log.info("Timing %s for the adaptive draft policy. Delete %s to have it timed again.", description, file)
     cost = measure()
+    stored = {_STORED_KEYS[name]: value for name, value in asdict(cost).items()}
     try:
-        write_json(file, {"format_version": FORMAT_VERSION, "of": description, "cost": asdict(cost)})
+        write_json(file, {"format_version": FORMAT_VERSION, "of": description, "cost": stored})
     except OSError as error:
         log.warning(
             "The timings cannot be kept, so they are measured at every start: %s. Set %s.",

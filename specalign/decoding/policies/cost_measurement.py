@@ -12,13 +12,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from specalign.decoding.policies.cost_model import DraftCost, PassCost
+from specalign.decoding.policies.cost_model import DraftCost, TargetCost
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN
 from specalign.target.cache import KVCache
-from specalign.target.pool import prefill
-from specalign.target.runner import NO_POSITIONS, ModelRunner
+from specalign.target.model_output import NO_POSITIONS
+from specalign.target.packed_cache import prefill
+from specalign.target.runner import ModelRunner
 from specalign.target.static_cache import make_cache
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ _DISTURBED_RATIO = 1.3
 
 
 @torch.inference_mode()
-def measure_pass_cost(target: ModelRunner) -> PassCost:
+def measure_target_cost(target: ModelRunner) -> TargetCost:
     """Times the target's forward pass over several numbers of tokens, and with a short and a long context."""
     kv_cache = make_cache(target.capture)
     prefill(target, _dummy_tokens(target, 1), kv_cache, (), NO_POSITIONS)
@@ -79,12 +80,17 @@ def measure_pass_cost(target: ModelRunner) -> PassCost:
     fastest_seconds = np.minimum(short_seconds, rough_seconds)
     seconds = np.minimum.accumulate(fastest_seconds[::-1])[::-1].tolist()
 
-    # A cached token adds `per_context + per_pair * size` seconds, and the two long passes give that at two sizes.
+    # The time that a cached token adds is linear in the pass's size, and the two long passes give it at two sizes.
     single_per_cached_token = (long_single_seconds - seconds[0]) / long_context
     wide_per_cached_token = (long_wide_seconds - seconds[wide_size - 1]) / long_context
-    per_pair = max(0.0, wide_per_cached_token - single_per_cached_token) / max(1, wide_size - 1)
-    per_context = max(0.0, single_per_cached_token - per_pair)
-    return PassCost(sizes, seconds, per_context=per_context, per_pair=per_pair)
+    seconds_per_attended_pair = max(0.0, wide_per_cached_token - single_per_cached_token) / max(1, wide_size - 1)
+    seconds_per_cached_token = max(0.0, single_per_cached_token - seconds_per_attended_pair)
+    return TargetCost(
+        token_counts=sizes,
+        seconds=seconds,
+        seconds_per_cached_token=seconds_per_cached_token,
+        seconds_per_attended_pair=seconds_per_attended_pair,
+    )
 
 
 @torch.inference_mode()
@@ -122,9 +128,9 @@ def measure_draft_cost(target: ModelRunner, proposer: Proposer) -> DraftCost:
     proposer.finish()
 
     return DraftCost(
-        first=min(first_level_seconds),
-        step=min(further_level_seconds, default=0.0),
-        token=min(prefill_seconds) / len(token_ids),
+        first_level_seconds=min(first_level_seconds),
+        next_level_seconds=min(further_level_seconds, default=0.0),
+        catch_up_seconds=min(prefill_seconds) / len(token_ids),
     )
 
 

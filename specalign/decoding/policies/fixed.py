@@ -1,6 +1,6 @@
 """Implements the draft policy for a shape that the user chose, and for plain decoding."""
 
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.policies.base import DraftPolicy
 from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sequence import Sequence

@@ -6,7 +6,7 @@ only the work that is expected to gain more tokens than it costs maximises token
 
 from dataclasses import dataclass
 
-from specalign.decoding.policies.cost_model import PassCost
+from specalign.decoding.policies.cost_model import TargetCost
 
 # A gain of at most this many expected tokens is never taken, however cheap it looks.
 MIN_EXPECTED_TOKENS = 0.02
@@ -24,10 +24,12 @@ class RoundCosts:
     batch_size: int = 1
 
     @classmethod
-    def estimate(cls, pass_cost: PassCost, context_lengths: list[int], max_nodes: int, speedup: float) -> "RoundCosts":
+    def estimate(
+        cls, target_cost: TargetCost, context_lengths: list[int], max_nodes: int, speedup: float
+    ) -> "RoundCosts":
         """Estimates the costs for a batch that is decoding `speedup` times as fast as plain decoding."""
         batch_size = len(context_lengths)
-        target_seconds = pass_cost.seconds_by_num_nodes(context_lengths, max_nodes + _SMOOTHING_NODES)
+        target_seconds = target_cost.seconds_by_num_nodes(context_lengths, max_nodes + _SMOOTHING_NODES)
         tokens_per_second = speedup * batch_size / target_seconds[0]
         return cls(target_seconds, tokens_per_second, batch_size)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from specalign.decoding.device_draft import Draft
+from specalign.decoding.draft import Draft
 from specalign.decoding.draft_tree import DraftTree, draft_from_tree
 from specalign.decoding.lookup import SuffixMatcher
 from specalign.decoding.policies.acceptance_stats import CalibrationKey

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from specalign.target.loading import load_weights, resize_vocabulary
+from specalign.target.embeddings import resize_vocabulary
 from specalign.target.source import ModelSource
+from specalign.target.weights import load_weights
 from specalign.utils.errors import UserError
 
 

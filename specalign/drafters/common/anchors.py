@@ -31,8 +31,8 @@ class Anchors:
         self._columns_per_example = [len(example.input_ids) - 1 for example in batch.examples]
         self._anchors_per_example = batch.labels_per_example
 
-        line_lengths = torch.tensor([sum(len(example.input_ids) - 1 for example in line) for line in batch.lines])
-        is_token = torch.arange(batch.input_ids.shape[1]) < line_lengths[:, None]
+        row_lengths = torch.tensor([sum(len(example.input_ids) - 1 for example in row) for row in batch.rows])
+        is_token = torch.arange(batch.input_ids.shape[1]) < row_lengths[:, None]
         self._unpadded_indices = is_token.flatten().nonzero()[:, 0].to(device)
 
         # Each is [columns].
@@ -95,7 +95,7 @@ class Anchors:
         return torch.cat(attended)
 
     def _unpadded(self, values: Tensor) -> Tensor:
-        """Turns the batch's padded [lines, columns, ...] into [columns, ...]."""
+        """Turns the batch's padded [rows, columns, ...] into [columns, ...]."""
         return values.flatten(0, 1).index_select(0, self._unpadded_indices)
 
 

@@ -4,13 +4,23 @@ import copy
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from specalign.decoding.draft import ChainBuilder, Draft, DraftRequest, ExpansionPolicy, Proposer
+from specalign.decoding.chain_builder import ChainBuilder
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import DraftRequest, ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.pool import Line, Pool, PoolLine, StepInput, prefill, read_all
-from specalign.target.runner import NO_POSITIONS, ModelRunner
+from specalign.target.model_output import NO_POSITIONS
+from specalign.target.packed_cache import (
+    PackedCache,
+    PackedSequence,
+    SequenceCache,
+    StepInput,
+    forward_sequences,
+    prefill,
+)
+from specalign.target.runner import ModelRunner
 
 
 class DraftModelProposer(Proposer):
@@ -22,9 +32,11 @@ class DraftModelProposer(Proposer):
         self.batches_drafts = draft.tree_unsupported_reason is None
         self.cost_key = (draft.config.to_dict(), draft.placement.linear, draft.layer_path)
 
-        self._cache: Line = draft.request_cache
+        self._cache: SequenceCache = draft.request_cache
         self._num_committed = 0  # the sequence's length at the last draft; no rollback removes these tokens
-        self._draft_pools: WeakKeyDictionary[Pool, Pool] = WeakKeyDictionary()  # one for each pool of the target
+        self._draft_caches: WeakKeyDictionary[PackedCache, PackedCache] = (
+            WeakKeyDictionary()
+        )  # one for each pool of the target
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -34,12 +46,12 @@ class DraftModelProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
-        call = DraftRequest(self, sequence, hidden_states, shape, expansion_policy)
+        call = DraftRequest(self, token_ids, hidden_states, shape, expansion_policy)
         return self.propose_all([call])[0]
 
     def propose_all(self, calls: Sequence[DraftRequest]) -> list[Draft]:
@@ -49,12 +61,12 @@ class DraftModelProposer(Proposer):
         for call in calls:
             fork = call.proposer
             assert isinstance(fork, DraftModelProposer)
-            length = len(call.sequence)
+            length = len(call.token_ids)
 
             # The cache still holds the last draft. Its tokens before the anchor are those that the target accepted.
-            fork._cache.keep(min(fork._cache.length, length - 1))
+            fork._cache.rollback(min(fork._cache.length, length - 1))
             fork._num_committed = length
-            uncached_tokens = self.draft.tensor(call.sequence[fork._cache.length :])
+            uncached_tokens = self.draft.tensor(call.token_ids[fork._cache.length :])
 
             anchor = uncached_tokens[-1:]
             depth = min(call.shape.depth, self.draft.context_length - length)
@@ -66,22 +78,22 @@ class DraftModelProposer(Proposer):
             if not active:
                 return [chain.draft() for chain in chains]
 
-            outputs = read_all(self.draft, [inputs[index] for index in active], last_only=True)
+            outputs = forward_sequences(self.draft, [inputs[index] for index in active], last_only=True)
             for index, output in zip(active, outputs, strict=True):
                 chains[index].add(output.logits[0])
-                inputs[index] = StepInput(chains[index].tokens[-1], inputs[index].line)
+                inputs[index] = StepInput(chains[index].tokens[-1], inputs[index].kv_cache)
 
     def rollback(self, num_accepted: int) -> None:
-        self._cache.keep(min(self._cache.length, self._num_committed + num_accepted))
+        self._cache.rollback(min(self._cache.length, self._num_committed + num_accepted))
 
     def finish(self) -> None:
-        self._cache.keep(0)
+        self._cache.rollback(0)
 
-    def fork(self, line: PoolLine) -> Proposer:
+    def fork(self, kv_cache: PackedSequence) -> Proposer:
         fork = copy.copy(self)
         if self.batches_drafts:
-            draft_pool = self._draft_pools.setdefault(line.pool, Pool())
-            fork._cache = PoolLine(draft_pool)
+            draft_cache = self._draft_caches.setdefault(kv_cache.packed_cache, PackedCache())
+            fork._cache = PackedSequence(draft_cache)
         else:
             fork._cache = KVCache()
         return fork
@@ -111,15 +123,15 @@ class _TeacherForcedProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
-        length = len(sequence)
+        length = len(token_ids)
         depth = max(0, min(shape.depth, self._draft.context_length - length))
         draft_tokens = self._predictions[length : length + depth]
 
         # The text ends at its stop token, but a real draft would still have its full depth.
         padding = [0] * (depth - len(draft_tokens))
-        return Draft.chain(self._draft.tensor(sequence[-1:] + draft_tokens + padding))
+        return Draft.chain(self._draft.tensor(token_ids[-1:] + draft_tokens + padding))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specalign.drafters.common.layer_config import OWN_EMBEDDING
+from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY
 from specalign.drafters.common.layers import FeedForward, Rotary
 from specalign.drafters.common.vocabulary import are_distinct_ids
 from specalign.drafters.common.weight_loading import load_checked_weights
@@ -39,7 +39,7 @@ class HiddenStateDrafter(DrafterModule):
         self.register_buffer("input_scale", None, persistent=False)
 
         vocab_size = config["vocab_size"]
-        if config.get(OWN_EMBEDDING):
+        if config.get(OWN_EMBEDDING_KEY):
             self.embed_tokens = nn.Embedding(vocab_size, config["hidden_size"]).requires_grad_(False)
 
         draft_vocab_size = config.get("draft_vocab_size", vocab_size)
@@ -52,7 +52,7 @@ class HiddenStateDrafter(DrafterModule):
 
     def embed(self, tokens: Tensor, like: Tensor) -> Tensor:
         """Looks up the tokens' embeddings, in the dtype of `like`."""
-        weight = self.embed_tokens.weight if self.config.get(OWN_EMBEDDING) else self.target.embedding_weight
+        weight = self.embed_tokens.weight if self.config.get(OWN_EMBEDDING_KEY) else self.target.embedding_weight
         return F.embedding(tokens, weight).to(like.dtype)
 
     def fuse(self, parts: list[Tensor]) -> Tensor:
@@ -77,7 +77,7 @@ class HiddenStateDrafter(DrafterModule):
             self.d2t = token_ids - torch.arange(len(token_ids))
             self.t2d = torch.zeros(self.config["vocab_size"], dtype=torch.bool).index_fill(0, token_ids, True)
 
-    def has_sound_vocabulary(self) -> bool:
+    def has_valid_vocabulary(self) -> bool:
         token_ids = self.token_ids
         if token_ids is None or self.t2d is None:
             return True

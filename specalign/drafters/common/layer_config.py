@@ -14,7 +14,7 @@ from specalign.target.architecture import layer_sizes, rope_parameters
 from specalign.target.head import TargetHead
 from specalign.utils.errors import require
 
-OWN_EMBEDDING = "has_own_embedding"  # the config key of a drafter that does not use the target's embedding
+OWN_EMBEDDING_KEY = "has_own_embedding"  # the config key of a drafter that does not use the target's embedding
 
 DEFAULT_ROPE_THETA = 10000.0
 DEFAULT_RMS_NORM_EPS = 1e-6
@@ -23,7 +23,7 @@ _STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # their frequencie
 _MIN_DEEP_TARGET_LAYERS = 7  # a target with fewer layers gets aux layer ids that are spread evenly
 
 
-def window(config: dict[str, Any]) -> int | None:
+def sliding_window_of(config: dict[str, Any]) -> int | None:
     """Returns the size of the sliding window, or None if no layer uses one."""
     layer_types = config.get("layer_types") or ()
     if "sliding_attention" not in layer_types:
@@ -31,7 +31,7 @@ def window(config: dict[str, Any]) -> int | None:
     return config.get("sliding_window")
 
 
-def inner_layer_ids(section: str, layers: list[int] | None, depth: int) -> tuple[int, ...]:
+def resolve_aux_layer_ids(section: str, layers: list[int] | None, depth: int) -> tuple[int, ...]:
     """Returns the aux layer ids for a target of `depth` layers: the user's `layers` once checked, or the defaults.
 
     The defaults are later layers than published drafters read. The nearer a hidden state is to the target's final
@@ -39,7 +39,7 @@ def inner_layer_ids(section: str, layers: list[int] | None, depth: int) -> tuple
     """
     if layers is not None:
         require(
-            are_inner_layers(layers, depth),
+            are_valid_aux_layer_ids(layers, depth),
             f"{section}.layers must be distinct, ascending and from 1 to {depth - 1}, not {layers}.",
         )
         return tuple(layers)
@@ -51,7 +51,7 @@ def inner_layer_ids(section: str, layers: list[int] | None, depth: int) -> tuple
     return (2, three_quarters, depth - 1)
 
 
-def are_inner_layers(layers: list[int], depth: int) -> bool:
+def are_valid_aux_layer_ids(layers: list[int], depth: int) -> bool:
     """Returns whether there is at least one id, and the ids are distinct, ascending and from 1 to `depth` - 1."""
     in_range = set(layers) & set(range(1, depth))
     return len(layers) > 0 and layers == sorted(in_range)
@@ -90,7 +90,7 @@ def chosen_sizes(settings: HiddenStateDrafterSettings, target_config: Any, width
     return sizes
 
 
-def like_target(section: str, settings: HiddenStateDrafterSettings, target: TargetHead) -> dict[str, Any]:
+def layer_config_like_target(section: str, settings: HiddenStateDrafterSettings, target: TargetHead) -> dict[str, Any]:
     """Returns the layer config of a new drafter, whose layers resemble the target's."""
     eps = getattr(target.config, "rms_norm_eps", None) or DEFAULT_RMS_NORM_EPS
     rope = choose_rope(section, settings.rope, target.config)

@@ -108,7 +108,7 @@ class FeedForward(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(states)) * self.up_proj(states))
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     """Holds one decoder layer. The caller applies `input_norms` and computes the attention, and `forward` the rest.
 
     `input_norms` names one RMSNorm for each tensor that is concatenated into the attention's input. With none, the

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from specalign.data.batches import Batch
 from specalign.data.hidden_state_source import HiddenStateSource
-from specalign.drafters.common.vocabulary_sampling import sample_vocabulary, sampling_chances  # noqa: F401  MOVED
 from specalign.kernels.loss import Loss
 from specalign.kernels.vocabulary_loss import Projection, Scores, Teacher, chunked_loss
 from specalign.target.head import TargetHead

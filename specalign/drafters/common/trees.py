@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, ExpansionPolicy
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import ExpansionPolicy
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
 
 # Runs the drafter on one level of the tree, and returns its logits [nodes, draft vocabulary]. The arguments are each

@@ -50,7 +50,7 @@ def load_checked_weights(module: DrafterModule, tensors: dict[str, Tensor], fold
     require_nonzero_tensors(tensors.items(), folder, module.may_be_zero)
 
     module.load_state_dict(tensors, assign=True)
-    require(module.has_sound_vocabulary(), f"The vocabulary map in {folder} is damaged. Export or fetch it again.")
+    require(module.has_valid_vocabulary(), f"The vocabulary map in {folder} is damaged. Export or fetch it again.")
 
 
 def load_for_drafting(module: DrafterModule, tensors: dict[str, Tensor], folder: Path, target: ModelRunner) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from specalign.drafters.formats.gguf_vocabulary import add_vocabulary
-from specalign.engines.registry import Supported
+from specalign.engines.support import Supported
 from specalign.kernels.int8 import INT8_KEY
 from specalign.target.architecture import layer_sizes, rotary_frequencies
 from specalign.target.source import ModelSource

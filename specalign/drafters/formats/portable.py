@@ -8,13 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from specalign.drafters.common.weight_loading import (  # noqa: F401  MOVED
-    load_checked_weights,
-    load_for_drafting,
-    require_nonzero_tensors,
-    require_target_shape,
-)
-from specalign.target.loading import stored_dtype
+from specalign.target.placement import stored_dtype
 from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, first_line
 from specalign.utils.files import read_json, write_json, write_tensors

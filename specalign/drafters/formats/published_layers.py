@@ -10,7 +10,7 @@ from torch import Tensor
 from specalign.drafters.common.layer_config import (
     DEFAULT_RMS_NORM_EPS,
     DEFAULT_ROPE_THETA,
-    are_inner_layers,
+    are_valid_aux_layer_ids,
     layer_config,
 )
 from specalign.drafters.formats.published import read_tensors
@@ -18,7 +18,7 @@ from specalign.target.architecture import layer_sizes
 from specalign.target.head import TargetHead
 from specalign.utils.errors import require
 
-NESTED = "transformer_layer_config"  # the key under which the speculators library keeps the layers' config
+LAYER_CONFIG_KEY = "transformer_layer_config"  # the key under which the speculators library keeps the layers' config
 
 _ROWS_PER_COMPARISON = 4096  # an embedding is compared in chunks, so that it is never held whole in fp32
 _BF16_TOLERANCE = 2**-7  # the relative spacing of bfloat16 numbers
@@ -89,7 +89,7 @@ def is_copy(own: Tensor, shared: Tensor) -> bool:
     )
 
 
-def tidy_vocabulary(tensors: dict[str, Tensor], draft_vocab_size: int, vocab_size: int) -> None:
+def normalise_vocabulary_map(tensors: dict[str, Tensor], draft_vocab_size: int, vocab_size: int) -> None:
     """Removes `d2t` and `t2d` if the vocabulary is not reduced, and otherwise rebuilds a missing `t2d`, in place."""
     if draft_vocab_size == vocab_size:
         tensors.pop("d2t", None)
@@ -100,13 +100,13 @@ def tidy_vocabulary(tensors: dict[str, Tensor], draft_vocab_size: int, vocab_siz
         tensors["t2d"] = torch.isin(torch.arange(vocab_size), token_ids)
 
 
-def valid_aux_layer_ids(folder: Path, readings: list[list[int]], target: TargetHead) -> list[list[int]]:
+def valid_aux_layer_ids(folder: Path, candidates: list[list[int]], target: TargetHead) -> list[list[int]]:
     """Returns those candidate lists of aux layer ids that fit the target, and raises `UserError` if none does."""
     num_layers = target.config.num_hidden_layers
-    valid = [aux_layer_ids for aux_layer_ids in readings if are_inner_layers(aux_layer_ids, num_layers)]
+    valid = [aux_layer_ids for aux_layer_ids in candidates if are_valid_aux_layer_ids(aux_layer_ids, num_layers)]
     require(
         valid,
-        f"The drafter in {folder} reads the layers {readings[0]}, and they must ascend from 1 to {num_layers - 1} for "
+        f"The drafter in {folder} reads the layers {candidates[0]}, which must ascend from 1 to {num_layers - 1} for "
         "this target. Use its own target.",
     )
     return valid

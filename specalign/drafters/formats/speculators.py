@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from specalign.drafters.formats.portable import write_portable
-from specalign.drafters.formats.published_layers import NESTED
+from specalign.drafters.formats.published_layers import LAYER_CONFIG_KEY
 from specalign.target.source import ModelSource
 
 _FOLDER = "speculators"  # inside an export
 
-# The keys of a drafter's config that the speculators format nests under `NESTED`.
+# The keys of a drafter's config that the speculators format nests under `LAYER_CONFIG_KEY`.
 _LAYER_KEYS = (
     "model_type",
     "hidden_size",
@@ -58,7 +58,7 @@ def write_speculators(
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_length}],
             "verifier": {"name_or_path": target.name, "architectures": target.config.architectures or []},
         },
-        NESTED: {key: config[key] for key in _LAYER_KEYS if key in config},
+        LAYER_CONFIG_KEY: {key: config[key] for key in _LAYER_KEYS if key in config},
         "draft_vocab_size": config.get("draft_vocab_size", config["vocab_size"]),
         "dtype": config["dtype"],
     }

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from specalign.decoding.sampling import SamplingParams
 from specalign.drafters.method import DraftModelMethod
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.source import ModelSource
 
 

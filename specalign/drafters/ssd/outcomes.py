@@ -15,8 +15,9 @@ from torch import Tensor
 from specalign.decoding.sampling import Sampler
 from specalign.target.cache import KVCache
 from specalign.target.masks import additive_mask, visible_slots
-from specalign.target.pool import prefill
-from specalign.target.runner import LAST_POSITION, NO_POSITIONS, ModelRunner
+from specalign.target.model_output import LAST_POSITION, NO_POSITIONS
+from specalign.target.packed_cache import prefill
+from specalign.target.runner import ModelRunner
 
 # Each request's estimate of the acceptance probability starts as if this many draft tokens had been accepted...
 _PRIOR_NUM_ACCEPTED = 3.5
@@ -91,7 +92,7 @@ class OutcomeCache:
         self._num_verified += min(len(emitted), len(self._last_draft))
 
         self._sequence += emitted
-        self._cache.keep(min(self._cache.length, len(self._sequence) - 1))
+        self._cache.rollback(min(self._cache.length, len(self._sequence) - 1))
 
         prepared = self._prepared.get(tuple(emitted))
         chain = self._draft_on_demand(depth) if prepared is None else prepared
@@ -108,13 +109,13 @@ class OutcomeCache:
         if num_drafted == 0 or anchor_position + num_drafted + self._depth >= self._draft.context_length:
             return
 
-        self._cache.keep(anchor_position)
+        self._cache.rollback(anchor_position)
         outcomes = self._likely_outcomes()
         chains = self._draft_after(outcomes, anchor_position)
         self._prepared = dict(zip(outcomes, chains, strict=True))
 
         # Only the anchor and the last draft stay in the KV cache.
-        self._cache.keep(anchor_position + 1 + num_drafted)
+        self._cache.rollback(anchor_position + 1 + num_drafted)
 
     def _likely_outcomes(self) -> list[Outcome]:
         """Runs the draft model over the anchor and the last draft, to guess the token that the target will add."""

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
-from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.method import DraftModelMethod
 from specalign.drafters.ssd.messages import Command, DraftReply, GetDraft, LoadFailed, LoadModel, Reply, StartSequence
 from specalign.drafters.ssd.worker_process import WorkerLost, WorkerProcess
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import UserError
 
@@ -113,16 +114,16 @@ class SSDProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
         started = time.perf_counter()
-        reply = self._call(GetDraft(new_tokens=sequence[self._num_tokens_sent :], depth=shape.depth))
-        self._num_tokens_sent = len(sequence)
+        reply = self._call(GetDraft(new_tokens=token_ids[self._num_tokens_sent :], depth=shape.depth))
+        self._num_tokens_sent = len(token_ids)
 
-        anchor = sequence[-1:]
+        anchor = token_ids[-1:]
         if reply is None:
             return Draft.chain(self._target.tensor(anchor))
         assert isinstance(reply, DraftReply)

@@ -1,13 +1,12 @@
 """Renders the terminal's last lines: where the full report is, the verdict, and the next command to type."""
 
-import re
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from specalign.drafters.formats.manifest import MANIFEST, read_manifest
 from specalign.evaluation.report import wording
 from specalign.evaluation.report.schema import Recommendation, Report
+from specalign.utils.command_line import command_line, quote_for_hydra
 
 _MORE_PROMPTS_FACTOR = 4  # this many times the prompts halve the width of an interval
 _PLACEHOLDER = "MORE_PROMPTS"  # stands for a file that only the user can supply
@@ -29,7 +28,7 @@ def render_closing(report: Report, run_dir: Path, page_file: Path, exports_folde
         next_lines = [line for line in (choice.serve_note, export_note, choice.serve_command) if line]
     else:
         step = _next_step(report)
-        next_lines = [step.purpose, _command(run_dir, step.overrides)]
+        next_lines = [step.purpose, command_line(run_dir, step.overrides)]
 
     blocks = [
         f"The full report is {page_file}. report.json beside it has every figure.",
@@ -46,7 +45,7 @@ def _export_note(report: Report, choice: Recommendation, run_dir: Path, exports_
         return None  # prompt lookup, or the untrained draft model
 
     folder = exports_folder / choice.name
-    command = _command(run_dir, ["stage=export", f"name={_hydra_value(choice.name)}"])
+    command = command_line(run_dir, ["stage=export", f"name={quote_for_hydra(choice.name)}"])
     if not (folder / MANIFEST).exists():
         return f"{folder} does not exist yet. First run `{command}`."
 
@@ -113,15 +112,3 @@ def _on_more_prompts(report: Report) -> _NextStep:
         f"Next, measure on more prompts, with your file in place of {_PLACEHOLDER}:",
         ["stage=evaluate", f"eval.path={_PLACEHOLDER}", "eval.max_rows=null"],
     )
-
-
-def _command(run_dir: Path, overrides: list[str]) -> str:
-    return shlex.join(["python", "-m", "specalign", f"run_dir={_hydra_value(str(run_dir))}", *overrides])
-
-
-def _hydra_value(text: str) -> str:
-    """Quotes text in which Hydra would take a character, such as a comma or a bracket, for its own syntax."""
-    if re.fullmatch(r"[\w./+-]+", text, re.ASCII):
-        return text
-    escaped = text.replace('"', '\\"')
-    return f'"{escaped}"'

@@ -13,8 +13,9 @@ from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.drafters.formats.manifest import ADAPTER, CHECKSUMS, RESUME
 from specalign.drafters.methods.distill.config import ADAPTER_WEIGHTS_FILE, BASE_FILE
 from specalign.drafters.methods.distill.model import LoraDraft
+from specalign.target.adapters import attach_adapter
 from specalign.target.derived import DERIVED_FOLDER, round_if_marked, save_model
-from specalign.target.loading import attach_adapter, stored_dtype
+from specalign.target.placement import stored_dtype
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 from specalign.utils.files import read_json, write_json, write_tensors

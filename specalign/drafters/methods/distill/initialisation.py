@@ -3,11 +3,11 @@
 from peft import set_peft_model_state_dict
 from safetensors.torch import load_file
 
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.methods.distill.config import ADAPTER_WEIGHTS_FILE, adapter_folder
 from specalign.drafters.methods.distill.model import LoraDraft
 from specalign.drafters.methods.distill.settings import Settings
-from specalign.drafters.module import BuildContext
-from specalign.target.loading import require_whole_adapter
+from specalign.target.adapters import require_whole_adapter
 
 
 def initialise_drafter(settings: Settings, context: BuildContext) -> LoraDraft:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from specalign.drafters.common.alignment import VocabularyAlignment
+from specalign.drafters.common.weight_loading import require_nonzero_tensors
 from specalign.drafters.formats.manifest import MANIFEST
-from specalign.drafters.formats.portable import require_nonzero_tensors
 from specalign.drafters.methods.distill.config import BASE_FILE
 from specalign.drafters.methods.distill.export import load_merged_model
 from specalign.kernels.int8 import INT8_KEY
 from specalign.target.derived import round_if_marked
-from specalign.target.loading import Placement, resize_vocabulary
+from specalign.target.embeddings import resize_vocabulary
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 
 from specalign.data.batches import Batch
-from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.methods.distill.model import LoraDraft
 from specalign.drafters.methods.distill.on_policy import drafted_batch
-from specalign.drafters.module import LossOutput
 
 
 def distillation_loss(module: LoraDraft, batch: Batch, context: LossContext) -> LossOutput:

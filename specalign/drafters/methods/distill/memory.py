@@ -1,8 +1,8 @@
 """Estimates the memory of a draft model and its adapter from configs alone."""
 
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.methods.distill.config import linear_layer_shapes, matches_module
 from specalign.drafters.methods.distill.settings import Settings
-from specalign.drafters.module import MemoryEstimate
 from specalign.target.sizes import count_weights
 from specalign.target.source import ModelSource
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from specalign.data.batches import Batch
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.alignment import VocabularyAlignment
-from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.method import DraftModelMethod
 from specalign.drafters.methods.distill.config import BASE_FILE, adapter_folder, require_known_modules
 from specalign.drafters.methods.distill.export import export_merged_model, save_adapter
@@ -24,10 +26,9 @@ from specalign.drafters.methods.distill.memory import count_weights_and_activati
 from specalign.drafters.methods.distill.model import LoraDraft
 from specalign.drafters.methods.distill.serving import support_by_engine, write_engine_layouts
 from specalign.drafters.methods.distill.settings import Settings
-from specalign.drafters.module import BuildContext, LossOutput, MemoryEstimate
 from specalign.engines.registry import SupportByEngine
 from specalign.target.architecture import require_attention_only
-from specalign.target.loading import Placement
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.sizes import head_shape
 from specalign.target.source import ModelSource

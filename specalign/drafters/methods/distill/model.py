@@ -17,7 +17,8 @@ from specalign.kernels.vocabulary_loss import Projection
 from specalign.target import probes
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID
-from specalign.target.runner import NO_POSITIONS, ModelRunner
+from specalign.target.model_output import NO_POSITIONS
+from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
 

@@ -11,7 +11,7 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.drafters.common.scoring import LossContext
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
-from specalign.utils.files import derive_seed
+from specalign.utils.digests import derive_seed
 
 
 @torch.no_grad()

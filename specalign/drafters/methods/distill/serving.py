@@ -6,7 +6,9 @@ from typing import Any
 from specalign.drafters.formats.gguf_file import GGUF_PATH, gguf_support, gguf_unsupported_reason, write_gguf
 from specalign.drafters.formats.manifest import ADAPTER
 from specalign.drafters.formats.published import read_tensors
-from specalign.engines.registry import SupportByEngine, Supported, Unsupported, sglang_context_flags
+from specalign.engines.registry import SupportByEngine
+from specalign.engines.sglang import sglang_context_flags
+from specalign.engines.support import Supported, Unsupported
 from specalign.kernels.int8 import INT8_KEY
 from specalign.target.architecture import context_length
 from specalign.target.sizes import head_shape

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specalign.drafters.common.layer_config import inner_layer_ids
-from specalign.drafters.formats.portable import require_target_shape
+from specalign.drafters.common.layer_config import resolve_aux_layer_ids
+from specalign.drafters.common.weight_loading import require_target_shape
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
@@ -25,7 +25,7 @@ def choose_aux_layer_ids(settings: Settings, target_config: Any) -> tuple[int, .
         num_target_layers >= 2,
         "DSpark reads hidden states between the target's layers, and this target has one layer. Train medusa.",
     )
-    return inner_layer_ids("dspark", settings.layers, num_target_layers)
+    return resolve_aux_layer_ids("dspark", settings.layers, num_target_layers)
 
 
 def aux_layer_ids_of(config: dict[str, Any]) -> tuple[int, ...]:

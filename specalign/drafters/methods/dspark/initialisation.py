@@ -5,15 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specalign.data.batches import Batch
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import priors
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
-from specalign.drafters.common.layer_config import like_target
+from specalign.drafters.common.layer_config import layer_config_like_target
 from specalign.drafters.common.vocabulary import likeliest_tokens
 from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.dspark.config import block_keys_from_settings
 from specalign.drafters.methods.dspark.model import DSpark, MarkovHead
 from specalign.drafters.methods.dspark.settings import Settings
-from specalign.drafters.module import BuildContext
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
@@ -39,7 +39,7 @@ def _new_drafter(settings: Settings, context: BuildContext) -> DSpark:
     target = context.target
     draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
 
-    config = like_target("dspark", settings, target)
+    config = layer_config_like_target("dspark", settings, target)
     config |= block_keys_from_settings(settings, target.config, _choose_mask_token(target, context.ranking))
     if draft_token_ids is not None:
         config["draft_vocab_size"] = len(draft_token_ids)
@@ -79,10 +79,10 @@ def _measure_input_scale(module: DSpark, sample: Batch) -> Tensor:
 
 def _fit_initial_weights(module: DSpark, sample: Batch, token_ranking: Tensor) -> None:
     """Sets the weights so that, untrained, each slot reads the target's hidden states just before the anchor."""
-    tokens, hidden_states = priors.text_of(sample)
+    tokens, hidden_states = priors.tokens_and_hidden_states(sample)
     token_codes = priors.TokenCodes(module.target, token_ranking, tokens)
 
-    priors.pass_hidden_states(module.fc, len(module.aux_layer_ids))
+    priors.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
     aux_hidden_states = [hidden_states[layer_id] for layer_id in module.aux_layer_ids]
     context_states = priors.unit(module.fuse(aux_hidden_states))
 
@@ -92,7 +92,7 @@ def _fit_initial_weights(module: DSpark, sample: Batch, token_ranking: Tensor) -
 
     # A slot holds an anchor or a mask token, so the fit gets as many of each.
     slot_tokens = F.pad(tokens, (0, len(tokens)), value=module.config["mask_token_id"])
-    priors.read_nearest(module.layers[0].self_attn, context_states, token_codes.embed(slot_tokens))
+    priors.init_local_heads(module.layers[0].self_attn, context_states, token_codes.embed(slot_tokens))
 
     if module.markov_head is not None:
         _initialise_markov_head(module.markov_head, token_codes)

@@ -10,10 +10,9 @@ from torch import Tensor
 from specalign.data.batches import Batch
 from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.layers import KeysAndValues
-from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.model import DSpark
-from specalign.drafters.module import LossOutput
 
 
 def block_loss(module: DSpark, batch: Batch, context: LossContext) -> LossOutput:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter
-from specalign.drafters.common.layers import KeysAndValues, Layer
+from specalign.drafters.common.layers import DecoderLayer, KeysAndValues
 from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.config import CALIBRATION, aux_layer_ids_of, num_speculative_tokens
 from specalign.drafters.methods.dspark.settings import Settings
@@ -60,7 +60,9 @@ class DSpark(HiddenStateDrafter):
         self.fc = nn.Linear(len(self.aux_layer_ids) * hidden_size, hidden_size, bias=False)
         self.hidden_norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
         self.norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
-        self.layers: Any = nn.ModuleList(Layer(config, input_norms=("input_layernorm",)) for _ in config["layer_types"])
+        self.layers: Any = nn.ModuleList(
+            DecoderLayer(config, input_norms=("input_layernorm",)) for _ in config["layer_types"]
+        )
 
         self.lm_head: nn.Linear | None = None
         if self.d2t is not None:

@@ -5,7 +5,9 @@ import copy
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import ChainBuilder, Draft, ExpansionPolicy, Proposer
+from specalign.decoding.chain_builder import ChainBuilder
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
@@ -17,9 +19,9 @@ from specalign.drafters.methods.dspark.model import DSpark
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.pool import PoolLine
+from specalign.target.packed_cache import PackedSequence
 from specalign.target.runner import ModelRunner
-from specalign.target.static_cache import Window, make_cache
+from specalign.target.static_cache import StaticCacheView, make_cache
 
 
 class BlockProposer(Proposer):
@@ -54,15 +56,15 @@ class BlockProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
         # Roll back the last block. Its accepted tokens join the context, through the target's hidden states.
-        self._cache.keep(self._context_length)
-        tokens = self._with_mask_tokens(sequence[self._context_length :])
-        self._context_length = len(sequence) - 1
+        self._cache.rollback(self._context_length)
+        tokens = self._with_mask_tokens(token_ids[self._context_length :])
+        self._context_length = len(token_ids) - 1
 
         aux_hidden_states = [hidden_states[layer_id] for layer_id in self.aux_layer_ids]
         states, base_logits = self._cache.step(self._step, tokens, *aux_hidden_states)
@@ -72,7 +74,7 @@ class BlockProposer(Proposer):
             return self._draft_tree(anchor, base_logits, shape, expansion_policy)
         return self._draft_chain(anchor, states, base_logits, shape, expansion_policy)
 
-    def fork(self, line: PoolLine) -> Proposer:
+    def fork(self, kv_cache: PackedSequence) -> Proposer:
         forked = copy.copy(self)
         forked._cache = KVCache()
         return forked
@@ -88,7 +90,7 @@ class BlockProposer(Proposer):
         mask_tokens = [self.module.config["mask_token_id"]] * (self._block_size - 1)
         return self.target.tensor(tokens + mask_tokens)
 
-    def _step(self, cache: KVCache | Window, tokens: Tensor, *aux_hidden_states: Tensor) -> Tensors:
+    def _step(self, cache: KVCache | StaticCacheView, tokens: Tensor, *aux_hidden_states: Tensor) -> Tensors:
         """Runs one block, and returns its states [depths, hidden] and base logits [depths, draft vocabulary].
 
         `tokens` has one for each new cache slot: the new context, then the block. Each of `aux_hidden_states` is

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specalign.drafters.common.layer_config import window
+from specalign.drafters.common.layer_config import sliding_window_of
 from specalign.drafters.formats.portable import PortableWeights
 from specalign.drafters.formats.published_layers import (
-    NESTED,
+    LAYER_CONFIG_KEY,
     is_copy,
+    normalise_vocabulary_map,
     read_layers,
-    tidy_vocabulary,
     valid_aux_layer_ids,
 )
 from specalign.drafters.methods.dspark.config import aux_layer_ids_of, block_keys
@@ -28,14 +28,14 @@ _ZERO_MARKOV_RANK = 64  # the rank of the Markov head that `_add_zero_markov_hea
 
 def convert_published(folder: Path, published: dict[str, Any], target: TargetHead) -> PortableWeights:
     """Converts a drafter with the config `published` to our config and tensor names."""
-    layer_config = published.get(NESTED, published)
+    layer_config = published.get(LAYER_CONFIG_KEY, published)
     # DFlash's own code nests some of its keys.
     block_config = published | (published.get("dflash_config") or {})
     config, tensors = read_layers(folder, layer_config, target, _unsupported_parts(layer_config, block_config))
 
     vocab_size = config["vocab_size"]
     draft_vocab_size = block_config.get("draft_vocab_size") or vocab_size
-    tidy_vocabulary(tensors, draft_vocab_size, vocab_size)
+    normalise_vocabulary_map(tensors, draft_vocab_size, vocab_size)
     _drop_copy_of_target_weight(folder, tensors, "embed_tokens.weight", target.embedding_weight)
     if draft_vocab_size == vocab_size:
         _drop_copy_of_target_weight(folder, tensors, "lm_head.weight", target.lm_head_weight)
@@ -74,7 +74,7 @@ def _unsupported_parts(layer_config: dict[str, Any], block_config: dict[str, Any
     has_markov_head = bool(block_config.get("markov_rank"))
     return {
         f"{model_type} layers": model_type not in ("qwen3", "llama"),
-        "a sliding window": bool(window(layer_config)),
+        "a sliding window": bool(sliding_window_of(layer_config)),
         "causal blocks": bool(block_config.get("causal") or block_config.get("is_causal")),
         f"a {markov_head_type} Markov head": has_markov_head and markov_head_type != "vanilla",
     }
@@ -82,7 +82,7 @@ def _unsupported_parts(layer_config: dict[str, Any], block_config: dict[str, Any
 
 def _samples_from_anchor_by_default(published: dict[str, Any]) -> bool:
     """Returns what an absent `sample_from_anchor` means. It is true only for DeepSpec's classes."""
-    if NESTED in published:
+    if LAYER_CONFIG_KEY in published:
         return False  # vLLM, which serves the speculators format, takes an absent flag as false
     return "DSpark" in str(published.get("architectures"))
 

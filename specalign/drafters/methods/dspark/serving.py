@@ -11,13 +11,9 @@ from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gg
 from specalign.drafters.formats.portable import read_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
 from specalign.drafters.methods.dspark.config import aux_layer_ids_of, num_speculative_tokens, variant_of
-from specalign.engines.registry import (
-    SupportByEngine,
-    Supported,
-    Unsupported,
-    require_aux_hidden_states_support,
-    sglang_context_flags,
-)
+from specalign.engines.registry import SupportByEngine, require_aux_hidden_states_support
+from specalign.engines.sglang import sglang_context_flags
+from specalign.engines.support import Supported, Unsupported
 from specalign.target.source import ModelSource
 
 _GGUF_TENSOR_NAMES = {

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specalign.drafters.common.layer_config import OWN_EMBEDDING, inner_layer_ids, like_target
-from specalign.drafters.formats.portable import require_target_shape
+from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY, layer_config_like_target, resolve_aux_layer_ids
+from specalign.drafters.common.weight_loading import require_target_shape
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID
@@ -36,7 +36,7 @@ def choose_aux_layer_ids(settings: Settings, target_config: Any) -> tuple[int, .
         "EAGLE-3 reads hidden states between the target's layers, and this target has one layer. "
         "Use eagle.variant=eagle1.",
     )
-    return inner_layer_ids("eagle", settings.layers, num_target_layers)
+    return resolve_aux_layer_ids("eagle", settings.layers, num_target_layers)
 
 
 def enabled_norm_flags(settings: Settings) -> dict[str, bool]:
@@ -46,7 +46,7 @@ def enabled_norm_flags(settings: Settings) -> dict[str, bool]:
 
 def make_config(settings: Settings, target: TargetHead, draft_vocab_size: int) -> dict[str, Any]:
     """Returns the config of a new drafter. EAGLE-1's is just that of a one-layer Llama."""
-    config = like_target("eagle", settings, target)
+    config = layer_config_like_target("eagle", settings, target)
     if settings.variant == "eagle1":
         return config
 
@@ -79,7 +79,7 @@ def require_matching_target(
         actual["target_hidden_size"] = target.text_config.hidden_size
 
     # An EAGLE-3 drafter with its own embedding shares no weights with the target, so its hidden size may differ.
-    is_self_contained = is_eagle3(config) and bool(config.get(OWN_EMBEDDING))
+    is_self_contained = is_eagle3(config) and bool(config.get(OWN_EMBEDDING_KEY))
     if not is_self_contained:
         actual["hidden_size"] = hidden_size
 

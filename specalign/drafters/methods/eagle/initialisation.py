@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specalign.data.batches import Batch
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import priors
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
@@ -12,7 +13,6 @@ from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.eagle.config import make_config
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3, module_from_config
 from specalign.drafters.methods.eagle.settings import Settings
-from specalign.drafters.module import BuildContext
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
@@ -67,19 +67,19 @@ def _measure_input_scale(module: Eagle, sample: Batch) -> Tensor:
 
 def _fit_initial_weights(module: Eagle3, sample: Batch, token_ranking: Tensor) -> None:
     """Sets the weights so that, untrained, the drafter passes on the target's states and copies from its context."""
-    tokens, hidden_states = priors.text_of(sample)
+    tokens, hidden_states = priors.tokens_and_hidden_states(sample)
 
-    priors.pass_hidden_states(module.fc, len(module.aux_layer_ids))
+    priors.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
     fused_states = module.initial_states(hidden_states)
     module.norm.weight.copy_(priors.head_norm(fused_states, hidden_states[FINAL_LAYER_ID]))
 
     # A position's input token reaches the output only through attention. So half of the heads attend to their own
     # position, and only the other half become induction heads.
     attention = module.midlayer.self_attn
-    priors.attend_to_self(attention)
+    priors.init_self_attention(attention)
 
     token_codes = priors.TokenCodes(module.target, token_ranking, tokens)
     num_induction_heads = module.config["num_key_value_heads"] // 2
     if num_induction_heads > 0:
         induction_heads = slice(num_induction_heads)
-        priors.copy_what_followed(attention, induction_heads, token_codes, fused_states, tokens, module.norm.weight)
+        priors.init_induction_heads(attention, induction_heads, token_codes, fused_states, tokens, module.norm.weight)

@@ -12,9 +12,8 @@ from torch import Tensor
 from specalign.data.batches import Batch
 from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.layers import KeysAndValues
-from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3
-from specalign.drafters.module import LossOutput
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from specalign.drafters.common.layer_config import chosen_sizes
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.methods.eagle.config import choose_aux_layer_ids
 from specalign.drafters.methods.eagle.settings import Settings
-from specalign.drafters.module import MemoryEstimate
 
 
 def count_weights_and_activations(settings: Settings, target_config: Any) -> MemoryEstimate:

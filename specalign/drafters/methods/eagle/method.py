@@ -15,11 +15,14 @@ from typing import Any
 import torch
 
 from specalign.data.batches import Batch
-from specalign.decoding.draft import Proposer
+from specalign.decoding.proposer import Proposer
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.layer_config import choose_rope, layer_settings
-from specalign.drafters.common.scoring import LossContext
-from specalign.drafters.formats.portable import PortableWeights, load_for_drafting
+from specalign.drafters.common.scoring import LossContext, LossOutput
+from specalign.drafters.common.weight_loading import load_for_drafting
+from specalign.drafters.formats.portable import PortableWeights
 from specalign.drafters.formats.published import tensor_names
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.method import PortableMethod
 from specalign.drafters.methods.eagle.config import (
     AUX_LAYER_IDS_KEY,
@@ -37,7 +40,6 @@ from specalign.drafters.methods.eagle.proposer import EagleProposer
 from specalign.drafters.methods.eagle.published import convert_published
 from specalign.drafters.methods.eagle.serving import support_by_engine, write_engine_layouts
 from specalign.drafters.methods.eagle.settings import Settings
-from specalign.drafters.module import BuildContext, LossOutput, MemoryEstimate
 from specalign.engines.registry import SupportByEngine
 from specalign.target.head import TargetHead
 from specalign.target.runner import ModelRunner

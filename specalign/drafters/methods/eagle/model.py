@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter
-from specalign.drafters.common.layer_config import window
-from specalign.drafters.common.layers import KeysAndValues, Layer, norm_if
+from specalign.drafters.common.layer_config import sliding_window_of
+from specalign.drafters.common.layers import DecoderLayer, KeysAndValues, norm_if
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, is_eagle3
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
-from specalign.target.runner import ALL_POSITIONS
+from specalign.target.model_output import ALL_POSITIONS
 
 # Takes the queries [outputs, heads, head size], and the keys and values [tokens, key heads, head size] of every token
 # in the pass. Returns the attention's output, shaped like the queries.
@@ -33,7 +33,7 @@ class Eagle(HiddenStateDrafter):
     def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
         # Training's attention applies no sliding window, so its examples must fit inside one.
-        self.max_length = window(config) or self.max_length
+        self.max_length = sliding_window_of(config) or self.max_length
 
     def forward(
         self,
@@ -61,7 +61,7 @@ class Eagle(HiddenStateDrafter):
         return self.next_states(layer_output)
 
     @property
-    def decoder_layer(self) -> Layer:
+    def decoder_layer(self) -> DecoderLayer:
         """Returns the only decoder layer, which each variant stores under a different name."""
         raise NotImplementedError
 
@@ -105,12 +105,12 @@ class Eagle3(Eagle):
             norm_if(config.get("fc_norm"), target_hidden_size, config) for _ in self.aux_layer_ids
         )
 
-        self.midlayer: Any = Layer(config, input_norms=("input_layernorm", "hidden_norm"))
+        self.midlayer: Any = DecoderLayer(config, input_norms=("input_layernorm", "hidden_norm"))
         self.norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
         self.lm_head = nn.Linear(hidden_size, config["draft_vocab_size"], bias=False)
 
     @property
-    def decoder_layer(self) -> Layer:
+    def decoder_layer(self) -> DecoderLayer:
         return self.midlayer
 
     def fusion_inputs(self, hidden_states: HiddenStates) -> list[Tensor]:
@@ -159,10 +159,10 @@ class Eagle1(Eagle):
         self.fc = nn.Linear(2 * hidden_size, hidden_size)
         # SGLang always has this bias and vLLM never does, so it is stored and stays zero.
         self.fc.bias.requires_grad_(False).zero_()
-        self.layers: Any = nn.ModuleList([Layer(config, input_norms=())])
+        self.layers: Any = nn.ModuleList([DecoderLayer(config, input_norms=())])
 
     @property
-    def decoder_layer(self) -> Layer:
+    def decoder_layer(self) -> DecoderLayer:
         return self.layers[0]
 
     def initial_states(self, hidden_states: HiddenStates) -> Tensor:

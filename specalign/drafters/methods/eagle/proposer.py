@@ -6,10 +6,12 @@ import logging
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import ChainBuilder, Draft, ExpansionPolicy, Proposer
+from specalign.decoding.chain_builder import ChainBuilder
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.common.layer_config import window
+from specalign.drafters.common.layer_config import sliding_window_of
 from specalign.drafters.common.layers import KeysAndValues, as_cached, attend_to_cache
 from specalign.drafters.common.trees import grow_tree
 from specalign.drafters.common.vocabulary import to_target_vocabulary
@@ -19,9 +21,10 @@ from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.masks import chain_tree_mask, visible_slots
-from specalign.target.pool import PoolLine
-from specalign.target.runner import ALL_POSITIONS, LAST_POSITION, ModelRunner
-from specalign.target.static_cache import Window, make_cache
+from specalign.target.model_output import ALL_POSITIONS, LAST_POSITION
+from specalign.target.packed_cache import PackedSequence
+from specalign.target.runner import ModelRunner
+from specalign.target.static_cache import StaticCacheView, make_cache
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ class EagleProposer(Proposer):
         self.cost_key = module.config
 
         self._draft_token_ids = module.token_ids
-        self._sliding_window = window(module.config)
+        self._sliding_window = sliding_window_of(module.config)
         self._cache = make_cache(target.capture)
 
         self._native: NativeLayer | None = None
@@ -63,15 +66,15 @@ class EagleProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
         # Roll back the whole of the last draft. Its accepted tokens are read again, with the target's hidden states.
-        self._cache.keep(self._num_verified)
-        new_tokens = self.target.tensor(sequence[self._num_verified + 1 :])
-        self._num_verified = len(sequence) - 1
+        self._cache.rollback(self._num_verified)
+        new_tokens = self.target.tensor(token_ids[self._num_verified + 1 :])
+        self._num_verified = len(token_ids) - 1
 
         state, logits = self._cache.step(self._step, new_tokens, self.module.initial_states(hidden_states), None)
         anchor = new_tokens[-1:]
@@ -79,7 +82,7 @@ class EagleProposer(Proposer):
             return self._draft_tree(anchor, state, logits, shape, expansion_policy)
         return self._draft_chain(anchor, state, logits, shape, expansion_policy)
 
-    def fork(self, line: PoolLine) -> Proposer:
+    def fork(self, kv_cache: PackedSequence) -> Proposer:
         forked = copy.copy(self)
         forked._cache = KVCache()
         return forked
@@ -112,7 +115,9 @@ class EagleProposer(Proposer):
 
         return grow_tree(anchor, logits, expand, self._draft_token_ids, shape, expansion_policy)
 
-    def _step(self, cache: KVCache | Window, tokens: Tensor, states: Tensor, tree_mask: Tensor | None) -> Tensors:
+    def _step(
+        self, cache: KVCache | StaticCacheView, tokens: Tensor, states: Tensor, tree_mask: Tensor | None
+    ) -> Tensors:
         """Runs the drafter on tokens [tokens] and states [tokens, hidden], and returns its output states and logits.
 
         With no `tree_mask` the tokens are consecutive, and only the last has an output. Otherwise they are one level

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specalign.drafters.common.layer_config import OWN_EMBEDDING, window
+from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY, sliding_window_of
 from specalign.drafters.common.vocabulary import head_rows
 from specalign.drafters.formats.portable import PortableWeights
 from specalign.drafters.formats.published_layers import (
-    NESTED,
+    LAYER_CONFIG_KEY,
     is_copy,
+    normalise_vocabulary_map,
     read_layers,
-    tidy_vocabulary,
     valid_aux_layer_ids,
 )
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORM_FLAGS, eagle3_keys
@@ -31,7 +31,7 @@ _TENSOR_RENAMES = {
 
 def convert_published(folder: Path, published: dict[str, Any], target: TargetHead) -> list[PortableWeights]:
     """Converts a drafter with the config `published`. Returns one result for each way to read its aux layer ids."""
-    layer_config = published.get(NESTED, published)
+    layer_config = published.get(LAYER_CONFIG_KEY, published)
     num_layers = layer_config.get("num_hidden_layers")
     unsupported: dict[str, object] = {f"{num_layers} layers": num_layers != 1}
     config, tensors = read_layers(folder, layer_config, target, unsupported)
@@ -41,7 +41,7 @@ def convert_published(folder: Path, published: dict[str, Any], target: TargetHea
         if is_copy(tensors["embed_tokens.weight"], target.embedding_weight):
             del tensors["embed_tokens.weight"]
         else:
-            config[OWN_EMBEDDING] = True
+            config[OWN_EMBEDDING_KEY] = True
 
     # Only EAGLE-3's layer has a `hidden_norm`.
     if any("hidden_norm" in name for name in tensors):
@@ -69,7 +69,7 @@ def _convert_eagle3(
 
     tensors = {re.sub(r"^layers\.0\.", "midlayer.", name): tensor for name, tensor in tensors.items()}
     draft_vocab_size = published.get("draft_vocab_size") or config["vocab_size"]
-    tidy_vocabulary(tensors, draft_vocab_size, config["vocab_size"])
+    normalise_vocabulary_map(tensors, draft_vocab_size, config["vocab_size"])
     if draft_vocab_size == config["vocab_size"] and "lm_head.weight" not in tensors:
         tensors["lm_head.weight"] = head_rows(target, None).cpu()
 
@@ -78,7 +78,7 @@ def _convert_eagle3(
     if "midlayer.self_attn.q_norm.weight" in tensors:
         overrides["model_type"] = "qwen3"
         overrides["architectures"] = ["Eagle3Qwen3ForCausalLM"]
-    if sliding_window := window(published.get(NESTED, published)):
+    if sliding_window := sliding_window_of(published.get(LAYER_CONFIG_KEY, published)):
         overrides["layer_types"] = ["sliding_attention"]
         overrides["sliding_window"] = sliding_window
         overrides["use_sliding_window"] = True

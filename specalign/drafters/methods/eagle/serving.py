@@ -6,20 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from specalign.drafters.common.layer_config import OWN_EMBEDDING, window
+from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY, sliding_window_of
 from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORM_FLAGS, is_eagle3
-from specalign.engines.registry import (
-    ENGINES,
-    SupportByEngine,
-    Supported,
-    Unsupported,
-    require_aux_hidden_states_support,
-    sglang_context_flags,
-)
-from specalign.target.loading import read_embedding
+from specalign.engines.registry import ENGINES, SupportByEngine, require_aux_hidden_states_support
+from specalign.engines.sglang import sglang_context_flags
+from specalign.engines.support import Supported, Unsupported
+from specalign.target.embeddings import read_embedding
 from specalign.target.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -38,7 +33,7 @@ def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByE
 
 def _eagle3_support(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     sglang_flags = sglang_context_flags(config, target.text_config.to_dict())
-    if sliding_window := window(config):
+    if sliding_window := sliding_window_of(config):
         sglang_flags += ("--speculative-draft-window-size", str(sliding_window))
 
     support: SupportByEngine = {
@@ -83,7 +78,7 @@ def _sglang_unsupported(config: dict[str, Any]) -> Unsupported | None:
     ignored = []
     if config.get("norm_before_residual"):
         ignored.append("norm_before_residual")
-    if config.get(OWN_EMBEDDING) and _has_target_hidden_size(config):
+    if config.get(OWN_EMBEDDING_KEY) and _has_target_hidden_size(config):
         ignored.append("the drafter's own embedding")  # SGLang replaces it with the target's
     if config["model_type"] == "qwen3":
         ignored.append("the q and k norms")
@@ -96,7 +91,7 @@ def _llama_cpp_unsupported(config: dict[str, Any]) -> Unsupported | None:
         return Unsupported(f"it reads exactly three of the target's layers, not {aux_layer_ids} (eagle.layers)")
 
     ignored = [flag for flag in ("fc_norm", "norm_output") if config.get(flag)]
-    if window(config):
+    if sliding_window_of(config):
         ignored.append("the sliding window")
     if config["model_type"] == "qwen3":
         ignored.append("the q and k norms")

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from specalign.drafters.formats.portable import require_target_shape, serving_dtype
+from specalign.drafters.common.weight_loading import require_target_shape
+from specalign.drafters.formats.portable import serving_dtype
 from specalign.target.head import TargetHead
 
 TOP_K = 10  # a tree takes at most this many candidates from each head

@@ -2,12 +2,13 @@
 
 import torch
 
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
-from specalign.drafters.formats.portable import load_checked_weights, read_warm_start
+from specalign.drafters.common.weight_loading import load_checked_weights
+from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.medusa.config import make_config
 from specalign.drafters.methods.medusa.model import Medusa
 from specalign.drafters.methods.medusa.settings import Settings
-from specalign.drafters.module import BuildContext
 
 # At full scale, a new head would confidently predict the target's next token. That is the wrong position for it, and
 # takes long to unlearn.

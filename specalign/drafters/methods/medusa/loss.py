@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specalign.data.batches import Batch
-from specalign.drafters.common.scoring import LossContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.methods.medusa.model import Medusa
-from specalign.drafters.module import LossOutput
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.hidden_states import FINAL_LAYER_ID
 

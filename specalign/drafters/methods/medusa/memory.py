@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.methods.medusa.settings import Settings
-from specalign.drafters.module import MemoryEstimate
 
 
 def count_weights_and_activations(settings: Settings, target_config: Any) -> MemoryEstimate:

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from specalign.data.batches import Batch
-from specalign.decoding.draft import Proposer
-from specalign.drafters.common.scoring import LossContext
-from specalign.drafters.formats.portable import PortableWeights, load_for_drafting, write_portable
+from specalign.decoding.proposer import Proposer
+from specalign.drafters.build_context import BuildContext
+from specalign.drafters.common.scoring import LossContext, LossOutput
+from specalign.drafters.common.weight_loading import load_for_drafting
+from specalign.drafters.formats.portable import PortableWeights, write_portable
+from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.method import PortableMethod
 from specalign.drafters.methods.medusa.config import require_matching_target
 from specalign.drafters.methods.medusa.initialisation import initialise_drafter
@@ -24,7 +27,6 @@ from specalign.drafters.methods.medusa.proposer import MedusaProposer
 from specalign.drafters.methods.medusa.published import convert_published
 from specalign.drafters.methods.medusa.serving import support_by_engine, write_engine_layouts
 from specalign.drafters.methods.medusa.settings import Settings
-from specalign.drafters.module import BuildContext, LossOutput, MemoryEstimate
 from specalign.engines.registry import SupportByEngine
 from specalign.target.head import TargetHead
 from specalign.target.runner import ModelRunner

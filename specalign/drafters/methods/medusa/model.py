@@ -69,7 +69,7 @@ class Medusa(DrafterModule):
             return self.lm_head(torch.cat(head_states))
         return torch.cat([lm_head(state) for lm_head, state in zip(self.lm_heads, head_states, strict=False)])
 
-    def has_sound_vocabulary(self) -> bool:
+    def has_valid_vocabulary(self) -> bool:
         return self.token_map is None or are_distinct_ids(self.token_map, self.config["vocab_size"])
 
     def recomputable(self) -> nn.ModuleList:

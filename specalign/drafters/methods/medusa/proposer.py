@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, ExpansionPolicy, Proposer
+from specalign.decoding.draft import Draft
+from specalign.decoding.proposer import ExpansionPolicy, Proposer
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.medusa.config import ACCURACIES_KEY, TOP_K
 from specalign.drafters.methods.medusa.model import Medusa
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
-from specalign.target.pool import PoolLine
+from specalign.target.packed_cache import PackedSequence
 from specalign.target.runner import ModelRunner
 
 # Names a node by the rank that it takes from each head: (0, 2) is head 0's best candidate, then head 1's third best.
@@ -71,7 +72,7 @@ class MedusaProposer(Proposer):
 
     def propose(
         self,
-        sequence: list[int],
+        token_ids: list[int],
         hidden_states: HiddenStates,
         shape: DraftShape,
         expansion_policy: ExpansionPolicy | None = None,
@@ -85,11 +86,11 @@ class MedusaProposer(Proposer):
         drafted_tokens = outputs[0]
         confidences = outputs[1] if with_confidences else None
 
-        anchor = self._to_tensor(sequence[-1:])
+        anchor = self._to_tensor(token_ids[-1:])
         tokens = torch.cat([anchor, drafted_tokens])
         return replace(self._templates[shape].draft, tokens=tokens, confidences=confidences)
 
-    def fork(self, line: PoolLine) -> Proposer:
+    def fork(self, kv_cache: PackedSequence) -> Proposer:
         return self
 
     def _run_heads(self, final_state: Tensor, shape: DraftShape, with_confidences: bool) -> Tensors:

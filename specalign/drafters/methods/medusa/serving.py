@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from specalign.drafters.formats.portable import read_portable, write_portable
-from specalign.engines.registry import SupportByEngine, Supported
+from specalign.engines.registry import SupportByEngine
+from specalign.engines.support import Supported
 from specalign.target.source import ModelSource
 
 # Folders inside an export.

@@ -11,8 +11,8 @@ from typing import Any
 from specalign.data.readers.messages import Message
 from specalign.data.rendering import RenderedPrompt, render_answer, render_prompt
 from specalign.target.chat import through_first_stop, tokenize_chat
+from specalign.utils.digests import digest
 from specalign.utils.errors import require
-from specalign.utils.files import digest
 
 # No tokenizer averages this many, so a longer text can be refused without being tokenised.
 _MAX_CHARACTERS_PER_TOKEN = 256

@@ -19,10 +19,10 @@ from specalign.evaluation.report.schema import Conditions, DataSummary, Report
 from specalign.evaluation.results import Result, SweepResult
 from specalign.evaluation.sweep import sweep
 from specalign.evaluation.workload import Candidate, Workload
-from specalign.workspace.eval_audit import audit_candidate
-from specalign.workspace.eval_candidates import choose_candidates
-from specalign.workspace.eval_prompts import EvalPrompts
-from specalign.workspace.eval_reports import save_unaudited
+from specalign.workspace.evaluation.audit import audit_candidate
+from specalign.workspace.evaluation.candidates import choose_candidates
+from specalign.workspace.evaluation.prompts import EvalPrompts
+from specalign.workspace.evaluation.reports import save_unaudited
 from specalign.workspace.run import Run
 from specalign.workspace.serve_command import how_to_serve
 

@@ -37,12 +37,12 @@ _NEAR_RANDOM_SCALE = 0.5  # a local head's queries, keys and values
 _OUTPUT_RANDOM_SCALE = 0.3  # the output projection of both kinds
 
 
-def unit(states: Tensor) -> Tensor:
+def rms_normalise(states: Tensor) -> Tensor:
     """Scales each state to a root mean square of 1, in fp32."""
     return F.rms_norm(states.float().nan_to_num(), states.shape[-1:], eps=1e-6)
 
 
-def text_of(sample: Batch) -> tuple[Tensor, HiddenStates]:
+def tokens_and_hidden_states(sample: Batch) -> tuple[Tensor, HiddenStates]:
     """Returns a batch's tokens [tokens] and their hidden states, each [tokens, width], without padding.
 
     Each example's first token is left out, because its hidden states are a thousand times larger than the rest.
@@ -88,7 +88,7 @@ class TokenCodes:
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Returns the tokens' normed embeddings."""
-        return unit(F.embedding(tokens, self._target.embedding_weight))
+        return rms_normalise(F.embedding(tokens, self._target.embedding_weight))
 
     def coder(self, size: int) -> Tensor:
         """Returns the [size, width] weight that maps a normed embedding to a code of `size` channels."""
@@ -105,7 +105,7 @@ def _second_moments(vectors: Tensor) -> Tensor:
     return vectors.T @ vectors / len(vectors)
 
 
-def pass_hidden_states(fc: nn.Linear, num_aux_layers: int) -> None:
+def init_fc_passthrough(fc: nn.Linear, num_aux_layers: int) -> None:
     """Makes `fc` pass on the hidden states of the last and the first aux layer.
 
     The last says most about the next token, and the first about the current one.
@@ -118,7 +118,7 @@ def pass_hidden_states(fc: nn.Linear, num_aux_layers: int) -> None:
 def head_norm(states: Tensor, final: Tensor) -> Tensor:
     """Returns the weight of an RMSNorm that makes `states` resemble the target's `final` states, scaled down."""
     final = final.float().nan_to_num()
-    correlations = (unit(states) * final).sum(0)
+    correlations = (rms_normalise(states) * final).sum(0)
     return _HEAD_INPUT_SCALE * channel_sizes(final).copysign(correlations)
 
 
@@ -150,14 +150,14 @@ class _HeadWeights:
             weight.mul_(factor)
 
 
-def attend_to_self(attention: Attention) -> None:
+def init_self_attention(attention: Attention) -> None:
     """Makes every head attend mostly to its own position, by giving its queries the weights of its keys."""
     weights = _HeadWeights.of(attention)
     weights.keys.mul_(_SELF_ATTENTION_SCALE)
     weights.queries.copy_(weights.keys[:, None])
 
 
-def copy_what_followed(
+def init_induction_heads(
     attention: Attention, heads: slice, codes: TokenCodes, states: Tensor, tokens: Tensor, norm: Tensor
 ) -> None:
     """Turns these key heads into induction heads, which predict the token that followed a token's earlier uses.
@@ -181,7 +181,7 @@ def copy_what_followed(
     match_coder = match_coder * (_MATCH_SCORE * head_dim**0.5 / num_slow) ** 0.5
 
     # The query is the code of token i + 1. The key is the code of token i, as recovered from its hidden state.
-    state_to_embedding = least_squares(unit(states), codes.embed(tokens))
+    state_to_embedding = least_squares(rms_normalise(states), codes.embed(tokens))
     weights.queries[:, :, is_slow, embedding_half] += match_coder[:, None]
     weights.keys[:, is_slow, state_half] += match_coder @ state_to_embedding
 
@@ -193,7 +193,7 @@ def copy_what_followed(
     weights.outputs.add_(boost.unflatten(1, (num_heads, 1, head_dim)))
 
 
-def read_nearest(attention: Attention, context: Tensor, slots: Tensor) -> None:
+def init_local_heads(attention: Attention, context: Tensor, slots: Tensor) -> None:
     """Makes every head local: it copies a slice of the context's last hidden states to a draft position.
 
     `context` and `slots` are samples of the attention's input, at context positions and at draft positions.

@@ -16,7 +16,8 @@ from specalign.evaluation.report.schema import (
     write_report,
 )
 from specalign.evaluation.results import Result
-from specalign.utils.files import digest, write_json, write_text
+from specalign.utils.digests import digest
+from specalign.utils.files import write_json, write_text
 from specalign.utils.machine import describe_hardware, describe_software
 from specalign.workspace.run import Run
 

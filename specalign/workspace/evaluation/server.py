@@ -4,7 +4,8 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.manifest import MANIFEST
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.meters import MetricsClient
-from specalign.engines.registry import ENGINES, OWN_DECODER, Unsupported, support_in
+from specalign.engines.registry import ENGINES, OWN_DECODER
+from specalign.engines.support import Unsupported, support_in
 from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.utils.errors import UserError, require
 from specalign.workspace.run import Run
@@ -60,6 +61,6 @@ def _served_shape(run: Run, export: StoredDrafter, engine: str) -> DraftShape:
         assert export.export is not None
         shape = recommended_shape(export.export, support)
 
-    can_draft = shape == support.fit(shape) and (support.drafts_trees or not shape.is_tree)
+    can_draft = shape == support.closest_shape(shape) and (support.drafts_trees or not shape.is_tree)
     require(can_draft, f"{title} cannot draft {shape} (eval.server.draft_shape) with {export.name}.")
     return shape

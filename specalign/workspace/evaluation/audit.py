@@ -7,7 +7,7 @@ from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.audit import Audit, run_audit, sharded_reference, transformers_reference
 from specalign.evaluation.inspection import Inspection, inspect_candidate
 from specalign.evaluation.workload import Candidate, Workload
-from specalign.target.loading import load_weights
+from specalign.target.weights import load_weights
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """Packs several sequences into one KV cache, so that one forward pass serves them all without padding.
 
-The sequences share a single batch row, and the attention mask keeps them apart. `prefill` and `read_all` accept both
-packed sequences and sequences that have a `KVCache` to themselves.
+The sequences share a single batch row, and the attention mask keeps them apart. `prefill` and `forward_sequences`
+accept both packed sequences and sequences that have a `KVCache` to themselves.
 """
 
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ _MAX_UNUSED_SHARE = 0.25
 _UNUSED = -1
 
 
-class PoolLine:
-    """Lists the slots of a `Pool` that hold one sequence's tokens, in order.
+class PackedSequence:
+    """Lists the slots of a `PackedCache` that hold one sequence's tokens, in order.
 
     It rolls back through the same methods as a `KVCache`, but only edits the list and moves no keys or values.
     """
 
-    def __init__(self, pool: "Pool") -> None:
-        self.pool = pool
+    def __init__(self, packed_cache: "PackedCache") -> None:
+        self.packed_cache = packed_cache
         self.slots: list[int] = []
 
     @property
@@ -38,7 +38,7 @@ class PoolLine:
         """The number of the sequence's tokens that are cached."""
         return len(self.slots)
 
-    def keep(self, prefix: int, path: Sequence[int] = ()) -> None:
+    def rollback(self, prefix: int, path: Sequence[int] = ()) -> None:
         """Rolls back to the first `prefix` entries, followed by the entries at the offsets `path` after them."""
         self.slots[prefix:] = [self.slots[prefix + offset] for offset in path]
 
@@ -47,25 +47,25 @@ class PoolLine:
 
 
 # Where one sequence's keys and values are: in a cache that holds nothing else, or in some slots of a packed cache.
-Line = KVCache | PoolLine
+SequenceCache = KVCache | PackedSequence
 
 
 class StepInput(NamedTuple):
     """Holds one sequence's arguments to `ModelRunner.forward_step`."""
 
     tokens: Tensor  # [nodes]
-    line: Line
+    kv_cache: SequenceCache
     tree_mask: Tensor | None = None  # [nodes, nodes]; None for a chain
 
 
-class Pool:
+class PackedCache:
     """Holds the keys and values of several sequences, interleaved in the order in which they were computed."""
 
     def __init__(self) -> None:
         self._cache = KVCache()
-        self._sequences: list[PoolLine] = []
+        self._sequences: list[PackedSequence] = []
 
-    def add(self, sequence: PoolLine, prefilled: KVCache) -> None:
+    def add(self, sequence: PackedSequence, prefilled: KVCache) -> None:
         """Appends a copy of the entries in `prefilled`, and makes them the whole content of `sequence`."""
         sequence.clear()
         self._compact()
@@ -83,7 +83,7 @@ class Pool:
     def forward(
         self,
         model: ModelRunner,
-        sequences: Sequence[PoolLine],
+        sequences: Sequence[PackedSequence],
         steps: Sequence[StepInput],
         aux_layer_ids: tuple[int, ...],
         last_only: bool,
@@ -122,7 +122,7 @@ class Pool:
         return outputs
 
     def _positions_and_mask(
-        self, model: ModelRunner, sequences: Sequence[PoolLine], steps: Sequence[StepInput]
+        self, model: ModelRunner, sequences: Sequence[PackedSequence], steps: Sequence[StepInput]
     ) -> tuple[Tensor, Any]:
         """Returns the new tokens' positions [tokens], and their attention mask over the cached and the new slots.
 
@@ -149,7 +149,7 @@ class Pool:
         )
         return positions, mask
 
-    def _describe_slots(self, sequences: Sequence[PoolLine], device: torch.device) -> tuple[Tensor, Tensor]:
+    def _describe_slots(self, sequences: Sequence[PackedSequence], device: torch.device) -> tuple[Tensor, Tensor]:
         """Returns, for each cached slot, the index of the sequence that it belongs to and its token's position."""
         sequence_of_slot, position_of_slot = torch.full((2, self._cache.length), _UNUSED)
         for index, sequence in enumerate(sequences):
@@ -166,7 +166,7 @@ class Pool:
             return
 
         used_slots = sorted(slot for sequence in self._sequences for slot in sequence.slots)
-        self._cache.keep(prefix=0, path=used_slots)
+        self._cache.rollback(prefix=0, path=used_slots)
 
         new_slot_of = {old: new for new, old in enumerate(used_slots)}
         for sequence in self._sequences:
@@ -174,26 +174,26 @@ class Pool:
 
 
 def prefill(
-    model: ModelRunner, prompt: list[int], line: Line, aux_layer_ids: tuple[int, ...], logits_at: slice
+    model: ModelRunner, prompt: list[int], kv_cache: SequenceCache, aux_layer_ids: tuple[int, ...], logits_at: slice
 ) -> ModelOutput:
     """Runs the model over a prompt, whose keys and values replace whatever the sequence's cache held."""
     # A packed sequence is prefilled alone, and then copied into the packed cache.
-    cache = line if isinstance(line, KVCache) else KVCache()
+    cache = kv_cache if isinstance(kv_cache, KVCache) else KVCache()
     cache.clear()
     output = model(model.tensor(prompt)[None], cache, aux_layer_ids=aux_layer_ids, logits_at=logits_at)
 
-    if isinstance(line, PoolLine):
-        line.pool.add(line, cache)
+    if isinstance(kv_cache, PackedSequence):
+        kv_cache.packed_cache.add(kv_cache, cache)
     return output
 
 
-def read_all(
+def forward_sequences(
     model: ModelRunner, steps: Sequence[StepInput], aux_layer_ids: tuple[int, ...] = (), last_only: bool = False
 ) -> list[ModelOutput]:
     """Runs one decoding step for each sequence: in a single pass if they are packed, and otherwise in a pass each."""
-    packed_sequences = [step.line for step in steps if isinstance(step.line, PoolLine)]
+    packed_sequences = [step.kv_cache for step in steps if isinstance(step.kv_cache, PackedSequence)]
     if packed_sequences:
-        packed_cache = packed_sequences[0].pool
+        packed_cache = packed_sequences[0].packed_cache
         return packed_cache.forward(model, packed_sequences, steps, aux_layer_ids, last_only)
 
     return [

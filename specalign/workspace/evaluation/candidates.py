@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.registry import OWN_DECODER, Support, Supported
+from specalign.engines.registry import OWN_DECODER
+from specalign.engines.support import Support, Supported
 from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.evaluation.workload import Candidate
 from specalign.training.checkpoints import best_checkpoint
@@ -118,7 +119,7 @@ def _servable_shapes(shapes: list[DraftShape], support: Support) -> list[DraftSh
     if not isinstance(support, Supported):
         return _chains(shapes)
     if support.block:
-        return [support.fit(shapes[0])]  # it must draft the whole block
+        return [support.closest_shape(shapes[0])]  # it must draft the whole block
     return shapes if support.drafts_trees else _chains(shapes)
 
 
