@@ -50,7 +50,6 @@ def test_the_top_level_holds_only_the_layers():
 
 
 def test_every_imported_module_exists():
-    """mypy ignores a missing module, since many of our dependencies have no types."""
     assert {name for module in MODULES for name in imported_by(module)} - MODULES.keys() == set()
 
 

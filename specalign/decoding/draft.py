@@ -67,8 +67,8 @@ class VerifyResult(NamedTuple):
 
     path: list[int]  # the root, then the index of each accepted node
 
-    # The token that follows each node of `path`: the accepted draft tokens, then the bonus token. The bonus token comes
-    # from the target, and replaces the first rejected token or follows a draft that was accepted to its end.
+    # The token that follows each node of `path`: the accepted draft tokens, and then one token from the target. That is
+    # the recovered token, which replaces the first rejected one, or the bonus token after a whole accepted draft.
     tokens: list[int]
 
     draft_depth: int  # the most tokens that could have been accepted

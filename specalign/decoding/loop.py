@@ -4,7 +4,8 @@ A request starts with a prefill, which generates its first token. It then takes 
 
 1. The draft policy drafts a chain or a tree of tokens for each running sequence.
 2. The target runs one forward pass over all the drafts.
-3. Rejection sampling accepts a path of each draft, and adds a bonus token from the target.
+3. Rejection sampling accepts a path of each draft, and adds one token from the target: the recovered token after a
+   rejection, or else the bonus token.
 4. Each sequence appends those tokens, and rolls its KV cache back to the accepted path.
 
 Between rounds, the target's KV cache holds every token of a sequence but the newest. That one, the anchor token, is
@@ -59,7 +60,9 @@ class Decoder:
     ) -> None:
         """Chooses the draft policy from `shape`. With no proposer, decoding is plain.
 
-        Only the adaptive policy uses several proposers, or `costs`, which by default are measured on this machine.
+        A fixed shape drafts with the first proposer, and ignores `costs`. Without `costs`, the adaptive policy loads or
+        measures this machine's timings.
+
         `rule` is the verification rule. `clock` times the rounds for the output, and affects no decision.
         """
         proposers = [proposer] if isinstance(proposer, Proposer) else list(proposer or ())

@@ -108,9 +108,11 @@ class Proposer(ABC):
     def rollback(self, num_accepted: int) -> None:  # noqa: B027
         """Tells the drafter that only `num_accepted` tokens of its last draft were accepted.
 
-        The adaptive policy calls this, because the tokens after those may come from lookup or from other drafters. With
-        a fixed shape it is not called: every token between the last anchor token and the next is from the last draft.
-        Only a drafter that keeps its drafted tokens in a KV cache from round to round needs to implement it.
+        Implement it only if the next draft reuses the KV cache entries of accepted tokens, as a draft model does. EAGLE
+        needs no rollback here, since it computes those entries again from the target's hidden states.
+
+        With a fixed shape this is not called, because the drafter can tell the number from the sequence's length. Under
+        the adaptive policy it cannot, since lookup or another drafter may have added tokens too.
         """
 
     def finish(self) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""Rejection sampling: decides from the target's logits which drafted tokens are accepted, and samples the bonus token.
+"""Rejection sampling: decides which drafted tokens are accepted, and samples the recovered or the bonus token.
 
 This module prepares the inputs, and reads the results back from the device. The exact rules themselves are described
 and implemented in `kernels/verify.py`.
@@ -43,7 +43,7 @@ class RejectionSampler:
             self._verify(sequence, draft, target_logits)
             for sequence, draft, target_logits in zip(sequences, drafts, logits, strict=True)
         ]
-        # With a fixed draft shape, this is the only place in a round where the host waits for the device.
+        # With the fused kernel, and a shape that ignores confidences, this is a round's only read of the device.
         paths, tokens, parents = torch.cat(device_results, dim=1).tolist()
 
         results = []

@@ -29,7 +29,7 @@ class RoundStats(NamedTuple):
 
     offered: int  # the depth of the verified draft, which is the most tokens that could have been accepted
     accepted: int  # drafted tokens that reached the output
-    emitted: int  # those and the bonus token, unless the output stopped before it
+    emitted: int  # those and the recovered or bonus token, unless the output stopped before it
 
 
 @dataclass(frozen=True)

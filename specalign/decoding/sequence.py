@@ -81,7 +81,7 @@ class Sequence:
 
     @property
     def max_draft_depth(self) -> int:
-        """Returns the depth of the deepest draft that fits within `max_length` together with the bonus token."""
+        """Returns the depth of the deepest draft that leaves room within `max_length` for the bonus token."""
         return self.max_length - len(self.token_ids) - 1
 
     def advance(self, result: VerifyResult, hidden_states: HiddenStates, confidences: Tensor | None) -> None:

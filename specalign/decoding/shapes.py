@@ -56,7 +56,7 @@ class DraftShape:
         return self.num_nodes > self.depth
 
     @property
-    def is_fixed(self) -> bool:
+    def has_constant_size(self) -> bool:
         """Says whether the size of a draft is independent of the drafter's confidences."""
         return self.threshold is None and not self.is_adaptive
 

@@ -111,7 +111,7 @@ class DrafterSet:
             len(self._drafters) == 1 and _is_draft_model(self._drafters[0]),
             "SSD needs one drafter, and a language model of its own: the others wait for the target's hidden states.",
         )
-        require(self.shape.is_fixed and not self.shape.is_tree, f"SSD drafts a fixed chain, not {self.shape}.")
+        require(self.shape.has_constant_size and not self.shape.is_tree, f"SSD drafts a fixed chain, not {self.shape}.")
 
     def _start_ssd(self, target: ModelRunner, ssd: SSDSettings) -> Proposer:
         """Starts the draft model in a second process. `_check_ssd` has established what is asserted here."""

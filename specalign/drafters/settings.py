@@ -31,7 +31,7 @@ class HiddenStateDrafterSettings(MethodSettings):
     vocab_size: int | None  # tokens in the draft vocabulary; None keeps the target's whole vocabulary
     mlp_width: int | None  # the MLP's intermediate size; None makes it the hidden size
     grouped_attention: bool  # whether to use the target's number of key heads, rather than one for each query head
-    init: str  # "fitted" starts from the weights of common/priors.py, and "random" does not
+    init: str  # "fitted" starts from the weights of common/fitted_init.py, and "random" does not
     decay: float  # the loss at each draft position is weighted by this factor times the weight of the one before
     rope: str  # "target" copies the target's RoPE scaling, and "plain" uses none
 

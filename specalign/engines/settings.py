@@ -50,8 +50,8 @@ class EngineSettings:
         if self.plain_url or self.model or self.draft_shape:
             require(self.url, f"{section} lacks its url.")
         if self.draft_shape:
-            is_fixed = DraftShape.parse(self.draft_shape).is_fixed
-            require(is_fixed, f"{section}.draft_shape must be a fixed chain or tree, not {self.draft_shape}.")
+            has_constant_size = DraftShape.parse(self.draft_shape).has_constant_size
+            require(has_constant_size, f"{section}.draft_shape must be a fixed chain or tree, not {self.draft_shape}.")
 
 
 def _check_url(key: str, url: str | None) -> None:

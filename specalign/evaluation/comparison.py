@@ -151,7 +151,7 @@ def _results(target: ModelRunner, measurements: Sequence[_Measurement], workload
         result = _result(target, measurement, workload)
 
         # A tree or an adaptive shape repeats the figures of the candidate's latest fixed chain.
-        if measurement.shape.is_fixed and not measurement.shape.is_tree:
+        if measurement.shape.has_constant_size and not measurement.shape.is_tree:
             chain_acceptance[candidate] = result.acceptance_by_position
         result = replace(result, chain_acceptance_by_position=chain_acceptance.get(candidate))
 

@@ -20,7 +20,7 @@ _LOOP_SHARE = 0.25  # an answer is looping if more of its n-grams than this repe
 class Acceptance:
     """Summarises how much of the drafts the target accepted."""
 
-    accepted_length: float  # tokens emitted per round, the bonus token included
+    accepted_length: float  # tokens emitted per round, the target's own token included
     acceptance_rate: float | None  # accepted draft tokens over drafted ones
     by_position: list[float | None]  # of the rounds that drafted a position, the share that accepted it
     conditional_by_position: list[float | None]  # the same, of the rounds that accepted every earlier position

@@ -47,6 +47,6 @@ def with_measurements(export: ExportManifest, checkpoint: CheckpointManifest, re
 
     # Engines draft only fixed shapes, and most of them only chains.
     shapes = [DraftShape.parse(result.draft_shape) for result in timed]
-    fixed_shapes = [shape for shape in shapes if shape.is_fixed]
+    fixed_shapes = [shape for shape in shapes if shape.has_constant_size]
     fastest_chain = next(shape for shape in fixed_shapes if not shape.is_tree)
     return replace(export, draft_shape=str(fixed_shapes[0]), draft_length=fastest_chain.depth)

@@ -10,7 +10,7 @@ With p for the target's distribution at a node, and q for the drafter's, a node 
 - **Greedy.** It takes the argmax of p.
 - **Sample and match**, for a draft that was not sampled, such as a top-k tree. It samples from p, and a child is
   accepted if it holds that token. This is exact for any tree.
-- **Rejection sampling**, for a chain that was sampled from q. It accepts the drafted token with probability
+- **Token verification**, the standard rule for a chain sampled from q. It accepts the drafted token with probability
   min(1, p / q). Otherwise it samples the recovered token from the residual, max(p - q, 0). The last node samples the
   bonus token from p.
 - **Block verification** (Sun et al., 2024), for the same chains. It tests whole prefixes, so that a likely token can
@@ -88,7 +88,7 @@ def _choose_next_tokens(inputs: VerifyInputs) -> Tensor:
     # A sampled chain. Every node but the last is followed by a draft token, which is accepted or rejected.
     q = probabilities(inputs.draft_logits, inputs.temperature)
     draft_tokens = inputs.tokens[1:, None]
-    rule = _block_verification if inputs.is_blockwise else _rejection_sampling
+    rule = _block_verification if inputs.is_blockwise else _token_verification
     is_accepted, residual = rule(p[:-1], q, draft_tokens, acceptance_uniforms[:-1])
 
     # Those nodes sample a recovered token from the residual, and the last node samples the bonus token from p. Where p
@@ -101,7 +101,7 @@ def _choose_next_tokens(inputs: VerifyInputs) -> Tensor:
     return next_tokens
 
 
-def _rejection_sampling(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+def _token_verification(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Accepts each draft token with probability min(1, p / q). The walk then stops at the first rejection.
 
     `p` and `q` are [draft length, vocabulary], `draft_tokens` is [draft length, 1], and `uniforms` is [draft length].
@@ -114,7 +114,7 @@ def _rejection_sampling(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Te
 
 
 def _block_verification(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Tests every prefix of the draft, and accepts the longest that passes. The shapes are `_rejection_sampling`'s.
+    """Tests every prefix of the draft, and accepts the longest that passes. The shapes are `_token_verification`'s.
 
     A prefix has the weight w = min(1, w' * p / q), where p and q are those of its last token, and w' is the weight of
     the prefix without that token. The residual after a prefix is max(w * p - q, 0). If that sums to m, the prefix

@@ -12,7 +12,7 @@ template: |
     torchrun --nproc-per-node 8 -m specalign preset=llama3.3-70b run_dir=runs/b
         runs every stage on eight GPUs (docs/clusters.md covers SLURM)
 
-  Stages: each one first builds the inputs that it lacks, and resumes if it was stopped.
+  Stages: each first builds the inputs that it lacks. Generation and training resume if stopped.
     stage=plan                   estimates tokens, memory and disk, and says whether the run fits
     stage=download               fetches the models and prompts that an offline job needs
     stage=generate               has the target answer the prompts; the answers are the training corpus
@@ -50,7 +50,7 @@ template: |
     train.warm_start=FOLDER      a checkpoint or an export to continue training from
     eagle.unroll_steps=5         the depth of EAGLE-3's training-time test
     eval.path=other.jsonl        the prompts to report on, in place of held-out ones
-    eval.shapes=[auto,chain:5]   further draft shapes to measure
+    eval.shapes=[auto,chain:5]   draft shapes to measure besides the chain; replaces the default
     plan.gpus=8                  the number of GPUs to estimate for, in place of this machine
 
   docs/configuration.md explains every setting. This prints them all, with their defaults:

@@ -15,13 +15,15 @@ A round has these steps. `draft` takes the first five, and `record_results` the 
 2. If prompt lookup is on, build each sequence's lookup tree, which is taken to cost no time.
 3. Choose at most one drafter for each sequence: the one that has lately saved the most time on it, with a bonus for
    being little tried. None runs if lookup is confident, or if the time budget is used up (`speed_stats.py`).
-4. Draft level by level, while the next level meets the rule above (`expansion.py`). Merge the draft with the lookup
-   tree, and estimate the probability that each node is accepted.
+4. Draft the first level, and then further ones while they meet the rule above (`expansion.py`) and fit in the time
+   budget. Merge the draft with the lookup tree, and estimate the probability that each node is accepted.
 5. Rank the nodes of the whole batch by that probability, and verify as many as meet the rule (`node_selection.py`).
-6. After verification, update the calibrations, each drafter's savings, the throughput and the time budget.
+6. After verification, update the calibrations, each drafter's savings, the throughput and the time budget. The
+   throughput is the tokens of recent rounds, divided by the cost model's time for those rounds.
 
 Times are in seconds or in plain steps. A plain step is the time of a round with no drafts. It generates one token for
-each sequence, so an accepted token saves its sequence one plain step.
+each sequence, so an accepted token saves its sequence one plain step. In a batch, a sequence's own savings and costs
+are counted in its share of a plain step.
 """
 
 from collections import abc
@@ -46,8 +48,8 @@ from specalign.target.runner import ModelRunner
 # No drafter runs if lookup's next token has at least this acceptance probability.
 _SKIP_DRAFTER_PROBABILITY = 0.85
 
-# A sampling request merges lookup's tree with its draft only above this acceptance probability. Merging has a price
-# there: a merged tree has no draft distribution, so it cannot use the min(1, p/q) test, which accepts more tokens.
+# A sampling request merges lookup's tree with its draft only if lookup's next token is likelier than this. Merging has
+# a price there: a merged tree has no draft distribution, so it cannot use the min(1, p/q) test, which accepts more.
 _MERGE_WHEN_SAMPLING_PROBABILITY = 0.5
 
 # Lookup proposes no node whose path has a lower confidence.
@@ -154,12 +156,13 @@ class AdaptiveDraftPolicy(DraftPolicy):
 
         # A drafter must first catch up on the tokens that were generated without it, and the time budget must cover
         # that. With a budget of zero or less no drafter qualifies, which is how the policy backs off.
-        budget_seconds = self._speed.time_budget * self._round_costs.plain_step_seconds
+        # Catching up happens once, so it may use the whole batch's budget.
+        batch_budget_seconds = self._speed.time_budget * self._round_costs.plain_step_seconds
         drafter_stats = plan.history.drafter_stats
         affordable = [
             index
             for index, stats in enumerate(drafter_stats)
-            if stats.num_tokens_behind * self._cost_model.drafters[index].catch_up_seconds < budget_seconds
+            if stats.num_tokens_behind * self._cost_model.drafters[index].catch_up_seconds < batch_budget_seconds
         ]
         return max(affordable, key=lambda index: drafter_stats[index].optimistic_savings, default=None)
 
@@ -203,9 +206,10 @@ class AdaptiveDraftPolicy(DraftPolicy):
 
     def _max_affordable_depth(self, cost: DraftCost) -> int:
         """Caps the depth, so that one overconfident draft cannot lose much more than the time budget."""
-        seconds_per_level = cost.next_level_seconds + self._round_costs.seconds_per_first_node
-        budget_seconds = self._speed.time_budget * self._round_costs.plain_token_seconds
-        return max(1, int(budget_seconds / max(seconds_per_level, 1e-9)))
+        seconds_per_level = cost.next_level_seconds + self._round_costs.mean_seconds_per_early_node
+        # Every sequence of the batch may draft this deep, so each gets its share of the budget.
+        sequence_budget_seconds = self._speed.time_budget * self._round_costs.plain_token_seconds
+        return max(1, int(sequence_budget_seconds / max(seconds_per_level, 1e-9)))
 
     def _largest_shape(self, proposer: Proposer, plan: SequencePlan) -> DraftShape:
         """Prefers a chain where it can be sampled and verified with the min(1, p/q) test, and otherwise a tree."""
@@ -255,8 +259,8 @@ class AdaptiveDraftPolicy(DraftPolicy):
         self, drafter_index: int, plan: SequencePlan, result: VerifyResult, seconds_per_node: float
     ) -> float:
         """Updates the drafter that ran for a sequence, and returns the plain steps it saved. A loss is negative."""
-        # A chosen token is accepted exactly if the target generates it, so even unverified nodes have a known outcome.
-        # A sampled token's outcome is known only if it went through rejection sampling.
+        # A token drafted by argmax or top-k is accepted exactly if the target generates it, so its outcome is known
+        # even if it was not verified. A sampled token's outcome is known only if it went through rejection sampling.
         tree_with_outcomes = plan.candidate_tree if plan.sampled_chain is None else plan.verified_tree
         self._acceptance.record_outcome(tree_with_outcomes, plan.drafter_key, result.tokens)
 

@@ -41,8 +41,8 @@ class CostAwareExpansion:
         ranked = sorted(range(len(path_probabilities)), key=lambda index: -path_probabilities[index])
         best, *others = ranked[:MAX_BRANCHING]
 
-        # The best node is always counted and expanded. Another node is counted if it is worth verifying, and expanded
-        # if its best child is expected to be.
+        # A node that is worth verifying is added to `_num_nodes`. It is expanded if its best child is likely to be
+        # worth verifying too. The level's best node is always added and expanded.
         node_cost = max(MIN_EXPECTED_TOKENS, self._costs.mean_node_cost(self._num_nodes))
         self._num_nodes += 1 + sum(path_probabilities[index] > node_cost for index in others)
         expanded = [best]

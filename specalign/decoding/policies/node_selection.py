@@ -44,7 +44,8 @@ def _rank_candidates(trees: list[DraftTree], is_sampled: list[bool]) -> list[_Ca
         for node_index in range(1, len(tree)):
             expected_tokens = tree[node_index].path_probability
             if is_sampled[tree_index] and node_index == 1:
-                # The calibration learns nothing from a sampled chain unless it is verified, so its first token leads.
+                # The calibration learns nothing from a sampled chain unless it is verified.
+                # So its first token is always verified, as far as `max_nodes` allows.
                 expected_tokens = math.inf
             candidates.append(_Candidate(expected_tokens, node_index, tree_index))
 
@@ -69,8 +70,8 @@ def _count_without_looking_ahead(expected_tokens: list[float], costs: RoundCosts
     """Returns the number of candidates before the first one that is not worth its cost.
 
     Rejection sampling is exact only if the decision to verify a sampled token does not depend on which token was drawn.
-    The confidences of the tokens after it do depend on that. So each node is decided without looking at any less likely
-    node, which rules out searching for the best total.
+    The confidence of token k + 1 does depend on which token k was drawn, so the decision on token k must not use it.
+    That rules out searching for the best total.
     """
     for count, gain in enumerate(expected_tokens):
         if gain <= costs.min_node_cost(count):

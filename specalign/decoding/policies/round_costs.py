@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from specalign.decoding.policies.cost_model import TargetCost
 
-# A gain of at most this many expected tokens is never taken, however cheap it looks.
+# A level or a tree node must be expected to gain more tokens than this, however cheap it looks. A batch with a sampled
+# chain applies this to levels only.
 MIN_EXPECTED_TOKENS = 0.02
 
 # The time of a forward pass rises in jumps, so the cost of one more node is averaged over up to this many.
@@ -44,7 +45,7 @@ class RoundCosts:
         return self.plain_step_seconds / self.batch_size
 
     @property
-    def seconds_per_first_node(self) -> float:
+    def mean_seconds_per_early_node(self) -> float:
         """Returns the mean time that each of the first few nodes adds to the forward pass."""
         return (self.target_seconds[_SMOOTHING_NODES] - self.plain_step_seconds) / _SMOOTHING_NODES
 

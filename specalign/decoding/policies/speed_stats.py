@@ -24,8 +24,9 @@ class SpeedStats:
     """Tracks the decoder's recent speedup, and the time that it may still lose on speculation.
 
     That allowance is `time_budget`. What the drafters save in a round is added to it, and what they lose is subtracted.
-    While it is zero or less, the policy backs off and runs no drafter. It then refills slowly, so that drafting is
-    tried again now and then, and a useless drafter slows decoding by only about 2%.
+    While it is zero or less, the policy backs off and runs no drafter. It then refills slowly, so a useless drafter
+    slows decoding by only about 2%. A drafter is tried again once the budget covers the time that it needs to catch up.
+    All drafters and sequences share this one budget.
     """
 
     def __init__(self) -> None:
@@ -67,7 +68,7 @@ class DrafterStats:
     def optimistic_savings(self) -> float:
         """Returns an upper confidence bound on the plain steps that a draft saves.
 
-        It is infinite for an untried drafter. It grows while a drafter is unused, so one that did badly is tried again.
+        It is infinite for an untried drafter. It grows while a drafter is unused, which lets one that did badly win.
         """
         if not self._num_drafts:
             return math.inf

@@ -54,8 +54,8 @@ def grow_tree(
         if expansion_policy:
             to_expand = anchor.new_tensor(expansion_policy(top.values.exp().tolist()))
         else:
-            # To survive pruning, a child needs room for its parent, for every likelier node of its parent's level and
-            # for one node of each level above. Expanding more nodes than this would be wasted.
+            # A child of this level's r-th best node survives pruning only if r + depth nodes fit in the tree.
+            # So expanding more than `num_nodes - depth` nodes would be wasted.
             num_useful = min(branching, shape.num_nodes - depth)
             to_expand = child_scores.topk(num_useful).indices
         if len(to_expand) == 0:

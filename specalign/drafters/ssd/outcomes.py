@@ -1,7 +1,7 @@
 """The SSD algorithm: while the target verifies a chain, draft the next chain for each likely outcome.
 
 An outcome is what one verification emits: the accepted draft tokens, and then the token that the target adds (its
-correction after a rejection, or the bonus token). A prepared draft and one made on demand are sampled from the same
+recovered token, or the bonus token). A prepared draft and one made on demand are sampled from the same
 distribution, each with fresh random numbers, so a hit or a miss cannot change the distribution of the output.
 """
 
@@ -81,7 +81,7 @@ class OutcomeCache:
         self._prepared: dict[Outcome, DraftChain] = {}
         self._last_draft: list[int] = []
         self._num_accepted = _PRIOR_NUM_ACCEPTED
-        self._num_verified = _PRIOR_NUM_VERIFIED
+        self._num_slots_from_target = _PRIOR_NUM_VERIFIED
 
         if len(prompt) < self._draft.context_length:
             prefill(self._draft, prompt, self._cache, aux_layer_ids=(), logits_at=NO_POSITIONS)
@@ -89,7 +89,7 @@ class OutcomeCache:
     def next_draft(self, emitted: list[int], depth: int) -> DraftChain:
         """Appends the tokens that the target emitted, and returns at most `depth` draft tokens to follow them."""
         self._num_accepted += len(emitted) - 1
-        self._num_verified += min(len(emitted), len(self._last_draft))
+        self._num_slots_from_target += min(len(emitted), len(self._last_draft))
 
         self._sequence += emitted
         self._cache.rollback(min(self._cache.length, len(self._sequence) - 1))
@@ -194,7 +194,7 @@ class OutcomeCache:
         return _DraftStep(tokens, sampled_from)
 
     def _fan_out(self, depth: int) -> list[int]:
-        return fan_out(self._num_outcomes, depth, acceptance=self._num_accepted / self._num_verified)
+        return fan_out(self._num_outcomes, depth, acceptance=self._num_accepted / self._num_slots_from_target)
 
 
 def _split_into_chains(steps: list[_DraftStep]) -> list[DraftChain]:

@@ -97,9 +97,9 @@ def _shapes_to_measure(run: Run, drafters: dict[str, list[StoredDrafter]], is_ti
     shapes += [DraftShape.parse(shape) for shape in settings.shapes]
 
     allows_varying_shapes = is_timed and run.config.serve == OWN_DECODER
-    if not allows_varying_shapes and not all(shape.is_fixed for shape in shapes):
+    if not allows_varying_shapes and not all(shape.has_constant_size for shape in shapes):
         log.info("Only fixed shapes are measured: the others are for timed runs with serve=%s.", OWN_DECODER)
-        shapes = [shape for shape in shapes if shape.is_fixed]
+        shapes = [shape for shape in shapes if shape.has_constant_size]
 
     if not drafters or not any(shape.is_tree for shape in shapes):
         return shapes

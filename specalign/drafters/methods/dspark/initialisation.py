@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
-from specalign.drafters.common import priors
+from specalign.drafters.common import fitted_init
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.layer_config import layer_config_like_target
 from specalign.drafters.common.vocabulary import likeliest_tokens
@@ -79,26 +79,26 @@ def _measure_input_scale(module: DSpark, sample: Batch) -> Tensor:
 
 def _fit_initial_weights(module: DSpark, sample: Batch, token_ranking: Tensor) -> None:
     """Sets the weights so that, untrained, each slot reads the target's hidden states just before the anchor."""
-    tokens, hidden_states = priors.tokens_and_hidden_states(sample)
-    token_codes = priors.TokenCodes(module.target, token_ranking, tokens)
+    tokens, hidden_states = fitted_init.tokens_and_hidden_states(sample)
+    token_codes = fitted_init.TokenCodes(module.target, token_ranking, tokens)
 
-    priors.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
+    fitted_init.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
     aux_hidden_states = [hidden_states[layer_id] for layer_id in module.aux_layer_ids]
-    context_states = priors.unit(module.fuse(aux_hidden_states))
+    context_states = fitted_init.unit(module.fuse(aux_hidden_states))
 
     # The drafter's logits skip the target's logit scale, so the final norm takes it on.
-    norm_weight = priors.head_norm(context_states, hidden_states[FINAL_LAYER_ID])
+    norm_weight = fitted_init.head_norm(context_states, hidden_states[FINAL_LAYER_ID])
     module.norm.weight.copy_(norm_weight * module.target.logit_transform.scale)
 
     # A slot holds an anchor or a mask token, so the fit gets as many of each.
     slot_tokens = F.pad(tokens, (0, len(tokens)), value=module.config["mask_token_id"])
-    priors.init_local_heads(module.layers[0].self_attn, context_states, token_codes.embed(slot_tokens))
+    fitted_init.init_local_heads(module.layers[0].self_attn, context_states, token_codes.embed(slot_tokens))
 
     if module.markov_head is not None:
         _initialise_markov_head(module.markov_head, token_codes)
 
 
-def _initialise_markov_head(markov_head: MarkovHead, token_codes: priors.TokenCodes) -> None:
+def _initialise_markov_head(markov_head: MarkovHead, token_codes: fitted_init.TokenCodes) -> None:
     """Starts the head with a bias of zero, and with each token's code as its embedding."""
     vocab_size, rank = markov_head.markov_w1.weight.shape
     embedding_to_code = token_codes.coder(rank)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
-from specalign.drafters.common import priors
+from specalign.drafters.common import fitted_init
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
 from specalign.drafters.formats.portable import read_warm_start
@@ -67,19 +67,21 @@ def _measure_input_scale(module: Eagle, sample: Batch) -> Tensor:
 
 def _fit_initial_weights(module: Eagle3, sample: Batch, token_ranking: Tensor) -> None:
     """Sets the weights so that, untrained, the drafter passes on the target's states and copies from its context."""
-    tokens, hidden_states = priors.tokens_and_hidden_states(sample)
+    tokens, hidden_states = fitted_init.tokens_and_hidden_states(sample)
 
-    priors.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
+    fitted_init.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
     fused_states = module.initial_states(hidden_states)
-    module.norm.weight.copy_(priors.head_norm(fused_states, hidden_states[FINAL_LAYER_ID]))
+    module.norm.weight.copy_(fitted_init.head_norm(fused_states, hidden_states[FINAL_LAYER_ID]))
 
     # A position's input token reaches the output only through attention. So half of the heads attend to their own
     # position, and only the other half become induction heads.
     attention = module.midlayer.self_attn
-    priors.init_self_attention(attention)
+    fitted_init.init_self_attention(attention)
 
-    token_codes = priors.TokenCodes(module.target, token_ranking, tokens)
+    token_codes = fitted_init.TokenCodes(module.target, token_ranking, tokens)
     num_induction_heads = module.config["num_key_value_heads"] // 2
     if num_induction_heads > 0:
         induction_heads = slice(num_induction_heads)
-        priors.init_induction_heads(attention, induction_heads, token_codes, fused_states, tokens, module.norm.weight)
+        fitted_init.init_induction_heads(
+            attention, induction_heads, token_codes, fused_states, tokens, module.norm.weight
+        )

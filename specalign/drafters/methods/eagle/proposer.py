@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 class EagleProposer(Proposer):
     """Runs the drafter once for each level of a draft, over a KV cache of its own.
 
-    Cache slot t holds the keys and values of the target's hidden state at t, paired with token t + 1. The slots after
-    the first `_num_verified` hold the last draft, whose states the drafter predicted.
+    Cache slot t holds the keys and values of the target's hidden state at t, paired with token t + 1. The first
+    `_num_slots_from_target` slots are of that kind. The rest hold the last draft, whose states the drafter predicted.
     """
 
     drafts_trees = True
@@ -57,7 +57,7 @@ class EagleProposer(Proposer):
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._num_verified = len(prompt) - 1
+        self._num_slots_from_target = len(prompt) - 1
         self._cache.clear()
 
         if len(prompt) > 1:
@@ -72,9 +72,9 @@ class EagleProposer(Proposer):
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
         # Roll back the whole of the last draft. Its accepted tokens are read again, with the target's hidden states.
-        self._cache.rollback(self._num_verified)
-        new_tokens = self.target.tensor(token_ids[self._num_verified + 1 :])
-        self._num_verified = len(token_ids) - 1
+        self._cache.rollback(self._num_slots_from_target)
+        new_tokens = self.target.tensor(token_ids[self._num_slots_from_target + 1 :])
+        self._num_slots_from_target = len(token_ids) - 1
 
         state, logits = self._cache.step(self._step, new_tokens, self.module.initial_states(hidden_states), None)
         anchor = new_tokens[-1:]
@@ -121,7 +121,7 @@ class EagleProposer(Proposer):
         """Runs the drafter on tokens [tokens] and states [tokens, hidden], and returns its output states and logits.
 
         With no `tree_mask` the tokens are consecutive, and only the last has an output. Otherwise they are one level
-        of a tree, and each has an output. The mask [tokens, nodes] covers the newest cache slots, these included.
+        of a tree, and each has an output. The columns of `tree_mask` are the tree's cached nodes, and then `tokens`.
         """
         if tree_mask is None:
             tree_mask = chain_tree_mask(tokens)
