@@ -15,7 +15,7 @@ def target(tmp_path_factory):
     """Makes a target whose hidden states still show their tokens, as a trained model's early ones do."""
     sizes = {"hidden_size": 128, "head_dim": 64, "num_key_value_heads": 4, "initializer_range": 0.02}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}}
-    return tiny.load(tiny.make_model(tmp_path_factory.mktemp("priors"), **sizes, **rope))
+    return tiny.load(tiny.make_model(tmp_path_factory.mktemp("fitted"), **sizes, **rope))
 
 
 def repeated_texts(seed, count=12):

@@ -84,7 +84,7 @@ def _fit_initial_weights(module: DSpark, sample: Batch, token_ranking: Tensor) -
 
     fitted_init.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
     aux_hidden_states = [hidden_states[layer_id] for layer_id in module.aux_layer_ids]
-    context_states = fitted_init.unit(module.fuse(aux_hidden_states))
+    context_states = fitted_init.rms_normalise(module.fuse(aux_hidden_states))
 
     # The drafter's logits skip the target's logit scale, so the final norm takes it on.
     norm_weight = fitted_init.head_norm(context_states, hidden_states[FINAL_LAYER_ID])
