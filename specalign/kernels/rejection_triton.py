@@ -1,7 +1,7 @@
-"""Rejection sampling and block verification of a sampled chain, in Triton.
+"""Token verification and block verification of a sampled chain, in Triton.
 
 verify.py explains the rules, and verify_triton.py the launches and their flags. p is the target's distribution, and q
-is the drafter's. Rejection sampling shares block verification's code for the residual, with every prefix weight at 1.
+is the drafter's. Token verification shares block verification's code for the residual, with every prefix weight at 1.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -98,7 +98,7 @@ def find_accepted_prefix(
             residual_mass = tl.where(is_whole_draft, weight, tl.sum(residual, 0))
             prefix_passes = uniform * (residual_mass + (1 - weight)) < residual_mass
         else:
-            # Rejection sampling accepts a token only if it accepted every token before it.
+            # Token verification accepts a token only if it accepted every token before it.
             prefix_passes = (uniform * draft_q < draft_p) & (num_accepted == node)
 
         node += 1

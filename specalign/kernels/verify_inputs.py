@@ -25,5 +25,5 @@ class VerifyInputs:
     floors: Tensor | None = None
     # [nodes - 1, vocabulary]: node i + 1 was sampled from row i, at `temperature`. Only a sampled chain has these.
     draft_logits: Tensor | None = None
-    # Verify a sampled chain by block verification, and not by token-wise rejection sampling.
+    # Verify a sampled chain by block verification, and not by token verification.
     is_blockwise: bool = False

@@ -12,7 +12,7 @@ The kernels are compiled for each combination of these constants:
 
 - GREEDY: the next token is the argmax.
 - TRUNCATED: top-k or top-p is set, so `floors` is read.
-- SAMPLED_CHAIN: there are draft logits, so the rule is rejection sampling or block verification.
+- SAMPLED_CHAIN: there are draft logits, so the rule is token or block verification.
 - BLOCK_VERIFICATION: it is the latter.
 - BLOCK: the number of tokens in a block.
 - PADDED_BLOCKS and PADDED_NODES: the numbers of blocks and of nodes, rounded up to a power of two for `tl.arange`.

@@ -70,7 +70,7 @@ def run(zoo, drafter, shape=AUTO, target_cost=CPU):
     output = decoder.decode(PROMPTS[0], LENGTH, SamplingParams())
     assert output.token_ids == drafter.answers[tuple(PROMPTS[0])]
 
-    draft_seconds = len(drafter.drafted_positions) * DRAFT_COST.step
+    draft_seconds = len(drafter.drafted_positions) * DRAFT_COST.next_level_seconds
     if shape.is_adaptive:
         # At worst, the drafter has caught up on every token.
         draft_seconds += LENGTH * DRAFT_COST.catch_up_seconds

@@ -64,7 +64,7 @@ class OutcomeCache:
     """Drafts chains of `depth` tokens for one sequence, and keeps one ready for each of `num_outcomes` outcomes.
 
     `damping` scales down the probability of a sampled draft's likeliest tokens. That leaves more of the residual
-    distribution on them, so the target's correction is more often one that has a prepared draft.
+    distribution on them, so the recovered token is more often one that has a prepared draft.
     """
 
     def __init__(self, draft: ModelRunner, depth: int, num_outcomes: int, damping: float) -> None:
@@ -81,7 +81,7 @@ class OutcomeCache:
         self._prepared: dict[Outcome, DraftChain] = {}
         self._last_draft: list[int] = []
         self._num_accepted = _PRIOR_NUM_ACCEPTED
-        self._num_slots_from_target = _PRIOR_NUM_VERIFIED
+        self._num_verified = _PRIOR_NUM_VERIFIED
 
         if len(prompt) < self._draft.context_length:
             prefill(self._draft, prompt, self._cache, aux_layer_ids=(), logits_at=NO_POSITIONS)
@@ -89,7 +89,7 @@ class OutcomeCache:
     def next_draft(self, emitted: list[int], depth: int) -> DraftChain:
         """Appends the tokens that the target emitted, and returns at most `depth` draft tokens to follow them."""
         self._num_accepted += len(emitted) - 1
-        self._num_slots_from_target += min(len(emitted), len(self._last_draft))
+        self._num_verified += min(len(emitted), len(self._last_draft))
 
         self._sequence += emitted
         self._cache.rollback(min(self._cache.length, len(self._sequence) - 1))
@@ -123,7 +123,7 @@ class OutcomeCache:
         tokens = self._draft.tensor(self._sequence[-1:] + drafted)
         logits = self._draft(tokens[None], self._cache).logits[0]
 
-        # The correction of a rejected token is never that same token.
+        # A recovered token is never the token that was rejected.
         logits[range(len(drafted)), drafted] = -torch.inf
 
         counts = self._fan_out(len(drafted))
@@ -194,7 +194,7 @@ class OutcomeCache:
         return _DraftStep(tokens, sampled_from)
 
     def _fan_out(self, depth: int) -> list[int]:
-        return fan_out(self._num_outcomes, depth, acceptance=self._num_accepted / self._num_slots_from_target)
+        return fan_out(self._num_outcomes, depth, acceptance=self._num_accepted / self._num_verified)
 
 
 def _split_into_chains(steps: list[_DraftStep]) -> list[DraftChain]:
