@@ -1,3 +1,5 @@
+"""Sets up the environment of every test, and defines the fixtures that several test folders use."""
+
 import gc
 import logging
 import os
@@ -7,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+# These variables must be set before specalign is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["WANDB_MODE"] = "offline"
@@ -23,51 +26,58 @@ from specalign.utils.startup import freeze_gc
 
 
 def pytest_collection_modifyitems(items):
+    """Skips the tests marked `gpu` on a machine without one."""
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _short_collections():
-    """As the command line does: each of a run's collections would otherwise walk all that has been imported."""
+def _freeze_imported_objects():
+    """Keeps each garbage collection from walking all the imported modules, as the command line does."""
     gc.collect()
     freeze_gc()
 
 
 @pytest.fixture(autouse=True)
-def _show_info(caplog):
-    caplog.set_level(logging.INFO, "specalign")
+def _capture_info_logs(caplog):
+    caplog.set_level(logging.INFO, logger="specalign")
 
 
 @pytest.fixture(autouse=True)
-def _own_wandb_helper():
-    """wandb leaves its helper's address here, and the commands that a later test starts would share that helper."""
+def _forget_wandb_service():
+    """Removes the address of an earlier test's wandb service, which this test's subprocesses would connect to."""
     os.environ.pop("WANDB_SERVICE", None)
 
 
 @pytest.fixture(autouse=True, scope="session")
 def check_in_new_process():
-    """The real one. Commands in this process get the same check without the seconds that a new process takes."""
-    real, check.check_in_new_process = check.check_in_new_process, check.check
-    return real
+    """Makes exports run their check in this process, which saves seconds each. Returns the original function."""
+    original = check.check_in_new_process
+    check.check_in_new_process = check.check
+    return original
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_costs(tmp_path_factory):
+def _temporary_cost_folder(tmp_path_factory):
+    """Keeps the adaptive policy's measured timings out of the user's cache."""
     os.environ["SPECALIGN_COSTS"] = str(tmp_path_factory.mktemp("costs"))
 
 
 @pytest.fixture
 def recorded(monkeypatch):
-    """Compiled layers are captured and replayed as on a GPU, but not compiled, which a recording would not see into."""
+    """Replaces CUDA graphs with `recorder`, and returns its counts of captures and replays."""
     counts = Counter()
+    capture = partial(recorder.capture, counts)
+
+    # The recorder cannot see the operations inside a compiled function.
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr("specalign.target.compiled_layers.choose_capture", lambda _: partial(recorder.capture, counts))
+    monkeypatch.setattr("specalign.target.compiled_layers.choose_capture", lambda device: capture)
     monkeypatch.setattr("specalign.target.static_cache.MIN_WIDTH", 32)
     return counts
 
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
+    """Returns the tiny models and drafters that all tests share."""
     return tiny.Zoo(tmp_path_factory.mktemp("zoo"))

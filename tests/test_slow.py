@@ -1,12 +1,12 @@
-"""Real weights, real installs, and the oldest supported transformers."""
+"""Runs specalign with real weights, from real installs, and with the oldest supported transformers."""
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import runs
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,12 +15,18 @@ from specalign import SpeculativeDecoder
 from specalign.data.corpus import Corpus
 
 pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"  # the target of a command that names none
+SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M"
 
 
-def python(*arguments, cwd=None, path=None):
-    environment = os.environ | ({"PYTHONPATH": str(path)} if path else {})
+def python(*arguments, cwd=None, pythonpath=None):
+    """Runs Python in a new process, asserts that it succeeds, and returns its stdout."""
+    environment = dict(os.environ)
+    if pythonpath:
+        environment["PYTHONPATH"] = str(pythonpath)
+
     result = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
@@ -28,20 +34,28 @@ def python(*arguments, cwd=None, path=None):
 
 @pytest.fixture(scope="module")
 def smollm(tmp_path_factory):
-    """Briefly trained exports, and transformers' fp32 answers to a training prompt and a new one."""
+    """Briefly trains and exports every drafter for SmolLM2.
+
+    Returns the run folder, two prompts (one from training and one new), and transformers' fp32 answers to them.
+    """
     run = tmp_path_factory.mktemp("smollm")
-    small = [f"run_dir={run}", "data.max_rows=6", "generate.max_new_tokens=24", "train.num_checkpoints=1"]
-    tiny.command(*small, "stage=distill", "train.max_steps=2")
-    tiny.command(*small, "stage=medusa", "train.max_steps=12")
-    tiny.command(*small, "stage=eagle", "train.max_steps=20")
-    tiny.command(*small, "stage=eagle", "train.max_steps=20", "name=eagle1", "eagle.variant=eagle1")
-    tiny.command(*small, "stage=dspark", "train.max_steps=20")
-    tiny.command(*small, "stage=export")
+    common = [f"run_dir={run}", "data.max_rows=6", "generate.max_new_tokens=24", "train.num_checkpoints=1"]
+    tiny.command(*common, "stage=distill", "train.max_steps=2")
+    tiny.command(*common, "stage=medusa", "train.max_steps=12")
+    tiny.command(*common, "stage=eagle", "train.max_steps=20")
+    tiny.command(*common, "stage=eagle", "train.max_steps=20", "name=eagle1", "eagle.variant=eagle1")
+    tiny.command(*common, "stage=dspark", "train.max_steps=20")
+    tiny.command(*common, "stage=export")
+
     chat = [{"role": "user", "content": "Repeat this twice: the quick brown fox jumps over the lazy dog."}]
-    new = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
-    prompts = [Corpus(run / "corpus").examples("train")[0].prompt_ids, new]
-    return run, [(prompt, tiny.reference_answer(model, prompt, 40)) for prompt in prompts]
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM_360M)
+    new_prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    training_prompt = Corpus(run / "corpus").examples("train")[0].prompt_ids
+    prompts = [training_prompt, new_prompt]
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM_360M, dtype=torch.float32)
+    answers = [tiny.reference_answer(model, prompt, length=40) for prompt in prompts]
+    return run, prompts, answers
 
 
 @pytest.mark.parametrize(
@@ -50,12 +64,14 @@ def smollm(tmp_path_factory):
     + [(name, shape) for name in ("medusa", "eagle", "eagle1", "dspark") for shape in (3, "tree:10x3")],
 )
 def test_smollm2_output_equals_transformers(smollm, drafter, shape):
-    run, cases = smollm
-    folder = drafter if drafter in (None, "lookup") else run / "export" / drafter
-    decoder = SpeculativeDecoder.from_pretrained(TARGET, folder, shape, device="cpu")
-    results = [decoder.generate(prompt, 40) for prompt, _ in cases]
-    assert [result.token_ids for result in results] == [expected for _, expected in cases]
-    assert (max(result.accepted_length for result in results) > 1) == (drafter is not None)
+    run, prompts, expected_answers = smollm
+    location = drafter if drafter in (None, "lookup") else run / "export" / drafter
+    decoder = SpeculativeDecoder.from_pretrained(SMOLLM_360M, drafter=location, draft_shape=shape, device="cpu")
+
+    results = [decoder.generate(prompt, max_new_tokens=40) for prompt in prompts]
+    assert [result.token_ids for result in results] == expected_answers
+    accepted_a_draft = max(result.accepted_length for result in results) > 1
+    assert accepted_a_draft == (drafter is not None)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -66,22 +82,36 @@ def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    found = python("-c", "from specalign.utils.files import bundled; print(bundled('conf'))", cwd=tmp_path, path=site)
-    assert Path(found.strip()).is_relative_to(site)
-    models = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
-    small = ["data.max_rows=16", "generate.max_new_tokens=8", "train.max_steps=2", "eval.max_new_tokens=8"]
-    python("-m", "specalign", "run_dir=run", *models, *small, *tiny.SHORT_AUDIT, cwd=tmp_path, path=site)
-    results = json.loads((tmp_path / "run" / "report.json").read_text())["results"]
+
+    code = "from specalign.utils.paths import bundled; print(bundled('conf'))"
+    conf_folder = python("-c", code, cwd=tmp_path, pythonpath=site).strip()
+    assert Path(conf_folder).is_relative_to(site)
+
+    settings = [
+        "run_dir=run",
+        f"target.model={zoo.folder('llama')}",
+        f"draft.model={zoo.draft('llama')}",
+        "data.max_rows=16",
+        "generate.max_new_tokens=8",
+        "train.max_steps=2",
+        "eval.max_new_tokens=8",
+        *tiny.SHORT_AUDIT,
+    ]
+    python("-m", "specalign", *settings, cwd=tmp_path, pythonpath=site)
+
+    results = runs.report(tmp_path / "run")["results"]
     methods = {"distill", "medusa", "eagle", "dspark"}
     assert {result["method"] for result in results} == {"plain", "lookup", *methods}
     assert {path.parent.name for path in tmp_path.glob("run/export/*/model.safetensors")} == methods
 
 
 def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
-    # The newer huggingface-hub underneath names a pytest plugin that the older one lacks.
+    # The environment's huggingface-hub registers a pytest plugin, which the older one installed here lacks.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path, "transformers==5.17.*", "huggingface-hub<2")
-    assert python("-c", "import transformers; print(transformers.__version__)", path=tmp_path).startswith("5.17.")
+    version = python("-c", "import transformers; print(transformers.__version__)", pythonpath=tmp_path)
+    assert version.startswith("5.17.")
+
     files = [
         "tests/decoding/test_decoder.py",
         "tests/decoding/test_greedy_equality.py",
@@ -89,17 +119,29 @@ def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
         "tests/drafters/test_exports.py",
         "tests/api/test_api.py",
     ]
-    # A method's variants use transformers as the method does.
-    chosen = ["-k", "not (dflash or medusa-own or eagle1)"]
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, *chosen, cwd=ROOT, path=tmp_path)
+    # A method's variants make the same calls to transformers as the method does.
+    skip_variants = ["-k", "not (dflash or medusa-own or eagle1)"]
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, *skip_variants, cwd=ROOT, pythonpath=tmp_path)
 
 
 def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    small = ["data.max_rows=4", "generate.max_new_tokens=4", "train.max_steps=1", "eval.max_new_tokens=2"]
-    small += tiny.SHORT_AUDIT
-    command = ["-m", "specalign", f"run_dir={tmp_path}/run", f"target.model={DRAFT}", "methods=[medusa]", *small]
-    assert "It should fit" in python(*command, "stage=plan") and not list(tmp_path.rglob("*.safetensors"))
+    settings = [
+        f"run_dir={tmp_path}/run",
+        f"target.model={SMOLLM_135M}",
+        "methods=[medusa]",
+        "data.max_rows=4",
+        "generate.max_new_tokens=4",
+        "train.max_steps=1",
+        "eval.max_new_tokens=2",
+        *tiny.SHORT_AUDIT,
+    ]
+    command = ["-m", "specalign", *settings]
+
+    # Planning downloads no weights.
+    assert "It should fit" in python(*command, "stage=plan")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
     python(*command, "stage=download")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     python(*command)
@@ -110,22 +152,29 @@ def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
 def test_a_quantised_target_is_used_as_it_is(zoo, tmp_path, monkeypatch, with_adapter):
     from transformers import BitsAndBytesConfig
 
-    # With those instructions it computes in 16 bits, and cannot pack layers this narrow.
+    # On a CPU with AVX-512 BF16, bitsandbytes computes in 16 bits, and cannot pack layers as narrow as these.
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
-    folder, options = tmp_path / "nf4", {"device_map": "cpu", "dtype": torch.float32}
-    quantisation = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    AutoModelForCausalLM.from_pretrained(
-        zoo.folder("qwen2"), quantization_config=quantisation, **options
-    ).save_pretrained(folder)
-    tiny.make_tokenizer().save_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    target = tmp_path / "nf4"
+    load_options = {"device_map": "cpu", "dtype": torch.float32}
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantised = AutoModelForCausalLM.from_pretrained(zoo.folder("qwen2"), quantization_config=nf4, **load_options)
+    quantised.save_pretrained(target)
+    tiny.make_tokenizer().save_pretrained(target)
+
+    reference = AutoModelForCausalLM.from_pretrained(target, **load_options)
     if with_adapter:
-        model, folder = tiny.make_adapter(tmp_path / "adapter", folder), tmp_path / "adapter"
+        reference = tiny.make_adapter(tmp_path / "adapter", base=target)
+        target = tmp_path / "adapter"
+
+    run = tmp_path / "run"
     small = ["data.max_rows=8", "generate.max_new_tokens=16", "train.max_steps=30", "train.learning_rate=1e-2"]
-    tiny.command(f"run_dir={tmp_path}/run", f"target.model={folder}", "stage=export", "name=eagle", *small)
-    row = Corpus(tmp_path / "run" / "corpus").examples("train")[0]
-    decoder = SpeculativeDecoder.from_pretrained(folder, tmp_path / "run" / "export" / "eagle", device="cpu")
-    result = decoder.generate(row.prompt_ids, 16)
-    assert row.prompt_ids + result.token_ids == row.input_ids and result.accepted_length > 1.2
-    assert result.token_ids == tiny.reference_answer(model, row.prompt_ids, 16)
-    assert any(p.dtype == torch.uint8 for p in tiny.load(folder).model.parameters())
+    tiny.command(f"run_dir={run}", f"target.model={target}", "stage=export", "name=eagle", *small)
+
+    example = Corpus(run / "corpus").examples("train")[0]
+    decoder = SpeculativeDecoder.from_pretrained(target, drafter=run / "export" / "eagle", device="cpu")
+    result = decoder.generate(example.prompt_ids, max_new_tokens=16)
+    assert example.prompt_ids + result.token_ids == example.input_ids
+    assert result.accepted_length > 1.2
+    assert result.token_ids == tiny.reference_answer(reference, example.prompt_ids, length=16)
+    assert any(parameter.dtype == torch.uint8 for parameter in tiny.load(target).model.parameters())

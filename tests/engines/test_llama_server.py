@@ -1,4 +1,4 @@
-"""llama.cpp's server, on loopback: it writes a corpus, and runs the exports."""
+"""Runs our exports in a real llama.cpp server on loopback, and generates a corpus through it."""
 
 import os
 import re
@@ -11,6 +11,7 @@ import pytest
 import runs
 import tiny
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.data.corpus import Corpus
@@ -22,40 +23,62 @@ from specalign.target.source import ModelSource
 from specalign.utils.files import read_json
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")]
+
 KEY = "local-test-key"
-EXACT = ["--flash-attn", "off", *(word for flag in ("ctk", "ctv", "ctkd", "ctvd") for word in (f"-{flag}", "f32"))]
+PLAIN_COMMAND = ("llama-server", "--model", "target.gguf")
+# Keeps attention and the KV caches of both models in fp32, so that greedy output can equal transformers'.
+FP32_OPTIONS = ["--flash-attn", "off", "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32"]
 
 
 @contextmanager
-def serving(target, folder, command=("llama-server", "--model", "target.gguf"), **environment):
-    if not (folder / "target.gguf").exists():
-        weights = read_json(target / "config.json"), load_file(target / "model.safetensors")
-        write_gguf(folder / "target.gguf", *weights, ModelSource.find(str(target)))
+def serving(target, folder, command=PLAIN_COMMAND, **environment):
+    """Converts the target to `folder`/target.gguf, starts llama-server in that folder, and yields the API's URL."""
+    gguf_path = folder / "target.gguf"
+    if not gguf_path.exists():
+        write_gguf(
+            gguf_path,
+            config=read_json(target / "config.json"),
+            tensors=load_file(target / "model.safetensors"),
+            target=ModelSource.find(str(target)),
+        )
+
     port = runs.free_port()
+    log_path = folder / f"{port}.log"
     options = ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--parallel", "2", "--ctx-size", "512"]
-    with (folder / f"{port}.log").open("w") as log:
+    with log_path.open("w") as log:
         process = subprocess.Popen(
-            [*command, *options, *EXACT], stdout=log, stderr=log, cwd=folder, env=os.environ | environment
+            [*command, *options, *FP32_OPTIONS], stdout=log, stderr=log, cwd=folder, env=os.environ | environment
         )
 
     def is_ready():
-        assert process.poll() is None, (folder / f"{port}.log").read_text()[-3000:]
+        assert process.poll() is None, log_path.read_text()[-3000:]
+        opener_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/health")
+            return opener_without_proxy.open(f"http://127.0.0.1:{port}/health")
         except OSError:
             return False
 
     try:
-        runs.wait_for(is_ready, 60)
+        runs.wait_for(is_ready, seconds=60)
         yield f"http://127.0.0.1:{port}/v1"
     finally:
         process.kill()
         process.wait()
 
 
+def greedy_answer(url, prompt, max_new_tokens, draft_length):
+    """Returns the server's tokens for a prompt, with its counts."""
+    client = MetricsClient(url, model=None, timeout_seconds=60)
+    return client.answer(
+        prompt, max_new_tokens, sampling=SamplingParams(), stop_ids=(), seed=0, shape=DraftShape.chain(draft_length)
+    )
+
+
 @pytest.fixture
 def url(zoo, tmp_path):
-    with serving(zoo.exported()[1], tmp_path, LLAMA_API_KEY=KEY) as url:
+    """Serves the target with no drafter, behind an API key."""
+    _, target = zoo.exported()
+    with serving(target, tmp_path, LLAMA_API_KEY=KEY) as url:
         yield url
 
 
@@ -72,66 +95,102 @@ def url(zoo, tmp_path):
 )
 def test_our_gguf_answers_as_transformers_does(tmp_path, family, options):
     folder = tiny.make_model(tmp_path / "model", family, tokenizer=tiny.make_ascii_tokenizer(), **options)
-    reference = tiny.AutoModelForCausalLM.from_pretrained(folder)
+    reference = AutoModelForCausalLM.from_pretrained(folder)
+
     with serving(folder, tmp_path) as url:
         for prompt in tiny.random_prompts(2):
-            answer = MetricsClient(url, None, 60).answer(prompt, 24, SamplingParams(), (), 0, DraftShape.chain(1))
-            assert answer.token_ids == tiny.reference_answer(reference, prompt, 24)
+            answer = greedy_answer(url, prompt, max_new_tokens=24, draft_length=1)
+            assert answer.token_ids == tiny.reference_answer(reference, prompt, length=24)
 
 
 def test_the_distilled_export_is_accepted_as_in_our_decoder(zoo, tmp_path, capsys):
-    run, target = shutil.copytree(zoo.exported()[0], tmp_path / "run"), zoo.exported()[1]
-    command = runs.card_command(zoo.exported()[0] / "export" / "distill", "llama.cpp")
-    common = [f"run_dir={run}", "stage=evaluate", "name=distill", "serve=llamacpp", "eval.max_new_tokens=48"]
-    common += [f"eval.path={tiny.write_prompts(tmp_path / 'eval.jsonl', 16, 'Riddle')}"]
-    with serving(target, tmp_path, command) as drafting, serving(target, tmp_path) as plain:
+    shared_run, target = zoo.exported()
+    run = shutil.copytree(shared_run, tmp_path / "run")
+    command = runs.card_command(shared_run / "export" / "distill", "llama.cpp")
+    prompts = tiny.write_prompts(tmp_path / "eval.jsonl", count=16, prefix="Riddle")
+    settings = [
+        f"run_dir={run}",
+        "stage=evaluate",
+        "name=distill",
+        "serve=llamacpp",
+        "eval.max_new_tokens=48",
+        f"eval.path={prompts}",
+    ]
+
+    with serving(target, tmp_path, command) as drafting_url, serving(target, tmp_path) as plain_url:
         with pytest.raises(UserError, match="drafted nothing"):
-            tiny.command(*common, f"eval.server.url={plain}")
-        tiny.command(*common, f"eval.server.url={drafting}", f"eval.server.plain_url={plain}")
-    results = runs.report(run)["results"]
-    theirs = results[-1]
-    (ours,) = [r for r in results[:-1] if all(r[key] == theirs[key] for key in ("name", "step", "draft_shape"))]
-    assert (ours["backend"], theirs["backend"]) == ("specalign", "llamacpp") and 0.3 < ours["acceptance_rate"] < 0.9
-    assert theirs["acceptance_rate"] == pytest.approx(ours["acceptance_rate"], abs=0.05)
-    assert theirs["accepted_length"] == pytest.approx(ours["accepted_length"], rel=0.05)
-    assert theirs["speedup"] > 0 and min(theirs["matches_plain"], theirs["matches_specalign"]) > 0.8
+            tiny.command(*settings, f"eval.server.url={plain_url}")
+        tiny.command(*settings, f"eval.server.url={drafting_url}", f"eval.server.plain_url={plain_url}")
+
+    *other_results, in_engine = runs.report(run)["results"]
+    same_keys = ("name", "step", "draft_shape")
+    (in_decoder,) = [result for result in other_results if all(result[key] == in_engine[key] for key in same_keys)]
+    assert in_decoder["backend"] == "specalign"
+    assert in_engine["backend"] == "llamacpp"
+
+    assert 0.3 < in_decoder["acceptance_rate"] < 0.9
+    assert in_engine["acceptance_rate"] == pytest.approx(in_decoder["acceptance_rate"], abs=0.05)
+    assert in_engine["accepted_length"] == pytest.approx(in_decoder["accepted_length"], rel=0.05)
+    assert in_engine["speedup"] > 0
+    assert in_engine["matches_plain"] > 0.8
+    assert in_engine["matches_specalign"] > 0.8
     assert re.search(r"llama\.cpp +0\.\d\d", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
-    ("name", "length", "first_build"), [("eagle3", 3, 9606), ("dspark", 4, 10467), ("dflash", 4, 10467)]
+    ("name", "draft_length", "first_build"), [("eagle3", 3, 9606), ("dspark", 4, 10467), ("dflash", 4, 10467)]
 )
-def test_a_hidden_state_drafter_is_accepted_as_in_our_decoder(zoo, tmp_path, name, length, first_build):
-    build = int(re.search(r"(?:build |version: )(\d+)(?![\d.])", runs.execute("llama-server", "--version"))[1])
+def test_a_hidden_state_drafter_is_accepted_as_in_our_decoder(zoo, tmp_path, name, draft_length, first_build):
+    version = runs.execute("llama-server", "--version")
+    build = int(re.search(r"(?:build |version: )(\d+)(?![\d.])", version)[1])
     if 0 < build < first_build:
         pytest.skip(f"needs llama.cpp b{first_build} or later")
+
     run, target = zoo.exported()
-    decoder = SpeculativeDecoder.from_pretrained(target, run / "export" / name, length, device="cpu")
-    # Training examples, since a random target's other answers cannot be guessed.
-    prompts = [row.prompt_ids for row in Corpus(run / "corpus").examples("train")]
-    with serving(target, tmp_path, runs.card_command(run / "export" / name, "llama.cpp")) as url:
-        theirs = [
-            MetricsClient(url, None, 60).answer(p, 16, SamplingParams(), (), 0, DraftShape.chain(length))
-            for p in prompts
-        ]
-    ours = [decoder.generate(prompt, 16) for prompt in prompts]
-    num_rounds = sum((len(answer.token_ids) - 1) / answer.accepted_length for answer in ours)
-    assert [answer.token_ids for answer in theirs] == [answer.token_ids for answer in ours]
-    assert sum(answer.num_rounds for answer in theirs) == pytest.approx(num_rounds, rel=0.05)
-    assert num_rounds < 0.7 * sum(len(answer.token_ids) - 1 for answer in ours)
+    export = run / "export" / name
+    decoder = SpeculativeDecoder.from_pretrained(target, drafter=export, draft_shape=draft_length, device="cpu")
+    # Use the training prompts, since a drafter cannot predict a random target's answers to any others.
+    prompts = [example.prompt_ids for example in Corpus(run / "corpus").examples("train")]
+
+    with serving(target, tmp_path, runs.card_command(export, "llama.cpp")) as url:
+        in_engine = [greedy_answer(url, prompt, max_new_tokens=16, draft_length=draft_length) for prompt in prompts]
+    in_decoder = [decoder.generate(prompt, max_new_tokens=16) for prompt in prompts]
+    assert [answer.token_ids for answer in in_engine] == [answer.token_ids for answer in in_decoder]
+
+    # An answer's first token comes from the prefill, which is not a round.
+    num_decoded_tokens = sum(len(answer.token_ids) - 1 for answer in in_decoder)
+    num_rounds = sum((len(answer.token_ids) - 1) / answer.accepted_length for answer in in_decoder)
+    assert sum(answer.num_rounds for answer in in_engine) == pytest.approx(num_rounds, rel=0.05)
+    assert num_rounds < 0.7 * num_decoded_tokens
 
 
 def test_the_servers_corpus_equals_ours_and_trains(zoo, url, tmp_path, monkeypatch):
-    """The tokenizer cannot spell most of its tokens, so no route through text could give these ids."""
-    common = [f"target.model={zoo.exported()[1]}", f"data.path={tiny.write_prompts(tmp_path / 'data.jsonl')}"]
-    common += ["generate.max_new_tokens=24", "stage=medusa", "train.max_steps=2"]
-    served = [f"run_dir={tmp_path}/served", *common, f"generate.server.url={url}", "generate.server.concurrency=4"]
-    served += ["generate.server.retries=0"]
+    """Most of these tokens do not survive decoding and encoding, so the corpora match only if the server gives ids."""
+    _, target = zoo.exported()
+    data = tiny.write_prompts(tmp_path / "data.jsonl")
+    common = [
+        f"target.model={target}",
+        f"data.path={data}",
+        "generate.max_new_tokens=24",
+        "stage=medusa",
+        "train.max_steps=2",
+    ]
+    through_server = [
+        f"run_dir={tmp_path}/served",
+        *common,
+        f"generate.server.url={url}",
+        "generate.server.concurrency=4",
+        "generate.server.retries=0",
+    ]
+
     with pytest.raises(UserError, match="refused access"):
-        tiny.command(*served)
+        tiny.command(*through_server)
     monkeypatch.setenv("SPECALIGN_API_KEY", KEY)
-    tiny.command(*served)
+    tiny.command(*through_server)
     tiny.command(f"run_dir={tmp_path}/local", *common)
-    theirs, ours = (Corpus(tmp_path / name / "corpus") for name in ("served", "local"))
-    assert list(theirs.examples("train")) == list(ours.examples("train")) and theirs.id == ours.id
+
+    served_corpus = Corpus(tmp_path / "served" / "corpus")
+    local_corpus = Corpus(tmp_path / "local" / "corpus")
+    assert list(served_corpus.examples("train")) == list(local_corpus.examples("train"))
+    assert served_corpus.id == local_corpus.id
     assert runs.steps(tmp_path / "served", "medusa") == [1, 2]

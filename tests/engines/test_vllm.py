@@ -1,4 +1,4 @@
-"""The cards' commands and the exports, in as much of vLLM as runs without a GPU."""
+"""Runs each export, with the command on its model card, in as much of vLLM as works without a GPU."""
 
 import json
 import os
@@ -10,57 +10,93 @@ import tiny
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from specalign.drafters.stored import StoredDrafter
 
 PYTHON = os.environ.get("VLLM_PYTHON")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
-ROWS = [4, 9, 20]
-SHARED = ["model.embed_tokens.weight"]  # vLLM puts the target's in its place
+
+POSITIONS = [4, 9, 20]  # where the logits are compared
+FROM_TARGET = ["model.embed_tokens.weight"]  # not in the export, since vLLM uses the target's
+
+
+def serve_arguments(export):
+    """Returns the arguments that follow `vllm serve` on the export's model card."""
+    return runs.card_command(export, "vLLM")[2:]
 
 
 @torch.no_grad()
-def in_vllm(zoo, folder, arguments):
-    target = zoo.exported()[1]
-    model, ids = tiny.AutoModelForCausalLM.from_pretrained(target), torch.arange(30) * 7 + 3
-    states = torch.cat(model(ids[None], output_hidden_states=True).hidden_states)
-    inputs = {"input_ids": ids, "states": states, "final": states[-1]}
-    inputs |= {"embedding": model.model.embed_tokens.weight, "head": model.lm_head.weight}
+def run_in_vllm(target_folder, folder, arguments):
+    """Runs vllm_peer.py. Returns its summary of the loaded drafter, its logits, and the inputs that it was given."""
+    model = AutoModelForCausalLM.from_pretrained(target_folder)
+    input_ids = torch.arange(30) * 7 + 3
+    hidden_states = torch.cat(model(input_ids[None], output_hidden_states=True).hidden_states)
+    inputs = {
+        "input_ids": input_ids,
+        "hidden_states": hidden_states,  # [layers + 1, tokens, hidden size]
+        "final_states": hidden_states[-1],
+        "embedding": model.model.embed_tokens.weight,
+        "lm_head": model.lm_head.weight,
+    }
+    # safetensors refuses tensors that share memory.
     save_file({name: tensor.clone() for name, tensor in inputs.items()}, folder / "inputs")
-    script, offline = Path(__file__).with_name("vllm_peer.py"), os.environ | {"HF_HUB_OFFLINE": "1"}
-    runs.execute(PYTHON, script, folder / "inputs", folder / "outputs", *arguments, env=offline)
-    with safe_open(folder / "outputs", "pt") as file:
-        return json.loads(file.metadata()["facts"]), file.get_tensor("logits"), inputs
+
+    script = Path(__file__).with_name("vllm_peer.py")
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    runs.execute(PYTHON, script, folder / "inputs", folder / "outputs", *arguments, env=environment)
+
+    with safe_open(folder / "outputs", framework="pt") as file:
+        summary = json.loads(file.metadata()["summary"])
+        logits = file.get_tensor("logits")
+    return summary, logits, inputs
 
 
 @pytest.mark.parametrize(
     ("name", "layout", "unloaded"),
-    [("distill", "", []), ("eagle3", "", SHARED), ("eagle3", "speculators", []), ("eagle1", "", SHARED)],
+    [("distill", "", []), ("eagle3", "", FROM_TARGET), ("eagle3", "speculators", []), ("eagle1", "", FROM_TARGET)],
 )
 def test_it_loads_every_weight_and_gives_our_logits(zoo, tmp_path, name, layout, unloaded):
-    export, target = zoo.exported()[0] / "export" / name, tiny.load(zoo.exported()[1])
-    arguments = [word.replace(str(export), str(export / layout)) for word in runs.card_command(export, "vLLM")[2:]]
-    facts, logits, inputs = in_vllm(zoo, tmp_path, arguments)
-    assert (facts["unloaded"], facts["length"]) == (unloaded, 3)
-    proposer, ids = StoredDrafter.open(export).load(target), inputs["input_ids"].tolist()
-    # An EAGLE row is one position behind the token that it reads.
-    anchors = [row + bool(proposer.aux_layer_ids) for row in ROWS]
-    ours = tiny.forced_logits(proposer, target, ids, anchors[:1] + anchors[1:] * bool(proposer.aux_layer_ids), 1)[:, 0]
-    torch.testing.assert_close(logits[ROWS[: len(ours)]], ours, atol=1e-3, rtol=0)
+    run, target_folder = zoo.exported()
+    export = run / "export" / name
+    target = tiny.load(target_folder)
+
+    arguments = [word.replace(str(export), str(export / layout)) for word in serve_arguments(export)]
+    summary, vllm_logits, inputs = run_in_vllm(target_folder, tmp_path, arguments)
+    assert summary["unloaded"] == unloaded
+    assert summary["num_speculative_tokens"] == 3
+
+    proposer = StoredDrafter.open(export).load(target)
+    if proposer.aux_layer_ids:
+        # At each position, EAGLE reads the next position's token.
+        positions = POSITIONS
+        anchors = [position + 1 for position in positions]
+    else:
+        positions = POSITIONS[:1]
+        anchors = positions
+    our_logits = tiny.forced_logits(proposer, target, inputs["input_ids"].tolist(), anchors, depth=1)
+    torch.testing.assert_close(vllm_logits[positions], our_logits[:, 0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["medusa", "medusa-own"])
 def test_medusa_runs_in_the_releases_that_the_card_names(zoo, tmp_path, name):
-    export = zoo.exported()[0] / "export" / name
-    release = runs.execute(PYTHON, "-c", "import importlib.metadata as m; print(m.version('vllm'))")
-    arguments = runs.card_command(export, "vLLM")[2:]
-    if tuple(map(int, release.split(".")[:2])) > (0, 32):
+    run, target_folder = zoo.exported()
+    export = run / "export" / name
+    arguments = serve_arguments(export)
+
+    version = runs.execute(PYTHON, "-c", "from importlib.metadata import version; print(version('vllm'))")
+    release = tuple(int(number) for number in version.split(".")[:2])
+    if release > (0, 32):
         with pytest.raises(AssertionError, match="Unknown speculative method 'medusa'"):
-            in_vllm(zoo, tmp_path, arguments)
+            run_in_vllm(target_folder, tmp_path, arguments)
         return
-    facts, logits, inputs = in_vllm(zoo, tmp_path, arguments)
-    module = StoredDrafter.open(export).load(tiny.load(zoo.exported()[1])).module
-    ours = torch.cat([module.logits(final[None], 1) for final in inputs["final"]])
+
+    summary, vllm_logits, inputs = run_in_vllm(target_folder, tmp_path, arguments)
+    assert summary["unloaded"] == []
+
+    module = StoredDrafter.open(export).load(tiny.load(target_folder)).module
+    our_logits = torch.cat([module.logits(state[None], num_heads=1) for state in inputs["final_states"]])
+    # Our logits cover the draft vocabulary, and vLLM's cover the target's.
     token_ids = torch.arange(tiny.NUM_TOKENS) if module.token_map is None else module.token_map
-    assert facts["unloaded"] == [] and torch.equal(logits.argmax(-1), token_ids[ours.argmax(-1)])
-    torch.testing.assert_close(logits[:, token_ids], ours, atol=1e-3, rtol=0)
+    assert torch.equal(vllm_logits.argmax(-1), token_ids[our_logits.argmax(-1)])
+    torch.testing.assert_close(vllm_logits[:, token_ids], our_logits, atol=1e-3, rtol=0)

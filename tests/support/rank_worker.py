@@ -1,6 +1,7 @@
-"""Runs several commands on the same ranks, which saves starting them for each. The argument is a JSON list of them.
+"""Runs several specalign commands on the same ranks, which saves starting the ranks for each.
 
-A command may begin with a fault to inject: `nan:RANK:STEP` or `stop:RANK:STEP`.
+The argument is a JSON list of commands, each a list of settings. A command may begin with a fault to inject:
+`nan:RANK:STEP` makes that rank's gradients NaN in that training step, and `stop:RANK:STEP` sends it SIGTERM.
 """
 
 import json
@@ -22,41 +23,49 @@ from specalign.utils.signals import Stopped
 from specalign.utils.startup import freeze_gc
 
 
-def faulty(kind, rank, step):
-    original = Trainer._outcome
+def inject_fault(fault):
+    """Returns a context manager in which the trainer suffers the fault `KIND:RANK:STEP`."""
+    kind, rank, step = fault.split(":")
+    compute_loss = Trainer._outcome
 
-    def outcome(trainer, batch, *arguments):
-        result = original(trainer, batch, *arguments)
-        if (trainer.process_group.rank, trainer.progress.step + 1) == (
-            int(rank),
-            int(step),
-        ) and torch.is_grad_enabled():
+    def compute_loss_with_fault(trainer, batch, context):
+        output = compute_loss(trainer, batch, context)
+
+        is_faulty_rank = trainer.process_group.rank == int(rank)
+        is_faulty_step = trainer.progress.step + 1 == int(step)
+        is_training = torch.is_grad_enabled()
+        if is_faulty_rank and is_faulty_step and is_training:
             if kind == "stop":
                 os.kill(os.getpid(), signal.SIGTERM)
             else:
-                # The loss stays finite, so only a look at the gradients can find this.
-                result.loss.register_hook(lambda gradient: gradient * torch.nan)
-        return result
+                # The loss stays finite, so the trainer must check the gradients to find this.
+                output.loss.register_hook(lambda gradient: gradient * torch.nan)
+        return output
 
-    return patch.object(Trainer, "_outcome", outcome)
+    return patch.object(Trainer, "_outcome", compute_loss_with_fault)
 
 
 def run(command, process_group):
-    with ExitStack() as context:
-        if "=" not in command[0]:
-            context.enter_context(faulty(*command[0].split(":")))
-            context.enter_context(suppress(Stopped))
+    """Runs one command on the CPU, with the fault that it begins with, if any."""
+    with ExitStack() as stack:
+        begins_with_fault = "=" not in command[0]
+        if begins_with_fault:
+            stack.enter_context(inject_fault(command[0]))
+            stack.enter_context(suppress(Stopped))
             command = command[1:]
-        run_pipeline(*build_config(["target.device=cpu", *command]), process_group)
+
+        config, preset = build_config(["target.device=cpu", *command])
+        run_pipeline(config, preset, process_group)
 
 
 if __name__ == "__main__":
     process_group = ProcessGroup.join()
     freeze_gc()
-    # As in a real drafter, gradients fill several buckets, and some tensors are larger than one.
+    # As with a real drafter, the gradients then fill several buckets, and some tensors are larger than a bucket.
     zero.BUCKET_SIZE = 5000
-    # As in conftest.py. The launchers' test exports with the real one.
+    # Check exports in this process, as conftest.py does. `test_each_launcher_starts_two_ranks` runs the real check.
     check.check_in_new_process = check.check
+
     for command in json.loads(sys.argv[1]):
         run(command, process_group)
     process_group.finish()

@@ -1,37 +1,55 @@
-"""What a CUDA graph does, on a CPU."""
+"""Imitates the capture and replay of a CUDA graph on a CPU."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# An operation with one of these tags synchronises with the host, which is an error during a CUDA graph capture.
+HOST_SYNC_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def _synchronises_with_host(operation, args):
+    # Indexing is tagged because of boolean masks. With integer indices, the output's shape is known in advance.
+    if operation is torch.ops.aten.index.Tensor:
+        indices = args[1]
+        if all(index is None or index.dtype is torch.long for index in indices):
+            return False
+    return not HOST_SYNC_TAGS.isdisjoint(operation.tags)
 
 
 class Recorder(TorchDispatchMode):
-    """Repeats operations on the same memory and with the same host values, and runs none of the Python around them."""
+    """Records torch operations, and replays them on the same memory and with the same Python scalars.
+
+    As in a CUDA graph, the Python code around the operations does not run again.
+    """
 
     def __init__(self):
         super().__init__()
         self.operations = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        is_plain_index = operation is torch.ops.aten.index.Tensor and all(
-            index is None or index.dtype is torch.long for index in args[1]
-        )
-        if NEEDS_THE_HOST & set(operation.tags) and not is_plain_index:
+        if _synchronises_with_host(operation, args):
             raise RuntimeError(f"{operation} cannot be captured")
-        outputs = operation(*args, **(kwargs or {}))
-        self.operations.append((operation, args, kwargs or {}, outputs))
+
+        kwargs = kwargs or {}
+        outputs = operation(*args, **kwargs)
+        self.operations.append((operation, args, kwargs, outputs))
         return outputs
 
     def replay(self):
-        for operation, args, kwargs, outputs in self.operations:
-            for old, new in zip(tree_leaves(outputs), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
+        """Runs each operation again, and writes its results into the tensors that it returned when recorded."""
+        for operation, args, kwargs, recorded_outputs in self.operations:
+            new_outputs = operation(*args, **kwargs)
+            for recorded, new in zip(tree_leaves(recorded_outputs), tree_leaves(new_outputs), strict=True):
+                if isinstance(recorded, torch.Tensor) and recorded.data_ptr() != new.data_ptr():
+                    recorded.copy_(new)
 
 
 def capture(counts, function):
+    """Records a call of `function`, and returns its outputs and a function that replays it.
+
+    The counter `counts` receives the numbers of "captures" and "replays".
+    """
     with Recorder() as recorder:
         outputs = function()
     counts["captures"] += 1

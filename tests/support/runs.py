@@ -1,4 +1,4 @@
-"""Starting commands as real processes, and reading what they left behind."""
+"""Starts commands as real processes, and reads the files in a run folder."""
 
 import json
 import os
@@ -15,6 +15,16 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 
+# A .wandb file is a header followed by a LevelDB log, which splits each record into fragments that fit its blocks.
+_FILE_HEADER_BYTES = 7
+_BLOCK_BYTES = 32768
+_FRAGMENT_HEADER_BYTES = 7  # a checksum (4 bytes), the length (2) and the fragment's type (1)
+_WHOLE_RECORD = 1
+_LAST_FRAGMENT = 4
+
+
+# Processes.
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -22,20 +32,23 @@ def free_port():
 
 
 def execute(*command, timeout=400, **options):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen(list(map(str, command)), **pipes, **options) as process:
+    """Runs a command, asserts that it succeeds, and returns its stdout followed by its stderr."""
+    arguments = [str(word) for word in command]
+    with psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
-            output, errors = process.communicate(timeout=timeout)
+            stdout, stderr = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            # A launcher's ranks outlive it.
+            # Killing only a launcher would leave its ranks running.
             for member in [*process.children(recursive=True), process]:
                 member.kill()
-            output, errors = process.communicate()
-    assert process.returncode == 0, output[-3000:] + errors[-6000:]
-    return output + errors
+            stdout, stderr = process.communicate()
+
+    assert process.returncode == 0, stdout[-3000:] + stderr[-6000:]
+    return stdout + stderr
 
 
 def torchrun(num_ranks):
+    """Returns the start of a command that launches this many ranks on loopback."""
     return [
         BIN / "torchrun",
         f"--nproc-per-node={num_ranks}",
@@ -45,11 +58,13 @@ def torchrun(num_ranks):
 
 
 def rank_variables(size, host="127.0.0.1"):
-    shared = os.environ | {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(free_port())}
-    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+    """Returns the environment of each of `size` ranks, as a launcher would set it."""
+    common = os.environ | {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(free_port())}
+    return [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
 def wait_for(condition, seconds=240):
+    """Calls `condition` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -57,72 +72,107 @@ def wait_for(condition, seconds=240):
     return value
 
 
+# Exports, reports and checkpoints.
+
+
 def card_section(export, title):
-    """The code under a heading of an export's card."""
-    section = (export / "README.md").read_text().split(f"### {title}\n")[1].split("\n#")[0]
+    """Returns the indented code under a heading of an export's model card."""
+    card = (export / "README.md").read_text()
+    after_heading = card.split(f"### {title}\n")[1]
+    section = after_heading.split("\n#")[0]
     return "\n".join(line[4:] for line in section.splitlines() if line.startswith("    "))
 
 
 def card_command(export, title):
+    """Returns the words of the shell command under a heading of an export's model card."""
     return shlex.split(card_section(export, title))
 
 
 def report(run):
+    """Reads report.json."""
     return json.loads((run / "report.json").read_text())
 
 
 def steps(run, name):
-    return sorted(int(path.name.removeprefix("step-")) for path in (run / "checkpoints" / name).glob("step-*"))
+    """Returns the steps at which a drafter has a checkpoint, in ascending order."""
+    checkpoints = (run / "checkpoints" / name).glob("step-*")
+    return sorted(int(path.name.removeprefix("step-")) for path in checkpoints)
 
 
 def manifest(run, name, step=None):
-    return json.loads(
-        (run / "checkpoints" / name / f"step-{step or steps(run, name)[-1]}" / "specalign.json").read_text()
-    )
+    """Reads the manifest of a drafter's checkpoint, by default the last."""
+    step = step or steps(run, name)[-1]
+    path = run / "checkpoints" / name / f"step-{step}" / "specalign.json"
+    return json.loads(path.read_text())
 
 
 def weights(run):
-    """Every tensor of every checkpoint, by its path."""
-    files = sorted((run / "checkpoints").glob("*/step-*/*.safetensors"))
-    return {
-        f"{file.relative_to(run)}/{key}": tensor.clone() for file in files for key, tensor in load_file(file).items()
-    }
+    """Reads every tensor of every checkpoint. A key is the file's path within the run, then the tensor's name."""
+    tensors = {}
+    for file in sorted((run / "checkpoints").glob("*/step-*/*.safetensors")):
+        for name, tensor in load_file(file).items():
+            tensors[f"{file.relative_to(run)}/{name}"] = tensor.clone()
+    return tensors
 
 
-def _records(path):
-    """A .wandb file is a LevelDB log of protobuf records, after a header of seven bytes."""
+# Offline W&B logs.
+
+
+def _read_wandb_records(path):
+    """Yields the protobuf records of a .wandb file."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, offset, pending = path.read_bytes(), 7, b""
-    while offset + 7 <= len(data):
-        if (left := 32768 - offset % 32768) < 7:
-            offset += left
+    data = path.read_bytes()
+    offset = _FILE_HEADER_BYTES
+    record_bytes = b""
+    while offset + _FRAGMENT_HEADER_BYTES <= len(data):
+        # The end of a block is padding if it has no room for a fragment's header.
+        bytes_left_in_block = _BLOCK_BYTES - offset % _BLOCK_BYTES
+        if bytes_left_in_block < _FRAGMENT_HEADER_BYTES:
+            offset += bytes_left_in_block
             continue
-        size, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
-        pending, offset = pending + data[offset + 7 : offset + 7 + size], offset + 7 + size
-        if kind in (1, 4):  # a whole record, or its last piece
-            yield Record.FromString(pending)
-            pending = b""
+
+        length = int.from_bytes(data[offset + 4 : offset + 6], "little")
+        fragment_type = data[offset + 6]
+        offset += _FRAGMENT_HEADER_BYTES
+        record_bytes += data[offset : offset + length]
+        offset += length
+
+        if fragment_type in (_WHOLE_RECORD, _LAST_FRAGMENT):
+            yield Record.FromString(record_bytes)
+            record_bytes = b""
 
 
-def _values(items):
+def _items_to_dict(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+def _read_wandb_run(path):
+    records = list(_read_wandb_records(path))
+    header = next(record.run for record in records if record.HasField("run"))
+    return {
+        "name": header.display_name,
+        "id": header.run_id,
+        "group": header.run_group,
+        "config": _items_to_dict(header.config.update),
+        "history": [_items_to_dict(record.history.item) for record in records if record.HasField("history")],
+        "artifacts": [record.artifact for record in records if record.HasField("artifact")],
+    }
+
+
 def wandb_runs(run):
-    """What each process logged offline, oldest first."""
-    found = []
-    for path in sorted((run / "wandb").glob("offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns):
-        records = list(_records(path))
-        first = next(record.run for record in records if record.HasField("run"))
-        logged = {"name": first.display_name, "id": first.run_id, "group": first.run_group}
-        logged["config"] = _values(first.config.update)
-        logged["history"] = [_values(record.history.item) for record in records if record.HasField("history")]
-        logged["artifacts"] = [record.artifact for record in records if record.HasField("artifact")]
-        found.append(logged)
-    return found
+    """Reads each offline W&B log in a run folder, oldest first."""
+    paths = sorted((run / "wandb").glob("offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    return [_read_wandb_run(path) for path in paths]
 
 
 def curve(run, name, key="train/loss"):
-    rows = [row for logged in wandb_runs(run) if logged["name"] == name for row in logged["history"]]
-    return {row["_step"]: row[key] for row in rows if key in row}
+    """Returns the values of one metric by step, from all the W&B logs with this name."""
+    values = {}
+    for wandb_run in wandb_runs(run):
+        if wandb_run["name"] != name:
+            continue
+        for metrics in wandb_run["history"]:
+            if key in metrics:
+                values[metrics["_step"]] = metrics[key]
+    return values

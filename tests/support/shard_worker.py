@@ -1,4 +1,7 @@
-"""Loads each model sharded, and compares it with the whole one while the ranks run different numbers of passes."""
+"""Loads each model that is named in the arguments sharded across the ranks, and compares it with the unsharded model.
+
+Each rank checks its logits, and prints `share FRACTION MODEL`, the fraction of the model's memory that it holds.
+"""
 
 import gc
 import sys
@@ -13,24 +16,37 @@ from specalign.target.source import ModelSource
 
 
 def bytes_in_tensors():
+    """Returns the memory of all live tensors in this process. A storage that tensors share counts once."""
     gc.collect()
     storages = [value.untyped_storage() for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    bytes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(bytes_by_address.values())
 
 
 def check(folder, process_group):
-    source, before = ModelSource.find(folder), bytes_in_tensors()
-    sharded = ModelRunner.load(source, Placement.choose(source, "cpu").sharded(process_group))
-    ids = torch.tensor(tiny.random_prompts(1, seed=process_group.rank))
+    source = ModelSource.find(folder)
+    bytes_before = bytes_in_tensors()
+    placement = Placement.choose(source, device="cpu").sharded(process_group)
+    sharded = ModelRunner.load(source, placement)
+
+    # The ranks run different numbers of forward passes, as they do when their answers differ in length.
+    input_ids = torch.tensor(tiny.random_prompts(1, seed=process_group.rank))
+    num_passes = 1 + 2 * process_group.rank
     with sharded.independent_passes():
-        outputs = [sharded(ids).logits for _ in range(1 + 2 * process_group.rank)]
-    held = bytes_in_tensors() - before - sum(output.nbytes for output in outputs)
-    torch.testing.assert_close(outputs[-1], tiny.load(folder, linear="stock")(ids).logits, rtol=0, atol=1e-5)
-    before = bytes_in_tensors()
+        logits_by_pass = [sharded(input_ids).logits for _ in range(num_passes)]
+    logits_bytes = sum(logits.nbytes for logits in logits_by_pass)
+    sharded_bytes = bytes_in_tensors() - bytes_before - logits_bytes
+
+    expected_logits = tiny.load(folder, linear="stock")(input_ids).logits
+    torch.testing.assert_close(logits_by_pass[-1], expected_logits, rtol=0, atol=1e-5)
+
+    bytes_before = bytes_in_tensors()
     unsharded = tiny.load(folder)
-    share = held / (bytes_in_tensors() - before)
+    unsharded_bytes = bytes_in_tensors() - bytes_before
     del unsharded
-    sys.stdout.write(f"share {share:.3f} {folder}\n")
+
+    # One write for the whole line, so that the ranks' lines do not interleave.
+    sys.stdout.write(f"share {sharded_bytes / unsharded_bytes:.3f} {folder}\n")
 
 
 if __name__ == "__main__":

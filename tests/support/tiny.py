@@ -1,4 +1,7 @@
-"""Tiny random models, and drafters trained on them. Needs no Hydra or datasets, except for `command`."""
+"""Builds tiny random models, and trains drafters on them.
+
+Importing this module needs neither Hydra nor datasets. `command` imports them when it is called.
+"""
 
 import json
 import random
@@ -40,18 +43,26 @@ from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
 from specalign.utils.paths import bundled
 
+BOS = 0
+EOS = 2
+NUM_TOKENS = 260
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# The compiler splits wide vectors, so a CPU without AVX-512 can still test that layout. Optimising it takes minutes.
+
+# "wide" builds the native kernels with AVX-512's 16 lanes, which the compiler splits into AVX2 instructions. A CPU
+# without AVX-512 can then test that layout. It is built with -O0, because optimising it takes minutes.
 native._INSTRUCTION_SETS["wide"] = (16, "-mavx2", "-O0")
-RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2", "wide"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+_INSTRUCTION_SETS_BY_CPU = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2", "wide"]}
+# The builds of the native kernels that this CPU can run.
+RUNNABLE = _INSTRUCTION_SETS_BY_CPU.get(torch.backends.cpu.get_cpu_capability(), [])
 needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
-BOS, EOS, NUM_TOKENS = 0, 2, 260
+
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
-# With its scaled embedding tied to its head, a random Gemma only repeats its input.
+# With its scaled embedding tied to its LM head, a random Gemma only repeats its input.
 GEMMA = {"head_dim": 16, "tie_word_embeddings": False}
+# The config values that `make_model` sets for each model type.
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "head_dim": 32},
     "qwen2": {},
@@ -62,6 +73,9 @@ FAMILIES = {
     "gemma3_text": GEMMA | WINDOWED,
     "gpt2": {"n_inner": 96, "initializer_range": 0.3},
 }
+# These model types do not take both of Llama's config keys `intermediate_size` and `num_key_value_heads`.
+_OLDER_FAMILIES = ("gpt2", "bloom", "mpt", "opt", "gpt_neo", "gptj", "falcon", "gpt_neox", "gpt_bigcode")
+# Llama 3's RoPE scaling.
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -69,11 +83,18 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-# With no scheduled shape, whose rounds would depend on the machine's speed.
+
+# Keeps evaluation short. It leaves out the adaptive draft shape, whose rounds depend on the machine's speed.
 SHORT_AUDIT = ["eval.audit_tokens=16", "eval.audit_prompts=2", "eval.shapes=['tree:7x3']"]
-# A tiny model's own would seldom let a draft pay.
-COSTS = CostModel(TargetCost([1, 4, 64], [1, 1.1, 6]), [DraftCost(0.03, 0.03, 0.001)] * 2)
+# Made-up timings. With the real timings of a tiny model, the adaptive policy would seldom draft.
+COSTS = CostModel(
+    target=TargetCost(token_counts=[1, 4, 64], seconds=[1, 1.1, 6]),
+    drafters=[DraftCost(first_level_seconds=0.03, next_level_seconds=0.03, catch_up_seconds=0.001)] * 2,
+)
+
+# Gives a drafter's decoder layer the same shape as the target's.
 TARGETS_LAYER = {"mlp_width": 96, "grouped_attention": True}
+# Maps each test drafter's name to its method and that method's settings.
 DRAFTERS = {
     "distill": ("distill", {"learning_rate": 1e-2}),
     "medusa": ("medusa", {"learning_rate": 2e-2}),
@@ -88,203 +109,342 @@ DRAFTERS = {
 }
 
 
+# Tokenizers and models.
+
+
 def make_tokenizer(template=CHATML, swap=False):
-    """Bytes, three special tokens and one merge. Both it and its template add BOS."""
+    """Builds a byte-level tokenizer with three special tokens and one merge.
+
+    Both the tokenizer and the default chat template add BOS. `swap` exchanges the ids of two tokens.
+    """
     symbols = ["<s>", "<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     if swap:
-        symbols[40], symbols[41] = symbols[41], symbols[40]
-    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("a", "b")]))
+        symbols.insert(40, symbols.pop(41))
+    vocabulary = {symbol: token_id for token_id, symbol in enumerate(symbols)}
+
+    backend = Tokenizer(models.BPE(vocab=vocabulary, merges=[("a", "b")]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    special = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "unk_token": "<s>"}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special, extra_special_tokens=["<|im_start|>"])
+
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        unk_token="<s>",
+        extra_special_tokens=["<|im_start|>"],
+    )
     tokenizer.chat_template = template
     return tokenizer
 
 
 def make_ascii_tokenizer():
-    """A random model's bytes are no UTF-8, which llama-server cannot return. Ċ is the newline, and Ġ the space."""
+    """Builds a tokenizer whose tokens all decode to ASCII.
+
+    With `make_tokenizer`, a random model generates invalid UTF-8, which llama-server cannot return.
+    """
     tokenizer = make_tokenizer()
-    layout = json.loads(tokenizer.backend_tokenizer.to_str())
-    vocabulary = layout["model"]["vocab"]
-    layout["model"]["vocab"] = {t if t.isascii() or t in "ĊĠ" else f"t{id_}": id_ for t, id_ in vocabulary.items()}
-    backend, special = Tokenizer.from_str(json.dumps(layout)), tokenizer.special_tokens_map
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHATML, **special)
+    serialised = json.loads(tokenizer.backend_tokenizer.to_str())
+
+    vocabulary = {}
+    for token, token_id in serialised["model"]["vocab"].items():
+        # Byte-level BPE spells the newline as Ċ and the space as Ġ.
+        decodes_to_ascii = token.isascii() or token in "ĊĠ"
+        vocabulary[token if decodes_to_ascii else f"t{token_id}"] = token_id
+    serialised["model"]["vocab"] = vocabulary
+
+    backend = Tokenizer.from_str(json.dumps(serialised))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHATML, **tokenizer.special_tokens_map)
 
 
 def make_model(folder, family="llama", seed=0, tokenizer=None, sharpness=3, **overrides):
-    sizes = {"vocab_size": NUM_TOKENS, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
-    if family not in ("gpt2", "bloom", "mpt", "opt", "gpt_neo", "gptj", "falcon", "gpt_neox", "gpt_bigcode"):
-        sizes |= {"intermediate_size": 96, "num_key_value_heads": 2}
-    common = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "initializer_range": 0.2}
-    options = sizes | common | {"max_position_embeddings": 256} | FAMILIES.get(family, {}) | overrides
+    """Saves a random model and a tokenizer in `folder`, and returns the folder.
+
+    `sharpness` is roughly the factor on the logits. `overrides` are values for the model's config.
+    """
+    config = {
+        "vocab_size": NUM_TOKENS,
+        "hidden_size": 64,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+        "initializer_range": 0.2,
+        "max_position_embeddings": 256,
+    }
+    if family not in _OLDER_FAMILIES:
+        config |= {"intermediate_size": 96, "num_key_value_heads": 2}
+    config |= FAMILIES.get(family, {})
+    config |= overrides
+
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Fresh norms and biases are all ones or zeros, which hides a mistake in applying them.
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
-            # A drafter cannot learn the best token of a flat distribution.
+            # Scale the final norm up, because a drafter cannot learn the top token of a flat distribution.
             if name in ("model.norm.weight", "transformer.ln_f.weight"):
                 parameter += sharpness - 1
+
     model.save_pretrained(folder)
-    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    tokenizer = tokenizer or make_tokenizer()
+    tokenizer.save_pretrained(folder)
     return folder
 
 
 def make_adapter(folder, base, **lora):
-    """A fine-tune with two added tokens and its own template. Returns the unmerged model, as a reference."""
+    """Saves a LoRA adapter with two added tokens and its own chat template. Returns the unmerged PEFT model."""
     from peft import LoraConfig, get_peft_model
 
-    tokenizer = make_tokenizer("{% for m in messages %}<|ask|>{{ m.content }}{% endfor %}<|reply|>")
+    tokenizer = make_tokenizer(template="{% for m in messages %}<|ask|>{{ m.content }}{% endfor %}<|reply|>")
     tokenizer.add_tokens(["<|ask|>", "<|reply|>"], special_tokens=True)
+
     torch.manual_seed(3)
     model = AutoModelForCausalLM.from_pretrained(base)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     options = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
-    model = get_peft_model(model, LoraConfig(**options | lora)).eval()
+    options |= lora
+    model = get_peft_model(model, LoraConfig(**options)).eval()
+
     model.save_pretrained(folder, save_embedding_layers=True)
     tokenizer.save_pretrained(folder)
     return model
 
 
 def edit_json(path, **changes):
+    """Sets top-level keys in a JSON file. The value "drop" removes a key."""
     values = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in values.items() if value != "drop"}))
+    kept = {key: value for key, value in values.items() if value != "drop"}
+    path.write_text(json.dumps(kept))
 
 
 def load(folder, device="cpu", **placement):
+    """Loads the model in `folder` as a `ModelRunner`."""
     source = ModelSource.find(str(folder))
     return ModelRunner.load(source, Placement.choose(source, device, **placement))
 
 
+# Prompts and answers.
+
+
 def reference_answer(model, prompt, length, **options):
-    ids = torch.tensor([prompt], device=model.device)
-    options |= {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": EOS}
-    return model.generate(input_ids=ids, max_new_tokens=length, **options)[0, len(prompt) :].tolist()
+    """Returns the new tokens of transformers' own greedy decoding."""
+    input_ids = torch.tensor([prompt], device=model.device)
+    options |= {"attention_mask": torch.ones_like(input_ids), "do_sample": False, "pad_token_id": EOS}
+    output_ids = model.generate(input_ids=input_ids, max_new_tokens=length, **options)
+    return output_ids[0, len(prompt) :].tolist()
 
 
 def chat_prompt(target, text):
+    """Returns the token ids of a chat with one user message."""
     return encode_chat(target.source.tokenizer, [{"role": "user", "content": text}])
 
 
 def random_prompts(count, seed=0, vocab=NUM_TOKENS):
-    """Each ends with the last id of the vocabulary, where added tokens are."""
+    """Returns prompts of random token ids. Each ends with the highest id, which is an added token if there are any."""
     rng = random.Random(seed)
-    return [[*rng.choices(range(vocab), k=rng.randint(3, 12)), vocab - 1] for _ in range(count)]
+    prompts = []
+    for _ in range(count):
+        length = rng.randint(3, 12)
+        token_ids = rng.choices(range(vocab), k=length)
+        prompts.append([*token_ids, vocab - 1])
+    return prompts
 
 
 def answer_batch(
     target, prompts, length, sampling=None, stops=(), aux_layer_ids=(), batch_size=8, seeds=None, **options
 ):
+    """Decodes the prompts without a drafter, and returns their outputs in the same order."""
+    seeds = seeds or range(len(prompts))
     requests = [
-        PlainRequest(prompt, seed, aux_layer_ids)
-        for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True)
+        PlainRequest(prompt, seed=seed, aux_layer_ids=aux_layer_ids)
+        for prompt, seed in zip(prompts, seeds, strict=True)
     ]
-    answers = dict(generate_plain(target, requests, batch_size, length, sampling or SamplingParams(), stops, **options))
-    return [answers[index] for index in range(len(prompts))]
+    finished = generate_plain(
+        target,
+        requests,
+        batch_size=batch_size,
+        max_new_tokens=length,
+        sampling=sampling or SamplingParams(),
+        stop_ids=stops,
+        **options,
+    )
+    outputs_by_index = dict(finished)
+    return [outputs_by_index[index] for index in range(len(prompts))]
 
 
 def answered(target, prompts, length=24, sampling=None):
-    answers = answer_batch(target, prompts, length, sampling)
+    """Returns a training example for each prompt, with `length` tokens that the target generated."""
+    outputs = answer_batch(target, prompts, length, sampling)
     return [
-        Example(index, "train", "", prompt + answer.token_ids, [0] * len(prompt) + [1] * length, "length")
-        for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
+        Example(
+            row_id=index,
+            split="train",
+            category="",
+            input_ids=prompt + output.token_ids,
+            loss_mask=[0] * len(prompt) + [1] * length,
+            finish_reason="length",
+        )
+        for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))
     ]
 
 
+# Training and exporting.
+
+
 def defaults(path):
+    """Reads a file of default settings, given its path within conf/."""
     return yaml.safe_load((bundled("conf") / path).read_text())
 
 
 def make_trainer(drafter, target, rows, draft=None, method_options=(), start=None, **train):
-    name, options = DRAFTERS[drafter]
-    method = get_method(name)
-    settings = settings_class(name)(**defaults(f"method/{name}.yaml") | options | dict(method_options))
-    train_settings, hidden_states = TrainSettings(**defaults("train/default.yaml") | train), ModelHiddenStates(target)
-    source = ModelSource.find(str(draft)) if draft else None
+    """Builds a trainer and its schedule for the drafter `DRAFTERS[drafter]`.
+
+    `rows` are the training examples, `draft` is the folder of a draft model, `start` is a checkpoint to warm-start
+    from, and `train` overrides the `train.*` settings.
+    """
+    method_name, drafter_options = DRAFTERS[drafter]
+    method = get_method(method_name)
+    method_values = defaults(f"method/{method_name}.yaml") | drafter_options | dict(method_options)
+    settings = settings_class(method_name)(**method_values)
+    train_values = defaults("train/default.yaml") | train
+    train_settings = TrainSettings(**train_values)
+
+    hidden_state_source = ModelHiddenStates(target)
+    draft_source = ModelSource.find(str(draft)) if draft else None
     if start:
-        settings = replace(settings, **method.warm_start_settings(settings, start, target.source, source))
-    method.prepare(settings, target.source, source)
+        inherited = method.warm_start_settings(settings, start, target.source, draft_source)
+        settings = replace(settings, **inherited)
+    method.prepare(settings, target.source, draft_source)
+
     torch.manual_seed(0)
-    ranking = rank_tokens([row.input_ids[len(row.prompt_ids) :] for row in rows], target.vocab_size)
-    setup = BuildContext(
-        target.head, source, ranking, lambda aux_layer_ids: make_batch(rows, aux_layer_ids, hidden_states), start
+    answers = [example.input_ids[len(example.prompt_ids) :] for example in rows]
+    ranking = rank_tokens(answers, target.vocab_size)
+    context = BuildContext(
+        target=target.head,
+        draft=draft_source,
+        ranking=ranking,
+        sample=lambda aux_layer_ids: make_batch(rows, aux_layer_ids, hidden_state_source),
+        start=start,
     )
-    module = method.build(settings, setup)
-    trainer = Trainer(method, module, target.head, hidden_states, train_settings, ranking)
-    return trainer, Schedule(train_settings, settings, len(rows), 0)
+    module = method.build(settings, context)
+
+    trainer = Trainer(
+        method=method,
+        module=module,
+        target=target.head,
+        source=hidden_state_source,
+        settings=train_settings,
+        ranking=ranking,
+    )
+    schedule = Schedule(train_settings, settings, len(rows), seed=0)
+    return trainer, schedule
 
 
 def train(folder, drafter, target, rows, draft=None, steps=30, **options):
-    """The trainer, and its checkpoint."""
+    """Trains a drafter and saves it under `folder`. Returns the trainer and the checkpoint's folder."""
     trainer, schedule = make_trainer(drafter, target, rows, draft, max_steps=steps, **options)
     list(trainer.steps(rows, schedule))
+
     manifest = CheckpointManifest(
         name=drafter,
         method=trainer.method.name,
         step=steps,
         target=target.source.identity(),
-        validation=trainer.validate(rows, 3),
+        validation=trainer.validate(rows, chain_length=3),
     )
-    return trainer, save_checkpoint(folder, trainer.method, trainer.module, manifest)
+    checkpoint = save_checkpoint(folder, trainer.method, trainer.module, manifest)
+    return trainer, checkpoint
 
 
 def export(trainer, checkpoint, folder):
-    """With every layout, but with no card and no check."""
+    """Exports a checkpoint in every engine's layout. It writes no model card, and does not check the export."""
     folder.mkdir()
     trainer.method.export(checkpoint, folder, trainer.target.source)
-    trainer.method.write_layouts(folder, trainer.target.source, 3)
+    trainer.method.write_layouts(folder, trainer.target.source, draft_length=3)
     write_manifest(folder, StoredDrafter.open(checkpoint).manifest)
     return folder
 
 
 def with_published_features(checkpoint, folder, window=5):
-    """An EAGLE-3 checkpoint as another trainer would save it, with every feature that only published drafters have."""
+    """Copies an EAGLE-3 checkpoint, and turns on every architecture option that only other trainers produce."""
     config, tensors = read_portable(checkpoint)
-    width = config["hidden_size"]
+    hidden_size = config["hidden_size"]
+
     torch.manual_seed(0)
-    sizes = {f"fc_norm.{index}": width for index in range(config["num_aux_hidden_states"])}
-    sizes |= {f"midlayer.self_attn.{part}_norm": config["head_dim"] for part in "qk"}
-    tensors |= {f"{name}.weight": 1 + torch.rand(size) for name, size in sizes.items()}
-    tensors["embed_tokens.weight"] = torch.randn(config["vocab_size"], width)
-    config |= dict.fromkeys(["norm_before_residual", "fc_norm", "norm_output"], True)
-    write_portable(folder, config | {"layer_types": ["sliding_attention"], "sliding_window": window}, tensors)
+    for index in range(config["num_aux_hidden_states"]):
+        tensors[f"fc_norm.{index}.weight"] = 1 + torch.rand(hidden_size)
+    for norm in ("q_norm", "k_norm"):
+        tensors[f"midlayer.self_attn.{norm}.weight"] = 1 + torch.rand(config["head_dim"])
+    tensors["embed_tokens.weight"] = torch.randn(config["vocab_size"], hidden_size)
+
+    config |= {
+        "norm_before_residual": True,
+        "fc_norm": True,
+        "norm_output": True,
+        "layer_types": ["sliding_attention"],
+        "sliding_window": window,
+    }
+    write_portable(folder, config, tensors)
     return folder
 
 
+# Drafting with teacher forcing.
+
+
 class Forced(Sampler):
-    """Records each step's logits, and drafts the true token whatever they say."""
+    """Teacher-forces a drafter: it records each step's logits, and drafts the true token whatever the logits are.
+
+    Before drafting, set `seen` to a list for the logits, and `truth` to an iterator over the true tokens.
+    """
 
     def draft_token(self, logits):
         self.seen.append(logits[0])
         return torch.tensor([next(self.truth)]), None
 
 
-def forced_logits(*arguments):
-    return forced_drafts(*arguments)[1]
+def forced_logits(proposer, target, ids, anchors, depth):
+    """Returns only the logits of `forced_drafts`."""
+    _, logits = forced_drafts(proposer, target, ids, anchors, depth)
+    return logits
 
 
 @torch.no_grad()
 def forced_drafts(proposer, target, ids, anchors, depth):
-    """The drafts along `ids` from each of these ascending positions, and their logits [anchors, depths, vocabulary]."""
-    hidden_states = {
-        layer_id: states[0]
-        for layer_id, states in target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids).hidden_states.items()
-    }
-    sampler, read = Forced(SamplingParams(), target.device), anchors[0] - 1
-    sampler.seen, drafts = [], []
-    proposer.start(ids[: read + 1], {layer_id: states[:read] for layer_id, states in hidden_states.items()}, sampler)
+    """Drafts a teacher-forced chain along `ids` from each position in `anchors`, which must ascend.
+
+    Returns the drafts, and their logits [anchors, depth, vocabulary].
+    """
+    output = target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids)
+
+    def hidden_states_between(start, end):
+        return {layer_id: states[0, start:end] for layer_id, states in output.hidden_states.items()}
+
+    sampler = Forced(SamplingParams(), target.device)
+    sampler.seen = []
+    num_read = anchors[0] - 1  # the positions whose hidden states the proposer has been given
+    proposer.start(ids[: num_read + 1], hidden_states_between(0, num_read), sampler)
+
+    drafts = []
     for anchor in anchors:
         sampler.truth = iter(ids[anchor + 1 :])
-        fresh, read = {layer_id: states[read:anchor] for layer_id, states in hidden_states.items()}, anchor
-        drafts.append(proposer.propose(ids[: anchor + 1], fresh, DraftShape.chain(depth)))
-    return drafts, torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
+        new_states = hidden_states_between(num_read, anchor)
+        drafts.append(proposer.propose(ids[: anchor + 1], new_states, DraftShape.chain(depth)))
+        num_read = anchor
+
+    logits = torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
+    return drafts, logits
+
+
+# Data, the Hub and the command line.
 
 
 def conversations(path, max_rows=None, **options):
+    """Reads all the conversations of a dataset, which is given as a path or a `DatasetSpec`."""
     dataset_spec = path if isinstance(path, DatasetSpec) else DatasetSpec.of(str(path), max_rows, **options)
     read_log = open_read_log(dataset_spec)
     found = list(stream_conversations(dataset_spec, read_log))
@@ -293,39 +453,48 @@ def conversations(path, max_rows=None, **options):
 
 
 def mock_hub(monkeypatch, folder, home):
-    """Downloads of org/NAME come from the folder of that name. Returns the cache that they go to."""
+    """Makes a download of the model org/NAME copy from `folder`/NAME. Returns the cache folder that it copies to."""
+    cache_folder = home / "cache"
 
     def download(name, revision, **patterns):
-        remote = folder / name.removeprefix("org/")
-        files = [path.relative_to(remote).as_posix() for path in remote.rglob("*") if path.is_file()]
+        repository = folder / name.removeprefix("org/")
+        snapshot = cache_folder / name
+        files = [path.relative_to(repository).as_posix() for path in repository.rglob("*") if path.is_file()]
         for file in filter_repo_objects(files, **patterns):
-            (home / "cache" / name / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(remote / file, home / "cache" / name / file)
-        return home / "cache" / name
+            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(repository / file, snapshot / file)
+        return snapshot
 
     monkeypatch.setattr("specalign.target.hub.snapshot_download", download)
-    return home / "cache"
+    return cache_folder
 
 
 def write_prompts(path, count=24, prefix="Question"):
-    rows = [
-        {"category": "ab"[index % 2], "messages": [{"role": "user", "content": f"{prefix} {index}{'?' * (index % 5)}"}]}
-        for index in range(count)
-    ]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    """Writes a JSONL file of chats that differ in length and alternate between the categories a and b."""
+    lines = []
+    for index in range(count):
+        question_marks = "?" * (index % 5)
+        message = {"role": "user", "content": f"{prefix} {index}{question_marks}"}
+        record = {"category": "ab"[index % 2], "messages": [message]}
+        lines.append(json.dumps(record) + "\n")
+    path.write_text("".join(lines))
     return path
 
 
 def command(*overrides):
-    """The command line, in this process."""
+    """Runs a specalign command in this process: on the CPU, with no tracker, and with a short evaluation."""
     from specalign.cli.compose import build_config
     from specalign.stages.pipeline import run_pipeline
 
-    run_pipeline(*build_config(["tracker=none", "target.device=cpu", *SHORT_AUDIT, *overrides]))
+    config, preset = build_config(["tracker=none", "target.device=cpu", *SHORT_AUDIT, *overrides])
+    run_pipeline(config, preset)
 
 
 class Zoo:
-    """Builds each model and drafter once for the whole test run."""
+    """Builds each model and drafter once for the whole test run.
+
+    A `family` is a key of `FAMILIES`, or "adapter" for a LoRA adapter on the Llama model.
+    """
 
     def __init__(self, root):
         self.root = root
@@ -333,43 +502,66 @@ class Zoo:
             setattr(self, name, cache(getattr(self, name)))
 
     def folder(self, family):
+        """Returns the target's folder."""
+        folder = self.root / family
         if family == "adapter":
-            self._adapter = make_adapter(self.root / family, self.folder("llama"))
-            return self.root / family
-        return make_model(self.root / family, family)
+            self._adapter = make_adapter(folder, base=self.folder("llama"))
+            return folder
+        return make_model(folder, family)
 
     def draft(self, family):
-        family = "llama" if family == "adapter" else family
-        layers = {"layer_types": WINDOWED["layer_types"][:2]} if "layer_types" in FAMILIES[family] else {}
-        return make_model(self.root / f"{family}-draft", family, seed=1, num_hidden_layers=2, **layers)
+        """Returns the folder of a two-layer draft model with the target's architecture."""
+        if family == "adapter":
+            family = "llama"
+        overrides = {"num_hidden_layers": 2}
+        if "layer_types" in FAMILIES[family]:
+            overrides["layer_types"] = WINDOWED["layer_types"][:2]
+        return make_model(self.root / f"{family}-draft", family, seed=1, **overrides)
 
     def reference(self, family):
+        """Returns the target as transformers or PEFT runs it."""
         folder = self.folder(family)
         if family == "adapter":
             return self._adapter
         return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
     def target(self, family):
+        """Returns the target as a `ModelRunner`."""
         return load(self.folder(family))
 
     def rows(self, family):
-        return answered(self.target(family), random_prompts(4, vocab=self.target(family).vocab_size))
+        """Returns four training examples that the target generated."""
+        target = self.target(family)
+        return answered(target, random_prompts(4, vocab=target.vocab_size))
 
     def trained(self, family, drafter):
+        """Returns the trainer and the checkpoint of a drafter that was trained on those examples."""
         folder = self.root / f"{family}-checkpoints"
-        return train(folder, drafter, self.target(family), self.rows(family), self.draft(family))
+        return train(folder, drafter, self.target(family), self.rows(family), draft=self.draft(family))
 
     def exported(self):
-        """A run that has exported every drafter, and its target. The draft is near the target, so it is often right."""
-        run, target = self.root / "exported", make_model(self.root / "served", tokenizer=make_ascii_tokenizer())
+        """Returns the folder of a run that has exported every drafter, and the folder of its target."""
+        run = self.root / "exported"
+        target = make_model(self.root / "served", tokenizer=make_ascii_tokenizer())
+
+        # The draft model is the target plus a little noise, so that its tokens are often accepted.
         draft = shutil.copytree(target, self.root / "served-draft")
         tensors = load_file(draft / "model.safetensors")
         noisy = {name: tensor + 0.004 * torch.randn_like(tensor) for name, tensor in tensors.items()}
-        save_file(noisy, draft / "model.safetensors", {"format": "pt"})
-        common = [f"run_dir={run}", f"target.model={target}", f"draft.model={draft}", "generate.max_new_tokens=16"]
-        common += [f"data.path={write_prompts(self.root / 'served.jsonl', 10)}", "train.num_checkpoints=2"]
+        save_file(noisy, draft / "model.safetensors", metadata={"format": "pt"})
+
+        data = write_prompts(self.root / "served.jsonl", count=10)
+        common = [
+            f"run_dir={run}",
+            f"target.model={target}",
+            f"draft.model={draft}",
+            "generate.max_new_tokens=16",
+            f"data.path={data}",
+            "train.num_checkpoints=2",
+        ]
         for name, (method, options) in DRAFTERS.items():
-            options = options | ({"learning_rate": 1e-4, "epochs": 1} if method == "distill" else {"epochs": 12})
-            command(*common, f"stage={method}", f"name={name}", *(f"{method}.{k}={v}" for k, v in options.items()))
+            training = {"learning_rate": 1e-4, "epochs": 1} if method == "distill" else {"epochs": 12}
+            method_settings = [f"{method}.{key}={value}" for key, value in (options | training).items()]
+            command(*common, f"stage={method}", f"name={name}", *method_settings)
         command(*common, "stage=export")
         return run, target
