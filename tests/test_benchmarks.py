@@ -1,4 +1,4 @@
-"""Each benchmark runs to its table on tiny models, and its contenders do the same work. No time is asserted."""
+"""Runs each benchmark on tiny models, and checks that the things it compares do the same work. No time is asserted."""
 
 import runpy
 from types import SimpleNamespace
@@ -9,59 +9,109 @@ from test_slow import ROOT, python
 
 pytestmark = pytest.mark.slow
 
+BENCHMARKS = ROOT / "scripts" / "benchmarks"
 
-def table(name, *arguments):
-    lines = python(ROOT / "scripts" / "benchmarks" / f"{name}.py", *arguments).splitlines()
-    return [line.strip("| ").split(" | ") for line in lines if line.startswith("|")][2:]
+
+def run_benchmark(name, *arguments):
+    """Runs a script, and returns the cells of each row of its table, without the header and the alignment row."""
+    lines = python(BENCHMARKS / f"{name}.py", *arguments).splitlines()
+    table = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
+    return table[2:]
+
+
+def last_column(rows):
+    return [row[-1] for row in rows]
 
 
 @pytest.fixture(scope="module")
-def run(zoo, tmp_path_factory):
+def folder(zoo, tmp_path_factory):
+    """Holds prompts.jsonl, and a run that has distilled a draft model for two steps."""
     folder = tmp_path_factory.mktemp("benchmarks")
-    models = [f"target.model={zoo.folder('llama')}", f"draft.model={zoo.draft('llama')}"]
-    data = [f"data.path={tiny.write_prompts(folder / 'prompts.jsonl')}", "generate.max_new_tokens=12"]
-    tiny.command(f"run_dir={folder}/run", "stage=distill", *models, *data, "train.max_steps=2")
+    tiny.command(
+        f"run_dir={folder}/run",
+        "stage=distill",
+        f"target.model={zoo.folder('llama')}",
+        f"draft.model={zoo.draft('llama')}",
+        f"data.path={tiny.write_prompts(folder / 'prompts.jsonl')}",
+        "generate.max_new_tokens=12",
+        "train.max_steps=2",
+    )
     return folder
 
 
-def test_decoding_and_generation_give_transformers_answers(zoo, run):
-    options = ["--prompts", run / "prompts.jsonl", "--target", zoo.folder("llama"), "--max-new-tokens", "6"]
-    decoding = table("decoding", *options, "--draft", zoo.draft("llama"), "--num-prompts", "2")
-    assert [line[-1] for line in decoding if line[0].startswith("specalign")] == ["2 of 2"] * 3
-    assert [line[-1] for line in table("generation", *options, "--batch-sizes", "5")] == ["24 of 24"] * 2
+@pytest.fixture
+def common_options(zoo, folder):
+    return ["--prompts", folder / "prompts.jsonl", "--target", zoo.folder("llama"), "--max-new-tokens", "6"]
 
 
-def test_the_adaptive_contenders_give_the_plain_answers(zoo, run):
-    (run / "code.jsonl").write_text('{"prompt": "def f():", "canonical_solution": " pass"}\n')
-    options = ["--target", zoo.folder("llama"), "--drafter", zoo.draft("llama"), "--max-new-tokens", "6"]
-    options += ["--prompts", run / "prompts.jsonl", "--edits", run / "code.jsonl", "--shapes", "2", "auto"]
-    for experiment, count in (("useless", 3), ("lookup", 4), ("ssd", 4)):
-        assert [line[-1] for line in table("adaptive", experiment, *options)] == ["100%"] * count
+def test_decoding_gives_the_answers_of_transformers(zoo, common_options):
+    rows = run_benchmark("decoding", *common_options, "--draft", zoo.draft("llama"), "--num-prompts", "2")
+
+    specalign_rows = [row for row in rows if row[0].startswith("specalign")]
+    assert last_column(specalign_rows) == ["2 of 2"] * 3
 
 
-def test_distillation_follows_the_plain_loops_losses(run):
-    plain, *ours = ([float(loss) for loss in line[-2:]] for line in table("distillation", run / "run", "--steps", "3"))
-    assert ours == [pytest.approx(plain, rel=1e-3)] * 2
+def test_generation_gives_the_answers_of_transformers(common_options):
+    rows = run_benchmark("generation", *common_options, "--batch-sizes", "5")
+
+    assert last_column(rows) == ["24 of 24"] * 2
 
 
-def test_replay_gives_the_decoded_acceptance(run):
-    assert [line[-1] for line in table("replay", run / "run", "distill")] == ["2 of 2"] * 2
+@pytest.mark.parametrize(
+    ("experiment", "num_decoders"), [("lengths", 3), ("useless", 3), ("lookup", 4), ("rules", 2), ("ssd", 4)]
+)
+def test_the_decoders_of_an_adaptive_experiment_give_equal_answers(
+    zoo, folder, common_options, experiment, num_decoders
+):
+    humaneval_file = folder / "code.jsonl"
+    humaneval_file.write_text('{"prompt": "def f():", "canonical_solution": " pass"}\n')
+    options = [*common_options, "--drafter", zoo.draft("llama"), "--edits", humaneval_file, "--shapes", "2", "auto"]
+
+    rows = run_benchmark("adaptive", experiment, *options)
+
+    assert last_column(rows) == ["100%"] * num_decoders
 
 
-def test_the_others_run(zoo):
-    assert len(table("linear", "--target", zoo.folder("llama"), "--repeats", "1")) == 6
-    assert len(table("kernels", "--device", "cpu", "--vocab", "50", "--rows", "6", "--repeats", "1")) == 5
-    small = ["--target", "tiny", "--draft", "tiny", "--max-new-tokens", "6"]
-    assert len(table("random_weights", "--device", "cpu", *small)) == 4
+def test_distillation_has_the_losses_of_the_plain_loop(folder):
+    rows = run_benchmark("distillation", folder / "run", "--steps", "3")
+
+    # The last two columns are the first step's loss and the last step's.
+    plain_losses, *specalign_losses = [[float(cell) for cell in row[-2:]] for row in rows]
+    assert specalign_losses == [pytest.approx(plain_losses, rel=1e-3)] * 2
 
 
-def test_a_resumed_reference_job_claims_no_time(tmp_path):
-    jobs, run = (
-        SimpleNamespace(**runpy.run_path(ROOT / "scripts" / "benchmarks" / "reference" / "jobs.py")),
-        tmp_path / "run",
-    )
+def test_replay_gives_the_decoded_acceptance(folder):
+    rows = run_benchmark("replay", folder / "run", "distill")
+
+    assert last_column(rows) == ["2 of 2"] * 2
+
+
+def test_linear_prints_a_row_for_each_number_of_tokens(zoo):
+    rows = run_benchmark("linear", "--target", zoo.folder("llama"), "--repeats", "1")
+
+    assert len(rows) == 6
+
+
+def test_fused_kernels_prints_a_row_for_each_case():
+    rows = run_benchmark("fused_kernels", "--device", "cpu", "--vocab", "50", "--rows", "6", "--repeats", "1")
+
+    assert len(rows) == 5
+
+
+def test_random_weights_prints_a_row_for_each_decoder():
+    options = ["--device", "cpu", "--target", "tiny", "--draft", "tiny", "--max-new-tokens", "6"]
+
+    assert len(run_benchmark("random_weights", *options)) == 4
+
+
+def test_a_resumed_reference_command_reports_no_time(tmp_path):
+    commands = SimpleNamespace(**runpy.run_path(BENCHMARKS / "reference" / "commands.py"))
+    run_dir = tmp_path / "run"
+
     with pytest.raises(SystemExit):
-        jobs.command(run, "resumed", ["no_such_key=1"])
-    for name in ("resumed", "whole"):
-        jobs.command(run, name, ["--help"])
-    assert jobs.seconds(run, "whole").isdigit() and "resumed" in jobs.seconds(run, "resumed")
+        commands.run_command(run_dir, "resumed", ["no_such_key=1"])
+    commands.run_command(run_dir, "resumed", ["--help"])
+    commands.run_command(run_dir, "whole", ["--help"])
+
+    assert commands.format_cpu_seconds(run_dir, "whole").isdigit()
+    assert "resumed" in commands.format_cpu_seconds(run_dir, "resumed")

@@ -1,127 +1,135 @@
-"""What the benchmarks share: the hardware's limits, and fair turns. Needs no Hydra or datasets."""
+"""Times functions, measures the hardware's limits, and prints tables, for all the benchmarks.
+
+The GPU benchmarks import this module, so it must not need Hydra or datasets.
+"""
 
 import ctypes
 import functools
-import multiprocessing
-import os
-import signal
-import statistics
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
+from specalign.evaluation.metrics import Estimate
 from specalign.kernels.arena import Arena
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.native import NativeKernel, build, load_native
 from specalign.target.runner import ModelRunner
-from specalign.target.sizes import count_weights
+from specalign.target.sizes import WeightCounts, count_weights
 from specalign.utils.machine import describe_hardware, describe_software
 
-_PROBE_BYTES = 1 << 30  # far beyond any cache
-_TURN_SECONDS = 1.0
+CPU = torch.device("cpu")
+
+_BUFFER_BYTES = 1 << 30  # read to measure the bandwidth; far larger than any cache
+_READS_PER_LOOP = 2
+_STREAM_COUNTS = (1, 2, 4, 8)  # how many parts of the buffer each thread reads at once
+
+# The matrix product that measures FLOP/s.
+_MATMUL_TOKENS = 1024
+_MATMUL_IN_FEATURES = 1024
+_MATMUL_OUT_FEATURES = 2048
 
 
-def seconds(function: Callable[[], object], device: torch.device) -> float:
-    wait = functools.partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
-    wait()
-    started = time.perf_counter()
+def time_call(function: Callable[[], object], device: torch.device) -> float:
+    """Calls `function` once, and returns the seconds until the device has finished its work."""
+    _synchronize(device)
+    start_time = time.perf_counter()
     function()
-    wait()
-    return time.perf_counter() - started
+    _synchronize(device)
+    return time.perf_counter() - start_time
 
 
-@functools.cache
-def _readers(device: torch.device) -> list[Callable[[], object]]:
-    if device.type == "cuda":
-        return [torch.ones(_PROBE_BYTES // 4, device=device).sum]
-    probe = Arena().empty((_PROBE_BYTES // 4,), torch.float32).fill_(1)
-    read = build(Path(__file__).with_name("read_memory.c")).read_memory
-    read.argtypes = [ctypes.c_void_p] + [ctypes.c_int64] * 3
-    native = functools.partial(read, probe.data_ptr(), _PROBE_BYTES)
-    return [probe.sum, *(functools.partial(native, streams, torch.get_num_threads()) for streams in (1, 2, 4, 8))]
+def measure_bandwidth(device: torch.device) -> float:
+    """Measures the bytes read from memory in a second, by the fastest of several loops.
+
+    The bandwidth of a shared machine varies, so call this again beside each timing.
+    """
+    loops = _memory_read_loops(device) * _READS_PER_LOOP
+    return _BUFFER_BYTES / min(time_call(loop, device) for loop in loops)
 
 
-def bandwidth(device: torch.device) -> float:
-    """Bytes read a second, by the fastest of several loops. A shared machine's changes, so measure it at every turn."""
-    return _PROBE_BYTES / min(seconds(read, device) for read in _readers(device) * 2)
+def measure_cpu_flops() -> float:
+    """Measures the FLOP/s of a large fp32 matrix product, by the faster of PyTorch's kernel and the native one."""
+    num_operations = 2 * _MATMUL_TOKENS * _MATMUL_IN_FEATURES * _MATMUL_OUT_FEATURES
+    return num_operations / min(time_call(matmul, CPU) for matmul in _matmuls())
 
 
-@functools.cache
-def _products() -> list[Callable[[], object]]:
-    x, weight, kernel = torch.randn(1024, 1024), torch.randn(2048, 1024).bfloat16().float(), load_native()
-    native = [functools.partial(PanelLinear(weight, None, kernel), x)] if isinstance(kernel, NativeKernel) else []
-    return [lambda: x @ weight.T, *native]
+def count_head_weights(counts: WeightCounts) -> int:
+    """Returns the size of the LM head, which is that of the embedding if the two are tied."""
+    return counts.head or counts.embedding
 
 
-def cpu_flops() -> float:
-    """Operations a second in a large fp32 matrix product, by the faster of PyTorch's kernel and ours."""
-    return 2 * 1024 * 1024 * 2048 / min(seconds(product, torch.device("cpu")) for product in _products())
-
-
-def weights_read(model: ModelRunner) -> int:
-    """The number of weights in one pass: all but the embedding's, unless the head shares them."""
+def count_weights_per_pass(model: ModelRunner) -> int:
+    """Counts the weights that one forward pass reads: those of the layers and of the LM head."""
     counts = count_weights(model.source)
-    return counts.layers + (counts.head or counts.embedding)
+    return counts.layers + count_head_weights(counts)
 
 
-def print_table(device: torch.device, header: Sequence[str], lines: Sequence[Sequence[object]]) -> None:
-    print(describe_hardware(device), describe_software(), sep="\n")
-    for cells in (header, ["---", *["--:"] * (len(header) - 1)], *lines):
+def format_estimate(estimate: Estimate, digits: int = 2) -> str:
+    """Formats a figure as "value [low, high]", leaving out whatever is missing."""
+    if estimate.value is None:
+        return ""
+    text = f"{estimate.value:.{digits}f}"
+    if not estimate.interval:
+        return text
+    low, high = estimate.interval
+    return f"{text} [{low:.{digits}f}, {high:.{digits}f}]"
+
+
+def format_matches(actual: Sequence[object], expected: Sequence[object]) -> str:
+    """Formats how many items equal the expected ones, as "3 of 4"."""
+    num_equal = sum(item == expected_item for item, expected_item in zip(actual, expected, strict=True))
+    return f"{num_equal} of {len(expected)}"
+
+
+def format_gflops(flops: float) -> str:
+    return f"{flops / 1e9:.0f} GFLOP/s"
+
+
+def print_table(device: torch.device, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Prints the hardware and the software versions, and then a Markdown table."""
+    print(describe_hardware(device))
+    print(describe_software())
+
+    alignment = ["---"] + ["--:"] * (len(header) - 1)
+    for cells in (header, alignment, *rows):
         print(f"| {' | '.join(map(str, cells))} |")
 
 
-class Finish(NamedTuple):
-    result: Any
-    seconds: float
-    flops: float  # the mean `cpu_flops` until then: a slow contender ends alone, on a machine that may have changed
-
-    @property
-    def machine(self) -> str:
-        return f"{self.flops / 1e9:.0f} GFLOP/s"
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
-def share_machine(setups: dict[str, Callable[[], Callable[[], Any]]]) -> dict[str, Finish]:
-    """Runs each contender to its end.
+@functools.cache
+def _memory_read_loops(device: torch.device) -> list[Callable[[], object]]:
+    """Allocates a buffer, and returns functions that each read all of it."""
+    num_floats = _BUFFER_BYTES // torch.float32.itemsize
+    if device.type == "cuda":
+        return [torch.ones(num_floats, device=device).sum]
 
-    Long jobs cannot take turns by prompt, so each gets a process, and only one at a time is let run, for a second.
-    A setup, which must pickle, is not timed; the function that it returns is.
-    """
-    context, running, spent, results, flops = multiprocessing.get_context("spawn"), {}, {}, {}, []
-    try:
-        for name, setup in setups.items():
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_contend, args=(setup, theirs))
-            process.start()
-            theirs.close()
-            running[name], spent[name] = (process, ours), 0.0
-            ours.recv()
-            os.kill(process.pid, signal.SIGSTOP)
-            ours.send("go")
-        while running:
-            flops.append(cpu_flops())
-            for name, (process, pipe) in list(running.items()):
-                started = time.perf_counter()
-                os.kill(process.pid, signal.SIGCONT)
-                is_done = pipe.poll(_TURN_SECONDS)
-                spent[name] += time.perf_counter() - started
-                if is_done:
-                    results[name] = Finish(pipe.recv(), spent[name], statistics.mean(flops))
-                    process.join()
-                    del running[name]
-                else:
-                    os.kill(process.pid, signal.SIGSTOP)
-    finally:
-        for process, _ in running.values():
-            process.kill()
-    return {name: results[name] for name in setups}
+    buffer = Arena().empty((num_floats,), torch.float32).fill_(1)
+    read_memory = build(Path(__file__).with_name("read_memory.c")).read_memory
+    read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64]
+
+    # `buffer.sum` also keeps the buffer alive for the C loops, which hold only its address.
+    loops: list[Callable[[], object]] = [buffer.sum]
+    num_threads = torch.get_num_threads()
+    for num_streams in _STREAM_COUNTS:
+        loops.append(functools.partial(read_memory, buffer.data_ptr(), _BUFFER_BYTES, num_streams, num_threads))
+    return loops
 
 
-def _contend(setup: Callable[[], Callable[[], Any]], pipe: Connection) -> None:
-    work = setup()
-    pipe.send("ready")
-    pipe.recv()
-    pipe.send(work())
+@functools.cache
+def _matmuls() -> list[Callable[[], object]]:
+    """Returns functions that compute the same matrix product, one for each available kernel."""
+    inputs = torch.randn(_MATMUL_TOKENS, _MATMUL_IN_FEATURES)
+    weight = torch.randn(_MATMUL_OUT_FEATURES, _MATMUL_IN_FEATURES).bfloat16().float()
+    matmuls: list[Callable[[], object]] = [lambda: inputs @ weight.T]
+
+    kernel = load_native()
+    if isinstance(kernel, NativeKernel):
+        native_linear = PanelLinear(weight, bias=None, kernel=kernel)
+        matmuls.append(functools.partial(native_linear, inputs))
+    return matmuls

@@ -1,6 +1,6 @@
-"""Training's peak private memory and the time to its first step, as the corpus grows. Linux only.
+"""Measures how training's peak private memory and its time to the first step grow with the corpus. Linux only.
 
-A tiny random model trains EAGLE on synthetic rows, through the real command line.
+It trains EAGLE for a tiny random model on synthetic examples, through the real command line.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,62 +21,107 @@ from specalign.data.manifest import CorpusOrigin, read_corpus_manifest
 from specalign.data.prompts import digest_conversations, stream_conversations
 from specalign.data.recipe import PROMPTS
 from specalign.data.settings import DatasetSpec
+from specalign.data.splits import TEST, TRAIN, VALIDATION
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import tiny
 
+_NUM_HELD_OUT = 32  # examples, divided between the validation and test splits
+_NUM_SPECIAL_TOKENS = 3  # the first ids of the tiny tokenizer
+_POLL_SECONDS = 0.02
 
-def synthetic_rows(count: int, length: int) -> Iterator[Example]:
-    generator, mask = np.random.default_rng(0), [0] * (length // 4) + [1] * (length - length // 4)
+
+@dataclass(frozen=True)
+class TrainingCost:
+    """Holds the measurements of one training process."""
+
+    peak_private_bytes: int  # resident memory, without the pages that are mapped from files
+    seconds_to_first_step: float  # from the start of the process until step 1 is saved
+
+
+def synthetic_examples(count: int, length: int) -> Iterator[Example]:
+    """Yields examples of random tokens, of which the first quarter is the prompt."""
+    generator = np.random.default_rng(0)
+    prompt_length = length // 4
+    loss_mask = [0] * prompt_length + [1] * (length - prompt_length)
+
     for index in range(count):
-        split = ("validation", "test")[index % 2] if index < 32 else "train"
+        split = TRAIN
+        if index < _NUM_HELD_OUT:
+            split = TEST if index % 2 else VALIDATION
+
         yield Example(
-            index, split, "", generator.integers(3, tiny.NUM_TOKENS, length).tolist(), mask, "length", str(index)
+            row_id=index,
+            split=split,
+            category="",
+            input_ids=generator.integers(_NUM_SPECIAL_TOKENS, tiny.NUM_TOKENS, length).tolist(),
+            loss_mask=loss_mask,
+            finish_reason="length",
+            prompt_key=str(index),
         )
 
 
-def make_run(folder: Path, model: Path, num_rows: int, length: int) -> None:
-    """A real corpus of a few rows, whose rows and prompts are then replaced by many."""
-    folder.mkdir()
-    data, corpus = tiny.write_prompts(folder / "data.jsonl", 3), folder / "corpus"
-    settings = [f"run_dir={folder}", f"target.model={model}", f"data.path={data}", "corpus.feature_cache_gb=0"]
-    tiny.command("stage=generate", "generate.max_new_tokens=1", *settings)
-    manifest = read_corpus_manifest(corpus)
-    tiny.write_prompts(data, num_rows, prefix="x" * (length // 4))
-    recipe = manifest.recipe | {PROMPTS: digest_conversations(stream_conversations(DatasetSpec.of(str(data))))}
+def make_run(run_dir: Path, model: Path, num_examples: int, length: int) -> None:
+    """Generates a real corpus of three examples, and then replaces its prompts and examples with synthetic ones."""
+    run_dir.mkdir()
+    prompts_file = tiny.write_prompts(run_dir / "data.jsonl", 3)
+    tiny.command(
+        "stage=generate",
+        "generate.max_new_tokens=1",
+        f"run_dir={run_dir}",
+        f"target.model={model}",
+        f"data.path={prompts_file}",
+        "corpus.feature_cache_gb=0",
+    )
+    corpus_folder = run_dir / "corpus"
+    manifest = read_corpus_manifest(corpus_folder)
+
+    # Training checks the prompts for changes, so the corpus's recipe needs the digest of the new ones.
+    tiny.write_prompts(prompts_file, num_examples, prefix="x" * (length // 4))
+    prompts_digest = digest_conversations(stream_conversations(DatasetSpec.of(str(prompts_file))))
+    recipe = manifest.recipe | {PROMPTS: prompts_digest}
+
     origin = CorpusOrigin(target=manifest.target, recipe=recipe, settings=manifest.settings)
-    write_corpus(corpus, synthetic_rows(num_rows, length), origin)
+    write_corpus(corpus_folder, synthetic_examples(num_examples, length), origin)
 
 
-def measure(folder: Path) -> tuple[float, float]:
-    """Peak anonymous memory in bytes, sampled every 20 ms, and the seconds until step 1 is saved."""
-    settings = [f"run_dir={folder}", "stage=eagle", "train.max_steps=40", "train.save_minutes=1e-9", "tracker=none"]
-    started, first_step, peak = time.perf_counter(), None, 0
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen([sys.executable, "-m", "specalign", *settings], stderr=log, stdout=subprocess.DEVNULL)
+def measure_training(run_dir: Path) -> TrainingCost:
+    """Trains in a child process that saves every step, and polls its memory and its checkpoints."""
+    overrides = [f"run_dir={run_dir}", "stage=eagle", "train.max_steps=40", "train.save_minutes=1e-9", "tracker=none"]
+    log_file = run_dir / "log"
+    peak_private_bytes = 0
+    seconds_to_first_step = None
+
+    start_time = time.perf_counter()
+    with log_file.open("w") as log:
+        process = psutil.Popen([sys.executable, "-m", "specalign", *overrides], stderr=log, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             memory = process.memory_info()
-            peak = max(peak, memory.rss - memory.shared)
-            if first_step is None and any(folder.glob("checkpoints/eagle/step-*")):
-                first_step = time.perf_counter() - started
-            time.sleep(0.02)
-    if process.returncode or first_step is None:
-        sys.exit((folder / "log").read_text())
-    return peak, first_step
+            peak_private_bytes = max(peak_private_bytes, memory.rss - memory.shared)
+            if seconds_to_first_step is None and any(run_dir.glob("checkpoints/eagle/step-*")):
+                seconds_to_first_step = time.perf_counter() - start_time
+            time.sleep(_POLL_SECONDS)
+
+    if process.returncode or seconds_to_first_step is None:
+        sys.exit(log_file.read_text())
+    return TrainingCost(peak_private_bytes, seconds_to_first_step)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=float, nargs="+", default=[1e7, 1e8])
-    parser.add_argument("--row-length", type=int, default=256)
+    parser.add_argument("--tokens", type=float, nargs="+", default=[1e7, 1e8], help="the size of each corpus")
+    parser.add_argument("--row-length", type=int, default=256, help="tokens in an example")
     args = parser.parse_args()
-    print("| corpus tokens | peak private memory (MB) | seconds to the first step |\n|--:|--:|--:|")
-    for tokens in args.tokens:
-        with tempfile.TemporaryDirectory() as scratch:
-            model = tiny.make_model(Path(scratch) / "model", max_position_embeddings=args.row_length)
-            make_run(Path(scratch) / "run", model, int(tokens) // args.row_length, args.row_length)
-            peak, seconds = measure(Path(scratch) / "run")
-        print(f"| {tokens:,.0f} | {peak / 1e6:.0f} | {seconds:.1f} |")
+
+    print("| corpus tokens | peak private memory (MB) | seconds to the first step |")
+    print("|--:|--:|--:|")
+    for num_tokens in args.tokens:
+        with tempfile.TemporaryDirectory() as folder:
+            model = tiny.make_model(Path(folder) / "model", max_position_embeddings=args.row_length)
+            run_dir = Path(folder) / "run"
+            make_run(run_dir, model, num_examples=int(num_tokens) // args.row_length, length=args.row_length)
+            cost = measure_training(run_dir)
+        print(f"| {num_tokens:,.0f} | {cost.peak_private_bytes / 1e6:.0f} | {cost.seconds_to_first_step:.1f} |")
 
 
 if __name__ == "__main__":

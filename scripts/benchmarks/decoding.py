@@ -1,122 +1,200 @@
-"""Greedy decoding with specalign and with transformers, taking turns prompt by prompt. Prefill is excluded.
+"""Times greedy decoding in specalign and in transformers, interleaved prompt by prompt. Speeds exclude the prefill.
 
 python scripts/benchmarks/decoding.py --prompts question.jsonl
 """
 
 import argparse
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
-import numpy as np
 import torch
-from benchmarking import bandwidth, print_table, weights_read
+from benchmarking import count_weights_per_pass, format_estimate, format_matches, measure_bandwidth, print_table
+from prompt_sets import read_prompt_file
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from specalign.data.prompts import read_prompts, spread_over_categories
-from specalign.data.settings import DatasetSpec
-from specalign.data.tokenization import PromptEncoder
 from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.figures import speed_ratio
 from specalign.evaluation.metrics import bootstrap
-from specalign.evaluation.timing import without_captures
+from specalign.evaluation.timing import rotated_order, without_captures
 from specalign.target.hub import locate
 from specalign.target.placement import Placement, stored_dtype
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
-# The answer; then the tokens, the target passes and the seconds after the first pass.
-Timed = tuple[list[int], int, int, float]
+SPEED_BASELINE = "specalign, plain"
+ANSWER_BASELINE = "transformers fp32, plain"
+
+_WARM_UP_TOKENS = 8  # in the warm-up's prompt, and in its answer
 
 
-class Stopwatch(BaseStreamer):
-    """transformers streams the prompt, and then the tokens of each target pass."""
+@dataclass(frozen=True)
+class TimedAnswer:
+    """Holds an answer, with counts and a time that leave out the target's first forward pass."""
+
+    token_ids: list[int]
+    num_decode_tokens: int
+    num_rounds: int  # forward passes of the target
+    decode_seconds: float
+
+
+# Takes a prompt and `max_new_tokens`.
+Generate = Callable[[list[int], int], TimedAnswer]
+
+
+class TimingStreamer(BaseStreamer):
+    """Records each chunk that transformers streams: first the prompt, then the new tokens of each target pass."""
 
     def __init__(self) -> None:
-        self.events: list[tuple[int, float]] = []
+        self.token_counts: list[int] = []
+        self.times: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
-        self.events.append((tokens.numel(), time.perf_counter()))
+        self.token_counts.append(tokens.numel())
+        self.times.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
 
-def run_transformers(model: Any, assistant: Any, prompt: list[int], length: int) -> Timed:
-    watch, ids = Stopwatch(), torch.tensor([prompt], device=model.device)
-    options = {"do_sample": False, "max_new_tokens": length, "assistant_model": assistant, "streamer": watch}
-    answer = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
-    later = watch.events[2:]
-    return answer, sum(count for count, _ in later), len(later), watch.events[-1][1] - watch.events[1][1]
+def generate_with_transformers(
+    model: PreTrainedModel, draft_model: PreTrainedModel | None, prompt: list[int], max_new_tokens: int
+) -> TimedAnswer:
+    """Answers a prompt with `generate`, by assisted generation if there is a draft model."""
+    streamer = TimingStreamer()
+    input_ids = torch.tensor([prompt], device=model.device)
+    output_ids = model.generate(
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        do_sample=False,
+        max_new_tokens=max_new_tokens,
+        assistant_model=draft_model,
+        streamer=streamer,
+    )
+
+    # Chunk 0 is the prompt, and chunk 1 comes from the prefill.
+    tokens_by_round = streamer.token_counts[2:]
+    return TimedAnswer(
+        token_ids=output_ids[0, len(prompt) :].tolist(),
+        num_decode_tokens=sum(tokens_by_round),
+        num_rounds=len(tokens_by_round),
+        decode_seconds=streamer.times[-1] - streamer.times[1],
+    )
 
 
-def run_specalign(decoder: Decoder, prompt: list[int], length: int) -> Timed:
+def generate_with_specalign(decoder: Decoder, prompt: list[int], max_new_tokens: int) -> TimedAnswer:
+    """Answers a prompt with the repetition penalty that transformers also applies."""
     source = decoder.target.source
     sampling = SamplingParams(repetition_penalty=default_repetition_penalty(source))
-    decoded = without_captures(partial(decoder.decode, prompt, length, sampling, source.stop_ids))
-    return decoded.token_ids, len(decoded.token_ids) - 1, len(decoded.rounds), decoded.decode_seconds
+    output = without_captures(partial(decoder.decode, prompt, max_new_tokens, sampling, source.stop_ids))
+    return TimedAnswer(
+        token_ids=output.token_ids,
+        num_decode_tokens=len(output.token_ids) - 1,
+        num_rounds=len(output.rounds),
+        decode_seconds=output.decode_seconds,
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_candidates(plain_decoder: Decoder, draft_folder: Path, chain_lengths: Sequence[int]) -> dict[str, Generate]:
+    """Loads everything that is timed, under the name of its row in the table."""
+    target = plain_decoder.target
+    candidates: dict[str, Generate] = {SPEED_BASELINE: partial(generate_with_specalign, plain_decoder)}
+
+    proposer = StoredDrafter.open(draft_folder).load(target)
+    for length in chain_lengths:
+        decoder = Decoder(target, proposer, DraftShape.chain(length))
+        candidates[f"specalign, chain of {length}"] = partial(generate_with_specalign, decoder)
+
+    for dtype_name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        model = AutoModelForCausalLM.from_pretrained(target.source.folder, dtype=dtype).to(target.device)
+        draft_model = AutoModelForCausalLM.from_pretrained(draft_folder, dtype=dtype).to(target.device)
+        candidates[f"transformers {dtype_name}, plain"] = partial(generate_with_transformers, model, None)
+        candidates[f"transformers {dtype_name}, assisted"] = partial(generate_with_transformers, model, draft_model)
+    return candidates
+
+
+def tokens_per_second(answers: Sequence[TimedAnswer]) -> float:
+    return sum(answer.num_decode_tokens for answer in answers) / sum(answer.decode_seconds for answer in answers)
+
+
+def print_results(device: torch.device, answers_by_candidate: dict[str, list[TimedAnswer]]) -> None:
+    """Prints each candidate's speed against specalign's plain decoding, and how many of its answers are as expected."""
+    baseline_tokens = [answer.num_decode_tokens for answer in answers_by_candidate[SPEED_BASELINE]]
+    baseline_seconds = [answer.decode_seconds for answer in answers_by_candidate[SPEED_BASELINE]]
+    expected_token_ids = [answer.token_ids for answer in answers_by_candidate[ANSWER_BASELINE]]
+
+    rows = []
+    for name, answers in answers_by_candidate.items():
+        tokens = [answer.num_decode_tokens for answer in answers]
+        seconds = [answer.decode_seconds for answer in answers]
+        speedup = bootstrap(speed_ratio, tokens, seconds, baseline_tokens, baseline_seconds)
+        accepted_length = sum(tokens) / sum(answer.num_rounds for answer in answers)
+        rows.append(
+            [
+                name,
+                f"{tokens_per_second(answers):.1f}",
+                format_estimate(speedup),
+                f"{accepted_length:.2f}",
+                format_matches([answer.token_ids for answer in answers], expected_token_ids),
+            ]
+        )
+
+    header = ["decoder", "tokens/s", "against our plain [95%]", "accepted length", "answers equal to transformers fp32"]
+    print_table(device, header, rows)
+
+
+def print_bandwidth_limit(target: ModelRunner, plain_answers: Sequence[TimedAnswer], bandwidth: float) -> None:
+    """Prints the speed that plain decoding would have if a step took only the time to read the weights."""
+    weight_bytes = count_weights_per_pass(target) * stored_dtype(target.source).itemsize
+    limit = bandwidth / weight_bytes
+    share = tokens_per_second(plain_answers) / limit
+    print(f"Limit for plain decoding: {limit:.1f} tokens/s, at {bandwidth / 1e9:.1f} GB/s. Ours is at {share:.0%}.")
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prompts", required=True, help="a file of prompts, such as MT-Bench's question.jsonl")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--num-prompts", type=int, default=4)
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--chains", type=int, nargs="+", default=[3, 5])
-    args = parser.parse_args()
+    parser.add_argument("--chains", type=int, nargs="+", default=[3, 5], help="the chain lengths that specalign drafts")
+    return parser.parse_args()
 
-    source, draft = ModelSource.find(args.target), locate(args.draft)
+
+def main() -> None:
+    args = parse_args()
+    source = ModelSource.find(args.target)
+    draft_folder = locate(args.draft)
     target = ModelRunner.load(source, Placement.choose(source))
-    encoded = read_prompts(DatasetSpec.of(args.prompts), PromptEncoder(source.tokenizer, target.context_length))
-    prompts = [prompt.token_ids for prompt in spread_over_categories(encoded, args.num_prompts)]
-    plain, proposer = Decoder(target), StoredDrafter.open(draft).load(target)
-    contenders: dict[str, Callable[[list[int], int], Timed]] = {"specalign, plain": partial(run_specalign, plain)}
-    for length in args.chains:
-        decoder = Decoder(target, proposer, DraftShape.chain(length))
-        contenders[f"specalign, chain of {length}"] = partial(run_specalign, decoder)
-    for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        model, assistant = (
-            AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(target.device)
-            for folder in (source.folder, draft)
-        )
-        contenders[f"transformers {label}, plain"] = partial(run_transformers, model, None)
-        contenders[f"transformers {label}, assisted"] = partial(run_transformers, model, assistant)
+    prompts = read_prompt_file(args.prompts, target, limit=args.num_prompts)
 
-    names = list(contenders)
-    runs: dict[str, list[Timed]] = {name: [] for name in names}
-    for run in contenders.values():
-        run(prompts[0][-8:], 8)
-    bandwidths, table = [], []
-    for index, prompt in enumerate(tqdm(prompts, unit="prompt")):
-        for name in np.roll(names, index).tolist():
-            bandwidths.append(bandwidth(target.device))
-            runs[name].append(contenders[name](prompt, args.max_new_tokens))
+    plain_decoder = Decoder(target)
+    candidates = make_candidates(plain_decoder, draft_folder, args.chains)
+    for generate in candidates.values():
+        generate(prompts[0][-_WARM_UP_TOKENS:], _WARM_UP_TOKENS)
 
-    _, plain_tokens, _, plain_seconds = zip(*runs[names[0]], strict=True)
-    expected = [answer for answer, *_ in runs["transformers fp32, plain"]]
-    for name in names:
-        answers, tokens, passes, seconds = zip(*runs[name], strict=True)
-        ratio, interval = bootstrap(lambda a, b, c, d: a / b / (c / d), tokens, seconds, plain_tokens, plain_seconds)
-        bounds = f" [{interval[0]:.2f}, {interval[1]:.2f}]" if interval else ""
-        equal = sum(ours == theirs for ours, theirs in zip(answers, expected, strict=True))
-        speed, length = sum(tokens) / sum(seconds), sum(tokens) / sum(passes)
-        table.append([name, f"{speed:.1f}", f"{ratio:.2f}{bounds}", f"{length:.2f}", f"{equal} of {len(prompts)}"])
-    header = ["decoder", "tokens/s", "against our plain [95%]", "accepted length", "answers equal to transformers fp32"]
-    print_table(target.device, header, table)
-    num_bytes, rate = weights_read(target) * stored_dtype(source).itemsize, np.mean(bandwidths)
-    share = sum(plain_tokens) / sum(plain_seconds) * num_bytes / rate
-    print(plain.kernel_path)
-    print(
-        f"Limit for plain decoding: {rate / num_bytes:.1f} tokens/s, at {rate / 1e9:.1f} GB/s. Ours is at {share:.0%}."
-    )
+    names = list(candidates)
+    answers: dict[str, list[TimedAnswer]] = {name: [] for name in names}
+    bandwidths = []
+    for prompt_index, prompt in enumerate(tqdm(prompts, unit="prompt")):
+        for index in rotated_order(len(names), first=-prompt_index):
+            name = names[index]
+            bandwidths.append(measure_bandwidth(target.device))
+            answers[name].append(candidates[name](prompt, args.max_new_tokens))
+
+    print_results(target.device, answers)
+    print(plain_decoder.kernel_path)
+    print_bandwidth_limit(target, answers[SPEED_BASELINE], statistics.mean(bandwidths))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from multiprocessing import get_context
 from pathlib import Path
 
-import jobs
+import commands
 import measuring
 import recipes
 import tables
@@ -24,97 +24,105 @@ PARTS = ("screen", "train", "acceptance", "calibration", "speed", "adapt", "alig
 
 
 class Comparison:
-    """Has one method for each of `PARTS`, which does that part's work and prints its tables."""
+    """Runs the comparison. Each of `PARTS` is a method, which does that part's work and prints its tables."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.run = options.folder / "run"
-        self.screen_run = options.folder / "screen"
+        self.run_dir = options.folder / "run"
+        self.screen_run_dir = options.folder / "screen"
 
     @cached_property
     def corpus(self) -> Corpus:
-        return self._generate(self.run, "prompts.jsonl", recipes.CORPUS)
+        return self._generate(self.run_dir, "prompts.jsonl", recipes.GENERAL_CORPUS)
 
     def screen(self) -> None:
         """Trains EAGLE briefly with one setting changed at a time."""
-        chosen = {name: recipes.SCREEN[name] for name in self.options.recipes}
-        jobs.train(self.screen_run, self.corpus.folder, chosen, self.options.jobs)
-        tables.training(self.screen_run, self.corpus, list(chosen))
+        chosen = {name: recipes.SCREEN_RECIPES[name] for name in self.options.recipes}
+        commands.train_recipes(self.screen_run_dir, self.corpus.folder, chosen, self.options.jobs)
+        tables.print_training(self.screen_run_dir, self.corpus, list(chosen))
 
     def train(self) -> None:
         """Trains one drafter of each method."""
-        jobs.train(self.run, self.corpus.folder, recipes.TRAINED, self.options.jobs)
-        tables.training(self.run, self.corpus, list(recipes.TRAINED))
-        tables.plot(self.run, self.corpus, self.options.folder / "comparison.svg")
+        commands.train_recipes(self.run_dir, self.corpus.folder, recipes.METHOD_RECIPES, self.options.jobs)
+        tables.print_training(self.run_dir, self.corpus, list(recipes.METHOD_RECIPES))
+        tables.plot_training(self.run_dir, self.corpus, self.options.folder / "comparison.svg")
 
     def acceptance(self) -> None:
         """Measures accepted length on every evaluation prompt, at temperatures 0 and 1."""
-        tables.acceptance(self._cached("acceptance", self._measure_acceptance))
+        tables.print_acceptance(self._cached("acceptance", self._measure_acceptance))
 
     def calibration(self) -> None:
-        """Measures DSpark's calibration on the corpus's test split. Its fit saw only the validation split."""
+        """Measures DSpark's calibration on the corpus's test split. It was fitted on the validation split."""
         sets = {TEST: [example.prompt_ids for example in self.corpus.examples(TEST)]}
-        drafters = {"dspark": measuring.best_checkpoints(self.run)["dspark"]}
-        measure = partial(measuring.acceptance, self.run, sets, temperature=0.0, drafters=drafters)
-        tables.acceptance(self._cached("calibration", measure))
+        drafters = {"dspark": measuring.best_checkpoints(self.run_dir)["dspark"]}
+        measure = partial(measuring.measure_acceptance, self.run_dir, sets, temperature=0.0, drafters=drafters)
+        tables.print_acceptance(self._cached("calibration", measure))
 
     def speed(self) -> None:
         """Times each drafter at its fastest shape, on a few prompts of each set."""
-        sets = self._prompt_sets(self.run, limit=recipes.TIMED_PROMPTS)
-        results = self._cached("speed", partial(measuring.speed, self.run, sets))
-        tables.speed([result for result in results if result.dataset != VALIDATION])
+        sets = self._prompt_sets(self.run_dir, limit=recipes.NUM_TIMED_PROMPTS)
+        results = self._cached("speed", partial(measuring.measure_speed, self.run_dir, sets))
+        tables.print_speed([result for result in results if result.dataset != VALIDATION])
 
     def adapt(self) -> None:
         """Continues the general EAGLE drafter on GSM8K, and compares the two there."""
-        run = self.options.folder / "adapted"
-        general = measuring.best_checkpoints(self.run)["eagle"]
-        corpus = self._generate(run, "gsm8k_train.jsonl", recipes.DOMAIN_CORPUS)
-        recipe = [*recipes.ADAPTED, f"train.warm_start={general.folder}"]
-        jobs.train(run, corpus.folder, {"adapted": recipe}, num_jobs=1)
-        tables.training(run, corpus, ["adapted"])
+        run_dir = self.options.folder / "adapted"
+        general = measuring.best_checkpoints(self.run_dir)["eagle"]
+        corpus = self._generate(run_dir, "gsm8k_train.jsonl", recipes.DOMAIN_CORPUS)
+        recipe = [*recipes.ADAPT_RECIPE, f"train.warm_start={general.folder}"]
+        commands.train_recipes(run_dir, corpus.folder, {"adapted": recipe}, num_workers=1)
+        tables.print_training(run_dir, corpus, ["adapted"])
 
-        drafters = {"general": general} | measuring.best_checkpoints(run)
-        sets = {"GSM8K": self._prompt_sets(run)["GSM8K"]}
-        results = self._cached("adapt", partial(measuring.acceptance, run, sets, temperature=0.0, drafters=drafters))
-        tables.acceptance(results)
+        drafters = {"general": general} | measuring.best_checkpoints(run_dir)
+        sets = {"GSM8K": self._prompt_sets(run_dir)["GSM8K"]}
+        measure = partial(measuring.measure_acceptance, run_dir, sets, temperature=0.0, drafters=drafters)
+        results = self._cached("adapt", measure)
+        tables.print_acceptance(results)
+
         before, after = results
-        tables.gain(before, after)
+        tables.print_gain(before, after)
 
     def align(self) -> None:
         """Distils a draft model for the large target, and times it against its untrained form."""
-        run = self.options.folder / "large"
-        corpus = self._generate(run, "prompts.jsonl", recipes.LARGE_CORPUS)
-        jobs.command(run, "distill", recipes.ALIGNED)
-        tables.training(run, corpus, ["distill"])
+        run_dir = self.options.folder / "large"
+        corpus = self._generate(run_dir, "prompts.jsonl", recipes.LARGE_CORPUS)
+        commands.run_command(run_dir, "distill", recipes.ALIGN_RECIPE)
+        tables.print_training(run_dir, corpus, ["distill"])
 
-        sets = self._prompt_sets(run, limit=recipes.ALIGNED_PROMPTS)
-        measure = partial(measuring.against_untrained, run, sets, DraftShape.chain(recipes.ALIGNED_CHAIN))
-        tables.speed(self._cached("align", measure), baseline="step 0")
+        sets = self._prompt_sets(run_dir, limit=recipes.NUM_ALIGN_PROMPTS)
+        chain = DraftShape.chain(recipes.ALIGN_CHAIN_LENGTH)
+        measure = partial(measuring.measure_against_untrained, run_dir, sets, chain)
+        tables.print_speed(self._cached("align", measure), baseline="step 0")
 
     def _measure_acceptance(self) -> list[Result]:
-        trained = measuring.best_checkpoints(self.run)
-        screened = measuring.best_checkpoints(self.screen_run)
-        best_of_paper = max(recipes.TUNED.keys() & screened, key=lambda name: screened[name].manifest.selection_key)
+        """Replays each method's drafter at both temperatures, and our EAGLE recipe and the paper's when greedy."""
+        trained = measuring.best_checkpoints(self.run_dir)
+        screened = measuring.best_checkpoints(self.screen_run_dir)
+        paper_names = recipes.PAPER_RECIPES.keys() & screened
+        best_of_paper = max(paper_names, key=lambda name: screened[name].manifest.selection_key)
         greedy_drafters = trained | {name: screened[name] for name in ("ours", best_of_paper)}
-        replay = partial(measuring.acceptance, self.run, self._prompt_sets(self.run))
+        replay = partial(measuring.measure_acceptance, self.run_dir, self._prompt_sets(self.run_dir))
 
         # Nothing is timed, so the two temperatures share the cores.
-        num_threads = max(1, os.cpu_count() // 2)
+        num_threads = max(1, (os.cpu_count() or 1) // 2)
         context = get_context("spawn")
-        with ProcessPoolExecutor(2, context, initializer=measuring.use_threads, initargs=(num_threads,)) as pool:
+        with ProcessPoolExecutor(2, context, initializer=measuring.set_num_threads, initargs=(num_threads,)) as pool:
             greedy = pool.submit(replay, temperature=0.0, drafters=greedy_drafters)
             sampled = pool.submit(replay, temperature=1.0, drafters=trained)
             return greedy.result() + sampled.result()
 
-    def _generate(self, run: Path, file: str, recipe: list[str]) -> Corpus:
-        jobs.command(run, "corpus", [*recipe, f"data.path={self.options.data / 'train' / file}"])
-        return Corpus(run / "corpus")
+    def _generate(self, run_dir: Path, file_name: str, recipe: list[str]) -> Corpus:
+        """Generates the run's corpus from a file of training prompts, unless it already exists."""
+        commands.run_command(run_dir, "corpus", [*recipe, f"data.path={self.options.data / 'train' / file_name}"])
+        return Corpus(run_dir / "corpus")
 
-    def _prompt_sets(self, run: Path, limit: int | None = None) -> measuring.PromptSets:
-        return {
-            name: measuring.prompts_of(run, self.options.data / "eval" / file, limit or count)
-            for name, (file, count) in recipes.SETS.items()
-        }
+    def _prompt_sets(self, run_dir: Path, limit: int | None = None) -> measuring.PromptSets:
+        """Reads the prompts of every evaluation set. `limit` replaces each set's own number of prompts."""
+        sets = {}
+        for name, eval_set in recipes.EVAL_SETS.items():
+            path = self.options.data / "eval" / eval_set.file_name
+            sets[name] = measuring.read_unseen_prompts(run_dir, path, count=limit or eval_set.num_prompts)
+        return sets
 
     def _cached(self, part: str, measure: Callable[[], list[Result]]) -> list[Result]:
         """Returns a part's stored results, and measures them first if there are none."""
@@ -130,7 +138,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the runs, the results and the plot; it needs 25 GB")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--jobs", type=int, default=2, help="trainings at once, each on one core")
-    parser.add_argument("--recipes", nargs="+", choices=recipes.SCREEN, default=list(recipes.SCREEN), help="to screen")
+    parser.add_argument(
+        "--recipes",
+        nargs="+",
+        choices=recipes.SCREEN_RECIPES,
+        default=list(recipes.SCREEN_RECIPES),
+        help="the recipes that `screen` trains",
+    )
     options = parser.parse_args()
 
     comparison = Comparison(options)

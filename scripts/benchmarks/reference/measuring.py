@@ -7,6 +7,7 @@ import recipes
 import torch
 
 from specalign.cli.compose import build_config
+from specalign.data.corpus import Corpus
 from specalign.data.prompts import spread_over_categories
 from specalign.data.splits import VALIDATION
 from specalign.decoding.loop import Decoder
@@ -34,28 +35,40 @@ _MAX_LOADED = 8  # drafters in memory at once
 PromptSets = dict[str, list[list[int]]]  # the token ids of each prompt, by the name of its data set
 
 
-def use_threads(count: int) -> None:
+def set_num_threads(count: int) -> None:
+    """Sets PyTorch's thread count in a worker process."""
     torch.set_num_threads(count)
 
 
-def open_run(folder: Path, *overrides: str) -> Run:
-    return Run(build_config([f"run_dir={folder}", "stage=evaluate", "tracker=none", *overrides])[0])
+def open_run(run_dir: Path, *overrides: str) -> Run:
+    """Opens a run with its remembered settings, as `stage=evaluate` would."""
+    config, _ = build_config([f"run_dir={run_dir}", "stage=evaluate", "tracker=none", *overrides])
+    return Run(config)
 
 
-def best_checkpoints(folder: Path) -> dict[str, StoredDrafter]:
-    return {name: best_checkpoint(steps) for name, steps in find_checkpoints(folder / "checkpoints").items()}
+def _corpus_of(run: Run) -> Corpus:
+    corpus = run.corpus
+    assert corpus is not None  # every part generates its corpus before it measures
+    return corpus
 
 
-def prompts_of(folder: Path, path: Path, count: int) -> list[list[int]]:
+def best_checkpoints(run_dir: Path) -> dict[str, StoredDrafter]:
+    """Returns each drafter's checkpoint with the highest accepted length on the validation split."""
+    return {name: best_checkpoint(steps) for name, steps in find_checkpoints(run_dir / "checkpoints").items()}
+
+
+def read_unseen_prompts(run_dir: Path, path: Path, count: int) -> list[list[int]]:
     """Reads `count` prompts of a file, leaving out those that the run has trained or validated on."""
-    run = open_run(folder, f"eval.path={path}")
-    unseen = unseen_prompts(run, run.corpus.seen_keys())
+    run = open_run(run_dir, f"eval.path={path}")
+    unseen = unseen_prompts(run, _corpus_of(run).seen_keys())
     return [prompt.token_ids for prompt in spread_over_categories(unseen, count)]
 
 
-def acceptance(folder: Path, sets: PromptSets, temperature: float, drafters: dict[str, StoredDrafter]) -> list[Result]:
-    """Replays each drafter along one answer of the target's to each prompt."""
-    run = open_run(folder)
+def measure_acceptance(
+    run_dir: Path, sets: PromptSets, temperature: float, drafters: dict[str, StoredDrafter]
+) -> list[Result]:
+    """Replays each drafter along the target's recorded answers, one for each prompt."""
+    run = open_run(run_dir)
     proposers = {name: stored.load(run.target) for name, stored in drafters.items()}
 
     results = []
@@ -92,10 +105,11 @@ def _shapes_to_replay(stored: StoredDrafter, proposer: Proposer, temperature: fl
     return shapes
 
 
-def against_untrained(folder: Path, sets: PromptSets, shape: DraftShape) -> list[Result]:
+def measure_against_untrained(run_dir: Path, sets: PromptSets, shape: DraftShape) -> list[Result]:
     """Times the distilled draft model against its own step 0, which takes the place of plain decoding."""
-    run = open_run(folder)
-    drafters = {"step 0": StoredDrafter.open(run.draft.folder), "distill": best_checkpoints(folder)["distill"]}
+    run = open_run(run_dir)
+    assert run.draft is not None  # the run remembers the draft model that it distilled
+    drafters = {"step 0": StoredDrafter.open(run.draft.folder), "distill": best_checkpoints(run_dir)["distill"]}
     decoders = [Decoder(run.target, stored.load(run.target), shape) for stored in drafters.values()]
 
     results = []
@@ -109,21 +123,29 @@ def against_untrained(folder: Path, sets: PromptSets, shape: DraftShape) -> list
     return results
 
 
-def speed(folder: Path, sets: PromptSets) -> list[Result]:
+def measure_speed(run_dir: Path, sets: PromptSets) -> list[Result]:
     """Times each drafter at both temperatures, at the shape that is fastest on a few greedy validation prompts."""
-    run = open_run(folder)
-    drafters = best_checkpoints(folder)
+    run = open_run(run_dir)
+    drafters = best_checkpoints(run_dir)
     candidates = []
-    for name, shape_names in recipes.SHAPES.items():
+    for name, shape_names in recipes.CANDIDATE_SHAPES.items():
         stored = drafters[name]
         shapes = [DraftShape.parse(shape) for shape in shape_names]
         candidates.append(Candidate(name, stored.method, stored.step, stored.load, shapes))
 
-    prompts = [example.prompt_ids for example in run.corpus.examples(VALIDATION)][: recipes.SELECTION_ROWS]
-    validation = Workload(VALIDATION, prompts, recipes.NUM_NEW_TOKENS, SamplingParams(), run.source.stop_ids, seed=0)
+    validation_prompts = [example.prompt_ids for example in _corpus_of(run).examples(VALIDATION)]
+    validation = Workload(
+        dataset=VALIDATION,
+        prompts=validation_prompts[: recipes.NUM_VALIDATION_PROMPTS],
+        max_new_tokens=recipes.NUM_NEW_TOKENS,
+        sampling=SamplingParams(),
+        stop_ids=run.source.stop_ids,
+        seed=0,
+    )
     with_several_shapes = [candidate for candidate in candidates if len(candidate.shapes) > 1]
     results = compare(run.target, with_several_shapes, validation, _MAX_LOADED)
 
+    # Keep only the fastest shape of each candidate that had several.
     for index, candidate in enumerate(candidates):
         ranked = fastest_first([result for result in results if result.name == candidate.name])
         if ranked:

@@ -1,24 +1,45 @@
-"""The settings of every corpus and drafter. Budgets are in steps and not in seconds, so that a run can be repeated."""
+"""Lists the command-line overrides that make each corpus and drafter, and what each is measured on.
+
+Training budgets are in steps and not in seconds, so that a run can be repeated.
+"""
+
+from dataclasses import dataclass
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 NUM_NEW_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """Names a file of evaluation prompts, and says how many of them are used."""
+
+    file_name: str
+    num_prompts: int
+
+
+EVAL_SETS = {
+    "MT-Bench": EvalSet("mt_bench.jsonl", num_prompts=80),
+    "GSM8K": EvalSet("gsm8k_test.jsonl", num_prompts=40),
+    "HumanEval": EvalSet("humaneval.jsonl", num_prompts=40),
+}
+
 _GENERATE = ["stage=generate", f"generate.max_new_tokens={NUM_NEW_TOKENS}"]
-CORPUS = [
+GENERAL_CORPUS = [
     *_GENERATE,
     f"target.model={TARGET}",
     "data.max_rows=2000",
     "data.max_held_out=64",
-    # Every layer that a recipe below reads.
+    # Store the hidden states of every layer that a recipe below reads.
     "eagle.layers=[2,9,16,23,29,30,31]",
     "corpus.feature_cache_gb=18",
 ]
-# Each set's file, and how many of its prompts are used.
-SETS = {"MT-Bench": ("mt_bench.jsonl", 80), "GSM8K": ("gsm8k_test.jsonl", 40), "HumanEval": ("humaneval.jsonl", 40)}
-TIMED_PROMPTS = 4  # of each set
 
-# EAGLE-3 as its authors train it, but for their batch size, which would leave this budget a handful of steps.
-PAPER = [
+# The part `screen`: short EAGLE trainings.
+
+# EAGLE-3 as its authors train it, except for their batch size, which would leave this budget only a few steps.
+_PAPER = [
     "stage=eagle",
     "eagle.init=random",
     "eagle.train_head=true",
@@ -33,50 +54,57 @@ PAPER = [
     "train.max_grad_norm=0.5",
 ]
 
-_SHORT = ["train.num_checkpoints=1", "train.max_steps=100"]
 # Each of these changes one thing in EAGLE's default recipe.
-_CHANGES = {
+_ABLATIONS = {
     "defaults": [],
     **{loss: [f"eagle.loss={loss}"] for loss in ("reverse_kl", "tv", "lk_log", "lk_mix", "ce", "kl+ce")},
     "equal-positions": ["eagle.decay=1.0"],
     "random-start": ["eagle.init=random"],
     "trained-head": ["eagle.train_head=true"],
-    "papers-taps": ["eagle.layers=[2,16,29]"],
+    "papers-taps": ["eagle.layers=[2,16,29]"],  # the paper's layers for the auxiliary hidden states
     "targets-mlp": ["eagle.mlp_width=2560"],
     "grouped-attention": ["eagle.grouped_attention=true"],
     "whole-loss": ["train.loss_vocab_size=null"],
     "norms-of-3.1": ["eagle.fc_norm=true", "eagle.norm_output=true"],
 }
-SCREEN = {name: ["stage=eagle", "eagle.unroll_steps=2", *_SHORT, *change] for name, change in _CHANGES.items()}
-# These and "ours" take the same time to train. The paper's best on the validation split is measured against ours.
-TUNED = {
-    f"paper-{rate}": [*PAPER, f"eagle.learning_rate={rate}", "train.num_checkpoints=1", "train.max_steps=50"]
+_ABLATION_BASE = ["stage=eagle", "eagle.unroll_steps=2", "train.num_checkpoints=1", "train.max_steps=100"]
+
+# The paper's recipe at three learning rates. The best on the validation split is compared with specalign's default
+# recipe, "ours", which has as many steps as fit into the same training time.
+PAPER_RECIPES = {
+    f"paper-{rate}": [*_PAPER, f"eagle.learning_rate={rate}", "train.num_checkpoints=1", "train.max_steps=50"]
     for rate in ("1e-4", "3e-4", "1e-3")
 }
-SCREEN |= TUNED | {"ours": ["stage=eagle", "train.num_checkpoints=1", "train.max_steps=320"]}
 
-TRAINED = {
+SCREEN_RECIPES = {
+    **{name: [*_ABLATION_BASE, *change] for name, change in _ABLATIONS.items()},
+    **PAPER_RECIPES,
+    "ours": ["stage=eagle", "train.num_checkpoints=1", "train.max_steps=320"],
+}
+
+# The part `train`: one drafter of each method.
+
+METHOD_RECIPES = {
     "eagle": ["stage=eagle", "train.num_checkpoints=9"],
     "dspark": ["stage=dspark", "dspark.epochs=2", "train.num_checkpoints=6"],
     "medusa": ["stage=medusa", "train.num_checkpoints=6"],
-    "distill": ["stage=distill", "draft.model=HuggingFaceTB/SmolLM2-135M", "train.max_steps=32"],
+    "distill": ["stage=distill", f"draft.model={DRAFT_MODEL}", "train.max_steps=32"],
 }
-# The shapes that are timed on the validation rows, to choose one.
-SELECTION_ROWS = 6
-SHAPES = {
+
+# The part `speed`: each drafter is timed at whichever of its shapes is fastest on the validation prompts.
+
+CANDIDATE_SHAPES = {
     "eagle": ["chain:2", "chain:3", "tree:3x2", "tree:5x2", "tree:5x3", "tree:7x3"],
     "dspark": ["chain:2", "tree:3x2", "tree:5x3"],
     "medusa": ["tree:3x2", "tree:5x3"],
     "distill": ["chain:1", "chain:3"],
 }
+NUM_VALIDATION_PROMPTS = 6
+NUM_TIMED_PROMPTS = 4  # of each evaluation set
 
-# Few rows, since a token costs five times as much.
-LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=200", "data.max_held_out=8"]
-ALIGNED = ["stage=distill", "draft.model=HuggingFaceTB/SmolLM2-135M", "train.num_checkpoints=1"]
-ALIGNED_CHAIN = 4  # its length
-ALIGNED_PROMPTS = 6  # of each set
+# The part `adapt`: EAGLE continues training on GSM8K.
 
-# As many answer tokens as the general corpus has, at most.
+# This has at most as many answer tokens as the general corpus.
 DOMAIN_CORPUS = [
     *_GENERATE,
     f"target.model={TARGET}",
@@ -85,4 +113,12 @@ DOMAIN_CORPUS = [
     "generate.batch_size=64",
     "corpus.feature_cache_gb=8",
 ]
-ADAPTED = ["stage=eagle", "train.num_checkpoints=1"]
+ADAPT_RECIPE = ["stage=eagle", "train.num_checkpoints=1"]
+
+# The part `align`: a draft model is distilled for the large target.
+
+# This has few prompts, since a token of the large target costs five times as much.
+LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=200", "data.max_held_out=8"]
+ALIGN_RECIPE = ["stage=distill", f"draft.model={DRAFT_MODEL}", "train.num_checkpoints=1"]
+ALIGN_CHAIN_LENGTH = 4
+NUM_ALIGN_PROMPTS = 6  # of each evaluation set

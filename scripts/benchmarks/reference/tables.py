@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
-import jobs
+import commands
 from measuring import CHAIN
 
 from specalign.data.corpus import Corpus
@@ -19,26 +19,34 @@ from specalign.training.checkpoints import find_checkpoints
 
 
 class _RowKey(NamedTuple):
-    """The first three cells of a table's row."""
+    """Identifies a row of a table, and gives its first three cells."""
 
     name: str
     temperature: float
     draft_shape: str
 
 
-def training(run: Path, corpus: Corpus, names: Sequence[str]) -> None:
+def print_training(run_dir: Path, corpus: Corpus, names: Sequence[str]) -> None:
     """Prints what each drafter's training cost, and the accepted length that it reached."""
-    checkpoints = find_checkpoints(run / "checkpoints")
+    checkpoints = find_checkpoints(run_dir / "checkpoints")
     rows = []
     for name in names:
         last = checkpoints[name][-1]
         num_tokens = _trained_tokens(last, corpus)
-        accepted_length = last.manifest.validation.accepted_length
-        rows.append([name, last.step, f"{num_tokens:,.0f}", jobs.seconds(run, name), f"{accepted_length:.3f}"])
+        accepted_length = _validation_length(last)
+        rows.append(
+            [
+                name,
+                last.step,
+                f"{num_tokens:,.0f}",
+                commands.format_cpu_seconds(run_dir, name),
+                f"{accepted_length:.3f}",
+            ]
+        )
     _print_table(["Recipe", "Steps", "Answer tokens", "Seconds", f"Validation, {CHAIN}"], rows)
 
 
-def acceptance(results: Sequence[Result]) -> None:
+def print_acceptance(results: Sequence[Result]) -> None:
     """Prints the accepted length on each data set."""
     rows = []
     for key, group in _group_by_row(results).items():
@@ -58,7 +66,7 @@ def acceptance(results: Sequence[Result]) -> None:
     _print_table(header, rows)
 
 
-def speed(results: Sequence[Result], baseline: str = "plain") -> None:
+def print_speed(results: Sequence[Result], baseline: str = "plain") -> None:
     """Prints the speedup over the drafter named `baseline`, on each data set and pooled over all."""
     groups = _group_by_row(results)
     baseline_by_temperature = {key.temperature: group for key, group in groups.items() if key.name == baseline}
@@ -68,6 +76,7 @@ def speed(results: Sequence[Result], baseline: str = "plain") -> None:
         tokens, seconds = _tokens_and_seconds(group)
         baseline_tokens, baseline_seconds = _tokens_and_seconds(baseline_by_temperature[key.temperature])
         pooled = bootstrap(speed_ratio, tokens, seconds, baseline_tokens, baseline_seconds)
+        assert pooled.interval is not None  # there are several prompts
         low, high = pooled.interval
         rows.append(
             [
@@ -85,24 +94,26 @@ def speed(results: Sequence[Result], baseline: str = "plain") -> None:
     _print_table(header, rows)
 
 
-def gain(before: Result, after: Result) -> None:
+def print_gain(before: Result, after: Result) -> None:
     """Prints the relative change in accepted length between two drafters on the same answers."""
     rounds_before = [counts.rounds for counts in before.per_prompt]
     rounds_after = [counts.rounds for counts in after.per_prompt]
+    # The answers are the same, so the accepted length is inversely proportional to the number of rounds.
     change = bootstrap(lambda old, new: old / new - 1, rounds_before, rounds_after)
+    assert change.interval is not None  # there are several prompts
     low, high = change.interval
     print(f"{after.name} against {before.name}: {change.value:+.1%} [{low:+.1%}, {high:+.1%}]\n")
 
 
-def plot(run: Path, corpus: Corpus, path: Path) -> None:
+def plot_training(run_dir: Path, corpus: Corpus, path: Path) -> None:
     """Draws each drafter's accepted length against the tokens that it has trained on."""
     from matplotlib import pyplot
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "specalign"}
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for name, checkpoints in find_checkpoints(run / "checkpoints").items():
+    for name, checkpoints in find_checkpoints(run_dir / "checkpoints").items():
         tokens = [_trained_tokens(stored, corpus) for stored in checkpoints]
-        lengths = [stored.manifest.validation.accepted_length for stored in checkpoints]
+        lengths = [_validation_length(stored) for stored in checkpoints]
         axes.plot(tokens, lengths, marker="o", label=name)
 
     corpus_tokens = corpus.examples(TRAIN).num_labels().sum()
@@ -130,7 +141,14 @@ def _group_by_row(results: Sequence[Result]) -> dict[_RowKey, list[Result]]:
 
 
 def _mean(group: Sequence[Result], figure: str) -> float:
+    """Averages one field over the data sets, counting a missing value as 0."""
     return mean(getattr(result, figure) or 0 for result in group)
+
+
+def _validation_length(stored: StoredDrafter) -> float:
+    """Returns a checkpoint's accepted length on the validation split."""
+    assert stored.manifest.validation is not None
+    return stored.manifest.validation.accepted_length
 
 
 def _trained_tokens(stored: StoredDrafter, corpus: Corpus) -> float:
@@ -142,4 +160,6 @@ def _trained_tokens(stored: StoredDrafter, corpus: Corpus) -> float:
 def _tokens_and_seconds(group: Sequence[Result]) -> tuple[list[int], list[float]]:
     """Returns each answer's tokens and time, without the prefill."""
     answers = [counts for result in group for counts in result.per_prompt]
-    return [counts.tokens - 1 for counts in answers], [counts.decode_seconds for counts in answers]
+    tokens = [counts.tokens - 1 for counts in answers]
+    seconds = [counts.decode_seconds or 0.0 for counts in answers]
+    return tokens, seconds
