@@ -15,7 +15,7 @@ class Draft:
     """Holds the tokens drafted for one sequence in one round, as a tree. A chain is a tree with one child a node.
 
     Node 0, the root, is the anchor token: the sequence's newest token, which the target has generated but has not yet
-    run its layers on. Every other node is a drafted token. A draft of the root alone makes the round a plain step.
+    run its layers on. Every other node is a drafted token. A draft of the root alone is plain decoding.
     """
 
     tokens: Tensor  # [nodes]

@@ -36,7 +36,7 @@ from specalign.target.hidden_states import HiddenStates
 from specalign.target.model_output import LAST_POSITION, ModelOutput
 from specalign.target.packed_cache import (
     PackedCache,
-    PackedSequence,
+    PackedCacheView,
     SequenceCache,
     StepInput,
     forward_sequences,
@@ -82,7 +82,7 @@ class Decoder:
         self.kernel_path = {
             "linear": str(target.placement.linear),
             "layers": str(target.layer_path),
-            "verify": str(self.rejection_sampler.path),
+            "verify": str(self.rejection_sampler.kernel_path),
         }
 
     def decode(
@@ -179,7 +179,7 @@ class Decoder:
             kv_cache = self._single_sequence_cache
             proposers = self.policy.proposers
         else:
-            kv_cache = PackedSequence(batch_cache)
+            kv_cache = PackedCacheView(batch_cache)
             proposers = [proposer.fork(kv_cache) for proposer in self.policy.proposers]
 
         return Sequence(

@@ -9,7 +9,7 @@ from specalign.decoding.draft import Draft
 from specalign.decoding.sampling import Sampler
 from specalign.decoding.shapes import DraftShape
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.packed_cache import PackedSequence
+from specalign.target.packed_cache import PackedCacheView
 
 ExpansionPolicy = Callable[[list[list[float]]], list[int]]
 """Decides, after each level of a draft, which of that level's nodes get children.
@@ -121,7 +121,7 @@ class Proposer(ABC):
         `start` must not rely on this having been called, since timing and replay call `start` repeatedly without it.
         """
 
-    def fork(self, kv_cache: PackedSequence) -> "Proposer":
+    def fork(self, kv_cache: PackedCacheView) -> "Proposer":
         """Returns a proposer for one sequence of a batch, which shares this one's weights but not its request state.
 
         The default is a shallow copy, which is enough if `start` assigns all such state anew. A drafter with a KV cache

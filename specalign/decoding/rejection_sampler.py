@@ -28,10 +28,10 @@ class RejectionSampler:
     def __init__(self, target: ModelRunner, rule: str) -> None:
         self.rule = rule
         self._to_device = target.tensor
-        self.verifier, self.path = choose_verifier(target.device)
+        self.verifier, self.kernel_path = choose_verifier(target.device)
         if rule == TYPICAL:
             self.verifier = verify_typical
-            self.path = KernelPath("pytorch", "typical acceptance, which is LOSSY")
+            self.kernel_path = KernelPath("pytorch", "typical acceptance, which is LOSSY")
 
         # The PyTorch verifiers walk the tree on the host, so only the fused kernel can be captured in a CUDA graph.
         walks_on_host = self.verifier in (verify_reference, verify_typical)

@@ -82,6 +82,7 @@ class DraftShape:
 
 
 NO_DRAFT = DraftShape.chain(0)
+# For `auto`, `num_nodes` is only a placeholder. Its real limits are below.
 AUTO = DraftShape(depth=24, num_nodes=24, is_adaptive=True)
 
 # The largest drafts that the adaptive policy asks a drafter for.

@@ -14,7 +14,7 @@ from specalign.target import probes
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.numerics import probe_tokens
-from specalign.target.packed_cache import PackedSequence
+from specalign.target.packed_cache import PackedCacheView
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import UserError, first_line
 
@@ -57,7 +57,7 @@ class FirstLayersProposer(DraftModelProposer):
     def rollback(self, num_accepted: int) -> None:
         """Does nothing, since the decoder rolls the shared cache back."""
 
-    def fork(self, kv_cache: PackedSequence) -> Proposer:
+    def fork(self, kv_cache: PackedCacheView) -> Proposer:
         fork = copy.copy(self)
         fork._cache = kv_cache
         return fork

@@ -7,7 +7,7 @@ from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
 from specalign.data.hidden_state_store import HiddenStateStore
 from specalign.data.splits import TRAIN, VALIDATION
 from specalign.data.table import ExampleTable
-from specalign.drafters.formats.manifest import CheckpointManifest, Origin
+from specalign.drafters.formats.manifest import CheckpointManifest, WarmStart
 from specalign.drafters.registry import get_method
 from specalign.generation.builder import CorpusBuilder
 from specalign.kernels.divergence import choose_divergence
@@ -112,7 +112,7 @@ class TrainStage:
             num_steps=schedule.num_steps,
             target=run.source.identity(),
             draft=self._draft.identity() if self._draft else None,
-            start=Origin(warm_start) if warm_start else None,
+            start=WarmStart(warm_start) if warm_start else None,
             corpus=corpus.id,
             longest_row=examples.longest(),
             recipe=training_recipe(run, self.method.name, corpus),

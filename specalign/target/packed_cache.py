@@ -23,7 +23,7 @@ _MAX_UNUSED_SHARE = 0.25
 _UNUSED = -1
 
 
-class PackedSequence:
+class PackedCacheView:
     """Lists the slots of a `PackedCache` that hold one sequence's tokens, in order.
 
     It rolls back through the same methods as a `KVCache`, but only edits the list and moves no keys or values.
@@ -47,7 +47,7 @@ class PackedSequence:
 
 
 # Where one sequence's keys and values are: in a cache that holds nothing else, or in some slots of a packed cache.
-SequenceCache = KVCache | PackedSequence
+SequenceCache = KVCache | PackedCacheView
 
 
 class StepInput(NamedTuple):
@@ -63,9 +63,9 @@ class PackedCache:
 
     def __init__(self) -> None:
         self._cache = KVCache()
-        self._sequences: list[PackedSequence] = []
+        self._sequences: list[PackedCacheView] = []
 
-    def add(self, sequence: PackedSequence, prefilled: KVCache) -> None:
+    def add(self, sequence: PackedCacheView, prefilled: KVCache) -> None:
         """Appends a copy of the entries in `prefilled`, and makes them the whole content of `sequence`."""
         sequence.clear()
         self._compact()
@@ -83,7 +83,7 @@ class PackedCache:
     def forward(
         self,
         model: ModelRunner,
-        sequences: Sequence[PackedSequence],
+        sequences: Sequence[PackedCacheView],
         steps: Sequence[StepInput],
         aux_layer_ids: tuple[int, ...],
         last_only: bool,
@@ -122,7 +122,7 @@ class PackedCache:
         return outputs
 
     def _positions_and_mask(
-        self, model: ModelRunner, sequences: Sequence[PackedSequence], steps: Sequence[StepInput]
+        self, model: ModelRunner, sequences: Sequence[PackedCacheView], steps: Sequence[StepInput]
     ) -> tuple[Tensor, Any]:
         """Returns the new tokens' positions [tokens], and their attention mask over the cached and the new slots.
 
@@ -149,7 +149,7 @@ class PackedCache:
         )
         return positions, mask
 
-    def _describe_slots(self, sequences: Sequence[PackedSequence], device: torch.device) -> tuple[Tensor, Tensor]:
+    def _describe_slots(self, sequences: Sequence[PackedCacheView], device: torch.device) -> tuple[Tensor, Tensor]:
         """Returns, for each cached slot, the index of the sequence that it belongs to and its token's position."""
         sequence_of_slot, position_of_slot = torch.full((2, self._cache.length), _UNUSED)
         for index, sequence in enumerate(sequences):
@@ -182,7 +182,7 @@ def prefill(
     cache.clear()
     output = model(model.tensor(prompt)[None], cache, aux_layer_ids=aux_layer_ids, logits_at=logits_at)
 
-    if isinstance(kv_cache, PackedSequence):
+    if isinstance(kv_cache, PackedCacheView):
         kv_cache.packed_cache.add(kv_cache, cache)
     return output
 
@@ -191,7 +191,7 @@ def forward_sequences(
     model: ModelRunner, steps: Sequence[StepInput], aux_layer_ids: tuple[int, ...] = (), last_only: bool = False
 ) -> list[ModelOutput]:
     """Runs one decoding step for each sequence: in a single pass if they are packed, and otherwise in a pass each."""
-    packed_sequences = [step.kv_cache for step in steps if isinstance(step.kv_cache, PackedSequence)]
+    packed_sequences = [step.kv_cache for step in steps if isinstance(step.kv_cache, PackedCacheView)]
     if packed_sequences:
         packed_cache = packed_sequences[0].packed_cache
         return packed_cache.forward(model, packed_sequences, steps, aux_layer_ids, last_only)

@@ -35,7 +35,7 @@ class Hub(BaseHTTPRequestHandler):
 
 LOCATE = """
 from specalign.utils.errors import UserError
-from specalign.target.source import constants, locate
+from specalign.target.hub import constants, locate
 
 def attempt(*request):
     try:
@@ -111,7 +111,7 @@ class Mirror(Hub):
 
 def test_a_mirror_that_names_a_commit_which_it_lacks_still_supplies_the_model(tmp_path):
     code = """
-from specalign.target.source import constants, locate
+from specalign.target.hub import constants, locate
 
 online = locate("org/model")
 constants.HF_HUB_OFFLINE = True

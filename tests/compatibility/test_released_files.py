@@ -49,15 +49,22 @@ def contents(folder, pattern="*"):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
 
 
+def copy_release(parent):
+    folder = shutil.copytree(RELEASED, parent / "released")
+    # The release also left this empty folder, which git cannot store.
+    (folder / "stopped" / ".corpus.partial" / "corpus").mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture
 def copy(tmp_path):
-    return shutil.copytree(RELEASED, tmp_path / "released")
+    return copy_release(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def continued(tmp_path_factory):
     """A copy in which today's commands have carried on from the release's, and their output."""
-    folder = shutil.copytree(RELEASED, tmp_path_factory.mktemp("continued") / "released")
+    folder = copy_release(tmp_path_factory.mktemp("continued"))
     shutil.copytree(folder / "run", folder / "exported")
     commands = [
         command("run_dir=exported", "stage=export", "name=eagle"),

@@ -253,7 +253,7 @@ def test_lookup_and_a_drafter_each_add_to_a_merged_tree(zoo):
     sources_by_round = []
 
     def record_sources(results):
-        sources_by_round.append({node.source for plan in decoder.policy._plans for node in plan.verified_tree[1:]})
+        sources_by_round.append({node.source for plan in decoder.policy._plans for node in plan.selected_tree[1:]})
         record_results(results)
 
     decoder.policy.record_results = record_sources

@@ -88,7 +88,8 @@ def _parquet_records(file: IO[bytes]) -> Iterator[Record]:
 def _choose_encoding(head: bytes, path: Path, section: str) -> str:
     """Returns the file's Unicode encoding, or cp1252 if most of its non-ASCII characters are invalid in that.
 
-    A statistical detector would not do. It takes UTF-8 with one broken byte for a code page, which garbles every row.
+    chardet and charset-normalizer would not do. They take UTF-8 with one broken byte for a code page, which garbles
+    every row, and they misread short cp1252 text.
     """
     encoding = json.detect_encoding(head)
 

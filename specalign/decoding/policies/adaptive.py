@@ -22,8 +22,8 @@ A round has these steps. `draft` takes the first five, and `record_results` the 
    throughput is the tokens of recent rounds, divided by the cost model's time for those rounds.
 
 Times are in seconds or in plain steps. A plain step is the time of a round with no drafts. It generates one token for
-each sequence, so an accepted token saves its sequence one plain step. In a batch, a sequence's own savings and costs
-are counted in its share of a plain step.
+each sequence, so an accepted token saves its sequence one plain step. With B sequences, each one's unit is a plain
+step / B, and the time budget changes by the mean of their savings.
 """
 
 from collections import abc
@@ -126,7 +126,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
             max_nodes=max_nodes,
         )
         for plan, node_indices in zip(self._plans, selections, strict=True):
-            plan.verified_tree = prune_tree(plan.candidate_tree, node_indices)
+            plan.selected_tree = prune_tree(plan.candidate_tree, node_indices)
         return [plan.to_draft(self.target.tensor) for plan in self._plans]
 
     def _plan_with_lookup(self, sequence: Sequence) -> SequencePlan:
@@ -208,7 +208,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
         """Caps the depth, so that one overconfident draft cannot lose much more than the time budget."""
         seconds_per_level = cost.next_level_seconds + self._round_costs.mean_seconds_per_early_node
         # Every sequence of the batch may draft this deep, so each gets its share of the budget.
-        sequence_budget_seconds = self._speed.time_budget * self._round_costs.plain_token_seconds
+        sequence_budget_seconds = self._speed.time_budget * self._round_costs.plain_step_seconds_per_sequence
         return max(1, int(sequence_budget_seconds / max(seconds_per_level, 1e-9)))
 
     def _largest_shape(self, proposer: Proposer, plan: SequencePlan) -> DraftShape:
@@ -233,7 +233,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
         # Step 6.
         plans = self._plans
         costs = self._round_costs
-        num_nodes = sum(len(plan.verified_tree) - 1 for plan in plans)
+        num_nodes = sum(len(plan.selected_tree) - 1 for plan in plans)
         target_seconds = costs.target_seconds[num_nodes]
         seconds_per_node = (target_seconds - costs.plain_step_seconds) / max(1, num_nodes)
 
@@ -261,19 +261,19 @@ class AdaptiveDraftPolicy(DraftPolicy):
         """Updates the drafter that ran for a sequence, and returns the plain steps it saved. A loss is negative."""
         # A token drafted by argmax or top-k is accepted exactly if the target generates it, so its outcome is known
         # even if it was not verified. A sampled token's outcome is known only if it went through rejection sampling.
-        tree_with_outcomes = plan.candidate_tree if plan.sampled_chain is None else plan.verified_tree
+        tree_with_outcomes = plan.candidate_tree if plan.sampled_chain is None else plan.selected_tree
         self._acceptance.record_outcome(tree_with_outcomes, plan.drafter_key, result.tokens)
 
-        accepted_sources = [plan.verified_tree[node].source for node in result.path[1:]]
+        accepted_sources = [plan.selected_tree[node].source for node in result.path[1:]]
         num_from_lookup_alone = accepted_sources.count(NodeSource.LOOKUP)
         proposer = plan.sequence.drafter_states[drafter_index].proposer
         proposer.rollback(len(accepted_sources) - num_from_lookup_alone)
 
         # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
-        num_verified = sum(node.source == NodeSource.DRAFTER for node in plan.verified_tree[1:])
+        num_verified = sum(node.source == NodeSource.DRAFTER for node in plan.selected_tree[1:])
         num_accepted = accepted_sources.count(NodeSource.DRAFTER)
         seconds_spent = plan.draft_seconds + seconds_per_node * num_verified
-        steps_saved = num_accepted - seconds_spent / self._round_costs.plain_token_seconds
+        steps_saved = num_accepted - seconds_spent / self._round_costs.plain_step_seconds_per_sequence
 
         plan.history.drafter_stats[drafter_index].record_draft(steps_saved, num_tokens_behind=num_from_lookup_alone)
         return steps_saved

@@ -23,7 +23,7 @@ class FixedDraftPolicy(DraftPolicy):
 
         for sequence in sequences:
             if sequence not in drafts:
-                # The anchor token alone makes this round a plain step.
+                # The anchor token alone is plain decoding.
                 drafts[sequence] = Draft.chain(self.target.tensor(sequence.token_ids[-1:]))
         return [drafts[sequence] for sequence in sequences]
 

@@ -24,7 +24,7 @@ def select_nodes(trees: list[DraftTree], is_sampled: list[bool], costs: RoundCos
     candidates = _rank_candidates(trees, is_sampled)[:max_nodes]
     expected_tokens = [candidate.expected_tokens for candidate in candidates]
     if any(is_sampled):
-        num_selected = _count_without_looking_ahead(expected_tokens, costs)
+        num_selected = _count_until_first_unprofitable(expected_tokens, costs)
     else:
         num_selected = _count_with_best_net_gain(expected_tokens, costs)
 
@@ -66,12 +66,12 @@ def _count_with_best_net_gain(expected_tokens: list[float], costs: RoundCosts) -
     return max(range(len(total_gains)), key=net_gain)
 
 
-def _count_without_looking_ahead(expected_tokens: list[float], costs: RoundCosts) -> int:
+def _count_until_first_unprofitable(expected_tokens: list[float], costs: RoundCosts) -> int:
     """Returns the number of candidates before the first one that is not worth its cost.
 
     Rejection sampling is exact only if the decision to verify a sampled token does not depend on which token was drawn.
-    The confidence of token k + 1 does depend on which token k was drawn, so the decision on token k must not use it.
-    That rules out searching for the best total.
+    Later confidences reveal what was drawn, so tokens are decided from left to right, without looking at those. That
+    rules out searching for the best total.
     """
     for count, gain in enumerate(expected_tokens):
         if gain <= costs.min_node_cost(count):

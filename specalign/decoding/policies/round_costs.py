@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from specalign.decoding.policies.cost_model import TargetCost
 
-# A level or a tree node must be expected to gain more tokens than this, however cheap it looks. A batch with a sampled
-# chain applies this to levels only.
+# A level or a tree node must be expected to gain more tokens than this, however cheap it looks. `select_nodes` ignores
+# this floor if any draft is a sampled chain.
 MIN_EXPECTED_TOKENS = 0.02
 
 # The time of a forward pass rises in jumps, so the cost of one more node is averaged over up to this many.
@@ -40,7 +40,7 @@ class RoundCosts:
         return self.target_seconds[0]
 
     @property
-    def plain_token_seconds(self) -> float:
+    def plain_step_seconds_per_sequence(self) -> float:
         """Returns one sequence's part of a plain step, which is the time that plain decoding takes for a token."""
         return self.plain_step_seconds / self.batch_size
 

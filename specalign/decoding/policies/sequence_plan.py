@@ -30,7 +30,7 @@ class SequencePlan:
 
     lookup_tree: DraftTree  # what prompt lookup proposes
     candidate_tree: DraftTree  # the nodes that may be verified: lookup's tree, the drafter's, or the two merged
-    verified_tree: DraftTree = field(default_factory=list)  # the candidates that the target verifies
+    selected_tree: DraftTree = field(default_factory=list)  # the candidates that the target verifies
 
     lookup_probability: float = 0.0  # the acceptance probability of lookup's likeliest next token
     merges_lookup: bool = False  # whether a drafter's draft is merged with lookup's tree, or replaces it
@@ -55,7 +55,7 @@ class SequencePlan:
         return CalibrationKey(self.drafter_index, self.is_greedy, self.merges_lookup)
 
     def to_draft(self, to_device: abc.Callable[[abc.Sequence[int]], Tensor]) -> Draft:
-        """Returns `verified_tree` as a draft on the device."""
+        """Returns `selected_tree` as a draft on the device."""
         if self.sampled_chain is not None:
-            return self.sampled_chain.truncated(num_drafted=len(self.verified_tree) - 1)
-        return draft_from_tree(self.verified_tree, to_device)
+            return self.sampled_chain.truncated(num_drafted=len(self.selected_tree) - 1)
+        return draft_from_tree(self.selected_tree, to_device)

@@ -14,7 +14,7 @@ from specalign.target.hidden_states import HiddenStates
 from specalign.target.model_output import NO_POSITIONS
 from specalign.target.packed_cache import (
     PackedCache,
-    PackedSequence,
+    PackedCacheView,
     SequenceCache,
     StepInput,
     forward_sequences,
@@ -34,9 +34,8 @@ class DraftModelProposer(Proposer):
 
         self._cache: SequenceCache = draft.request_cache
         self._num_committed = 0  # the sequence's length at the last draft; no rollback removes these tokens
-        self._draft_caches: WeakKeyDictionary[PackedCache, PackedCache] = (
-            WeakKeyDictionary()
-        )  # one for each pool of the target
+        # The draft model has one packed cache for each of the target's.
+        self._draft_caches: WeakKeyDictionary[PackedCache, PackedCache] = WeakKeyDictionary()
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -63,7 +62,7 @@ class DraftModelProposer(Proposer):
             assert isinstance(fork, DraftModelProposer)
             length = len(call.token_ids)
 
-            # The cache still holds the last draft. Its tokens before the anchor are those that the target accepted.
+            # Keep the entries before the new anchor. Any after that are rejected draft tokens.
             fork._cache.rollback(min(fork._cache.length, length - 1))
             fork._num_committed = length
             uncached_tokens = self.draft.tensor(call.token_ids[fork._cache.length :])
@@ -89,11 +88,11 @@ class DraftModelProposer(Proposer):
     def finish(self) -> None:
         self._cache.rollback(0)
 
-    def fork(self, kv_cache: PackedSequence) -> Proposer:
+    def fork(self, kv_cache: PackedCacheView) -> Proposer:
         fork = copy.copy(self)
         if self.batches_drafts:
             draft_cache = self._draft_caches.setdefault(kv_cache.packed_cache, PackedCache())
-            fork._cache = PackedSequence(draft_cache)
+            fork._cache = PackedCacheView(draft_cache)
         else:
             fork._cache = KVCache()
         return fork

@@ -18,14 +18,16 @@ def grow_tree(
     anchor: Tensor,
     logits: Tensor,
     expand: Expand,
-    token_ids: Tensor | None,
+    draft_to_target_ids: Tensor | None,
     shape: DraftShape,
     expansion_policy: ExpansionPolicy | None,
 ) -> Draft:
     """Expands the likeliest nodes of each level, and then keeps the likeliest nodes of the whole tree.
 
-    `logits` [1, draft vocabulary] predict the token after the anchor, and `token_ids` maps a reduced vocabulary to the
-    target's. Children are the top-k tokens and are not sampled. So the tree is verified by sampling from the target
+    `logits` [1, draft vocabulary] predict the token after the anchor, and `draft_to_target_ids` maps a reduced
+    vocabulary to the target's.
+
+    Children are the top-k tokens and are not sampled. So the tree is verified by sampling from the target
     and matching the result, and may be pruned freely.
     """
     branching = min(MAX_BRANCHING, shape.num_nodes, logits.shape[-1])
@@ -39,8 +41,8 @@ def grow_tree(
     for depth in range(1, shape.depth + 1):
         top = logits.float().nan_to_num().log_softmax(-1).topk(branching)
         child_tokens = top.indices.flatten()
-        if token_ids is not None:
-            child_tokens = token_ids[child_tokens]
+        if draft_to_target_ids is not None:
+            child_tokens = draft_to_target_ids[child_tokens]
         child_parents = frontier[:, None].expand(-1, branching).flatten()
         child_scores = (scores[frontier, None] + top.values).flatten()
 

@@ -30,8 +30,15 @@ class Validation:
 
 
 @dataclass(frozen=True)
+class WarmStart:
+    """Names the folder or Hub id of the drafter that training began from."""
+
+    model: str
+
+
+@dataclass(frozen=True)
 class Origin:
-    """Names the folder or Hub id that a drafter was imported or warm-started from."""
+    """Names the folder or Hub id that a drafter was imported from."""
 
     model: str
     revision: str | None = None
@@ -51,7 +58,7 @@ class CheckpointManifest:
 
     target: ModelIdentity | None = None
     draft: ModelIdentity | None = None  # the model that a draft-model method started from
-    start: Origin | None = None  # train.warm_start
+    start: WarmStart | None = None  # train.warm_start
     imported: Origin | None = None  # imported.model
     corpus: str | None = None  # the id of the corpus that it was trained on
     longest_row: int | None = None  # tokens in the longest training example

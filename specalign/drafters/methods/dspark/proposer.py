@@ -19,7 +19,7 @@ from specalign.drafters.methods.dspark.model import DSpark
 from specalign.kernels.graphs import Tensors
 from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
-from specalign.target.packed_cache import PackedSequence
+from specalign.target.packed_cache import PackedCacheView
 from specalign.target.runner import ModelRunner
 from specalign.target.static_cache import StaticCacheView, make_cache
 
@@ -40,7 +40,7 @@ class BlockProposer(Proposer):
         self.max_depth = module.num_speculative_tokens
         self.cost_key = module.config
 
-        self._draft_token_ids = module.token_ids
+        self._draft_to_target_ids = module.token_ids
         self._block_size = module.config["block_size"]
         self._cache = make_cache(target.capture)
 
@@ -74,7 +74,7 @@ class BlockProposer(Proposer):
             return self._draft_tree(anchor, base_logits, shape, expansion_policy)
         return self._draft_chain(anchor, states, base_logits, shape, expansion_policy)
 
-    def fork(self, kv_cache: PackedSequence) -> Proposer:
+    def fork(self, kv_cache: PackedCacheView) -> Proposer:
         forked = copy.copy(self)
         forked._cache = KVCache()
         return forked
@@ -136,7 +136,7 @@ class BlockProposer(Proposer):
             previous_token = chain.tokens[-1]
             confidence = self._confidence(states, depth, previous_token)
             logits = self._logits_after(previous_token, base_logits_by_depth[depth])
-            chain.add(to_target_vocabulary(logits, self._draft_token_ids, self.target.vocab_size), confidence)
+            chain.add(to_target_vocabulary(logits, self._draft_to_target_ids, self.target.vocab_size), confidence)
         return chain.draft()
 
     def _draft_tree(
@@ -149,7 +149,7 @@ class BlockProposer(Proposer):
             # A level's nodes share one slot of the block, so their logits depend on their tokens and not their parents.
             return self._logits_after(tokens, next(base_logits_by_depth))
 
-        return grow_tree(anchor, anchor_logits, expand, self._draft_token_ids, shape, expansion_policy)
+        return grow_tree(anchor, anchor_logits, expand, self._draft_to_target_ids, shape, expansion_policy)
 
     def _logits_after(self, previous_tokens: Tensor, slot_logits: Tensor) -> Tensor:
         """Returns one slot's logits [tokens, draft vocabulary] after each of `previous_tokens` [tokens]."""

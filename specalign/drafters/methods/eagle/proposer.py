@@ -22,7 +22,7 @@ from specalign.target.cache import KVCache
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.masks import chain_tree_mask, visible_slots
 from specalign.target.model_output import ALL_POSITIONS, LAST_POSITION
-from specalign.target.packed_cache import PackedSequence
+from specalign.target.packed_cache import PackedCacheView
 from specalign.target.runner import ModelRunner
 from specalign.target.static_cache import StaticCacheView, make_cache
 
@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 class EagleProposer(Proposer):
     """Runs the drafter once for each level of a draft, over a KV cache of its own.
 
-    Cache slot t holds the keys and values of the target's hidden state at t, paired with token t + 1. The first
-    `_num_slots_from_target` slots are of that kind. The rest hold the last draft, whose states the drafter predicted.
+    Cache slot t holds the drafter's keys and values for the input (target's hidden state t, token t + 1). The first
+    `_num_committed_slots` slots are of that kind. The rest hold the last draft, whose states the drafter predicted.
     """
 
     drafts_trees = True
@@ -44,7 +44,7 @@ class EagleProposer(Proposer):
         self.aux_layer_ids = module.aux_layer_ids
         self.cost_key = module.config
 
-        self._draft_token_ids = module.token_ids
+        self._draft_to_target_ids = module.token_ids
         self._sliding_window = sliding_window_of(module.config)
         self._cache = make_cache(target.capture)
 
@@ -57,7 +57,7 @@ class EagleProposer(Proposer):
 
     def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._num_slots_from_target = len(prompt) - 1
+        self._num_committed_slots = len(prompt) - 1
         self._cache.clear()
 
         if len(prompt) > 1:
@@ -72,9 +72,9 @@ class EagleProposer(Proposer):
         expansion_policy: ExpansionPolicy | None = None,
     ) -> Draft:
         # Roll back the whole of the last draft. Its accepted tokens are read again, with the target's hidden states.
-        self._cache.rollback(self._num_slots_from_target)
-        new_tokens = self.target.tensor(token_ids[self._num_slots_from_target + 1 :])
-        self._num_slots_from_target = len(token_ids) - 1
+        self._cache.rollback(self._num_committed_slots)
+        new_tokens = self.target.tensor(token_ids[self._num_committed_slots + 1 :])
+        self._num_committed_slots = len(token_ids) - 1
 
         state, logits = self._cache.step(self._step, new_tokens, self.module.initial_states(hidden_states), None)
         anchor = new_tokens[-1:]
@@ -82,7 +82,7 @@ class EagleProposer(Proposer):
             return self._draft_tree(anchor, state, logits, shape, expansion_policy)
         return self._draft_chain(anchor, state, logits, shape, expansion_policy)
 
-    def fork(self, kv_cache: PackedSequence) -> Proposer:
+    def fork(self, kv_cache: PackedCacheView) -> Proposer:
         forked = copy.copy(self)
         forked._cache = KVCache()
         return forked
@@ -93,7 +93,7 @@ class EagleProposer(Proposer):
         """Drafts a chain from the anchor's output `state` [1, hidden] and `logits` [1, draft vocabulary]."""
         chain = ChainBuilder(anchor, self._sampler, shape.depth, expansion_policy)
         while True:
-            wants_more = chain.add(to_target_vocabulary(logits, self._draft_token_ids, self.target.vocab_size))
+            wants_more = chain.add(to_target_vocabulary(logits, self._draft_to_target_ids, self.target.vocab_size))
             if not wants_more:
                 return chain.draft()
             state, logits = self._cache.step(self._step, chain.tokens[-1], state, None)
@@ -113,7 +113,7 @@ class EagleProposer(Proposer):
             level_states, level_logits = self._cache.step(self._step, tokens, level_states[parents], tree_mask)
             return level_logits
 
-        return grow_tree(anchor, logits, expand, self._draft_token_ids, shape, expansion_policy)
+        return grow_tree(anchor, logits, expand, self._draft_to_target_ids, shape, expansion_policy)
 
     def _step(
         self, cache: KVCache | StaticCacheView, tokens: Tensor, states: Tensor, tree_mask: Tensor | None

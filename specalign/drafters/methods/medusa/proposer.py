@@ -14,7 +14,7 @@ from specalign.drafters.methods.medusa.config import ACCURACIES_KEY, TOP_K
 from specalign.drafters.methods.medusa.model import Medusa
 from specalign.kernels.graphs import Graphs, Tensors
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
-from specalign.target.packed_cache import PackedSequence
+from specalign.target.packed_cache import PackedCacheView
 from specalign.target.runner import ModelRunner
 
 # Names a node by the rank that it takes from each head: (0, 2) is head 0's best candidate, then head 1's third best.
@@ -90,7 +90,7 @@ class MedusaProposer(Proposer):
         tokens = torch.cat([anchor, drafted_tokens])
         return replace(self._templates[shape].draft, tokens=tokens, confidences=confidences)
 
-    def fork(self, kv_cache: PackedSequence) -> Proposer:
+    def fork(self, kv_cache: PackedCacheView) -> Proposer:
         return self
 
     def _run_heads(self, final_state: Tensor, shape: DraftShape, with_confidences: bool) -> Tensors:
