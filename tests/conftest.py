@@ -73,7 +73,6 @@ def recorded(monkeypatch):
     # The recorder cannot see the operations inside a compiled function.
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr("specalign.target.compiled_layers.choose_capture", lambda device: capture)
-    monkeypatch.setattr("specalign.target.static_cache.MIN_WIDTH", 32)
     return counts
 
 

@@ -1,6 +1,11 @@
 """Runs each benchmark on tiny models, and checks that the things it compares do the same work. No time is asserted."""
 
+import os
 import runpy
+import shutil
+import subprocess
+import sys
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +19,14 @@ BENCHMARKS = ROOT / "scripts" / "benchmarks"
 
 def run_benchmark(name, *arguments):
     """Runs a script, and returns the cells of each row of its table, without the header and the alignment row."""
-    lines = python(BENCHMARKS / f"{name}.py", *arguments).splitlines()
-    table = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
-    return table[2:]
+    (table,) = parse_tables(python(BENCHMARKS / f"{name}.py", *arguments))
+    return table
+
+
+def parse_tables(text):
+    """Returns the rows of each Markdown table in the text."""
+    tables = [list(lines) for is_table, lines in groupby(text.splitlines(), lambda line: line[:1] == "|") if is_table]
+    return [[line[2:-2].split(" | ") for line in table[2:]] for table in tables]
 
 
 def last_column(rows):
@@ -86,6 +96,28 @@ def test_replay_gives_the_decoded_acceptance(folder):
     assert last_column(rows) == ["2 of 2"] * 2
 
 
+def test_against_commit_finds_the_same_answers_in_a_copy_of_this_checkout(zoo, common_options, tmp_path):
+    for name in ("specalign", "conf", "data"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    options = ["--other", tmp_path, "--drafter", zoo.draft("llama"), "--num-prompts", "2"]
+    generate_options = ["--generate-prompts", "6", "--generate-tokens", "4", "--generate-repeats", "1"]
+
+    rows = run_benchmark("against_commit", *common_options, *options, *generate_options)
+
+    assert last_column(rows) == ["2 of 2"] * 3 + ["1 of 1"]
+
+
+def test_batches_gives_the_same_answers_at_every_size(zoo, common_options):
+    options = ["--drafter", zoo.draft("llama"), "--num-prompts", "6", "--batch-sizes", "1", "2"]
+    generate_options = ["--generate-prompts", "6", "--generate-batch-sizes", "2", "4", "--generate-repeats", "2"]
+
+    output = python(BENCHMARKS / "batches.py", *common_options, *options, *generate_options)
+
+    generate_rows, auto_rows = parse_tables(output)
+    assert last_column(generate_rows) == ["6 of 6"] * 2
+    assert last_column(auto_rows) == ["100%"] * 2
+
+
 def test_linear_prints_a_row_for_each_number_of_tokens(zoo):
     rows = run_benchmark("linear", "--target", zoo.folder("llama"), "--repeats", "1")
 
@@ -98,10 +130,61 @@ def test_fused_kernels_prints_a_row_for_each_case():
     assert len(rows) == 5
 
 
-def test_random_weights_prints_a_row_for_each_decoder():
-    options = ["--device", "cpu", "--target", "tiny", "--draft", "tiny", "--max-new-tokens", "6"]
+def test_round_cost_counts_one_read_a_round_for_every_drafter():
+    rows = run_benchmark("round_cost", "--rounds", "1")
 
-    assert len(run_benchmark("random_weights", *options)) == 4
+    assert {row[0].split(",")[0] for row in rows} == {"plain", "draft model", "medusa", "eagle", "dspark"}
+    assert set(last_column(rows)) == {"1"}
+
+
+def run_gpu_script(folder, *arguments):
+    """Runs gpu.sh on the CPU with tiny models, and returns its exit status and the cells of its rows by name.
+
+    Its Python claims to have a GPU, fails one GPU test, and cannot import what a GPU's machine may lack.
+    """
+    missing = ["hydra", "omegaconf", "datasets", "wandb", "deepspeed", "pyarrow", "xopen", "gguf"]
+    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({missing}))")
+    fake_python = folder / "python"
+    fake_python.write_text(
+        "#!/bin/sh\n"
+        '[ "$1" = -c ] && exit 0\n'
+        '[ "$1" = -m ] && echo "FAILED tests/test_a.py::test_b - assert a | b" && exit 1\n'
+        f'exec "{sys.executable}" "$@"\n'
+    )
+    fake_python.chmod(0o755)
+
+    options = ["--device", "cpu", "--target", "tiny", "--draft", "tiny", "--max-new-tokens", "6"]
+    environment = os.environ | {"PYTHON": str(fake_python), "PYTHONPATH": str(folder), "TRITON_INTERPRET": "1"}
+    command = ["bash", ROOT / "scripts" / "gpu.sh", *options, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    (table,) = parse_tables(result.stdout)
+    return result.returncode, {name: cells for name, *cells in table}
+
+
+def test_the_gpu_script_measures_every_row_and_reports_a_failed_test(tmp_path):
+    status, rows = run_gpu_script(tmp_path, "--layer-kernel", "stock")
+
+    assert status == 1
+    assert rows.pop("the GPU tests")[0] == "FAILED"
+    assert rows.pop("tests/test_a.py::test_b") == ["FAILED", "", "", "assert a / b"]
+    assert len(rows) == 29
+    assert [cells for cells in rows.values() if not cells[0][0].isdigit()] == []
+
+
+def test_the_gpu_script_goes_on_after_a_failed_row(tmp_path):
+    _, rows = run_gpu_script(tmp_path, "--layer-kernel", "unknown")
+
+    measured, *_, note = rows["plain step, batch 1"]
+    assert measured == "FAILED"
+    assert "target.layer_kernel=unknown is not available" in note
+    assert rows["fused kernel: the loss of 6 tokens"][0].endswith("us")
+
+
+def test_the_gpu_script_prints_a_table_if_the_benchmarks_cannot_start(tmp_path):
+    _, rows = run_gpu_script(tmp_path, "--unknown")
+
+    assert "unrecognized arguments: --unknown" in rows["the benchmarks"][-1]
 
 
 def test_a_resumed_reference_command_reports_no_time(tmp_path):

@@ -2,7 +2,7 @@ max_new_tokens: 256
 temperature: 0.0
 top_k: null
 top_p: null
-batch_size: 32
+batch_size: null
 server:
   url: null
   model: null

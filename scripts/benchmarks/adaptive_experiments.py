@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from benchmarking import with_own_cache
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.rejection_sampler import BLOCK, TOKEN
+from specalign.decoding.sequence import Sequence as RunningSequence
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.drafters.method import DraftModelMethod
@@ -18,7 +20,6 @@ from specalign.drafters.ssd.proposer import SSDProposer, SSDReport
 from specalign.drafters.stored import StoredDrafter
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
-from specalign.target.static_cache import make_cache
 from specalign.target.weights import load_weights
 from specalign.utils.errors import UserError
 
@@ -48,8 +49,8 @@ class RecordingSSDProposer(SSDProposer):
             method, drafter.folder, target, placement=target.placement, depth=depth, num_outcomes=fan_out, damping=1.0
         )
 
-    def finish(self) -> None:
-        super().finish()
+    def finish(self, sequence: RunningSequence) -> None:
+        super().finish(sequence)
         self._reports.append(replace(self.report))
 
     def total_report(self) -> SSDReport:
@@ -85,13 +86,13 @@ def useless_drafter_decoders(target: ModelRunner, settings: ExperimentSettings) 
     model.set_output_embeddings(head)
 
     draft_model = ModelRunner.for_inference(model, source, target.placement)
-    return _plain_and_each_shape(target, lambda _: DraftModelProposer(_with_own_cache(draft_model)), settings.shapes)
+    return _plain_and_each_shape(target, lambda _: DraftModelProposer(with_own_cache(draft_model)), settings.shapes)
 
 
 def lookup_decoders(target: ModelRunner, settings: ExperimentSettings) -> Decoders:
     """Builds the decoders of `draft_shape_decoders`, and one that drafts by prompt lookup alone."""
     decoders = draft_shape_decoders(target, settings)
-    decoders["lookup alone"] = Decoder(_with_own_cache(target), LookupProposer(target), AUTO)
+    decoders["lookup alone"] = Decoder(with_own_cache(target), LookupProposer(), AUTO)
     return decoders
 
 
@@ -99,7 +100,7 @@ def verification_rule_decoders(target: ModelRunner, settings: ExperimentSettings
     """Builds one decoder with token-wise rejection sampling and one with block verification, at the first shape."""
     drafter = StoredDrafter.find(settings.drafter)
     shape = DraftShape.parse(settings.shapes[0])
-    return {rule: Decoder(_with_own_cache(target), drafter.load(target), shape, rule=rule) for rule in (TOKEN, BLOCK)}
+    return {rule: Decoder(with_own_cache(target), drafter.load(target), shape, rule=rule) for rule in (TOKEN, BLOCK)}
 
 
 def ssd_decoders(target: ModelRunner, settings: ExperimentSettings) -> Decoders:
@@ -129,12 +130,5 @@ def _plain_and_each_shape(
 ) -> Decoders:
     speculative = {}
     for shape in shapes:
-        speculative[shape] = Decoder(_with_own_cache(target), load_proposer(target), DraftShape.parse(shape))
+        speculative[shape] = Decoder(with_own_cache(target), load_proposer(target), DraftShape.parse(shape))
     return {"plain": Decoder(target)} | speculative
-
-
-def _with_own_cache(model: ModelRunner) -> ModelRunner:
-    """Returns a runner that shares the weights but not the KV cache, so that two decoders can alternate rounds."""
-    runner = copy.copy(model)
-    runner.request_cache = make_cache(model.capture)
-    return runner

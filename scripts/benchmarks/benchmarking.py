@@ -3,6 +3,7 @@
 The GPU benchmarks import this module, so it must not need Hydra or datasets.
 """
 
+import copy
 import ctypes
 import functools
 import time
@@ -15,6 +16,7 @@ from specalign.evaluation.metrics import Estimate
 from specalign.kernels.arena import Arena
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.native import NativeKernel, build, load_native
+from specalign.target.cache import SlotCache
 from specalign.target.runner import ModelRunner
 from specalign.target.sizes import WeightCounts, count_weights
 from specalign.utils.machine import describe_hardware, describe_software
@@ -66,6 +68,17 @@ def count_weights_per_pass(model: ModelRunner) -> int:
     return counts.layers + count_head_weights(counts)
 
 
+def with_own_cache(model: ModelRunner) -> ModelRunner:
+    """Returns a runner that shares the weights but not the KV cache, so that two decoders can alternate rounds."""
+    # Reading the capture compiles the layers. That must happen before the copy, or each copy would do it again.
+    _ = model.capture
+
+    runner = copy.copy(model)
+    runner.cache = SlotCache(model.device)
+    runner.cache.needs_finite_padding = model.cache.needs_finite_padding
+    return runner
+
+
 def format_estimate(estimate: Estimate, digits: int = 2) -> str:
     """Formats a figure as "value [low, high]", leaving out whatever is missing."""
     if estimate.value is None:
@@ -87,14 +100,16 @@ def format_gflops(flops: float) -> str:
     return f"{flops / 1e9:.0f} GFLOP/s"
 
 
+def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    alignment = ["---"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in (header, alignment, *rows))
+
+
 def print_table(device: torch.device, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Prints the hardware and the software versions, and then a Markdown table."""
     print(describe_hardware(device))
     print(describe_software())
-
-    alignment = ["---"] + ["--:"] * (len(header) - 1)
-    for cells in (header, alignment, *rows):
-        print(f"| {' | '.join(map(str, cells))} |")
+    print(format_table(header, rows))
 
 
 def _synchronize(device: torch.device) -> None:

@@ -30,28 +30,42 @@ class KernelCase:
     fused: Callable[[], object]
     num_bytes: int  # that any implementation must read or write
 
+    def time(self, device: torch.device, repeats: int) -> tuple[float, float]:
+        """Returns the median seconds of the reference and of the fused op, after a call that compiles them."""
+        self.reference()
+        self.fused()
+
+        reference_seconds = []
+        fused_seconds = []
+        for _ in range(repeats):
+            reference_seconds.append(time_call(self.reference, device))
+            fused_seconds.append(time_call(self.fused, device))
+        return statistics.median(reference_seconds), statistics.median(fused_seconds)
+
 
 def verification_case(
     logits: Tensor, parents: list[int], temperature: float, has_draft_logits: bool = False
 ) -> KernelCase:
     """Builds the verification of one draft. `parents` holds each node's parent, and -1 for the root."""
     device = logits.device
-    logits = logits[: len(parents)]
-    parent_indices = torch.tensor(parents, device=device)
+    logits = logits[None, : len(parents)]
+    parent_indices = torch.tensor([parents], device=device)
     num_bytes = logits.nbytes
 
     draft_logits = None
     if has_draft_logits:
-        draft_logits = logits[:-1] + 0.3 * torch.randn_like(logits[:-1])
+        draft_logits = logits[:, :-1] + 0.3 * torch.randn_like(logits[:, :-1])
         num_bytes += draft_logits.nbytes
 
+    is_chain = all(parent == node - 1 for node, parent in enumerate(parents))
     inputs = VerifyInputs(
         logits=logits,
         # Each node holds the target's best token after its parent, so that a long path is accepted.
-        tokens=logits.argmax(-1)[parent_indices.clamp(min=0)],
+        tokens=logits.argmax(-1).gather(1, parent_indices.clamp(min=0)),
         parents=parent_indices,
+        tree_mask=None if is_chain else _tree_mask(parents)[None].to(device),
         temperature=temperature,
-        uniforms=torch.rand(len(parents), 2, device=device) if temperature else None,
+        uniforms=torch.rand(1, len(parents), 2, device=device) if temperature else None,
         draft_logits=draft_logits,
     )
 
@@ -61,6 +75,14 @@ def verification_case(
         fused=lambda: verify_fused(inputs).tolist(),
         num_bytes=num_bytes,
     )
+
+
+def _tree_mask(parents: list[int]) -> Tensor:
+    """Returns [nodes, nodes], whose row i marks node i and its ancestors."""
+    mask = torch.eye(len(parents), dtype=torch.bool)
+    for node, parent in enumerate(parents[1:], start=1):
+        mask[node] |= mask[parent]
+    return mask
 
 
 def loss_case(student_logits: Tensor, teacher_logits: Tensor) -> KernelCase:
@@ -108,14 +130,9 @@ def main() -> None:
 
     rows = []
     for name, case in cases.items():
-        reference_seconds = []
-        fused_seconds = []
-        for _ in range(args.repeats):
-            reference_seconds.append(time_call(case.reference, device))
-            fused_seconds.append(time_call(case.fused, device))
-
-        reference_us = 1e6 * statistics.median(reference_seconds)
-        fused_us = 1e6 * statistics.median(fused_seconds)
+        reference_seconds, fused_seconds = case.time(device, args.repeats)
+        reference_us = 1e6 * reference_seconds
+        fused_us = 1e6 * fused_seconds
         limit_us = 1e6 * case.num_bytes / bandwidth
         rows.append(
             [name, f"{reference_us:.0f}", f"{fused_us:.0f}", f"{reference_us / fused_us:.1f}", f"{limit_us:.1f}"]

@@ -1,128 +1,169 @@
-"""Times decoding with and without CUDA graphs, on random weights in the sizes of Llama-3.1-8B and Llama-3.2-1B.
+"""Times decoding, `generate`, training and the kernels on random weights in the shape of Llama-3.1-8B, in one table.
 
-A random draft is never accepted, so the table gives the cost of a round and no speedup. No GPU has run this yet.
+No GPU has run this yet. It downloads nothing, and needs torch, transformers, peft, Triton and numpy.
+
+A random draft is never accepted, so the table gives the cost of a round and no speedup, and `auto` soon stops drafting.
+A row's limit is the best that the measured bandwidth and FLOP/s allow. No time includes a capture or a compilation.
+A row that fails shows its error, and makes the exit status 1. A missed goal does not.
 """
 
 import argparse
-import statistics
+import gc
+import sys
 import tempfile
-from dataclasses import asdict, dataclass
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
-from benchmarking import count_weights_per_pass, measure_bandwidth, print_table
-from transformers import AutoModelForCausalLM, LlamaConfig
+import triton
+from benchmarking import CPU, format_table
+from fused_kernels import make_cases
+from gpu_measurements import EAGLE_CHAIN, Bench, Measurement
+from random_models import MODEL_SIZES
 
-from specalign.decoding.loop import Decoder
-from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.shapes import DraftShape
-from specalign.drafters.common.draft_model_proposer import DraftModelProposer
-from specalign.evaluation.timing import benchmark_interleaved
-from specalign.target.placement import Placement
-from specalign.target.runner import ModelRunner
-from specalign.target.source import ModelSource
+from specalign.decoding.shapes import AUTO, DraftShape
+from specalign.utils.errors import first_line
+from specalign.utils.machine import describe_hardware, describe_software
 
-_PROMPT_LENGTH = 128
-_CHAIN_LENGTH = 3
+# gpu.sh adds rows to this table, so it too knows the number of columns.
+_HEADER = ["", "measured", "limit", "goal", "note"]
 
-
-@dataclass(frozen=True)
-class ModelSize:
-    """Holds the arguments of `LlamaConfig` that differ between the models."""
-
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    vocab_size: int
+_EAGLE_TREE = DraftShape.parse("tree:16x4")
+_DRAFT_MODEL_CHAIN = DraftShape.chain(3)
 
 
-MODEL_SIZES = {
-    "8b": ModelSize(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, vocab_size=128256),
-    "1b": ModelSize(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, vocab_size=128256),
-    "tiny": ModelSize(hidden_size=128, intermediate_size=64, num_hidden_layers=2, vocab_size=300),
-}
+def list_rows(bench: Bench) -> dict[str, Callable[[], Measurement]]:
+    """Returns the function that measures each row, by the row's name."""
+    scale = bench.scale
+    rows: dict[str, Callable[[], Measurement]] = {
+        "memory bandwidth": bench.bandwidth,
+        "a large matrix product": bench.matmul_speed,
+    }
+
+    for batch_size in (1, 8, 32, 128):
+        rows[f"plain step, batch {batch_size}"] = partial(bench.plain_step, batch_size)
+    rows[f"plain step, batch 1, context {scale.long_context:,}"] = partial(bench.plain_step, 1, scale.long_context)
+    rows["plain step, batch 1, no graphs"] = partial(bench.plain_step, 1, has_graphs=False)
+
+    for shape in (EAGLE_CHAIN, _EAGLE_TREE, AUTO):
+        for batch_size in (1, 8, 32):
+            rows[f"EAGLE-3 round, {shape}, batch {batch_size}"] = partial(bench.eagle_round, shape, batch_size)
+    eager_round = partial(bench.eagle_round, EAGLE_CHAIN, batch_size=1, has_graphs=False)
+    rows[f"EAGLE-3 round, {EAGLE_CHAIN}, batch 1, no graphs"] = eager_round
+
+    length = scale.prompt_length + scale.answer_length
+    rows[f"generate, {scale.generate_batch_size} sequences of about {length} tokens at a time"] = bench.generate
+    rows["EAGLE-3 training step, hidden states in memory"] = partial(bench.training_step, runs_target=False)
+    rows["EAGLE-3 training step, with the target's pass"] = partial(bench.training_step, runs_target=True)
+    rows[f"draft model round, {_DRAFT_MODEL_CHAIN}, batch 1"] = partial(bench.draft_model_round, _DRAFT_MODEL_CHAIN)
+
+    attention_cases = [(1, 1, scale.long_context), (scale.generate_batch_size // 4, 1 + EAGLE_CHAIN.depth, length)]
+    for batch_size, num_queries, context in attention_cases:
+        name = f"attention kernel, batch {batch_size}, queries {num_queries}, context {context:,}"
+        rows[name] = partial(bench.attention, batch_size, num_queries, context)
+
+    # Only the names are needed here, and they do not depend on the vocabulary.
+    for name in make_cases(scale.loss_tokens, vocab_size=2, device=CPU):
+        rows[f"fused kernel: {name}"] = partial(bench.fused_kernel, name)
+    return rows
 
 
-def make_random_model(folder: Path, size_name: str, device: str, layer_kernel: str) -> ModelRunner:
-    """Creates a Llama with random weights on the device. Only its config is written to `folder`."""
-    size = MODEL_SIZES[size_name]
-    config = LlamaConfig(**asdict(size), num_attention_heads=32, num_key_value_heads=8, dtype="bfloat16")
-    config.save_pretrained(folder / size_name)
-    source = ModelSource(size_name, folder / size_name)
-    placement = Placement.choose(source, device, linear="stock", layers=layer_kernel)
+def format_measurement(measurement: Measurement) -> list[str]:
+    """Returns a row's cells, without its name."""
 
-    torch.manual_seed(0)
-    with placement.device:
-        model = AutoModelForCausalLM.from_config(source.config, dtype=placement.dtype)
-    model.eval().requires_grad_(False)
+    def with_unit(value: float | None) -> str:
+        if value is None:
+            return ""
+        digits = 0 if value >= 100 else 2
+        return f"{value:,.{digits}f} {measurement.unit}"
 
-    # As in a trained model, each layer changes the hidden state only a little, so rounding does not grow with depth.
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight *= 1e-3
-        layer.mlp.down_proj.weight *= 1e-3
-    return ModelRunner.for_inference(model, source, placement)
+    goal = with_unit(measurement.goal)
+    if goal:
+        goal += ", met" if measurement.meets_goal else ", missed"
+    return [with_unit(measurement.value), with_unit(measurement.limit), goal, measurement.note]
 
 
-def bytes_per_pass(model: ModelRunner) -> int:
-    return count_weights_per_pass(model) * model.placement.dtype.itemsize
+def format_failure(reason: str) -> list[str]:
+    return ["FAILED", "", "", reason.replace("|", "/")]
+
+
+def format_report(bench: Bench, cells_by_row: dict[str, list[str]]) -> str:
+    """Describes the machine, and ends with the table."""
+    versions = describe_software() | {"triton": triton.__version__, "numpy": np.__version__, "cuda": torch.version.cuda}
+    lines = [
+        f"- Device: {describe_hardware(bench.device)['device']}",
+        f"- Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}",
+        f"- Kernels: {bench.kernel_path or 'unknown, since no plain step has run'}",
+        "",
+        format_table(_HEADER, [[name, *cells] for name, cells in cells_by_row.items()]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def free_memory(bench: Bench) -> None:
+    bench.release_caches()
+    gc.collect()
+    # After some errors every call to CUDA fails. The later rows then report that themselves.
+    with suppress(RuntimeError):
+        torch.cuda.empty_cache()
+
+
+def measure_rows(bench: Bench, report_file: Path) -> bool:
+    """Measures every row, and returns whether all succeeded.
+
+    The report is written before each row, so that a process that is killed leaves the rows that it had finished.
+    """
+    rows = list_rows(bench)
+    cells_by_row = {name: ["not run", "", "", ""] for name in rows}
+
+    has_succeeded = True
+    for name, measure in rows.items():
+        print(f"Measuring: {name}", file=sys.stderr, flush=True)
+        cells_by_row[name] = format_failure("the process ended during this row")
+        report_file.write_text(format_report(bench, cells_by_row))
+        try:
+            cells_by_row[name] = format_measurement(measure())
+        except Exception as error:  # from the package, a compiler or the driver
+            traceback.print_exc()
+            cells_by_row[name] = format_failure(f"{type(error).__name__}: {first_line(error)}")
+            has_succeeded = False
+        free_memory(bench)
+
+    report_file.write_text(format_report(bench, cells_by_row))
+    return has_succeeded
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--target", default="8b", choices=MODEL_SIZES)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda", help="cpu needs TRITON_INTERPRET=1, and its times are meaningless")
+    parser.add_argument("--target", default="8b", choices=MODEL_SIZES, help="tiny also shortens every row")
     parser.add_argument("--draft", default="1b", choices=MODEL_SIZES)
-    parser.add_argument("--num-prompts", type=int, default=3)
-    parser.add_argument("--max-new-tokens", type=int, default=96)
+    parser.add_argument("--layer-kernel", default="auto")
+    parser.add_argument("--max-new-tokens", type=int, default=64, help="in the rows that time a step or a round")
+    parser.add_argument("--report", type=Path, help="write the report to this file as it grows, and do not print it")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_args()
-
-    decoders = {}
-    chain = DraftShape.chain(_CHAIN_LENGTH)
     with tempfile.TemporaryDirectory() as folder:
-        for layer_kernel in ("stock", "compiled"):
-            target = make_random_model(Path(folder), args.target, args.device, layer_kernel)
-            draft_model = make_random_model(Path(folder), args.draft, args.device, layer_kernel)
-            decoders[f"{layer_kernel}, plain"] = Decoder(target)
-            proposer = DraftModelProposer(draft_model)
-            decoders[f"{layer_kernel}, chain of {_CHAIN_LENGTH}"] = Decoder(target, proposer, chain)
-        target_bytes = bytes_per_pass(target)
-        draft_bytes = bytes_per_pass(draft_model)
-
-    prompts = torch.randint(target.vocab_size, (args.num_prompts, _PROMPT_LENGTH)).tolist()
-    decode = partial(
-        benchmark_interleaved,
-        list(decoders.values()),
-        max_new_tokens=args.max_new_tokens,
-        sampling=SamplingParams(),
-        stop_ids=(),
-        seed=0,
-    )
-
-    # Warm up on a whole answer, since stock attention may plan a kernel for each new length of the KV cache.
-    decode(prompts[:1], title="warm up")
-
-    bandwidth_before = measure_bandwidth(target.device)
-    outputs_by_decoder = decode(prompts, title="decode")
-    bandwidth_after = measure_bandwidth(target.device)
-    bandwidth = statistics.mean([bandwidth_before, bandwidth_after])
-
-    rows = []
-    for (name, decoder), outputs in zip(decoders.items(), outputs_by_decoder, strict=True):
-        rounds = [round_ for output in outputs for round_ in output.rounds]
-        seconds = sum(output.decode_seconds for output in outputs)
-        milliseconds_per_round = 1e3 * seconds / len(rounds)
-
-        # A round reads the target's weights once, and the draft model's once for each drafted token.
-        bytes_read = sum(target_bytes + round_.offered * draft_bytes for round_ in rounds)
-        share_of_limit = bytes_read / bandwidth / seconds
-        rows.append([name, f"{milliseconds_per_round:.2f}", f"{share_of_limit:.0%}", decoder.kernel_path["verify"]])
-
-    print_table(target.device, ["layers", "ms a round", f"of the limit at {bandwidth / 1e9:.0f} GB/s", "verify"], rows)
+        bench = Bench(
+            Path(folder),
+            args.device,
+            target_size=args.target,
+            draft_size=args.draft,
+            layer_kernel=args.layer_kernel,
+            max_new_tokens=args.max_new_tokens,
+        )
+        report_file = args.report or Path(folder) / "report.md"
+        has_succeeded = measure_rows(bench, report_file)
+        if not args.report:
+            print(report_file.read_text(), end="")
+    sys.exit(0 if has_succeeded else 1)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from specalign.data.splits import TEST
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.comparison import compare
 from specalign.evaluation.workload import Candidate, Workload
+from specalign.planning.generation import CPU_BATCH_SIZE
 from specalign.training.checkpoints import find_checkpoints
 from specalign.workspace.run import Run
 
@@ -54,7 +55,7 @@ def prepare_evaluation(args: argparse.Namespace, is_replayed: bool) -> Callable[
         stop_ids=run.source.stop_ids,
         seed=0,
         is_timed=False,
-        replay_batch_size=config.generate.batch_size,
+        replay_batch_size=config.generate.batch_size or CPU_BATCH_SIZE,
     )
 
     def measure_acceptance() -> list[CheckpointAcceptance]:

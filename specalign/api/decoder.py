@@ -97,6 +97,9 @@ class SpeculativeDecoder:
         if layer_kernel == "auto" and runner.layer_path.reason:
             log.warning("Decoder layers: %s", runner.layer_path)
 
+        if runner.attention_path.name == "own":
+            log.warning("Attention: %s", runner.attention_path)
+
         decoder = Decoder(runner, drafter_set.load(runner), drafter_set.shape, rule=verification)
         return cls(decoder, drafter_set.names)
 
@@ -107,7 +110,7 @@ class SpeculativeDecoder:
 
     @property
     def kernel_path(self) -> dict[str, str]:
-        """Names the kernels in use for `linear`, `layers` and `verify`, with the reason if one is not the fastest."""
+        """Names the `linear`, `layers`, `attention` and `verify` kernels, and says whether `graphs` are on, and why."""
         return dict(self._decoder.kernel_path)
 
     def generate(
@@ -254,14 +257,9 @@ class SpeculativeDecoder:
             require(self._decoder.shape.is_adaptive, "verification_budget needs a drafter, and draft_shape unset.")
             require_count("verification_budget", verification_budget, minimum=max(1, batch_size))
 
-        if batch_size > 1:
-            # A batch keeps its sequences apart with the same kind of attention mask that a tree needs.
-            unsupported_reason = "SSD is on" if self._remote else self._target.tree_unsupported_reason
-            if unsupported_reason:
-                log.warning(
-                    "%s answers one prompt at a time, because %s.", self._target.source.name, unsupported_reason
-                )
-                return 1
+        if batch_size > 1 and (reason := self._decoder.batch_unsupported_reason):
+            log.warning("%s answers one prompt at a time, because %s.", self._target.source.name, reason)
+            return 1
         return batch_size
 
     def _make_result(
@@ -279,7 +277,10 @@ class SpeculativeDecoder:
             tokens_per_second = (len(output.token_ids) - 1) / output.decode_seconds
 
         acceptance = Acceptance.of(output.rounds)
-        round_counts = zip(self._drafter_names, output.rounds_by_drafter, strict=False)
+        names = self._drafter_names[: len(self._decoder.policy.drafters)]
+        round_counts = {
+            name: output.rounds_by_drafter.get(index, 0) for index, name in enumerate(names) if name != LOOKUP
+        }
         return GenerationResult(
             token_ids=output.token_ids,
             text=text,
@@ -288,6 +289,6 @@ class SpeculativeDecoder:
             acceptance_rate=acceptance.acceptance_rate,
             tokens_per_second=tokens_per_second,
             is_lossy=self._decoder.rejection_sampler.rule == TYPICAL and not sampling.is_greedy,
-            rounds_by_drafter={name: num_rounds for name, num_rounds in round_counts if name != LOOKUP},
+            rounds_by_drafter=round_counts,
             ssd=replace(self._remote.report) if self._remote else None,  # a copy, since the proposer updates its report
         )

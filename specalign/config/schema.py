@@ -99,7 +99,7 @@ class SamplingSettings:
 class GenerateSettings(SamplingSettings):
     """Says how the answers of the corpus are generated."""
 
-    batch_size: int
+    batch_size: int | None  # None chooses it from the device
     server: ServerSettings
 
     def check(self, section: str) -> None:

@@ -1,53 +1,53 @@
-"""Helps a drafter to draft a chain, one token at a time."""
+"""Helps a drafter to draft a batch of chains, one level at a time."""
 
 import torch
 from torch import Tensor
 
 from specalign.decoding.draft import Draft
-from specalign.decoding.proposer import ExpansionPolicy
-from specalign.decoding.sampling import Sampler
+from specalign.decoding.proposer import DraftRequest
 
 
 class ChainBuilder:
-    """Samples a chain from a drafter's logits, and says when the chain is long enough.
+    """Samples chains from a drafter's logits, and says when they are long enough.
 
-    A drafter calls `add` with the logits that follow `tokens[-1]` for as long as `is_open`, and then returns `draft()`.
+    A drafter calls `add` with the logits that follow `tokens[-1]` until it returns False, and then returns `draft()`.
     """
 
-    def __init__(self, anchor: Tensor, sampler: Sampler, depth: int, expansion_policy: ExpansionPolicy | None) -> None:
-        self.tokens = [anchor]  # each [1]
-        self.is_open = depth > 0  # whether another token should be drafted
-        self._sampler = sampler
-        self._max_depth = depth
-        self._expansion_policy = expansion_policy
+    def __init__(self, request: DraftRequest) -> None:
+        self.tokens = [request.anchors]  # each [batch]
+        self._request = request
         self._logits: list[Tensor] = []
         self._confidences: list[Tensor] = []
 
-    def add(self, logits: Tensor, confidence: Tensor | None = None) -> bool:
-        """Drafts a token from logits [1, vocabulary], and returns whether another should be drafted.
+    @property
+    def num_drafted(self) -> int:
+        return len(self.tokens) - 1
 
-        `confidence` [1] is for a drafter that predicts acceptance. It defaults to the likeliest token's probability.
+    def add(self, logits: Tensor, confidences: Tensor | None = None) -> bool:
+        """Drafts a token from each row of logits [batch, vocabulary], and returns whether another should be drafted.
+
+        `confidences` [batch] are a drafter's own estimates. The default is the likeliest token's probability.
         """
-        token, sampled_logits = self._sampler.draft_token(logits)
-        self.tokens.append(token)
+        request = self._request
+        uniforms = None if request.uniforms is None else request.uniforms[:, self.num_drafted]
+        tokens, sampled_logits = request.sampling.draft_tokens(logits, uniforms)
+        self.tokens.append(tokens)
         if sampled_logits is not None:
             self._logits.append(sampled_logits)
 
-        if confidence is None and self._expansion_policy:
-            confidence = self._sampler.sampling.confidence(logits)
-        if confidence is not None:
-            self._confidences.append(confidence)
+        if confidences is None and request.needs_confidences:
+            confidences = request.sampling.confidence(logits)
+        if confidences is not None:
+            self._confidences.append(confidences.float())
 
-        num_drafted = len(self.tokens) - 1
-        self.is_open = num_drafted < self._max_depth
-        if self.is_open and self._expansion_policy:
-            # A level of a chain has one parent with one child.
-            level_confidences = [self._confidences[-1].tolist()]
-            self.is_open = bool(self._expansion_policy(level_confidences))
-        return self.is_open
+        if self.num_drafted == request.shape.depth:
+            return False
+        # A level of a chain has one parent with one child.
+        expansion_policy = request.expansion_policy
+        return expansion_policy is None or expansion_policy(self._confidences[-1][:, None, None]) is not None
 
     def draft(self) -> Draft:
-        """Returns the chain drafted so far."""
-        logits = torch.cat(self._logits) if self._logits else None
-        confidences = torch.cat(self._confidences) if self._confidences else None
-        return Draft.chain(torch.cat(self.tokens), logits, confidences)
+        """Returns the chains drafted so far."""
+        logits = torch.stack(self._logits, dim=1) if self._logits else None
+        confidences = torch.stack(self._confidences, dim=1) if self._confidences else None
+        return Draft.chain(torch.stack(self.tokens, dim=1), logits, confidences)

@@ -2,19 +2,16 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from specalign.decoding.batch import Batch
 from specalign.decoding.draft import Draft
-from specalign.decoding.draft_tree import DraftTree, Node, NodeSource, draft_from_tree
-from specalign.decoding.proposer import ExpansionPolicy, Proposer
-from specalign.decoding.sampling import Sampler
+from specalign.decoding.draft_tree import DraftTree, Node, NodeSource, draft_from_trees
+from specalign.decoding.proposer import HostProposer
+from specalign.decoding.sequence import Sequence
 from specalign.decoding.shapes import DraftShape
-from specalign.target.hidden_states import HiddenStates
-from specalign.target.runner import ModelRunner
 
 # A longer match counts as one of this many tokens.
 _MAX_MATCH_LENGTH = 64
@@ -147,26 +144,23 @@ def _vote_weight(matches: list[_Match]) -> float:
     return sum(2.0**match.length for match in matches)
 
 
-class LookupProposer(Proposer):
+class LookupProposer(HostProposer):
     """Drafts by prompt lookup in a fixed shape. The adaptive policy uses `SuffixMatcher` directly instead."""
 
     drafts_trees = True
 
-    def __init__(self, target: ModelRunner) -> None:
-        self._to_device = target.tensor
+    def __init__(self) -> None:
+        self._matchers: dict[int, SuffixMatcher] = {}  # by slot
 
-    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
-        self._matcher = SuffixMatcher()
+    def start(self, sequence: Sequence) -> None:
+        self._matchers[sequence.slot] = SuffixMatcher()
 
-    def propose(
-        self,
-        token_ids: list[int],
-        hidden_states: HiddenStates,
-        shape: DraftShape,
-        expansion_policy: ExpansionPolicy | None = None,
-    ) -> Draft:
-        tree = self._matcher.build_tree(token_ids, shape)
-        confidences = None
-        if expansion_policy:
-            confidences = torch.tensor([node.confidence for node in tree[1:]])
-        return replace(draft_from_tree(tree, self._to_device), confidences=confidences)
+    def draft_on_host(self, batch: Batch, shape: DraftShape) -> Draft:
+        trees = []
+        for sequence in batch.sequences:
+            matcher = self._matchers[sequence.slot]
+            trees.append(matcher.build_tree(sequence.token_ids, shape.at_most(sequence.max_draft_depth)))
+
+        num_drafted = min(batch.bucketed(max(len(tree) for tree in trees) - 1), shape.num_nodes)
+        draft = draft_from_trees(trees, batch.size, num_drafted, batch.device)
+        return draft._replace(confidences=None) if shape.threshold is None else draft

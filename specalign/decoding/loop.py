@@ -1,12 +1,13 @@
-"""Runs the speculative decode loop, with continuous batching.
+"""Runs the decode loop, with continuous batching.
 
-A request starts with a prefill, which generates its first token. It then takes part in rounds (`Decoder._round`):
+A request gets a slot of the KV cache, and a prefill, which generates its first token. It then takes part in rounds
+(`round.py`), each of which takes these steps for the whole batch at once:
 
 1. The draft policy drafts a chain or a tree of tokens for each running sequence.
 2. The target runs one forward pass over all the drafts.
 3. Rejection sampling accepts a path of each draft, and adds one token from the target: the recovered token after a
    rejection, or else the bonus token.
-4. Each sequence appends those tokens, and rolls its KV cache back to the accepted path.
+4. The KV cache keeps only the accepted path, and each sequence appends its new tokens.
 
 Between rounds, the target's KV cache holds every token of a sequence but the newest. That one, the anchor token, is
 the root of the next draft, so the next forward pass adds it to the cache.
@@ -15,33 +16,26 @@ Plain decoding is this loop with drafts of the anchor token alone. A single requ
 """
 
 import time
-from collections import abc, deque
+from collections import abc
 
 import torch
 
+from specalign.decoding.batch import Batch
 from specalign.decoding.draft import Draft
-from specalign.decoding.lookup import LookupProposer
-from specalign.decoding.policies.adaptive import AdaptiveDraftPolicy
-from specalign.decoding.policies.base import DraftPolicy
-from specalign.decoding.policies.cost_files import load_costs
+from specalign.decoding.policies.choice import make_policy
 from specalign.decoding.policies.cost_model import CostModel
-from specalign.decoding.policies.fixed import FixedDraftPolicy
+from specalign.decoding.prefill import prefill_prompts, prefill_shared_prefix
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.rejection_sampler import BLOCK, RejectionSampler
 from specalign.decoding.request import Request, RequestOutput
-from specalign.decoding.sampling import Sampler, SamplingParams
-from specalign.decoding.sequence import DrafterState, Sequence
+from specalign.decoding.reservation import CacheReservation
+from specalign.decoding.round import RoundRunner
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.scheduler import Scheduler
+from specalign.decoding.sequence import Sequence
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
-from specalign.target.hidden_states import HiddenStates
-from specalign.target.model_output import LAST_POSITION, ModelOutput
-from specalign.target.packed_cache import (
-    PackedCache,
-    PackedCacheView,
-    SequenceCache,
-    StepInput,
-    forward_sequences,
-    prefill,
-)
+from specalign.kernels.graphs import Graphs
+from specalign.kernels.path import KernelPath
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
@@ -66,24 +60,43 @@ class Decoder:
         `rule` is the verification rule. `clock` times the rounds for the output, and affects no decision.
         """
         proposers = [proposer] if isinstance(proposer, Proposer) else list(proposer or ())
-        if shape.is_tree:
-            _require_tree_support(target, proposers, shape)
-
         self.target = target
         self.clock = clock
-        self.rejection_sampler = RejectionSampler(target, rule)
         self.shape = shape.at_most(proposers[0].max_depth) if proposers else NO_DRAFT
-        # Asking for this cache compiles the target's layers, which may change `target.layer_path`.
-        self._single_sequence_cache = target.request_cache
-        self.policy = _make_policy(target, proposers, self.shape, costs)
+        self.aux_layer_ids = _union(proposer.aux_layer_ids for proposer in proposers)
 
-        aux_layer_ids = [layer_id for proposer in proposers for layer_id in proposer.aux_layer_ids]
-        self.aux_layer_ids = tuple(dict.fromkeys(aux_layer_ids))
-        self.kernel_path = {
-            "linear": str(target.placement.linear),
-            "layers": str(target.layer_path),
+        # Asking for the capture compiles the target's layers, which may change `target.layer_path`.
+        capture = target.capture
+        self._eager_reason = next(filter(None, (proposer.capture_unsupported_reason for proposer in proposers)), None)
+        self.graphs = Graphs(None if self._eager_reason else capture)
+
+        self.policy = make_policy(target, proposers, shape, costs)
+        self.rejection_sampler = RejectionSampler(target, rule)
+        self.round_runner = RoundRunner(target, self.policy, self.rejection_sampler, self.graphs)
+        self._reservation = CacheReservation(target.cache, self.policy, self.graphs)
+
+    @property
+    def kernel_path(self) -> dict[str, str]:
+        """Names the kernels in use, and says whether rounds are captured. Any fallback comes with its reason."""
+        graphs = KernelPath("on")
+        if not self.graphs.is_on:
+            graphs = KernelPath("off", self.graphs.failure or self._eager_reason or "they need compiled layers")
+        return {
+            "linear": str(self.target.placement.linear),
+            "layers": str(self.target.layer_path),
+            "attention": str(self.target.attention_path),
             "verify": str(self.rejection_sampler.kernel_path),
+            "graphs": str(graphs),
         }
+
+    @property
+    def batch_unsupported_reason(self) -> str | None:
+        """Says why this decoder takes only one sequence at a time, or is None if it takes batches."""
+        if self.shape == NO_DRAFT:
+            return None
+        # Drafts are padded to one length, which a model that takes positions from its cache cannot ignore.
+        reasons = [proposer.batch_unsupported_reason for proposer in self.policy.proposers]
+        return next(filter(None, [*reasons, self.target.tree_unsupported_reason]), None)
 
     def decode(
         self,
@@ -111,100 +124,85 @@ class Decoder:
     def run(
         self, requests: abc.Sequence[Request], batch_size: int = 1, verification_budget: int | None = None
     ) -> abc.Generator[Sequence, None, None]:
-        """Decodes with continuous batching, and yields a sequence each time that it has new tokens.
+        """Decodes at most `batch_size` requests at a time, and yields a sequence each time that it has new tokens.
 
-        Whenever fewer than `batch_size` sequences are running, the next request is prefilled alone and joins them. The
-        adaptive policy puts at most `verification_budget` tokens, anchor tokens included, into a round's forward pass.
+        The adaptive policy puts at most `verification_budget` tokens, anchor tokens included, into a round's pass.
         """
-        is_batched = min(batch_size, len(requests)) > 1
-        batch_cache = PackedCache() if is_batched else None
-        waiting = deque(enumerate(requests))
-        running: list[Sequence] = []
+        if not requests:
+            return
+        scheduler = Scheduler(requests, batch_size, self.target.context_length, self.target.device)
+        reason = self.batch_unsupported_reason if scheduler.num_slots > 1 else None
+        require(reason is None, f"This decoder answers one prompt at a time, because {reason}.")
+
+        aux_layer_ids = _union([self.aux_layer_ids, *(request.aux_layer_ids for request in requests)])
+        self._reservation.start(requests, scheduler.num_slots, self.target.context_length)
         self.policy.start(requests, verification_budget)
 
         try:
-            while waiting or running:
-                if waiting and len(running) < batch_size:
-                    request_index, request = waiting.popleft()
-                    new_sequence = self._make_sequence(request_index, request, batch_cache)
-                    running.append(new_sequence)
-                    self._prefill(new_sequence)
-                    updated = [new_sequence]
+            is_first_prefill = True
+            while scheduler.has_work:
+                if updated := scheduler.admit():
+                    self._prefill(updated, scheduler, aux_layer_ids, is_first_prefill)
+                    is_first_prefill = False
                 else:
-                    self._round(running)
-                    updated = list(running)
+                    batch = scheduler.batch(is_captured=self.graphs.is_on)
+                    self._round(batch, aux_layer_ids)
+                    updated = batch.sequences
 
                 for sequence in updated:
                     if sequence.finish_reason:
-                        running.remove(sequence)
-                        sequence.release()
+                        self._collect_hidden_states(sequence)
+                        scheduler.finish(sequence)
+                        self.policy.finish(sequence)
                 yield from updated
         finally:
             # Sequences are left only if the caller closed the generator, or after an error.
-            for sequence in running:
-                sequence.release()
+            for sequence in scheduler.running:
+                self.policy.finish(sequence)
 
-    def _round(self, sequences: list[Sequence]) -> None:
+    def _round(self, batch: Batch, aux_layer_ids: tuple[int, ...]) -> None:
         """Drafts, verifies and appends at least one token to every sequence."""
         start_time = self.clock()
+        self._reservation.extend(batch.sequences)
 
-        drafts = self.policy.draft(sequences)
-        outputs = self._forward_drafts(sequences, drafts)
-        results = self.rejection_sampler(sequences, drafts, [output.logits[0] for output in outputs])
-        self.policy.record_results(results)
-
-        for sequence, draft, output, result in zip(sequences, drafts, outputs, results, strict=True):
-            sequence.advance(result, self._hidden_states_along(result.path, output), draft.confidences)
+        results = self.round_runner.run(batch, aux_layer_ids)
+        for sequence, result in zip(batch.sequences, results, strict=True):
+            sequence.advance(result)
 
         seconds = self.clock() - start_time
-        for sequence in sequences:
-            sequence.record_round_time(seconds, batch_size=len(sequences))
+        for sequence in batch.sequences:
+            sequence.record_round_time(seconds, batch_size=len(batch.sequences))
 
-    def _forward_drafts(self, sequences: list[Sequence], drafts: list[Draft]) -> list[ModelOutput]:
-        """Runs the target once over every node of every draft, which also adds all the nodes to the KV cache."""
-        inputs = [
-            StepInput(draft.tokens, sequence.kv_cache, draft.tree_mask)
-            for sequence, draft in zip(sequences, drafts, strict=True)
-        ]
-        return forward_sequences(self.target, inputs, self.aux_layer_ids)
-
-    def _hidden_states_along(self, path: list[int], output: ModelOutput) -> HiddenStates:
-        """Selects the hidden states of a draft's root and accepted nodes, each [len(path), width]."""
-        return {layer_id: states[0, self.target.tensor(path)] for layer_id, states in output.hidden_states.items()}
-
-    def _make_sequence(self, request_index: int, request: Request, batch_cache: PackedCache | None) -> Sequence:
-        """Makes a request's sequence. In a batch, it gets a part of the batch's KV cache, and forks of the drafters."""
-        kv_cache: SequenceCache
-        if batch_cache is None:
-            kv_cache = self._single_sequence_cache
-            proposers = self.policy.proposers
-        else:
-            kv_cache = PackedCacheView(batch_cache)
-            proposers = [proposer.fork(kv_cache) for proposer in self.policy.proposers]
-
-        return Sequence(
-            request_index=request_index,
-            request=request,
-            max_length=min(len(request.prompt) + request.max_new_tokens, self.target.context_length),
-            sampler=Sampler(request.sampling, self.target.device, request.seed),
-            kv_cache=kv_cache,
-            drafter_states=[DrafterState(proposer) for proposer in proposers],
-        )
-
-    def _prefill(self, sequence: Sequence) -> None:
-        """Runs the target over the prompt, generates the first token, and starts every drafter."""
+    def _prefill(
+        self, sequences: list[Sequence], scheduler: Scheduler, aux_layer_ids: tuple[int, ...], is_first: bool
+    ) -> None:
+        """Runs the target over the prompts, generates each one's first token, and starts every drafter."""
         start_time = self.now()
-        prompt = sequence.request.prompt
-        output = prefill(self.target, prompt, sequence.kv_cache, self.aux_layer_ids, LAST_POSITION)
+        if is_first and scheduler.shared_prefix:
+            prefill_shared_prefix(self.target, scheduler.shared_prefix, scheduler.num_slots, aux_layer_ids)
+
+        batch = Batch(sequences, self.target.device)
+        logits = prefill_prompts(self.target, batch, len(scheduler.shared_prefix), aux_layer_ids)
 
         # Verifying a draft with no drafted tokens samples just the bonus token.
-        empty_draft = Draft.chain(self.target.tensor(prompt[-1:]))
-        (result,) = self.rejection_sampler([sequence], [empty_draft], [output.logits[0]])
-        sequence.append_tokens(result.tokens)
+        inputs = batch.inputs(max_depth=0, max_nodes=0)
+        paths_and_tokens = self.rejection_sampler(inputs, Draft.root(inputs.anchors), logits)
+        for sequence, first_tokens in zip(sequences, paths_and_tokens[:, 1].tolist(), strict=True):
+            sequence.append_tokens(first_tokens)
 
-        for drafter_state in sequence.drafter_states:
-            drafter_state.start(prompt, output.hidden_states, sequence.sampler)
-        sequence.prefill_seconds = self.now() - start_time
+        for drafter in self.policy.drafters:
+            drafter.start(sequences)
+
+        seconds = self.now() - start_time
+        for sequence in sequences:
+            sequence.prefill_seconds = seconds / len(sequences)
+
+    def _collect_hidden_states(self, sequence: Sequence) -> None:
+        """Copies the hidden states that a finished request asked for to the host, before its slot is reused."""
+        if layer_ids := sequence.request.aux_layer_ids:
+            entries = torch.arange(len(sequence.token_ids) - 1, device=self.target.device)[None]
+            on_device = self.target.cache.read_hidden_states(self.target.tensor([sequence.slot]), entries, layer_ids)
+            sequence.hidden_states = {layer_id: states[0].cpu() for layer_id, states in on_device.items()}
 
     def now(self) -> float:
         """Reads the clock, after waiting for the device to finish its queued work."""
@@ -212,23 +210,5 @@ class Decoder:
         return self.clock()
 
 
-def _require_tree_support(target: ModelRunner, proposers: list[Proposer], shape: DraftShape) -> None:
-    require(proposers and proposers[0].drafts_trees, f"This drafter drafts only chains, not {shape}.")
-    require(
-        target.tree_unsupported_reason is None,
-        f"{target.source.name} cannot verify {shape}: {target.tree_unsupported_reason}. Use a chain.",
-    )
-
-
-def _make_policy(
-    target: ModelRunner, proposers: list[Proposer], shape: DraftShape, costs: CostModel | None
-) -> DraftPolicy:
-    if not shape.is_adaptive:
-        return FixedDraftPolicy(target, proposers, shape)
-
-    # The adaptive policy runs lookup itself, alongside the drafter that it chooses.
-    model_proposers = [proposer for proposer in proposers if not isinstance(proposer, LookupProposer)]
-    use_lookup = shape.adds_lookup or len(model_proposers) < len(proposers)
-    if costs is None:
-        costs = load_costs(target, model_proposers)
-    return AdaptiveDraftPolicy(target, model_proposers, costs, use_lookup)
+def _union(layer_id_lists: abc.Iterable[abc.Sequence[int]]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(layer_id for layer_ids in layer_id_lists for layer_id in layer_ids))

@@ -1,65 +1,103 @@
 """Defines `Proposer`, the interface through which the decode loop runs every drafter."""
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from specalign.decoding.draft import Draft
-from specalign.decoding.sampling import Sampler
-from specalign.decoding.shapes import DraftShape
-from specalign.target.hidden_states import HiddenStates
-from specalign.target.packed_cache import PackedCacheView
+import torch
+from torch import Tensor
 
-ExpansionPolicy = Callable[[list[list[float]]], list[int]]
+from specalign.decoding.batch import Batch
+from specalign.decoding.draft import Draft
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.sequence import Sequence
+from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
+from specalign.target.cache import SlotCache
+from specalign.target.hidden_states import HiddenStates
+from specalign.target.step import Slots, Step, chain_step
+
+NO_LIMIT = 1 << 30
+
+ExpansionPolicy = Callable[[Tensor], Tensor | None]
 """Decides, after each level of a draft, which of that level's nodes get children.
 
-It takes the confidences of the level just drafted, as [parents][children]. The parents are the nodes that it returned
-last time, in that order, or the root at first. It returns indices into the flattened level, or none to end the draft.
-For a chain, it takes `[[confidence]]` and returns `[0]` or `[]`.
+It takes the confidences of the level just drafted, as [batch, parents, children]. The parents are the nodes that it
+returned last time, or the root at first. It returns indices [batch, nodes] into each row's flattened level, or None to
+end the draft. It reads the confidences on the host, so it is given only where `ModelRunner.reads_are_free`.
 """
 
 
-class DraftRequest(NamedTuple):
-    """Holds one sequence's proposer, and the arguments for its `propose`."""
+class NewEntries(NamedTuple):
+    """Holds the part of each sequence that a drafter has not read yet, padded on the right.
 
-    proposer: "Proposer"
-    token_ids: list[int]
-    hidden_states: HiddenStates
-    shape: DraftShape
+    For a drafter that reads hidden states, entry i is the target's hidden state at position i together with token
+    i + 1, as in EAGLE. For any other, entry i is token i. In a draft request, the last entry has the anchor token.
+
+    With a prompt of 4 tokens, EAGLE gets these entries:
+
+        call                               tokens    anchor at    entries
+        prefill                            4         -            0 1 2
+        propose, after the prefill         5         4            3
+        propose, after 2 accepted tokens   8         7            4 5 6
+    """
+
+    slots: Slots
+    starts: Tensor  # [batch]: the index of each row's first new entry
+    counts: Tensor  # [batch]: how many of its columns are not padding
+    tokens: Tensor  # [batch, columns]
+    hidden_states: HiddenStates  # [batch, columns, width] for each of `Proposer.aux_layer_ids`
+
+    @property
+    def ends(self) -> Tensor:
+        """Returns each row's number of entries [batch], the new ones included."""
+        return self.starts + self.counts
+
+    def step(self) -> Step:
+        """Describes the causal pass that adds the new entries to the drafter's cache."""
+        return chain_step(self.slots, self.starts, self.tokens.shape[1])
+
+    def last_indices(self) -> Tensor:
+        """Returns the index [batch] of each row's last entry among the flattened columns of the batch."""
+        batch_size, num_columns = self.tokens.shape
+        return self.counts + torch.arange(-1, batch_size * num_columns - 1, num_columns, device=self.counts.device)
+
+
+class DraftRequest(NamedTuple):
+    """Asks for a draft for every sequence of a batch."""
+
+    new: NewEntries
+    anchors: Tensor  # [batch]
+    shape: DraftShape  # with a depth of at least 1
+    max_depths: Tensor  # [batch]: the decoder turns deeper nodes into padding, so a tree should spend none there
+    sampling: SamplingParams
+    uniforms: Tensor | None  # [batch, depth or more]: for sampling each level's token; None when greedy
+    needs_confidences: bool
     expansion_policy: ExpansionPolicy | None
+    host_draft: Draft | None  # what `Proposer.draft_on_host` returned
 
 
 class Proposer(ABC):
-    """Runs a drafter during decoding. One object holds the drafter's state for one request at a time.
+    """Runs a drafter for a whole batch during decoding.
 
-    A subclass must implement `start` and `propose`. For each request, the decoder calls, in this order:
+    A subclass must implement `propose`. On a GPU that is captured in a CUDA graph, with the rest of the round. So it
+    must not read a tensor on the host, or keep any state of a request other than in `cache`.
 
-    1. `fork`, only if several requests are decoded together. The fork then gets the request's other calls.
-    2. `start`, after the target's prefill.
-    3. `propose`, through `propose_all`, in each round in which this drafter is used. The adaptive policy may skip it
-       for any number of rounds, and calls `rollback` after verifying each of its drafts.
-    4. `finish`.
-
-    The anchor token is the sequence's newest token. The target has generated it but has not yet run its layers on it,
-    so it has no hidden state. It is the root of the draft, and the drafter predicts what follows it.
-
-    `hidden_states` maps each of `aux_layer_ids` to a tensor [positions, width] from the target. Every position is
-    passed exactly once, in order, and rejected tokens are never passed. With a prompt of 4 tokens, for example:
-
-        call                               tokens    anchor at    hidden states of positions
-        start                              4         -            0 1 2
-        propose, after the prefill         5         4            3
-        propose, after 2 accepted tokens   8         7            4 5 6
-
-    So the hidden state at position i always arrives together with token i + 1, which is how EAGLE pairs them.
+    The decoder keeps track of how much of each sequence the drafter has read, and gives it the rest as `NewEntries`.
+    Rejected tokens are never among them. The drafter rolls nothing back: new entries overwrite those of its last draft.
     """
 
     # The ids of the target's layers whose hidden states the drafter reads.
     aux_layer_ids: tuple[int, ...] = ()
 
-    # The most tokens that it can draft ahead. The default is in effect no limit.
-    max_depth: int = 1 << 30
+    # Its own KV cache, which the decoder sizes. A drafter without one is only ever given a sequence's last entry.
+    cache: SlotCache | None = None
+
+    # Whether the entries of its accepted draft tokens stay valid, as a draft model's do. EAGLE's were made from hidden
+    # states that it predicted, so it is given those entries again, with the target's.
+    keeps_draft_entries: bool = False
+
+    max_depth: int = NO_LIMIT  # the most tokens that it can draft ahead
+    context_length: int = NO_LIMIT  # it drafts no token beyond this position
 
     # Whether `propose` takes a tree shape. Every drafter takes a chain.
     drafts_trees: bool = False
@@ -68,80 +106,53 @@ class Proposer(ABC):
     # trees at every temperature.
     can_sample_chains: bool = True
 
-    # Whether `propose_all` drafts for all its sequences in shared forward passes, which makes each draft cheaper.
-    batches_drafts: bool = False
+    # Why it takes only one sequence at a time, and why its drafting cannot be captured, if that is so.
+    batch_unsupported_reason: str | None = None
+    capture_unsupported_reason: str | None = None
 
     # Names the file of the drafter's timings. Drafters of one class share that file if this has the same repr, so it
     # should hold whatever decides the drafter's speed, such as its config.
     cost_key: object = None
 
     @abstractmethod
-    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
-        """Begins a request: drops all state of the previous one, and prefills the drafter's KV cache if it has one.
+    def propose(self, request: DraftRequest) -> Draft:
+        """Adds `request.new` to the cache, and drafts the tokens that follow each anchor, as the target's token ids.
 
-        `hidden_states` covers every prompt token but the last, so it is empty for a prompt of one token. `sampler` has
-        the request's sampling parameters and seed, and a drafter must take all its random numbers from it.
+        `ChainBuilder` and `grow_tree` do the rest: sampling, confidences and asking the expansion policy.
         """
 
-    @abstractmethod
-    def propose(
-        self,
-        token_ids: list[int],
-        hidden_states: HiddenStates,
-        shape: DraftShape,
-        expansion_policy: ExpansionPolicy | None = None,
-    ) -> Draft:
-        """Drafts the tokens that follow the anchor token, as ids in the target's vocabulary, on the target's device.
+    def prefill(self, new: NewEntries) -> None:  # noqa: B027
+        """Adds entries to the cache without drafting: a chunk of the prompts, or of the rounds that it missed."""
 
-        `token_ids` holds the token ids of the prompt and of the output so far, ends with the anchor token, and must not
-        be modified. `hidden_states` covers the positions from the previous draft's anchor token (for the first draft,
-        from the last prompt token) up to, but not including, the present anchor token. The drafter's KV cache may
-        still hold rejected tokens of the previous draft, which it must drop.
+    def max_draft_entries(self, shape: DraftShape) -> int:
+        """Returns the most entries that drafting in this shape adds to a slot of the cache."""
+        return shape.depth * (min(MAX_BRANCHING, shape.num_nodes) if shape.is_tree else 1)
 
-        `shape` is an upper limit, with a depth of at least 1. The draft may be smaller, down to the root alone.
+    def start(self, sequence: Sequence) -> None:  # noqa: B027
+        """Is told, on the host, that a sequence has begun."""
 
-        With an `expansion_policy`, the draft must have `confidences`. A drafter that works level by level also calls
-        the policy before each level after the first, as `ChainBuilder` does. One that drafts all levels at once need
-        not call it.
-        """
+    def finish(self, sequence: Sequence) -> None:  # noqa: B027
+        """Is told, on the host, that a sequence has finished, been cancelled or failed."""
 
-    def rollback(self, num_accepted: int) -> None:  # noqa: B027
-        """Tells the drafter that only `num_accepted` tokens of its last draft were accepted.
+    def draft_on_host(self, batch: Batch, shape: DraftShape) -> Draft | None:
+        """Runs before each `propose`, outside any graph. Only a `HostProposer` drafts here."""
+        return None
 
-        Implement it only if the next draft reuses the KV cache entries of accepted tokens, as a draft model does. EAGLE
-        needs no rollback here, since it computes those entries again from the target's hidden states.
-
-        With a fixed shape this is not called, because the drafter can tell the number from the sequence's length. Under
-        the adaptive policy it cannot, since lookup or another drafter may have added tokens too.
-        """
-
-    def finish(self) -> None:  # noqa: B027
-        """Releases what the request held, once it has finished, been cancelled or failed.
-
-        `start` must not rely on this having been called, since timing and replay call `start` repeatedly without it.
-        """
-
-    def fork(self, kv_cache: PackedCacheView) -> "Proposer":
-        """Returns a proposer for one sequence of a batch, which shares this one's weights but not its request state.
-
-        The default is a shallow copy, which is enough if `start` assigns all such state anew. A drafter with a KV cache
-        must give the fork a new one. `kv_cache` is the sequence's part of the target's KV cache.
-        """
-        return copy.copy(self)
-
-    def propose_all(self, calls: Sequence[DraftRequest]) -> list[Draft]:
-        """Returns a draft for each sequence, in order. It is called on the original proposer, and not on the forks.
-
-        Override it, and set `batches_drafts`, to draft for the whole batch in shared forward passes.
-        """
-        return [
-            call.proposer.propose(call.token_ids, call.hidden_states, call.shape, call.expansion_policy)
-            for call in calls
-        ]
-
-    def for_replay(self, text: list[int]) -> "Proposer":
-        """Returns a proposer for measuring greedy acceptance along `text`, a prompt and the target's known output.
+    def for_replay(self, texts: list[list[int]]) -> "Proposer":
+        """Returns a proposer for measuring greedy acceptance along known texts, one for each slot.
 
         Its drafts must be accepted exactly as this one's are. Override it if knowing the text makes drafting cheaper.
         """
         return self
+
+
+class HostProposer(Proposer):
+    """Drafts in Python from each sequence's token ids, as lookup does. The draft is then an input of the round."""
+
+    @abstractmethod
+    def draft_on_host(self, batch: Batch, shape: DraftShape) -> Draft:
+        """Returns a draft with `batch.size` rows that fits `shape`. `draft_from_trees` makes one from Python lists."""
+
+    def propose(self, request: DraftRequest) -> Draft:
+        assert request.host_draft is not None
+        return request.host_draft

@@ -1,18 +1,19 @@
 """Rejection sampling: decides which drafted tokens are accepted, and samples the recovered or the bonus token.
 
-This module prepares the inputs, and reads the results back from the device. The exact rules themselves are described
-and implemented in `kernels/verify.py`.
+This module applies the sampling parameters, and picks each node's random numbers. The exact rules themselves are
+described and implemented in `kernels/verify.py`.
 """
 
 import torch
 from torch import Tensor
 
-from specalign.decoding.draft import Draft, VerifyResult, tree_depth
-from specalign.decoding.sequence import Sequence
+from specalign.decoding.batch import RoundInputs
+from specalign.decoding.draft import Draft
+from specalign.decoding.random_numbers import ACCEPT, EMIT
 from specalign.decoding.typical_acceptance import verify_typical
-from specalign.kernels.graphs import Graphs, Tensors
 from specalign.kernels.path import KernelPath
-from specalign.kernels.verify import VerifyInputs, choose_verifier, verify_reference
+from specalign.kernels.verify import choose_verifier
+from specalign.kernels.verify_inputs import VerifyInputs
 from specalign.target.runner import ModelRunner
 
 # The verification rules. The first two keep the target's distribution exactly, and differ only for a sampled chain.
@@ -23,92 +24,51 @@ RULES = (BLOCK, TOKEN, TYPICAL)
 
 
 class RejectionSampler:
-    """Verifies a batch of drafts against the target's logits, under one of `RULES`."""
+    """Verifies a batch of drafts against the target's logits, under one of `RULES`, without reading the device."""
 
     def __init__(self, target: ModelRunner, rule: str) -> None:
         self.rule = rule
-        self._to_device = target.tensor
+        self._cache = target.cache
         self.verifier, self.kernel_path = choose_verifier(target.device)
         if rule == TYPICAL:
             self.verifier = verify_typical
             self.kernel_path = KernelPath("pytorch", "typical acceptance, which is LOSSY")
 
-        # The PyTorch verifiers walk the tree on the host, so only the fused kernel can be captured in a CUDA graph.
-        walks_on_host = self.verifier in (verify_reference, verify_typical)
-        self._graphs = Graphs(None if walks_on_host else target.capture)
+    def __call__(self, inputs: RoundInputs, draft: Draft, logits: Tensor) -> Tensor:
+        """Takes the target's logits [batch, nodes, vocabulary], and returns [batch, 2, nodes], padded with -1.
 
-    def __call__(self, sequences: list[Sequence], drafts: list[Draft], logits: list[Tensor]) -> list[VerifyResult]:
-        """Returns each draft's result. `logits` has the target's logits [nodes, vocabulary] for each draft."""
-        device_results = [
-            self._verify(sequence, draft, target_logits)
-            for sequence, draft, target_logits in zip(sequences, drafts, logits, strict=True)
-        ]
-        # With the fused kernel, and a shape that ignores confidences, this is a round's only read of the device.
-        paths, tokens, parents = torch.cat(device_results, dim=1).tolist()
-
-        results = []
-        start = 0
-        for draft in drafts:
-            end = start + len(draft.tokens)
-            path = [node for node in paths[start:end] if node >= 0]
-            path_tokens = tokens[start : start + len(path)]
-            results.append(VerifyResult(path, path_tokens, draft_depth=tree_depth(parents[start:end])))
-            start = end
-        return results
-
-    def _verify(self, sequence: Sequence, draft: Draft, logits: Tensor) -> Tensor:
-        """Applies the request's sampling parameters and verifies one draft, leaving the result on the device."""
-        sampling = sequence.request.sampling
-        num_nodes = len(logits)
-        if sampling.repetition_penalty != 1.0:
-            # At each node, the penalty covers the sequence so far and the drafted tokens that lead to the node.
-            history = self._to_device(sequence.token_ids).expand(num_nodes, -1)
-            seen_token_ids = torch.cat([history, draft.path_tokens()], dim=1)
-            logits = sampling.apply_repetition_penalty(logits, seen_token_ids)
-
-        # Each node gets one random number for the acceptance test, and one to sample a token with.
-        uniforms = None if sampling.is_greedy else sequence.sampler.uniforms(num_nodes, 2)
-        floors = sampling.floors(logits)
-        is_blockwise = self.rule == BLOCK
-
-        (result,) = self._graphs.run(
-            self._run_verifier,
-            logits,
-            draft.tokens,
-            draft.parents,
-            sampling.temperature,
-            uniforms,
-            floors,
-            draft.logits,
-            is_blockwise,
-        )
-        return result
-
-    def _run_verifier(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        parents: Tensor,
-        temperature: float,
-        uniforms: Tensor | None,
-        floors: Tensor | None,
-        draft_logits: Tensor | None,
-        is_blockwise: bool,
-    ) -> Tensors:
-        """Returns one tensor [3, nodes]: the accepted path and its tokens, both padded with -1, and the parents.
-
-        The parents are included so that the host learns the draft's depth from the same read. The inputs are separate
-        arguments because `Graphs` copies only those into a captured graph.
+        A sequence's first row is its accepted path, and its second the token that follows each node of that path.
         """
-        inputs = VerifyInputs(
+        sampling = inputs.sampling
+        if sampling.repetition_penalty != 1.0:
+            logits = sampling.apply_repetition_penalty(logits, self._seen_tokens(inputs, draft))
+
+        uniforms = None
+        if inputs.uniforms is not None:
+            # Nodes of the same depth can share their numbers, since at most one of them is on the accepted path.
+            # Only padding can be deeper than the last level.
+            levels = draft.node_depths().clamp(max=inputs.uniforms.shape[1] - 1)
+            uniforms = inputs.uniforms[..., ACCEPT : EMIT + 1].gather(1, levels[..., None].expand(-1, -1, 2))
+
+        verify_inputs = VerifyInputs(
             logits=logits,
-            tokens=tokens,
-            parents=parents,
-            temperature=temperature,
+            tokens=draft.tokens,
+            parents=draft.parents,
+            tree_mask=draft.tree_mask,
+            temperature=sampling.temperature,
             uniforms=uniforms,
-            floors=floors,
-            draft_logits=draft_logits,
-            is_blockwise=is_blockwise,
+            floors=sampling.floors(logits),
+            draft_logits=draft.logits,
+            is_blockwise=self.rule == BLOCK,
         )
-        path_and_tokens = self.verifier(inputs)
-        return (torch.cat([path_and_tokens, parents[None].to(path_and_tokens.device)]),)
+        return self.verifier(verify_inputs)
+
+    def _seen_tokens(self, inputs: RoundInputs, draft: Draft) -> Tensor:
+        """Returns [batch, nodes, any]: at each node, the sequence so far and the drafted tokens that lead to the node.
+
+        Padding repeats the anchor token, which is penalised anyway.
+        """
+        entries = torch.arange(inputs.slots.width or self._cache.capacity, device=inputs.lengths.device)
+        history = self._cache.read_tokens(inputs.slots.indices, torch.minimum(entries, inputs.lengths[:, None]))
+        on_path = torch.where(draft.ancestors(), draft.tokens[:, None], draft.tokens[:, None, :1])
+        return torch.cat([history[:, None].expand(-1, on_path.shape[1], -1), on_path], dim=-1)

@@ -1,14 +1,11 @@
 """Defines a request to the decode loop, and its output."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from specalign.decoding.sampling import SamplingParams
+from specalign.target.hidden_states import HiddenStates
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,7 @@ class Request:
     seed: int | None = None
     # Called with each generated token. If it returns True, the output ends with that token.
     on_token: Callable[[int], bool] | None = None
+    aux_layer_ids: Sequence[int] = ()  # the layers whose hidden states the output should have
 
 
 class RoundStats(NamedTuple):
@@ -44,16 +42,7 @@ class RequestOutput:
     round_seconds: Sequence[float] = ()
     confidences: Sequence[list[float]] = ()  # each round's `Draft.confidences`; empty for a draft that had none
     batch_sizes: Sequence[int] = field(default=(), compare=False)  # the number of sequences in each round
-    rounds_by_drafter: Sequence[int] = field(default=(), compare=False)  # how many rounds each proposer drafted in
-
-
-def as_lists(confidences: Sequence[Tensor | None]) -> list[list[float]]:
-    """Copies every round's confidences to the host in a single read of the device. None becomes an empty list."""
-    tensors = [tensor for tensor in confidences if tensor is not None]
-    values = iter(torch.cat(tensors).tolist() if tensors else ())
-
-    lists = []
-    for tensor in confidences:
-        length = 0 if tensor is None else len(tensor)
-        lists.append(list(islice(values, length)))
-    return lists
+    # How many rounds each drafter drafted in, by its index.
+    rounds_by_drafter: Mapping[int, int] = field(default_factory=dict, compare=False)
+    # Each [prompt tokens + output tokens - 1, width], on the CPU. The target never runs on the last token.
+    hidden_states: HiddenStates = field(default_factory=dict, compare=False)

@@ -1,4 +1,4 @@
-"""Applies a request's sampling parameters to logits, and supplies its random numbers."""
+"""Applies a request's sampling parameters to logits."""
 
 import math
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class SamplingParams:
         return self.temperature < _MIN_TEMPERATURE
 
     def floors(self, logits: Tensor) -> Tensor | None:
-        """Returns the lowest logit that top-k and top-p keep in each row of `logits` [rows, vocabulary].
+        """Returns the lowest logit that top-k and top-p keep in each row of `logits` [..., vocabulary].
 
         Every token that ties with that logit is kept too. The result is None if neither limit applies.
         """
@@ -48,60 +48,36 @@ class SamplingParams:
         top_k = min(self.top_k or vocab_size, vocab_size)
         top_logits = logits.topk(top_k).values
         if top_p is None:
-            return top_logits[:, -1]
+            return top_logits[..., -1]
 
         cumulative_probabilities = probabilities(top_logits, self.temperature).cumsum(-1)
         last_kept = (cumulative_probabilities < top_p).sum(-1, keepdim=True).clamp(max=top_k - 1)
-        return top_logits.gather(1, last_kept)[:, 0]
+        return top_logits.gather(-1, last_kept)[..., 0]
 
     def apply_repetition_penalty(self, logits: Tensor, seen_token_ids: Tensor) -> Tensor:
-        """Penalises the tokens in `seen_token_ids` [rows, any]. A token that is listed twice is penalised once."""
+        """Penalises the tokens in `seen_token_ids` [..., any]. A token that is listed twice is penalised once."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        seen_logits = logits.gather(1, seen_token_ids)
+        seen_logits = logits.gather(-1, seen_token_ids)
         penalty = self.repetition_penalty
         penalised = torch.where(seen_logits < 0, seen_logits * penalty, seen_logits / penalty)
-        return logits.scatter(1, seen_token_ids, penalised)
+        return logits.scatter(-1, seen_token_ids, penalised)
 
     def confidence(self, logits: Tensor) -> Tensor:
         """Returns the probability of the likeliest token in each row of a drafter's logits."""
         temperature = 1.0 if self.is_greedy else self.temperature
         return probabilities(logits, temperature).amax(-1)
 
-    def sample(self, logits: Tensor, uniforms: Tensor) -> Tensor:
-        """Returns a token for each row of `logits`, using `uniforms` [rows]. The caller applies the penalty first."""
-        if self.is_greedy:
-            return logits.argmax(-1)
-        return draw(probabilities(logits, self.temperature, self.floors(logits)), uniforms)
-
-
-class Sampler:
-    """Holds one request's random number generator, which its drafters and the rejection sampler share."""
-
-    def __init__(self, sampling: SamplingParams, device: torch.device, seed: int | None = None) -> None:
-        self.sampling = sampling
-        self._generator = torch.Generator(device)
-        if seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(seed)
-
-    def uniforms(self, *shape: int) -> Tensor:
-        """Draws a tensor of uniform random numbers in [0, 1)."""
-        return torch.rand(shape, generator=self._generator, device=self._generator.device)
-
-    def draft_token(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Picks a token for each row of a drafter's logits [rows, vocabulary].
+    def draft_tokens(self, logits: Tensor, uniforms: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Picks a token for each row of a drafter's logits [rows, vocabulary], with `uniforms` [rows] unless greedy.
 
         It also returns the logits that the tokens were sampled from, after top-k and top-p, or None if greedy.
         """
-        if self.sampling.is_greedy:
+        if uniforms is None:
             return logits.argmax(-1), None
 
         # A drafter that overflows may lower acceptance, but must not change the output's distribution.
         logits = logits.nan_to_num(nan=0.0, neginf=-torch.inf)
-        floors = self.sampling.floors(logits)
+        floors = self.floors(logits)
         if floors is not None:
             logits = logits.masked_fill(logits < floors[:, None], -torch.inf)
-
-        tokens = draw(probabilities(logits, self.sampling.temperature), self.uniforms(len(logits)))
-        return tokens, logits
+        return draw(probabilities(logits, self.temperature), uniforms), logits

@@ -46,7 +46,7 @@ class _LookupDrafter:
     """Stands for the name `lookup`, which drafts by matching n-grams in the sequence."""
 
     def load(self, target: ModelRunner) -> Proposer:
-        return LookupProposer(target)
+        return LookupProposer()
 
 
 @dataclass(frozen=True)

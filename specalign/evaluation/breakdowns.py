@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from specalign.decoding.sequence import RequestOutput
+from specalign.decoding.request import RequestOutput
 from specalign.evaluation.results import CategoryFigures, ContextLengthFigures, GroupFigures, TrainedLengthFigures
 
 _SHORTEST_RANGE = 64  # context lengths are rounded up to a power of two, and at least to this

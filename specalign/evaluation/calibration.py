@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specalign.decoding.sequence import RequestOutput
+from specalign.decoding.request import RequestOutput
 
 _NUM_BINS = 10
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tqdm import tqdm
 
 from specalign.decoding.loop import Decoder
-from specalign.decoding.sequence import RequestOutput
+from specalign.decoding.request import RequestOutput
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.breakdowns import Breakdown
 from specalign.evaluation.exactness import first_differences

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from specalign.decoding.sequence import RequestOutput
+from specalign.decoding.request import RequestOutput
 from specalign.evaluation.results import Difference
 from specalign.target.model_output import LAST_POSITION
 from specalign.target.runner import ModelRunner

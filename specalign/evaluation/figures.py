@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from specalign.decoding.request import RequestOutput
 from specalign.decoding.request_stats import RequestStats, request_stats
-from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.calibration import calibration_errors
 from specalign.evaluation.metrics import Acceptance, Estimate, bootstrap, is_looping
 from specalign.evaluation.results import Figures, PromptCounts, Result, Setup, Verdict

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specalign.decoding.sequence import RoundStats
+from specalign.decoding.request import RoundStats
 
 _NUM_RESAMPLES = 4000
 _INTERVAL_QUANTILES = (0.025, 0.975)  # the ends of a 95% interval

@@ -1,15 +1,16 @@
 """Splits the time of a round into drafting, the target's pass, and everything else."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from specalign.decoding.loop import Decoder
+from specalign.decoding.request import RequestOutput
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import RequestOutput
 from specalign.evaluation.timing import without_captures
+from specalign.kernels.graphs import Graphs
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,14 @@ def profile(
     outputs = []
     draft_seconds = 0.0
     target_seconds = 0.0
+    # A round is normally one graph. Here drafting and the target's pass get a graph each, so that they can be timed.
+    round_runner = decoder.round_runner
+    part_graphs = decoder.graphs
     with (
-        _time_calls(decoder.policy, "draft", decoder.now, draft_timer),
-        _time_calls(decoder.target, "forward_step", decoder.now, target_timer),
+        _replaced(round_runner, "graphs", Graphs(None)),
+        _time_calls(decoder.policy, "plan", decoder.now, draft_timer, Graphs(None)),
+        _time_calls(decoder.policy, "draft", decoder.now, draft_timer, part_graphs),
+        _time_calls(round_runner, "forward_draft", decoder.now, target_timer, part_graphs),
     ):
         for prompt in prompts:
             outputs.append(without_captures(partial(decode, prompt)))
@@ -79,19 +85,27 @@ def profile(
     return Profile(outputs, milliseconds)
 
 
-@contextmanager
-def _time_calls(instance: Any, method_name: str, clock: Callable[[], float], timer: _Timer) -> Iterator[None]:
-    """Wraps a method of one object, so that each call adds its duration to `timer`."""
+def _time_calls(
+    instance: Any, method_name: str, clock: Callable[[], float], timer: _Timer, graphs: Graphs
+) -> AbstractContextManager[None]:
+    """Wraps a method of one object, so that each call runs through `graphs` and adds its duration to `timer`."""
     method = getattr(instance, method_name)
 
-    def timed_method(*args: Any, **kwargs: Any) -> Any:
+    def timed_method(*args: Any) -> Any:
         started = clock()
-        result = method(*args, **kwargs)
+        result = graphs.run(method, *args)
         timer.seconds += clock() - started
         return result
 
-    setattr(instance, method_name, timed_method)
+    return _replaced(instance, method_name, timed_method)
+
+
+@contextmanager
+def _replaced(instance: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of one object inside the block."""
+    original = getattr(instance, name)
+    setattr(instance, name, value)
     try:
         yield
     finally:
-        delattr(instance, method_name)
+        setattr(instance, name, original)

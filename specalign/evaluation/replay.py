@@ -4,18 +4,20 @@ This is exact under greedy decoding, where the target's tokens are the same whic
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 
-from specalign.decoding.draft import Draft, tree_depth
-from specalign.decoding.plain_batch import PlainOutput, PlainRequest, generate_plain
+from specalign.decoding.draft import Draft, VerifyResult
+from specalign.decoding.generate import generate_plain
+from specalign.decoding.known_texts import KnownTexts
 from specalign.decoding.proposer import Proposer
-from specalign.decoding.sampling import Sampler, SamplingParams
-from specalign.decoding.sequence import RequestOutput, RoundStats, as_lists
+from specalign.decoding.request import Request, RequestOutput
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.distributed.process_group import ProcessGroup
-from specalign.target.hidden_states import HiddenStates
 from specalign.target.runner import ModelRunner
+from specalign.utils.tensors import to_host
 
 
 class Recording:
@@ -41,7 +43,7 @@ class Recording:
         # Both are keyed by a prompt's index among those of all ranks.
         local_indices = range(process_group.rank, len(prompts), process_group.size)
         self._prompts = {index: prompts[index] for index in local_indices}
-        self._answers: dict[int, PlainOutput] = {}
+        self._answers: dict[int, RequestOutput] = {}
 
         self._is_recorded = False
         self._aux_layer_ids: set[int] = set()
@@ -54,95 +56,85 @@ class Recording:
         self._aux_layer_ids.update(aux_layer_ids)
 
         prompt_indices = list(self._prompts)
-        requests = [PlainRequest(prompt, index, sorted(self._aux_layer_ids)) for index, prompt in self._prompts.items()]
+        requests = [self._request(index) for index in prompt_indices]
         with self._target.independent_passes():
-            answers = generate_plain(
-                self._target,
-                requests,
-                batch_size=self._batch_size,
-                max_new_tokens=self._max_new_tokens,
-                sampling=self._sampling,
-                stop_ids=self._stop_ids,
-            )
+            answers = generate_plain(self._target, requests, self._batch_size)
             self._answers = {prompt_indices[request_index]: answer for request_index, answer in answers}
 
     def replay(self, proposer: Proposer | None, shape: DraftShape) -> list[RequestOutput]:
         """Returns what the decoder would give for the prompts of all ranks, but with no times."""
-        local_outputs = {}
+        local_outputs: dict[int, RequestOutput] = {}
+        indices = list(self._answers)
         # A drafter that uses the target's head may run the target once, to check that head.
         with self._target.independent_passes():
-            for index, answer in self._answers.items():
+            for start in range(0, len(indices), self._batch_size):
+                batch_indices = indices[start : start + self._batch_size]
                 if proposer is None:
-                    plain_rounds = [RoundStats(offered=0, accepted=0, emitted=1)] * (len(answer.token_ids) - 1)
-                    local_outputs[index] = _untimed_output(answer, plain_rounds, confidences=[])
+                    outputs = [self._answers[index] for index in batch_indices]
                 else:
-                    local_outputs[index] = self._draft_along(self._prompts[index], answer, proposer, shape)
+                    outputs = self._draft_along(batch_indices, proposer, shape)
+                local_outputs.update(zip(batch_indices, map(_without_times, outputs), strict=True))
 
-        outputs = {}
+        all_outputs = {}
         for rank_outputs in self._process_group.gather(local_outputs):
-            outputs.update(rank_outputs)
-        return [outputs[index] for index in range(len(outputs))]
+            all_outputs.update(rank_outputs)
+        return [all_outputs[index] for index in range(len(all_outputs))]
+
+    def _request(self, index: int) -> Request:
+        return Request(
+            prompt=self._prompts[index],
+            max_new_tokens=self._max_new_tokens,
+            sampling=self._sampling,
+            stop_ids=self._stop_ids,
+            seed=index,
+            aux_layer_ids=sorted(self._aux_layer_ids),
+        )
 
     @torch.inference_mode()
-    def _draft_along(
-        self, prompt: list[int], answer: PlainOutput, proposer: Proposer, shape: DraftShape
-    ) -> RequestOutput:
-        """Runs the rounds of one answer. The recorded tokens take the place of the target's verification."""
-        target = self._target
-        sequence = prompt + answer.token_ids
-        max_length = min(len(prompt) + self._max_new_tokens, target.context_length)
-        drafter = proposer.for_replay(sequence)
+    def _draft_along(self, indices: list[int], proposer: Proposer, shape: DraftShape) -> list[RequestOutput]:
+        """Runs the rounds of a batch of answers. The recorded tokens take the place of the target's verification."""
+        texts = [self._prompts[index] + self._answers[index].token_ids for index in indices]
+        drafter = proposer.for_replay(texts)
+        known = KnownTexts(
+            self._target,
+            drafter,
+            requests=[self._request(index) for index in indices],
+            texts=texts,
+            hidden_states=[self._answers[index].hidden_states for index in indices],
+            largest_shape=shape,
+        )
 
-        def hidden_states(start: int, stop: int) -> HiddenStates:
-            return {
-                layer_id: answer.hidden_states[layer_id][start:stop].to(target.device)
-                for layer_id in drafter.aux_layer_ids
-            }
+        while running := [sequence for sequence in known.sequences if not sequence.finish_reason]:
+            draft = known.draft(running, shape)._replace(logits=None)
+            on_host, depths = to_host((draft._replace(tree_mask=None), draft.depths()))
+            for row, sequence in enumerate(running):
+                continuation = texts[sequence.slot][len(sequence.token_ids) :]
+                sequence.advance(_follow(on_host, row, int(depths[row]), continuation))
 
-        drafter.start(prompt, hidden_states(0, len(prompt) - 1), Sampler(self._sampling, target.device))
-
-        rounds = []
-        confidences = []
-        previous_length = len(prompt)
-        length = len(prompt) + 1  # the prefill emits one token
-        while length < len(sequence):
-            allowed_shape = shape.at_most(max_length - length - 1)
-            if allowed_shape.depth:
-                new_hidden_states = hidden_states(previous_length - 1, length - 1)
-                draft = drafter.propose(sequence[:length], new_hidden_states, allowed_shape)
-            else:
-                draft = Draft.chain(target.tensor([sequence[length - 1]]))  # the root alone
-
-            tokens, parents = torch.stack([draft.tokens, draft.parents]).tolist()
-            num_accepted = _count_accepted(tokens, parents, continuation=sequence[length:])
-            num_emitted = min(num_accepted + 1, len(sequence) - length)
-            rounds.append(RoundStats(offered=tree_depth(parents), accepted=num_accepted, emitted=num_emitted))
-            confidences.append(draft.confidences)
-
-            previous_length = length
-            length += num_emitted
-        return _untimed_output(answer, rounds, as_lists(confidences))
+        if drafter.cache is not None:
+            drafter.cache.release()
+        return [sequence.to_output() for sequence in known.sequences]
 
 
-def _untimed_output(answer: PlainOutput, rounds: list[RoundStats], confidences: list[list[float]]) -> RequestOutput:
-    return RequestOutput(
-        token_ids=answer.token_ids,
-        finish_reason=answer.finish_reason,
-        rounds=rounds,
-        prefill_seconds=0.0,
-        decode_seconds=0.0,
-        confidences=confidences,
-    )
+def _without_times(output: RequestOutput) -> RequestOutput:
+    """Keeps what a replay reports. The hidden states stay on their rank."""
+    return replace(output, prefill_seconds=0.0, decode_seconds=0.0, round_seconds=(), batch_sizes=(), hidden_states={})
 
 
-def _count_accepted(tokens: list[int], parents: list[int], continuation: list[int]) -> int:
-    """Returns the length of the path from the draft tree's root that matches the target's continuation."""
-    last_accepted_node = 0
-    num_accepted = 0
+def _follow(draft: Draft, row: int, depth: int, continuation: list[int]) -> VerifyResult:
+    """Accepts the path of one sequence's draft, read from the device, that matches the target's continuation."""
+    tokens = draft.tokens[row].tolist()
+    parents = draft.parents[row].tolist()
+
+    path = [0]
     for node in range(1, len(tokens)):
-        if num_accepted == len(continuation):
-            break
-        if parents[node] == last_accepted_node and tokens[node] == continuation[num_accepted]:
-            last_accepted_node = node
-            num_accepted += 1
-    return num_accepted
+        num_accepted = len(path) - 1
+        if (
+            num_accepted < len(continuation)
+            and parents[node] == path[-1]
+            and tokens[node] == continuation[num_accepted]
+        ):
+            path.append(node)
+
+    confidences = [] if draft.confidences is None else draft.confidences[row, :depth].tolist()
+    return VerifyResult(path, continuation[: len(path)], depth, confidences)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from specalign.decoding.sequence import RequestOutput
+from specalign.decoding.request import RequestOutput
 
 _PROMPT_CHARACTERS = 400  # shown from the end of a prompt
 _INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes the first bytes of a character to

@@ -38,15 +38,14 @@ def sweep(
 
     With no batch sizes the batch size is 1. With no context lengths the prompts stay as they are.
     """
-    if target.tree_unsupported_reason and max(batch_sizes, default=1) > 1:
-        log.warning(
-            "%s takes no batches, so only contexts are swept: %s.", target.source.name, target.tree_unsupported_reason
-        )
-        batch_sizes = [1]
-
     proposer = candidate.load(target)
     decoders = [Decoder(target)]
     decoders += [Decoder(target, proposer, shape) for shape in shapes]
+
+    reason = decoders[-1].batch_unsupported_reason
+    if reason and max(batch_sizes, default=1) > 1:
+        log.warning("%s takes no batches, so only contexts are swept: %s.", target.source.name, reason)
+        batch_sizes = [1]
 
     lengths: Sequence[int | None] = sorted(set(context_lengths)) or [None]
     sizes = sorted(set(batch_sizes)) or [1]

@@ -7,8 +7,8 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from specalign.decoding.loop import Decoder
+from specalign.decoding.request import RequestOutput
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import RequestOutput
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.kernels.graphs import Graphs
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
+from specalign.decoding.known_texts import KnownTexts
 from specalign.decoding.loop import Decoder
 from specalign.decoding.proposer import Proposer
-from specalign.decoding.sampling import Sampler, SamplingParams
-from specalign.decoding.sequence import RoundStats
+from specalign.decoding.request import Request, RoundStats
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.metrics import Acceptance
 from specalign.target.chat import encode_chat
-from specalign.target.hidden_states import HiddenStates
 from specalign.target.runner import ModelRunner
 
 PROMPTS = (
@@ -50,19 +50,19 @@ def try_drafter(target: ModelRunner, proposer: Proposer) -> Trial:
 @torch.inference_mode()
 def _log_likelihood(target: ModelRunner, proposer: Proposer, prompt: list[int], answer: list[int]) -> float:
     """Sums the drafter's log-probabilities of the answer. One that never samples gives no logits, and scores 0."""
-    sequence = prompt + answer
-    all_hidden_states = target(target.tensor(sequence)[None], aux_layer_ids=proposer.aux_layer_ids).hidden_states
+    text = prompt + answer
+    output = target(target.tensor([text]), aux_layer_ids=proposer.aux_layer_ids)
+    hidden_states = {layer_id: states[0] for layer_id, states in output.hidden_states.items()}
 
-    def hidden_states(start: int, stop: int) -> HiddenStates:
-        return {layer_id: states[0, start:stop] for layer_id, states in all_hidden_states.items()}
-
-    sampler = Sampler(SamplingParams(temperature=1.0), target.device, seed=0)
-    proposer.start(prompt, hidden_states(0, len(prompt) - 1), sampler)
+    shape = DraftShape.chain(1)
+    request = Request(prompt, len(answer) + 1, SamplingParams(temperature=1.0), seed=0)
+    known = KnownTexts(target, proposer, [request], [text], [hidden_states], shape)
 
     total = 0.0
-    for position in range(len(prompt), len(sequence) - 1):
-        draft = proposer.propose(sequence[: position + 1], hidden_states(position - 1, position), DraftShape.chain(1))
+    for next_token in answer[1:]:
+        draft = known.draft(known.sequences, shape)
         if draft.logits is not None:
-            log_probabilities = draft.logits[0].float().log_softmax(-1)
-            total += max(_MIN_LOG_PROBABILITY, float(log_probabilities[sequence[position + 1]]))
+            log_probabilities = draft.logits[0, 0].float().log_softmax(-1)
+            total += max(_MIN_LOG_PROBABILITY, float(log_probabilities[next_token]))
+        known.sequences[0].append_tokens([next_token])
     return total

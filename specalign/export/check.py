@@ -13,10 +13,12 @@ from pathlib import Path
 import torch
 
 from specalign.decoding.draft import Draft
-from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.decoding.known_texts import KnownTexts
+from specalign.decoding.request import Request
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
-from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 from specalign.target.weightless import WeightlessTarget
@@ -79,22 +81,22 @@ def _draft_on_random_inputs(folder: Path, target: ModelRunner) -> list[Draft]:
     proposer = StoredDrafter.open(folder).load_without_warning(target)
     generator = torch.Generator().manual_seed(0)
 
-    def random_hidden_states(num_tokens: int) -> HiddenStates:
-        hidden_states = {}
-        for layer_id in dict.fromkeys(proposer.aux_layer_ids):
-            width = target.head.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
-            hidden_states[layer_id] = torch.randn(num_tokens, width, generator=generator)
-        return hidden_states
-
-    sequence = torch.randint(target.vocab_size, [_PROMPT_LENGTH + _NUM_ROUNDS], generator=generator).tolist()
-    # Sampled drafts carry their logits, which show even a fault that leaves the best token in place.
-    sampler = Sampler(SamplingParams(temperature=1.0), target.device, seed=0)
-    proposer.start(sequence[:_PROMPT_LENGTH], random_hidden_states(_PROMPT_LENGTH - 1), sampler)
+    text = torch.randint(target.vocab_size, [_PROMPT_LENGTH + _NUM_ROUNDS], generator=generator).tolist()
+    hidden_states = {}
+    for layer_id in dict.fromkeys(proposer.aux_layer_ids):
+        width = target.head.hidden_size if layer_id == FINAL_LAYER_ID else target.config.hidden_size
+        hidden_states[layer_id] = torch.randn(len(text), width, generator=generator)
 
     shape = DraftShape.chain(_CHAIN_LENGTH).at_most(proposer.max_depth)
-    drafts = []
-    for length in range(_PROMPT_LENGTH + 1, len(sequence) + 1):
-        drafts.append(proposer.propose(sequence[:length], random_hidden_states(1), shape))
+    # Sampled drafts carry their logits, which show even a fault that leaves the best token in place.
+    sampling = SamplingParams(temperature=1.0)
+    request = Request(text[:_PROMPT_LENGTH], _NUM_ROUNDS + _CHAIN_LENGTH + 1, sampling, seed=0)
+    known = KnownTexts(target, proposer, [request], [text], [hidden_states], shape)
+
+    drafts = [known.draft(known.sequences, shape)]
+    for token in text[_PROMPT_LENGTH + 1 :]:
+        known.sequences[0].append_tokens([token])
+        drafts.append(known.draft(known.sequences, shape))
     return drafts
 
 

@@ -1,11 +1,13 @@
-"""Runs a whole decoder layer in one call to the C kernel. Its reference is the transformers layer that it replaces."""
+"""Runs whole decoder layers in one call to the C kernel. Its reference is the transformers layer that it replaces."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from specalign.kernels.attention_inputs import StepLayout
 from specalign.kernels.linear import Matrix, PanelLinear, address
 
 
@@ -22,23 +24,88 @@ class _Layer(ctypes.Structure):
 
 
 class _ForwardPass(ctypes.Structure):
-    """Mirrors `ForwardPass` in c/layer.h. A field that is not set is zero, or a null pointer."""
+    """Mirrors `ForwardPass` in c/layer.h."""
 
     _fields_ = (
         ("batch_size", ctypes.c_int64),
         ("num_tokens", ctypes.c_int64),
+        ("num_nodes", ctypes.c_int64),
+        ("max_entries", ctypes.c_int64),
+        ("capacity", ctypes.c_int64),
+        ("slots", ctypes.c_void_p),
+        ("lengths", ctypes.c_void_p),
+        ("tree_mask", ctypes.c_void_p),
         ("cos", ctypes.c_void_p),
         ("sin", ctypes.c_void_p),
-        ("rotary_stride", ctypes.c_int64),
-        ("mask", ctypes.c_void_p),
-        ("mask_stride", ctypes.c_int64),
-        ("mask_is_float", ctypes.c_int64),
+    )
+
+
+class _LayerCall(ctypes.Structure):
+    """Mirrors `LayerCall` in c/layer.h."""
+
+    _fields_ = (
+        ("layer", ctypes.c_void_p),
         ("keys", ctypes.c_void_p),
         ("values", ctypes.c_void_p),
-        ("batch_stride", ctypes.c_int64),
-        ("head_stride", ctypes.c_int64),
-        ("start", ctypes.c_int64),
+        ("window", ctypes.c_int64),
     )
+
+
+class LayerCache(NamedTuple):
+    """Holds one layer's part of the KV cache, and says how much of it a token attends to."""
+
+    keys: Tensor  # [slots, key heads, capacity, head size]
+    values: Tensor
+    window: int | None
+
+
+class NativePass:
+    """Holds what all the layers of one pass share, so that it is checked and converted for C only once."""
+
+    def __init__(self, layout: StepLayout, cos: Tensor, sin: Tensor, num_slots: int, capacity: int) -> None:
+        """`cos` and `sin` are RoPE's tables [..., head size], with a row for each token of the batch."""
+        batch_size, num_tokens = layout.positions.shape
+        slots = layout.slots.contiguous()
+        lengths = layout.lengths.contiguous()
+        tree_mask = None if layout.tree_mask is None else layout.tree_mask.contiguous()
+        cos = cos.contiguous()
+        sin = sin.contiguous()
+
+        self.num_rows = batch_size * num_tokens
+        self.head_size = cos.shape[-1]
+        self.num_slots = num_slots
+        self.capacity = capacity
+        num_nodes = num_tokens if tree_mask is None else tree_mask.shape[2]
+
+        # The kernel takes raw pointers, so only these checks can catch a wrong input.
+        is_valid = (
+            cos.dtype is sin.dtype is torch.float32
+            and cos.numel() == sin.numel() == self.num_rows * self.head_size
+            and slots.dtype is lengths.dtype is torch.long
+            and slots.shape == lengths.shape == (batch_size,)
+            and all(0 <= slot < num_slots for slot in slots.tolist())
+            and all(0 <= length <= capacity - num_nodes for length in lengths.tolist())
+        )
+        if tree_mask is not None:
+            is_valid &= tree_mask.dtype is torch.bool
+            is_valid &= tree_mask.shape[:2] == (batch_size, num_tokens) and num_nodes >= num_tokens
+        if not is_valid:
+            raise TypeError("the fused layer cannot read this step and its rotations, or they do not fit the cache")
+
+        self.struct = _ForwardPass(
+            batch_size=batch_size,
+            num_tokens=num_tokens,
+            num_nodes=num_nodes,
+            max_entries=max(lengths.tolist()) + num_nodes,
+            capacity=capacity,
+            slots=slots.data_ptr(),
+            lengths=lengths.data_ptr(),
+            tree_mask=address(tree_mask),
+            cos=cos.data_ptr(),
+            sin=sin.data_ptr(),
+        )
+        # The struct holds only raw pointers, so these references keep its memory alive.
+        self._tensors = (slots, lengths, tree_mask, cos, sin)
 
 
 class FusedLayer:
@@ -61,9 +128,9 @@ class FusedLayer:
         q_proj, k_proj, _, o_proj = linears[:4]
         self.head_size = head_size
         self.num_key_heads = k_proj.out_features // head_size
-        self._input_width = q_proj.in_features
-        self._output_width = o_proj.out_features
-        self._decoder_layer = q_proj.kernel.library.decoder_layer
+        self.input_width = q_proj.in_features
+        self.output_width = o_proj.out_features
+        self.library = q_proj.kernel.library
 
         self._layer = _Layer(
             matrices=tuple(linear.matrix for linear in linears),
@@ -76,66 +143,56 @@ class FusedLayer:
         self._linears = linears
         self._norms = norms
 
-    def __call__(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, keys: Tensor, values: Tensor, end: int
-    ) -> Tensor:
-        """Returns the layer's output for x [batch, tokens, width], and writes x's keys and values to the KV cache.
+    def __call__(self, x: Tensor, native_pass: NativePass, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """Runs this layer alone. See `run_layers`."""
+        return run_layers([self], x, native_pass, [LayerCache(keys, values, window)])
 
-        `keys` and `values` are the cache, [batch, key heads, capacity, head size]. The new tokens go to the slots that
-        end at `end`. `cos` and `sin` are [batch or 1, tokens, head size]. `mask` [batch or 1, 1, tokens, end] is
-        boolean or additive, and None means causal.
-        """
-        x = x.contiguous()
-        cos = cos.contiguous()
-        sin = sin.contiguous()
-        batch_size, num_tokens, width = x.shape
-        head_size = self.head_size
-        cache_strides = keys.stride()
-
-        # The kernel takes raw pointers, so only these checks can catch a wrong input.
+    def make_call(self, native_pass: NativePass, cache: LayerCache) -> _LayerCall:
+        """Checks that the cache fits this layer and the pass, and returns the pointers to both."""
+        keys, values, window = cache
+        cache_shape = (native_pass.num_slots, self.num_key_heads, native_pass.capacity, self.head_size)
         is_valid = (
-            x.dtype is cos.dtype is sin.dtype is keys.dtype is values.dtype is torch.float32
-            and x.is_cpu
-            and not x.requires_grad
-            and width == self._input_width
-            and cos.shape == sin.shape in ((1, num_tokens, head_size), (batch_size, num_tokens, head_size))
-            and keys.shape == values.shape == (batch_size, self.num_key_heads, keys.shape[2], head_size)
-            and num_tokens <= end <= keys.shape[2]
-            and cache_strides == values.stride()
-            and cache_strides[2:] == (head_size, 1)
+            native_pass.head_size == self.head_size
+            and keys.dtype is values.dtype is torch.float32
+            and keys.shape == values.shape == cache_shape
+            and keys.is_contiguous()
+            and values.is_contiguous()
         )
-        if mask is not None:
-            is_valid &= mask.shape in ((1, 1, num_tokens, end), (batch_size, 1, num_tokens, end))
-            is_valid &= mask.dtype in (torch.bool, torch.float32)
         if not is_valid:
-            raise TypeError(f"the fused layer cannot read {x.dtype} {x.shape} with these rotations, mask and cache")
-
-        forward_pass = _ForwardPass()
-        forward_pass.batch_size = batch_size
-        forward_pass.num_tokens = num_tokens
-        forward_pass.cos = cos.data_ptr()
-        forward_pass.sin = sin.data_ptr()
-        forward_pass.rotary_stride = _batch_stride(cos)
-        forward_pass.keys = keys.data_ptr()
-        forward_pass.values = values.data_ptr()
-        forward_pass.batch_stride = cache_strides[0]
-        forward_pass.head_stride = cache_strides[1]
-        forward_pass.start = end - num_tokens
-        if mask is not None:
-            mask = mask.contiguous()
-            forward_pass.mask = mask.data_ptr()
-            forward_pass.mask_stride = _batch_stride(mask)
-            forward_pass.mask_is_float = mask.dtype is torch.float32
-
-        y = x.new_empty(batch_size, num_tokens, self._output_width)
-        out_of_memory = self._decoder_layer(
-            ctypes.byref(self._layer), ctypes.byref(forward_pass), x.data_ptr(), y.data_ptr(), torch.get_num_threads()
-        )
-        if out_of_memory:
-            raise MemoryError
-        return y
+            raise TypeError("the fused layer cannot read this cache with this step")
+        return _LayerCall(ctypes.addressof(self._layer), keys.data_ptr(), values.data_ptr(), window or 0)
 
 
-def _batch_stride(tensor: Tensor) -> int:
-    """Returns the stride between sequences, which is 0 if the tensor is broadcast over the batch."""
-    return tensor.stride(0) if tensor.shape[0] > 1 else 0
+def run_layers(
+    layers: Sequence[FusedLayer], x: Tensor, native_pass: NativePass, caches: Sequence[LayerCache]
+) -> Tensor:
+    """Runs the layers in order on x [..., width], which has a row for each token of the pass. Returns the last output.
+
+    Each layer writes the tokens' keys and values to its cache.
+    """
+    first, *later = layers
+    x = x.contiguous()
+    is_valid = (
+        x.dtype is torch.float32
+        and x.is_cpu
+        and not x.requires_grad
+        and x.shape[-1] == first.input_width
+        and x.numel() == native_pass.num_rows * first.input_width
+        and all(layer.input_width == layer.output_width == first.output_width for layer in later)
+    )
+    if not is_valid:
+        raise TypeError(f"the fused layers cannot read {x.dtype} {x.shape} with this step")
+
+    calls = [layer.make_call(native_pass, cache) for layer, cache in zip(layers, caches, strict=True)]
+    y = x.new_empty((*x.shape[:-1], first.output_width))
+    out_of_memory = first.library.decoder_layers(
+        (_LayerCall * len(calls))(*calls),
+        len(calls),
+        ctypes.byref(native_pass.struct),
+        x.data_ptr(),
+        y.data_ptr(),
+        torch.get_num_threads(),
+    )
+    if out_of_memory:
+        raise MemoryError
+    return y

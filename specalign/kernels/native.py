@@ -30,7 +30,7 @@ _ARGUMENT_TYPES = {
     "fits_bf16": [_POINTER, _INT, _INT],
     "pack": [_POINTER, _POINTER, _INT],
     "linear": [_POINTER, _POINTER, _POINTER, _INT, _INT],
-    "decoder_layer": [_POINTER, _POINTER, _POINTER, _POINTER, _INT],
+    "decoder_layers": [_POINTER, _INT, _POINTER, _POINTER, _POINTER, _INT],
     "divergence": [_POINTER] * 11 + [_INT] * 3,
 }
 

@@ -2,7 +2,8 @@
 
 The vocabulary is cut into blocks of BLOCK tokens. `block_stats_kernel` reduces each block of each row of logits to its
 maximum and its sum of exponentials. From those two tables, [rows, blocks] each, a later kernel gets the probability of
-any token or block cheaply. The target's row for node i is row i, and the drafter's is row `num_nodes + i`.
+any token or block cheaply. Each sequence has its own tables, in which node i has row 2i for the target's logits, and
+row 2i + 1 for the drafter's.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -14,10 +15,13 @@ import triton.language as tl
 
 @triton.jit
 def load_block(row, block, vocab_size, floor, BLOCK: tl.constexpr):
-    """Loads one block of a row of logits. Logits below `floor`, or beyond the vocabulary, become -inf."""
+    """Loads one block of a row of logits. Logits below `floor`, or beyond the vocabulary, become -inf.
+
+    So does NaN, on which the threads of a program could disagree about an argmax, and then about where to walk.
+    """
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logits = tl.load(row + ids, mask=ids < vocab_size, other=-float("inf")).to(tl.float32)
-    return tl.where(logits < floor, -float("inf"), logits)
+    return tl.where(logits >= floor, logits, -float("inf"))
 
 
 @triton.jit
@@ -40,23 +44,42 @@ def _store_block_stats(logits, maxima, exp_sums, index, inverse_temperature):
 
 
 @triton.jit
+def is_real_node(parents, node, num_nodes):
+    """Returns whether a node exists, and is not padding."""
+    return (node == 0) | (tl.load(parents + node, mask=node < num_nodes, other=-1) >= 0)
+
+
+@triton.jit(do_not_specialize=["floors", "parents", "num_nodes"])
 def block_stats_kernel(
-    logits, draft_logits, floors, maxima, exp_sums, num_nodes, vocab_size, inverse_temperature,
+    logits, draft_logits, floors, parents, maxima, exp_sums, num_nodes, vocab_size, inverse_temperature,
     TRUNCATED: tl.constexpr, SAMPLED_CHAIN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Fills `maxima` and `exp_sums`. One program reduces one block of one node, for the target and for the drafter."""
+    """Fills `maxima` and `exp_sums`. One program reduces one block of one node, for the target and for the drafter.
+
+    The rows of padding are neither read nor written.
+    """
     node = tl.program_id(0)
     block = tl.program_id(1)
     num_blocks = tl.num_programs(1)
-    row_start = node.to(tl.int64) * vocab_size
+    sequence = tl.program_id(2).to(tl.int64)
 
-    p_logits = load_block(logits + row_start, block, vocab_size, load_floor(floors, node, TRUNCATED), BLOCK)
-    _store_block_stats(p_logits, maxima, exp_sums, node * num_blocks + block, inverse_temperature)
+    # From here on, every pointer is to this sequence's part.
+    logits += sequence * num_nodes * vocab_size
+    draft_logits += sequence * (num_nodes - 1) * vocab_size
+    floors += sequence * num_nodes
+    parents += sequence * num_nodes
+    maxima += sequence * 2 * num_nodes * num_blocks
+    exp_sums += sequence * 2 * num_nodes * num_blocks
+
+    row_start = node.to(tl.int64) * vocab_size
+    if is_real_node(parents, node, num_nodes):
+        p_logits = load_block(logits + row_start, block, vocab_size, load_floor(floors, node, TRUNCATED), BLOCK)
+        _store_block_stats(p_logits, maxima, exp_sums, 2 * node * num_blocks + block, inverse_temperature)
 
     if SAMPLED_CHAIN:  # noqa: SIM102 (the outer test is resolved at compile time)
-        if node < num_nodes - 1:
+        if is_real_node(parents, node + 1, num_nodes):
             q_logits = load_block(draft_logits + row_start, block, vocab_size, -float("inf"), BLOCK)
-            _store_block_stats(q_logits, maxima, exp_sums, (num_nodes + node) * num_blocks + block, inverse_temperature)
+            _store_block_stats(q_logits, maxima, exp_sums, (2 * node + 1) * num_blocks + block, inverse_temperature)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Verifies a draft: from the target's logits over a draft tree to the tokens that a round emits.
+"""Verifies a batch of drafts: from the target's logits over each draft tree to the tokens that a round emits.
 
 Verification has two steps. First, every node chooses the token that follows it. Then we walk down from the root, for as
 long as the chosen token is a child of the current node. The tokens chosen along that path are the round's output, and
@@ -25,6 +25,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from specalign.kernels.path import KernelPath, triton_unsupported_reason
 from specalign.kernels.verify_inputs import VerifyInputs
@@ -34,86 +35,133 @@ Verifier = Callable[[VerifyInputs], Tensor]
 
 
 def probabilities(logits: Tensor, temperature: float, floors: Tensor | None = None) -> Tensor:
-    """Computes the softmax of logits [rows, vocabulary] at a temperature, without the logits below `floors` [rows]."""
+    """Computes the softmax of logits [..., vocabulary] at a temperature, without the logits below `floors` [...]."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if floors is not None:
-        logits = logits.masked_fill(logits < floors[:, None], -torch.inf)
+        logits = logits.masked_fill(logits < floors[..., None], -torch.inf)
     # Subtracting the maximum first keeps a tiny temperature from overflowing.
     return ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Samples one token from each row of `weights` [rows, vocabulary], by inverting its CDF at `uniforms` [rows].
+    """Samples one token from each row of `weights` [..., vocabulary], by inverting its CDF at `uniforms` [...].
 
-    The weights need not sum to 1.
+    The weights need not sum to 1. The token is within the vocabulary even if they are NaN.
     """
     cumulative = weights.cumsum(-1, dtype=torch.float64)
-    thresholds = uniforms[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
+    thresholds = uniforms[..., None] * cumulative[..., -1:]
+    tokens = torch.searchsorted(cumulative, thresholds.contiguous(), right=True)[..., 0]
+    return tokens.clamp(max=weights.shape[-1] - 1)
 
 
 def verify_reference(inputs: VerifyInputs) -> Tensor:
-    """Verifies a draft tree, and returns an int64 tensor [2, nodes], padded with -1.
+    """Verifies a batch of draft trees, and returns int64 [batch, 2, nodes] on their device, padded with -1.
 
-    Row 0 is the accepted path, as node indices from the root. Row 1 is the token that follows each of those nodes: the
-    accepted draft tokens, and then the bonus or recovered token.
+    A sequence's row 0 is the accepted path, as node indices from the root. Row 1 is the token that follows each of
+    those nodes: the accepted draft tokens, and then the bonus or recovered token.
     """
-    # Stacking makes this one read of the device.
-    next_tokens, tokens, parents = torch.stack([_choose_next_tokens(inputs), inputs.tokens, inputs.parents]).tolist()
+    next_tokens = _choose_next_tokens(inputs)
+    if next_tokens.shape[1] == 1:
+        return torch.stack([torch.zeros_like(next_tokens), next_tokens], dim=1)
+    if inputs.tree_mask is None:
+        return _walk_chains(inputs, next_tokens)
+    return _walk_trees(inputs, inputs.tree_mask, next_tokens)
 
-    # A parent comes before its children, so one pass over the nodes finds the whole path.
-    path = [0]
-    for node in range(1, len(tokens)):
-        last_accepted = path[-1]
-        if parents[node] == last_accepted and tokens[node] == next_tokens[last_accepted]:
-            path.append(node)
 
-    output_tokens = [next_tokens[node] for node in path]
-    padding = [-1] * (len(tokens) - len(path))
-    return torch.tensor([path + padding, output_tokens + padding])
+def _walk_chains(inputs: VerifyInputs, next_tokens: Tensor) -> Tensor:
+    """Accepts each chain up to the first node that is padding, or is not the token that its parent chose."""
+    is_mismatch = (inputs.tokens[:, 1:] != next_tokens[:, :-1]) | (inputs.parents[:, 1:] < 0)
+    is_rejected = is_mismatch.cummax(1).values
+
+    nodes = torch.arange(next_tokens.shape[1], device=next_tokens.device)
+    result = torch.stack([nodes.expand_as(next_tokens), next_tokens], dim=1)
+    result[:, :, 1:].masked_fill_(is_rejected[:, None], -1)
+    return result
+
+
+def _walk_trees(inputs: VerifyInputs, tree_mask: Tensor, next_tokens: Tensor) -> Tensor:
+    """Accepts the nodes that hold the token that their parent chose, if all their ancestors do too."""
+    parents = inputs.parents
+    is_match = inputs.tokens == next_tokens.gather(1, parents.clamp(min=0))
+
+    # Of several siblings that hold the chosen token, only the first counts.
+    is_earlier_sibling = (parents[:, :, None] == parents[:, None, :]).tril(-1)
+    is_duplicate = (is_earlier_sibling & is_match[:, None, :]).any(-1)
+
+    is_accepted = reachable_nodes(is_match & ~is_duplicate, parents, tree_mask)
+    return pack_paths(is_accepted, next_tokens)
+
+
+def reachable_nodes(passes: Tensor, parents: Tensor, tree_mask: Tensor) -> Tensor:
+    """Marks the nodes that a walk from the root can reach, if it enters only those that `passes` [batch, nodes] marks.
+
+    The root is always reached, and padding never is.
+    """
+    is_root = torch.arange(parents.shape[1], device=parents.device) == 0
+    is_real = is_root | (parents >= 0)
+    # A child of padding is ruled out here, because its row of the tree mask may derive from the padding's.
+    has_real_parent = is_real.gather(1, parents.clamp(min=0))
+    is_blocked = ~(is_root | (passes & is_real & has_real_parent))
+
+    has_blocked_ancestor = (tree_mask & is_blocked[:, None, :]).any(-1)
+    return ~(is_blocked | has_blocked_ancestor)
+
+
+def pack_paths(is_accepted: Tensor, next_tokens: Tensor) -> Tensor:
+    """Builds a verifier's result from the accepted nodes and the token that follows each, both [batch, nodes]."""
+    # A parent comes before its children, so a stable sort leaves the accepted nodes in the order of the path.
+    is_unused, path = (~is_accepted).to(torch.uint8).sort(dim=1, stable=True)
+    result = torch.stack([path, next_tokens.gather(1, path)], dim=1)
+    return result.masked_fill(is_unused.bool()[:, None], -1)
 
 
 def _choose_next_tokens(inputs: VerifyInputs) -> Tensor:
-    """Chooses the token that follows each node, by the rule that fits the inputs. Returns [nodes]."""
+    """Chooses the token that follows each node, by the rule that fits the inputs. Returns [batch, nodes]."""
     # Greedy.
     if inputs.uniforms is None:
         return inputs.logits.argmax(-1)
 
     # Sample and match.
+    _, num_nodes, vocab_size = inputs.logits.shape
     acceptance_uniforms, sampling_uniforms = inputs.uniforms.unbind(-1)
     p = probabilities(inputs.logits, inputs.temperature, inputs.floors)
-    if inputs.draft_logits is None:
+    if inputs.draft_logits is None or num_nodes == 1:
         return draw(p, sampling_uniforms)
 
-    # A sampled chain. Every node but the last is followed by a draft token, which is accepted or rejected.
+    # Sampled chains. Every node but a chain's last is followed by a draft token, which is accepted or rejected.
     q = probabilities(inputs.draft_logits, inputs.temperature)
-    draft_tokens = inputs.tokens[1:, None]
+    draft_tokens = inputs.tokens[:, 1:].clamp(0, vocab_size - 1)
+    is_drafted = inputs.parents[:, 1:] >= 0
     rule = _block_verification if inputs.is_blockwise else _token_verification
-    is_accepted, residual = rule(p[:-1], q, draft_tokens, acceptance_uniforms[:-1])
+    is_accepted, residual = rule(p[:, :-1], q, draft_tokens, is_drafted, acceptance_uniforms[:, :-1])
 
     # Those nodes sample a recovered token from the residual, and the last node samples the bonus token from p. Where p
     # equals q up to rounding, the residual is empty, and p is the right distribution for the recovered token too.
-    has_residual = residual.sum(-1, keepdim=True) > 0
-    p[:-1] = torch.where(has_residual, residual, p[:-1])
+    has_residual = is_drafted & (residual.sum(-1) > 0)
+    p[:, :-1] = torch.where(has_residual[..., None], residual, p[:, :-1])
     next_tokens = draw(p, sampling_uniforms)
 
-    next_tokens[:-1] = torch.where(is_accepted, draft_tokens[:, 0], next_tokens[:-1])
+    next_tokens[:, :-1] = torch.where(is_accepted, draft_tokens, next_tokens[:, :-1])
     return next_tokens
 
 
-def _token_verification(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+def _token_verification(
+    p: Tensor, q: Tensor, draft_tokens: Tensor, is_drafted: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
     """Accepts each draft token with probability min(1, p / q). The walk then stops at the first rejection.
 
-    `p` and `q` are [draft length, vocabulary], `draft_tokens` is [draft length, 1], and `uniforms` is [draft length].
-    Returns whether each token is accepted, and the unnormalised residual distribution at each position.
+    `p` and `q` are [batch, draft length, vocabulary], and the rest [batch, draft length]. `is_drafted` is False at
+    padding. Returns whether each token is accepted, and the unnormalised residual distribution at each position.
     """
     draft_p, draft_q = _draft_token_probabilities(p, q, draft_tokens)
-    is_accepted = uniforms * draft_q < draft_p
-    residual = (p - q).clamp(min=0)
+    is_accepted = is_drafted & (uniforms * draft_q < draft_p)
+    residual = (p - q).clamp_(min=0)
     return is_accepted, residual
 
 
-def _block_verification(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+def _block_verification(
+    p: Tensor, q: Tensor, draft_tokens: Tensor, is_drafted: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
     """Tests every prefix of the draft, and accepts the longest that passes. The shapes are `_token_verification`'s.
 
     A prefix has the weight w = min(1, w' * p / q), where p and q are those of its last token, and w' is the weight of
@@ -121,31 +169,36 @@ def _block_verification(p: Tensor, q: Tensor, draft_tokens: Tensor, uniforms: Te
     passes with probability m / (m + 1 - w). The whole draft passes with probability w.
     """
     draft_p, draft_q = _draft_token_probabilities(p, q, draft_tokens)
-    weights = _prefix_weights(draft_p / draft_q)  # [draft length + 1], starting with the empty prefix
-    residual = (weights[:-1, None] * p - q).clamp(min=0)
+    weights = _prefix_weights(draft_p / draft_q)  # [batch, draft length + 1], starting with the empty prefix
+    residual = (weights[:, :-1, None] * p - q).clamp_(min=0)
 
     # The empty prefix needs no test. For the whole draft, taking m = w makes the probability w.
-    residual_masses = torch.cat([residual.sum(-1)[1:], weights[-1:]])
-    prefix_passes = uniforms * (residual_masses + (1 - weights[1:])) < residual_masses
+    is_proper_prefix = pad(is_drafted, (0, 1))
+    residual_masses = torch.where(is_proper_prefix, pad(residual.sum(-1), (0, 1)), weights)[:, 1:]
+    prefix_passes = is_drafted & (uniforms * (residual_masses + (1 - weights[:, 1:])) < residual_masses)
 
     # A token is accepted if the prefix that ends with it passes, or any longer one does.
-    is_accepted = prefix_passes.flip(0).cumsum(0).flip(0) > 0
+    is_accepted = prefix_passes.flip(1).cumsum(1).flip(1) > 0
     return is_accepted, residual
 
 
 def _draft_token_probabilities(p: Tensor, q: Tensor, draft_tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the probability that the target gives to each draft token, and the one that the drafter gave."""
-    draft_p = p.gather(1, draft_tokens)[:, 0]
-    draft_q = q.gather(1, draft_tokens)[:, 0]
+    indices = draft_tokens[..., None]
+    draft_p = p.gather(-1, indices)[..., 0]
+    draft_q = q.gather(-1, indices)[..., 0]
     return draft_p, draft_q
 
 
 def _prefix_weights(ratios: Tensor) -> Tensor:
-    """Computes block verification's weight for every prefix, from each draft token's p / q."""
-    weights = [ratios.new_ones(())]
-    for ratio in ratios:
-        weights.append((weights[-1] * ratio).clamp(max=1))
-    return torch.stack(weights)
+    """Computes block verification's weight for every prefix, from each draft token's p / q [batch, draft length].
+
+    Capping a running product at 1 after every factor is the same as dividing it by its running maximum.
+    """
+    log_ratios = ratios.clamp(max=torch.finfo(ratios.dtype).max).double().log()
+    log_products = pad(log_ratios, (1, 0)).cumsum(1)
+    log_weights = log_products - log_products.cummax(1).values
+    return log_weights.exp().to(ratios.dtype)
 
 
 @functools.cache
@@ -162,19 +215,44 @@ def choose_verifier(device: torch.device) -> tuple[Verifier, KernelPath]:
 
 
 def fused_agrees(device: torch.device) -> bool:
-    """Returns whether the Triton kernels match the reference on a random chain of two draft tokens."""
-    from specalign.kernels.verify_triton import verify_fused
+    """Returns whether the Triton kernels match the reference on random padded batches, under every rule."""
+    from specalign.kernels.verify_triton import BLOCK_SIZE, verify_fused
 
-    num_nodes = 3
-    vocab_size = 40
+    batch_size = 3
+    num_nodes = 4
+    vocab_size = 2 * BLOCK_SIZE + 16
     generator = torch.Generator().manual_seed(0)
-    logits, draft_logits = torch.randn(2 * num_nodes - 1, vocab_size, generator=generator).split(num_nodes)
-    uniforms = torch.rand(num_nodes, 2, generator=generator)
-    root = torch.zeros(1, dtype=torch.long)
-    tokens = torch.cat([root, logits[:-1].argmax(-1)])
-    parents = torch.arange(-1, num_nodes - 1, device=device)
 
-    greedy = VerifyInputs(logits.to(device), tokens.to(device), parents)
-    sampled = replace(greedy, temperature=1.0, uniforms=uniforms.to(device), draft_logits=draft_logits.to(device))
-    blockwise = replace(sampled, is_blockwise=True)
-    return all(verify_fused(case).tolist() == verify_reference(case).tolist() for case in (greedy, sampled, blockwise))
+    # Each block of the vocabulary has one likely token. The others are so unlikely that rounding decides no draw.
+    likely_tokens = torch.tensor([5, BLOCK_SIZE + 7, vocab_size - 1])
+    both_logits = torch.full((2, batch_size, num_nodes, vocab_size), -30.0)
+    both_logits[..., likely_tokens] = torch.randn(2, batch_size, num_nodes, len(likely_tokens), generator=generator)
+    logits, draft_logits = both_logits
+    uniforms = torch.rand(batch_size, num_nodes, 2, generator=generator)
+
+    # Token verification rejects the first chain's first token, and block verification accepts that whole chain.
+    draft_logits[0, 0] = 4 * logits[0, 0]
+    uniforms[0, :3, 0] = torch.tensor([0.99, 0.5, 0.0])
+    # The last sequence samples a token that the floors remove.
+    logits[-1, 0, likely_tokens] = torch.tensor([1.0, 0.5, 0.0])
+    uniforms[-1, 0, 1] = 0.99
+
+    logits = logits.to(device)
+    draft_logits = draft_logits.to(device)
+    uniforms = uniforms.to(device)
+    best_tokens = logits.argmax(-1)
+
+    chain_parents = torch.tensor([[-1, 0, 1, 2], [-1, 0, 1, -1], [-1, -1, -1, -1]], device=device)
+    greedy = VerifyInputs(logits, best_tokens.roll(1, dims=1), chain_parents)
+    sampled = replace(greedy, temperature=1.0, uniforms=uniforms, draft_logits=draft_logits[:, :-1])
+    blockwise = replace(sampled, is_blockwise=True, floors=logits.topk(2).values[..., -1])
+
+    # Node 1 is padding, and nodes 2 and 3 are siblings that hold the same token.
+    tree_parents = torch.tensor([[-1, -1, 0, 0]] * batch_size, device=device)
+    tree_mask = torch.eye(num_nodes, dtype=torch.bool, device=device).repeat(batch_size, 1, 1)
+    tree_mask[:, :, 0] = True
+    greedy_tree = VerifyInputs(logits, best_tokens[:, :1].repeat(1, num_nodes), tree_parents, tree_mask)
+    sampled_tree = replace(greedy_tree, temperature=1.0, uniforms=uniforms)
+
+    cases = [greedy, sampled, blockwise, greedy_tree, sampled_tree]
+    return all(torch.equal(verify_fused(case), verify_reference(case)) for case in cases)

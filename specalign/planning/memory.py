@@ -6,12 +6,13 @@ from enum import Enum
 
 import torch
 
-from specalign.decoding.plain_batch import prefill_rows
+from specalign.decoding.scheduler import prefill_chunk_size
+from specalign.planning.generation import CPU_BATCH_SIZE, batch_size_that_fits, layer_activation_bytes, sequence_bytes
 from specalign.planning.hardware import Hardware
 from specalign.planning.planned_run import PlannedDrafter, PlannedRun
-from specalign.target.architecture import layer_sizes
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.placement import stored_dtype
-from specalign.target.sizes import cache_numbers, count_weights, should_shard, weight_bytes
+from specalign.target.sizes import count_weights, should_shard, weight_bytes
 from specalign.target.source import ModelSource
 from specalign.training.loop import uses_bf16
 
@@ -23,11 +24,6 @@ _ADAM_MOMENTS = 2 * _FP32  # bytes for each trained weight
 _PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 1.5e9}
 # The layers of a sharded target that a rank holds whole at one time.
 _NUM_GATHERED_LAYERS = 2
-# The KV cache grows to this multiple of its length, plus some spare tokens.
-_KV_CACHE_GROWTH = 1.25
-_KV_CACHE_SPARE_TOKENS = 64
-# The fp32 copies of a sequence's logits while its next token is sampled.
-_SAMPLING_LOGIT_COPIES = 3
 # The fp32 copies of a loss chunk's logits: the target's, the drafter's and their gradient, and the last two again for
 # the previous draft depth.
 _LOSS_LOGIT_COPIES = 5
@@ -63,7 +59,7 @@ def estimate_memory(run: PlannedRun, hardware: Hardware) -> list[PhaseMemory]:
 
     phases = [
         PhaseMemory(Phase.LOADING, base + target.extra_while_loading),
-        PhaseMemory(Phase.GENERATE, base + _generation_bytes(run, hardware)),
+        PhaseMemory(Phase.GENERATE, base + _generation_bytes(run, hardware, hardware.memory_bytes - base)),
     ]
     for drafter in run.drafters:
         training = head + _training_bytes(run, drafter, hardware)
@@ -114,23 +110,31 @@ def _target_memory(run: PlannedRun, hardware: Hardware) -> _TargetMemory:
     return _TargetMemory(resident=packed, extra_while_loading=loading - packed)
 
 
-def _generation_bytes(run: PlannedRun, hardware: Hardware) -> float:
-    """Counts the KV cache and logits of the running batch, and the prompts that are being prefilled beside it."""
+def _generation_bytes(run: PlannedRun, hardware: Hardware, free_bytes: float) -> float:
+    """Counts the cache and the logits of the running batch, and one chunk of a prefill."""
     settings = run.config.generate
     if settings.server.url:
         return 0.0
 
-    batch_size = min(settings.batch_size, run.corpus.num_examples)
-    prompt_length = run.corpus.max_prompt_length
+    length = run.corpus.max_prompt_length + run.corpus.answer_length
+    # The hidden states that are written to disk stay on the device until their sequence ends.
+    aux_layer_ids = {layer_id for drafter in run.drafters for layer_id in drafter.aux_layer_ids}
+    num_stored_layers = len(aux_layer_ids | {FINAL_LAYER_ID}) if run.config.corpus.feature_cache_gb != 0 else 0
 
-    kv_cache = _kv_cache_bytes(run.target, prompt_length + run.corpus.answer_length, hardware.dtype)
-    logits = _SAMPLING_LOGIT_COPIES * _FP32 * run.target.text_config.vocab_size
+    batch_size = settings.batch_size
+    if batch_size is None and hardware.is_cpu:
+        batch_size = CPU_BATCH_SIZE
+    elif batch_size is None:
+        batch_size = batch_size_that_fits(run.target, hardware.dtype, free_bytes, length, num_stored_layers)
+    batch_size = min(batch_size, run.corpus.num_examples)
 
-    prefill_kv_cache = _kv_cache_bytes(run.target, prompt_length, hardware.dtype)
-    prefill_activations = _layer_activation_bytes(run.target, prompt_length, hardware.dtype)
-    prefill = prefill_rows(batch_size) * (prefill_kv_cache + prefill_activations)
+    prefill = _prefill_bytes(run, hardware, batch_size)
+    return batch_size * sequence_bytes(run.target, hardware.dtype, length, num_stored_layers) + prefill
 
-    return batch_size * (kv_cache + logits) + prefill
+
+def _prefill_bytes(run: PlannedRun, hardware: Hardware, batch_size: int) -> float:
+    num_tokens = min(batch_size * run.corpus.max_prompt_length, prefill_chunk_size(hardware.device_type))
+    return layer_activation_bytes(run.target, num_tokens, hardware.dtype)
 
 
 def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware) -> float:
@@ -158,7 +162,7 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
     drafter_pass = num_tokens * activations_per_token * activation_size + logits
 
     # The target computes any uncached hidden states before the drafter runs, so the two passes never overlap.
-    target_pass = _layer_activation_bytes(run.target, num_tokens, hardware.dtype)
+    target_pass = layer_activation_bytes(run.target, num_tokens, hardware.dtype)
     return weights + hidden_states + max(drafter_pass, target_pass)
 
 
@@ -197,23 +201,10 @@ def _evaluation_bytes(run: PlannedRun, hardware: Hardware) -> float:
         # While a drafter loads, its 16-bit file and its fp32 form are in memory too.
         weights += (_BF16 + _FP32) * max(loaded, default=0)
 
-    prompt_length = run.corpus.max_prompt_length
-    kv_cache = _kv_cache_bytes(run.target, prompt_length + run.config.eval.max_new_tokens, hardware.dtype)
-    return weights + kv_cache + _layer_activation_bytes(run.target, prompt_length, hardware.dtype)
-
-
-def _kv_cache_bytes(target: ModelSource, length: int, dtype: torch.dtype) -> float:
-    """Counts the keys and values of one sequence, in all layers."""
-    capacity = _KV_CACHE_GROWTH * length + _KV_CACHE_SPARE_TOKENS
-    return capacity * cache_numbers(target) * dtype.itemsize
-
-
-def _layer_activation_bytes(target: ModelSource, num_tokens: int, dtype: torch.dtype) -> float:
-    """Counts the activations of one of the target's layers. Without gradients, only one layer's exist at a time."""
-    sizes = layer_sizes(target.text_config, target.text_config.hidden_size)
-    # Three tensors as wide as the MLP (the gate, the up projection and their product), and six as wide as the model.
-    per_token = 3 * sizes["intermediate_size"] + 6 * sizes["hidden_size"]
-    return num_tokens * per_token * dtype.itemsize
+    length = run.corpus.max_prompt_length + run.config.eval.max_new_tokens
+    num_stored_layers = len({layer_id for drafter in run.drafters for layer_id in drafter.aux_layer_ids})
+    cache = sequence_bytes(run.target, hardware.dtype, length, num_stored_layers)
+    return weights + cache + _prefill_bytes(run, hardware, batch_size=1)
 
 
 def _num_head_weights(target: ModelSource) -> int:

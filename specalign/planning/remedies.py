@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from specalign.config.schema import Config
+from specalign.planning.generation import CPU_BATCH_SIZE
 from specalign.planning.hardware import Hardware
 from specalign.planning.memory import Phase, estimate_memory
 from specalign.planning.planned_run import PlannedRun
@@ -51,8 +52,9 @@ def _first_remedy_that_helps(run: PlannedRun, hardware: Hardware, phase_index: i
 
 def _remedies(config: Config, phase: Phase) -> Iterator[Changes]:
     """Yields the changes that may lower a phase's memory, starting with those that cost the least speed."""
-    if phase is Phase.GENERATE and config.generate.batch_size > 1:
-        yield {"generate.batch_size": config.generate.batch_size // 2}
+    batch_size = config.generate.batch_size or CPU_BATCH_SIZE
+    if phase is Phase.GENERATE and batch_size > 1:
+        yield {"generate.batch_size": batch_size // 2}
     if phase is Phase.EVALUATE:
         yield {"eval.max_loaded": 1}
     yield {"train.batch_size": 1, "train.accumulation_steps": config.train.rows_per_step}

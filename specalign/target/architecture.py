@@ -78,6 +78,14 @@ def attention_kinds(config: Any) -> set[str]:
     return {"full_attention"}
 
 
+def layer_windows(config: Any, applies_window: bool) -> list[int | None]:
+    """Returns each layer's sliding window, or None for a layer that attends to its whole sequence."""
+    window = getattr(config, "sliding_window", None) if applies_window else None
+    if layer_types := getattr(config, "layer_types", None):
+        return [window if kind == "sliding_attention" else None for kind in layer_types]
+    return [window or None] * config.num_hidden_layers
+
+
 def rope_parameters(config: Any) -> dict[str, Any]:
     """Returns the RoPE settings of the full-attention layers. They are empty for a model that does not use RoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -114,9 +122,9 @@ def context_length(config: Any) -> int:
 
 
 def takes_positions_from_cache_order(config: Any) -> bool:
-    """Returns whether attention measures distance in KV cache slots, as ALiBi and GPT-Neo's local attention do.
+    """Returns whether attention measures distance in KV cache entries, as ALiBi and GPT-Neo's local attention do.
 
-    Such a model cannot verify a draft tree, whose siblings have different slots but the same position.
+    Such a model cannot verify a draft tree, whose siblings have different entries but the same position.
     """
     uses_alibi = bool(getattr(config, "alibi", False))
     return uses_alibi or "local" in getattr(config, "attention_layers", ())

@@ -6,27 +6,32 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, cuda, nn
+from transformers.cache_utils import Cache
 
-from specalign.kernels.graphs import Tensors
-from specalign.target.architecture import context_length, decoder_layers
-from specalign.target.cache import KVCache
+from specalign.kernels.path import KernelPath
+from specalign.target.architecture import context_length, decoder_layers, layer_windows
+from specalign.target.cache import SlotCache
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
-from specalign.target.masks import chain_tree_mask, tree_attention_mask
-from specalign.target.model_output import ALL_POSITIONS, LAST_POSITION, ModelOutput
+from specalign.target.model_output import ALL_POSITIONS, ModelOutput
+from specalign.target.native_model import NativeModel
+from specalign.target.own_attention import PaddedView
 from specalign.target.placement import Placement
+from specalign.target.slot_attention import ActiveStep, PassThroughCache, attending_to_slots
 from specalign.target.source import ModelSource
-from specalign.target.static_cache import StaticCacheView
+from specalign.target.step import Step
 from specalign.utils.errors import require
+from specalign.utils.tensors import to_device
 
 
 class BaseRunner:
-    """Wraps a loaded transformers model, and returns its logits and hidden states for a batch, a chain or a tree.
+    """Wraps a loaded transformers model, and returns its logits and hidden states.
 
-    Hidden states are read with hooks, so no model's code is forked. The load-time probes and the layer kernels need
-    only this class. Other code uses its subclass `ModelRunner`.
+    Calling it runs whole sequences with no cache, as training does. `forward_step` runs a batch over a `SlotCache`.
+    Hidden states are read with hooks, so no model's code is forked.
+
+    The load-time probes and the layer kernels need only this class. Other code uses its subclass `ModelRunner`.
     """
 
     def __init__(self, model: Any, source: ModelSource, placement: Placement) -> None:
@@ -49,32 +54,95 @@ class BaseRunner:
             f"{source.name} has no KV cache that can be rolled back. Recurrent models are not supported.",
         )
 
+        # While both are None, `forward_step` uses the model's own attention. `ModelRunner` sets one after a trial.
+        self.native_model: NativeModel | None = None
+        self.pass_through_cache: PassThroughCache | None = None
+        self.applies_window = True  # false if the config names a sliding window that the model's code never reads
+        self.attention_op: KernelPath | None = None  # the version of slot attention that the last step ran
+
     @functools.cached_property
     def layers(self) -> nn.ModuleList:
         """The model's decoder layers."""
         return decoder_layers(self.model, self.source.name)
 
+    @property
+    def has_slot_attention(self) -> bool:
+        """Whether attention reads the slot cache directly, in the native layers or through `slot_attention.py`."""
+        return self.native_model is not None or self.pass_through_cache is not None
+
     def __call__(
         self,
         input_ids: Tensor,
-        cache: KVCache | StaticCacheView | None = None,
         *,
         aux_layer_ids: Sequence[int] = (),
-        logits_at: slice | Tensor = ALL_POSITIONS,
+        logits_at: slice = ALL_POSITIONS,
         positions: Tensor | None = None,
-        mask: Any = None,
     ) -> ModelOutput:
-        """Runs one forward pass over `input_ids` [batch, tokens], and appends their keys and values to `cache`.
+        """Runs one causal pass over `input_ids` [batch, tokens]. The LM head runs only on the columns `logits_at`."""
+        return self._forward(input_ids, aux_layer_ids, logits_at, positions, cache=None, mask=None)
 
-        The LM head runs only on the positions `logits_at`. `positions` and `mask` are transformers' `position_ids` and
-        `attention_mask`.
+    def forward_step(
+        self,
+        tokens: Tensor,
+        cache: SlotCache,
+        step: Step,
+        aux_layer_ids: Sequence[int] = (),
+        logits_at: slice | Tensor = ALL_POSITIONS,
+    ) -> ModelOutput:
+        """Runs one pass over the new `tokens` [batch, tokens] of a batch, and stores their keys and values in `cache`.
+
+        `logits_at` is `ALL_POSITIONS`, `NO_POSITIONS`, or one index into the flattened tokens for each row.
         """
+        # Padding may lie past the end of a table of learnt positions, or past the length at which RoPE rescales.
+        positions = step.positions.clamp(max=self.context_length - 1)
+        windows = layer_windows(self.config, self.applies_window)
+
+        if self.native_model is not None:
+            return self.native_model.forward_step(tokens, positions, cache, step, windows, aux_layer_ids, logits_at)
+
+        if self.pass_through_cache is None:
+            view = PaddedView(cache, step, num_layers=self.config.num_hidden_layers)
+            mask = view.attention_mask(self.config, self.placement.dtype)
+            output = self._forward(tokens, aux_layer_ids, logits_at, positions, view, mask)
+        else:
+            active = ActiveStep(cache, step, windows)
+            with attending_to_slots(self.config, active):
+                output = self._forward(
+                    tokens.reshape(1, -1),
+                    aux_layer_ids,
+                    logits_at,
+                    positions.view(1, -1),
+                    self.pass_through_cache,
+                    None,
+                )
+            if active.num_layers_run != len(self.layers):
+                raise ValueError("its layers do not each call transformers' attention interface once")
+            self.attention_op = active.kernel_path
+
+        def by_sequence(values: Tensor) -> Tensor:
+            return values.reshape(len(tokens), values.shape[:2].numel() // len(tokens), values.shape[2])
+
+        hidden_states = {layer_id: by_sequence(states) for layer_id, states in output.hidden_states.items()}
+        return ModelOutput(by_sequence(output.logits), hidden_states)
+
+    def _forward(
+        self,
+        input_ids: Tensor,
+        aux_layer_ids: Sequence[int],
+        logits_at: slice | Tensor,
+        positions: Tensor | None,
+        cache: Cache | None,
+        mask: Any,
+    ) -> ModelOutput:
         hidden_states: HiddenStates = {}
 
         def before_lm_head(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            """Returns what replaces the LM head's input."""
             final_states = args[0]
             hidden_states[FINAL_LAYER_ID] = final_states
-            return final_states[:, logits_at]  # replaces the LM head's input
+            if isinstance(logits_at, Tensor):
+                return final_states.flatten(0, 1)[logits_at][None]
+            return final_states[:, logits_at]
 
         def before_layer(layer_id: int, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
             hidden_states[layer_id] = args[0] if args else kwargs["hidden_states"]
@@ -94,63 +162,11 @@ class BaseRunner:
 
         return ModelOutput(logits, {layer_id: hidden_states[layer_id] for layer_id in aux_layer_ids})
 
-    def forward_step(
-        self,
-        tokens: Tensor,
-        cache: KVCache,
-        tree_mask: Tensor | None = None,
-        aux_layer_ids: tuple[int, ...] = (),
-        last_only: bool = False,
-    ) -> ModelOutput:
-        """Runs one decoding step over the new `tokens` [nodes] of one sequence. A `StaticCache` replays it as a graph.
-
-        The tokens are a chain, or a tree in which node i attends to the nodes that `tree_mask[i]` marks. With
-        `last_only`, only the last token gets logits.
-        """
-        logits, *aux_states = cache.step(self._forward_step, tokens, tree_mask, aux_layer_ids, last_only)
-        return ModelOutput(logits, dict(zip(aux_layer_ids, aux_states, strict=True)))
-
-    def _forward_step(
-        self,
-        cache: KVCache | StaticCacheView,
-        tokens: Tensor,
-        tree_mask: Tensor | None,
-        aux_layer_ids: tuple[int, ...],
-        last_only: bool,
-    ) -> Tensors:
-        """Returns the logits and then each aux layer's states, as the flat tuple that graph capture needs."""
-        if tree_mask is None and isinstance(cache, StaticCacheView):
-            # A static cache shows its unfilled slots too, so even a chain needs an explicit mask.
-            tree_mask = chain_tree_mask(tokens)
-
-        # Without a tree mask, transformers derives the positions and the causal mask itself.
-        position_ids = None
-        attention_mask = None
-        if tree_mask is not None:
-            num_cached, num_slots = cache.span(len(tokens))
-            # A node attends to itself and its ancestors, so its row of the tree mask sums to its depth plus one.
-            positions = num_cached + tree_mask.sum(-1) - 1
-            position_ids = positions[None]
-            attention_mask = tree_attention_mask(
-                self.config, tree_mask, positions, prefix=num_cached, width=num_slots, dtype=self.placement.dtype
-            )
-
-        output = self(
-            tokens[None],
-            cache,
-            aux_layer_ids=aux_layer_ids,
-            logits_at=LAST_POSITION if last_only else ALL_POSITIONS,
-            positions=position_ids,
-            mask=attention_mask,
-        )
-        aux_states = [output.hidden_states[layer_id] for layer_id in aux_layer_ids]
-        return (output.logits, *aux_states)
-
-    def tensor(self, token_ids: Sequence[int]) -> Tensor:
-        """Copies integers to the model's device, without making the host wait for the device."""
-        return torch.tensor(token_ids, dtype=torch.long).to(self.device, non_blocking=True)
+    def tensor(self, integers: Sequence[Any]) -> Tensor:
+        """Copies a list of integers, or of such lists, to the model's device without making the host wait."""
+        return to_device(integers, self.device)
 
     def wait(self) -> None:
         """Blocks until the device has finished all the work that is queued on it."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            cuda.synchronize(self.device)

@@ -1,150 +1,166 @@
-"""The basic KV cache, which writes in place and can roll back rejected draft tokens.
+"""The KV cache of every model and drafter, for one sequence or a batch.
 
-A slot is an index along the token dimension of the keys and values. It differs from the token's position when the
-cache holds a draft tree, padding or several sequences.
+A running sequence owns a slot, and its token at position i is entry i of that slot. (In vLLM a slot is one token's
+place.) The cache holds no lengths. Each pass is given them as a tensor (`step.py`), so a rejected chain is rolled back
+just by passing a shorter length.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Hashable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
 
-from specalign.kernels.graphs import Tensors
+from specalign.target.hidden_states import HiddenStates
+from specalign.target.step import Step
 
-# A full layer grows to a quarter more than it needs, plus this many slots, so that it is seldom copied.
-_MIN_SPARE_SLOTS = 64
+# The capacity is rounded up, so that requests of similar lengths reuse the memory and its graphs. It goes in steps of
+# at least this many entries, and in this many steps from one power of two to the next.
+_MIN_CAPACITY_STEP = 128
+_STEPS_PER_DOUBLING = 8
+
+_TOKENS = "tokens"
 
 
-class CacheLayer(CacheLayerMixin):
-    """Holds one layer's keys and values as [batch, heads, capacity, head size]. The first `length` slots are filled.
+def round_capacity(num_entries: int) -> int:
+    """Returns the capacity of a slot that must hold this many entries."""
+    power_of_two_below = (1 << num_entries.bit_length()) // 2
+    step = max(_MIN_CAPACITY_STEP, power_of_two_below // _STEPS_PER_DOUBLING)
+    return math.ceil(num_entries / step) * step
 
-    A sliding-window layer keeps its whole history too, and the attention mask hides the old part. A ring buffer would
-    overwrite entries that a rollback needs.
+
+class SlotCache:
+    """Holds each layer's keys and values as [slots, key heads, capacity, head size], allocated on first use.
+
+    The target's cache also holds the token ids, and the hidden states that drafters or `stage=generate` ask for. They
+    are stored as if they had one head, so they grow and roll back with the keys.
+
+    A sliding-window layer keeps its whole history too. A ring buffer would overwrite entries that a rollback needs.
     """
 
-    is_sliding = False
-    keys: Tensor
-    values: Tensor
-
-    def __init__(self, **_: Any) -> None:
-        super().__init__()
-        self.length = 0
-
-    @property
-    def buffers(self) -> tuple[Tensor, Tensor]:
-        """The keys and the values, with their unfilled slots."""
-        return self.keys, self.values
-
-    def reserve(self, capacity: int) -> None:
-        """Makes room for `capacity` slots in all. Growing moves the buffers to a new address."""
-        if capacity > self.keys.shape[2]:
-            self.keys = _grow(self.keys, self.length, capacity)
-            self.values = _grow(self.values, self.length, capacity)
-
-    def extend(self, num_tokens: int) -> int:
-        """Counts `num_tokens` more slots as filled, and returns the new length. The caller writes them."""
-        end = self.length + num_tokens
-        if end > self.keys.shape[2]:
-            self.reserve(end + _MIN_SPARE_SLOTS + end // 4)
-        self.length = end
-        return end
-
-    # The methods below are the interface that transformers calls.
-
-    def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
-        """Makes empty buffers with the shape, dtype and device of these keys and values."""
-        self.keys = keys[:, :, :0]
-        self.values = values[:, :, :0]
-        self.is_initialized = True
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Appends the keys and values of new tokens, and returns those of all the filled slots."""
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
-
-        start = self.length
-        end = self.extend(keys.shape[2])
-        self.keys[:, :, start:end] = keys
-        self.values[:, :, start:end] = values
-        return self.keys[:, :, :end], self.values[:, :, :end]
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        """Returns the number of keys that the next pass attends over, and the offset of the first."""
-        return self.length + query_length, 0
-
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def get_max_length(self) -> int:
-        return -1  # no limit
-
-
-def _grow(buffer: Tensor, num_filled: int, capacity: int) -> Tensor:
-    """Returns a buffer of `capacity` slots that starts with the filled slots of `buffer`."""
-    batch_size, num_heads, _, head_size = buffer.shape
-    # Attention multiplies a masked slot by a weight of 0, so a NaN in uninitialised memory would reach the output.
-    grown = buffer.new_zeros((batch_size, num_heads, capacity, head_size))
-    grown[:, :, :num_filled] = buffer[:, :, :num_filled]
-    return grown
-
-
-class KVCache(Cache):
-    """A transformers cache that grows on demand, and can roll back to the accepted path of a draft."""
-
-    def __init__(self) -> None:
-        super().__init__(layer_class_to_replicate=CacheLayer)
+    def __init__(self, device: torch.device, num_slots: int = 0, capacity: int = 0) -> None:
+        self.device = device
+        self.num_slots = num_slots
+        self.capacity = capacity
+        self.version = 0  # changes when the buffers move, which invalidates every graph that was captured on them
+        # PyTorch's attention multiplies unfilled entries by a weight of 0, so a NaN there would reach its output.
+        self.needs_finite_padding = True
+        self._buffers: dict[Hashable, Tensor] = {}
 
     @property
-    def length(self) -> int:
-        """The number of filled slots."""
-        return self.get_seq_length()
+    def num_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
 
-    def layer(self, index: int) -> CacheLayer:
-        """Returns the cache of decoder layer `index`, which is created on first use."""
-        while len(self.layers) <= index:
-            self.layers.append(CacheLayer())
-        return self.layers[index]
+    def prepare(self, num_slots: int, capacity: int) -> None:
+        """Makes room for a new set of sequences. The contents are lost, but the memory is kept if it is enough."""
+        if num_slots > self.num_slots or capacity > self.capacity:
+            self.release()
+            self.num_slots = num_slots
+            self.capacity = round_capacity(capacity)
 
-    def filled_layers(self) -> list[CacheLayer]:
-        """Returns the layers that a forward pass has written to."""
-        return [layer for layer in self.layers if layer.is_initialized]
+    def grow(self, capacity: int) -> None:
+        """Raises the capacity of every slot to at least `capacity`, and keeps the contents."""
+        if capacity <= self.capacity:
+            return
 
-    def span(self, num_tokens: int) -> tuple[int | Tensor, int]:
-        """Returns the first slot that a pass over `num_tokens` writes, and how many slots it attends over."""
-        return self.length, self.length + num_tokens
+        old_capacity = self.capacity
+        self.capacity = round_capacity(capacity)
+        self.version += 1
+        for name, old in self._buffers.items():
+            grown = self._allocate(num_heads=old.shape[1], size=old.shape[3], dtype=old.dtype)
+            grown[:, :, :old_capacity] = old
+            self._buffers[name] = grown
 
-    def step(self, function: Callable[..., Tensors], tokens: Tensor, *arguments: Any) -> Tensors:
-        """Runs one decoding step, `function(cache, tokens, *arguments)`, which must append the tokens to that cache.
+    def release(self) -> None:
+        """Frees all the memory."""
+        self._buffers = {}
+        self.num_slots = 0
+        self.capacity = 0
+        self.version += 1
 
-        Steps go through the cache so that `StaticCache` can capture and replay them.
+    def clear(self, slots: Tensor, start: int) -> None:
+        """Removes what an earlier sequence left in these slots from entry `start` on, if attention could read it."""
+        if self.needs_finite_padding:
+            for buffer in self._buffers.values():
+                buffer[:, :, start:].index_fill_(0, slots, 0)
+
+    def share_prefix(self, length: int, num_slots: int) -> None:
+        """Copies the first `length` entries of slot 0 to the other slots below `num_slots`."""
+        for buffer in self._buffers.values():
+            buffer[1:num_slots, :, :length] = buffer[:1, :, :length]
+
+    def move(self, slots: Tensor, old_entries: Tensor, new_entries: Tensor) -> None:
+        """Copies entries [batch, count] within `slots` [batch], in every layer."""
+        head_counts = {buffer.shape[1] for buffer in self._buffers.values()}
+        old_rows = {num_heads: self._rows(slots, old_entries, num_heads) for num_heads in head_counts}
+        new_rows = {num_heads: self._rows(slots, new_entries, num_heads) for num_heads in head_counts}
+
+        for buffer in self._buffers.values():
+            num_heads = buffer.shape[1]
+            vectors = buffer.flatten(0, 2)
+            vectors.index_copy_(0, new_rows[num_heads], vectors.index_select(0, old_rows[num_heads]))
+
+    def layer(self, index: int, num_heads: int, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Returns a layer's keys and values, for a kernel that writes them itself."""
+        keys = self._buffer(("keys", index), num_heads, head_size, dtype)
+        values = self._buffer(("values", index), num_heads, head_size, dtype)
+        return keys, values
+
+    def write_layer(self, index: int, step: Step, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores a pass's keys and values [batch, tokens, key heads, head size], and returns the layer's buffers."""
+        return self._write(("keys", index), step, keys), self._write(("values", index), step, values)
+
+    def write_tokens(self, step: Step, tokens: Tensor) -> None:
+        """Stores a pass's token ids [batch, tokens]."""
+        self._write(_TOKENS, step, tokens[:, :, None, None])
+
+    def write_hidden_states(self, step: Step, hidden_states: HiddenStates) -> None:
+        """Stores a pass's hidden states, each [batch, tokens, width]."""
+        if not hidden_states:
+            return
+
+        rows = self._rows(step.layout.slots, step.entries)
+        for layer_id, states in hidden_states.items():
+            buffer = self._buffer(("hidden states", layer_id), num_heads=1, size=states.shape[2], dtype=states.dtype)
+            buffer.flatten(0, 2).index_copy_(0, rows, states.flatten(0, 1))
+
+    def read_tokens(self, slots: Tensor, entries: Tensor) -> Tensor:
+        """Returns the token ids at `entries` [batch, count] of `slots` [batch]."""
+        (tokens,) = self._read([_TOKENS], slots, entries)
+        return tokens[..., 0]
+
+    def read_hidden_states(self, slots: Tensor, entries: Tensor, layer_ids: Sequence[int]) -> HiddenStates:
+        """Returns these layers' hidden states [batch, count, width] at `entries` [batch, count] of `slots` [batch]."""
+        if not layer_ids:
+            return {}
+        names = [("hidden states", layer_id) for layer_id in layer_ids]
+        return dict(zip(layer_ids, self._read(names, slots, entries), strict=True))
+
+    def _write(self, name: Hashable, step: Step, new: Tensor) -> Tensor:
+        buffer = self._buffer(name, num_heads=new.shape[2], size=new.shape[3], dtype=new.dtype)
+        buffer[step.layout.slots[:, None], :, step.entries] = new
+        return buffer
+
+    def _read(self, names: Sequence[Hashable], slots: Tensor, entries: Tensor) -> list[Tensor]:
+        # Only padding can lie past the capacity.
+        rows = self._rows(slots, entries.clamp(max=self.capacity - 1)).view_as(entries)
+        return [F.embedding(rows, self._buffers[name].flatten(0, 2)) for name in names]
+
+    def _rows(self, slots: Tensor, entries: Tensor, num_heads: int = 1) -> Tensor:
+        """Returns the flat indices of entries [batch, count] in a buffer that is viewed as one vector a row.
+
+        On a CPU, copying whole rows takes half the time of indexing the buffer in three dimensions.
         """
-        return function(self, tokens, *arguments)
+        if num_heads == 1:
+            return torch.add(entries, slots[:, None], alpha=self.capacity).flatten()
+        heads = slots[:, None] * num_heads + torch.arange(num_heads, device=slots.device)
+        return torch.add(entries[:, None], heads[..., None], alpha=self.capacity).flatten()
 
-    def clear(self) -> None:
-        """Empties the cache, and keeps its memory for the next request."""
-        self.rollback(0)
+    def _buffer(self, name: Hashable, num_heads: int, size: int, dtype: torch.dtype) -> Tensor:
+        if name not in self._buffers:
+            self._buffers[name] = self._allocate(num_heads, size, dtype)
+        return self._buffers[name]
 
-    def rollback(self, prefix: int, path: Sequence[int] = ()) -> None:
-        """Rolls back to the first `prefix` entries, followed by the entries at the offsets `path` after them.
-
-        A chain's rollback copies nothing. In a tree, only the accepted nodes that are out of place move.
-        """
-        layers = self.filled_layers()
-
-        moves = [(prefix + old, prefix + new) for new, old in enumerate(path) if old != new]
-        if moves:
-            device = layers[0].keys.device
-            self._move_slots(torch.tensor(moves).to(device, non_blocking=True))
-
-        for layer in layers:
-            layer.length = prefix + len(path)
-
-    def _move_slots(self, moves: Tensor) -> Tensors:
-        """Copies entries in every layer. `moves` is [moves, 2]: the old slot, then the new one."""
-        old_slots, new_slots = moves.unbind(1)
-        for layer in self.filled_layers():
-            for buffer in layer.buffers:
-                buffer.index_copy_(2, new_slots, buffer.index_select(2, old_slots))
-        return ()  # a function that is captured in a graph returns a tuple of tensors
+    def _allocate(self, num_heads: int, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros((self.num_slots, num_heads, self.capacity, size), dtype=dtype, device=self.device)

@@ -1,4 +1,4 @@
-"""Runs each decoder layer as one call to the native CPU kernel. transformers still builds the masks and RoPE tables."""
+"""Puts the native CPU kernel in place of a model's decoder layers. transformers still builds the RoPE tables."""
 
 import functools
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specalign.kernels.layer import FusedLayer
+from specalign.kernels.attention_inputs import StepLayout
+from specalign.kernels.layer import FusedLayer, NativePass
 from specalign.kernels.linear import PanelLinear
 from specalign.target.base_runner import BaseRunner
-from specalign.target.cache import CacheLayer, KVCache
-from specalign.target.numerics import logits_agree, probe_tokens
-from specalign.target.probes import MODEL_ERRORS, UnsupportedLayersError
+from specalign.target.native_model import NativeModel
+from specalign.target.probes import MODEL_ERRORS, StepTrial, UnsupportedLayersError
 from specalign.utils.errors import first_line
 
 # Families are listed by name. Others have the same modules, but differ where a short trial would not notice, such as
@@ -19,27 +19,32 @@ from specalign.utils.errors import first_line
 _SUPPORTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-@torch.inference_mode()
-def fuse_layers(runner: BaseRunner) -> None:
-    """Replaces the `forward` of every decoder layer with the native kernel.
+def fuse_layers(runner: BaseRunner, trial: StepTrial) -> None:
+    """Gives the runner a `NativeModel` for decoding, and makes every layer's `forward` native for whole sequences.
 
     Raises `UnsupportedLayersError`, and leaves the layers as they were, if the kernel does not cover the model or does
     not give its logits.
     """
     _require_supported(runner)
 
-    input_ids = probe_tokens(runner.vocab_size, runner.device)[None]
-    expected = runner(input_ids).logits
-
-    for index, layer in enumerate(runner.layers):
-        layer.forward = functools.partial(_forward, _build_fused_layer(layer), index)
+    fused_layers = [_build_fused_layer(layer) for layer in runner.layers]
+    decoder = runner.model.get_decoder()
+    runner.native_model = NativeModel(
+        embedding=runner.head.embedding,
+        rotary=decoder.rotary_emb,
+        layers=fused_layers,
+        final_norm=decoder.norm,
+        lm_head=runner.head.lm_head,
+    )
 
     try:
-        _require_same_logits(runner, input_ids, expected)
+        _require_same_logits(trial)
     except UnsupportedLayersError:
-        for layer in runner.layers:
-            del layer.forward  # uncovers the `forward` of the layer's class
+        runner.native_model = None
         raise
+
+    for layer, fused in zip(runner.layers, fused_layers, strict=True):
+        layer.forward = functools.partial(_forward_without_cache, fused)
 
 
 def _require_supported(runner: BaseRunner) -> None:
@@ -55,13 +60,13 @@ def _require_supported(runner: BaseRunner) -> None:
         raise UnsupportedLayersError("native layers cannot run quantised or adapted linear layers")
 
 
-def _require_same_logits(runner: BaseRunner, input_ids: Tensor, expected: Tensor) -> None:
+def _require_same_logits(trial: StepTrial) -> None:
     try:
-        logits = runner(input_ids, KVCache()).logits
+        agrees = trial.passes()
     except MODEL_ERRORS as error:
         raise UnsupportedLayersError(f"native layers failed a trial: {first_line(error)}") from error
 
-    if not logits_agree(logits, expected, runner.placement.dtype):
+    if not agrees:
         raise UnsupportedLayersError("native layers disagree with the model's own")
 
 
@@ -98,35 +103,32 @@ def _build_fused_layer(layer: Any) -> FusedLayer:
     )
 
 
-def _forward(
+def _forward_without_cache(
     fused: FusedLayer,
-    index: int,
-    hidden_states: Tensor,
+    states: Tensor,
     *,
     attention_mask: Tensor | None,
     position_embeddings: tuple[Tensor, Tensor],
-    **kwargs: Any,
+    **_: Any,
 ) -> Tensor:
-    """Stands in for the `forward` of decoder layer `index`, once `fused` and `index` are bound."""
-    # The argument's name depends on the transformers release.
-    cache = kwargs["cache"] if "cache" in kwargs else kwargs["past_key_values"]
-    # The kernel always writes keys and values, so a pass without a cache gets a temporary one.
-    cache_layer = CacheLayer() if cache is None else cache.layer(index)
-    return run_cached(fused, hidden_states, position_embeddings, attention_mask, cache_layer)
+    """Stands in for a decoder layer's `forward`, on whole sequences [batch, tokens, width].
 
-
-def run_cached(
-    fused: FusedLayer, states: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, entries: CacheLayer
-) -> Tensor:
-    """Runs the native layer on `states` [batch, tokens, width], and appends their keys and values to `entries`.
-
-    `rotation` is RoPE's cosines and sines. See `FusedLayer` for their shapes and the mask's.
+    transformers' mask holds any window or packing.
     """
-    batch_size, num_tokens, _ = states.shape
-    if not entries.is_initialized:
-        empty = states.new_empty(batch_size, fused.num_key_heads, 0, fused.head_size)
-        entries.lazy_initialization(keys=empty, values=empty)
+    batch_size, num_tokens, _width = states.shape
+    tree_mask = None
+    if attention_mask is not None:
+        visible = attention_mask if attention_mask.dtype is torch.bool else attention_mask == 0
+        tree_mask = visible[:, 0].expand(batch_size, -1, -1)
 
-    end = entries.extend(num_tokens)
-    cos, sin = rotation
-    return fused(states, cos, sin, mask, entries.keys, entries.values, end)
+    layout = StepLayout(
+        slots=torch.arange(batch_size),
+        lengths=torch.zeros(batch_size, dtype=torch.long),
+        positions=torch.arange(num_tokens).expand(batch_size, -1),
+        tree_mask=tree_mask,
+    )
+    cos, sin = (table.expand(batch_size, -1, -1) for table in position_embeddings)
+
+    # The kernel always writes keys and values, so it gets a temporary cache.
+    keys, values = states.new_empty((2, batch_size, fused.num_key_heads, num_tokens, fused.head_size))
+    return fused(states, NativePass(layout, cos, sin, batch_size, num_tokens), keys, values, window=None)

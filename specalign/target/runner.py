@@ -10,25 +10,27 @@ from specalign.kernels.graphs import Capture
 from specalign.kernels.path import KernelPath
 from specalign.target import probes
 from specalign.target.base_runner import BaseRunner
-from specalign.target.cache import KVCache
+from specalign.target.cache import SlotCache
 from specalign.target.compiled_layers import compile_layers, require_compilable
 from specalign.target.native_layers import fuse_layers
 from specalign.target.placement import Placement
-from specalign.target.probes import UnsupportedLayersError
+from specalign.target.probes import StepTrial, UnsupportedLayersError
 from specalign.target.sharding import Shards, load_sharded
 from specalign.target.source import ModelSource
-from specalign.target.static_cache import make_cache
 from specalign.target.weights import load_weights
 from specalign.utils.errors import require
 
 log = logging.getLogger(__name__)
 
+_UNTRIED = KernelPath("own", "no other has been tried")
+
 
 class ModelRunner(BaseRunner):
     """Runs a target or a draft model with the fastest layers that it supports. `BaseRunner` has the forward pass.
 
-    `layer_path` says which layers run: `native` (one C call a layer, on a CPU), `compiled` (torch.compile, and CUDA
-    graphs on a GPU) or `stock` (as transformers wrote them).
+    `layer_path` says which layers run: `native` (in C, on a CPU), `compiled` (torch.compile, and CUDA
+    graphs on a GPU) or `stock` (as transformers wrote them). `attention_path` says which attention they use over the
+    cache: `native`, `triton`, `pytorch` or the model's `own`.
     """
 
     def __init__(self, model: Any, source: ModelSource, placement: Placement) -> None:
@@ -36,6 +38,9 @@ class ModelRunner(BaseRunner):
         super().__init__(model, source, placement)
         self.shards: Shards | None = None
         self.layer_path = KernelPath("stock", "as requested")
+        self.attention_path = _UNTRIED
+        # Every decoder of this model shares the cache, so only one of them may run at a time.
+        self.cache = SlotCache(self.device)
 
     @classmethod
     def load(cls, source: ModelSource, placement: Placement) -> "ModelRunner":
@@ -55,7 +60,7 @@ class ModelRunner(BaseRunner):
         placement.linear.pack(model)
         runner = cls(model, source, placement)
         probes.require_rollback(runner)
-        runner._choose_layer_kernel()
+        runner._choose_kernels()
         return runner
 
     @contextmanager
@@ -73,21 +78,24 @@ class ModelRunner(BaseRunner):
         """Whether a token's logits have the same bits whatever other tokens are in its pass."""
         return self.layer_path.name == "native"
 
+    @property
+    def reads_are_free(self) -> bool:
+        """Whether a round may read tensors on the host as it goes. Otherwise it reads once, at its end.
+
+        Only a CPU has no device to wait for. Asking for stock or compiled layers makes it take a GPU's steps.
+        """
+        return self.device.type == "cpu" and self.placement.layer_kernel in ("auto", "native")
+
     @functools.cached_property
     def tree_unsupported_reason(self) -> str | None:
         """Why this model can verify only chains, or None if it can verify trees."""
         return probes.tree_unsupported_reason(self)
 
     @functools.cached_property
-    def request_cache(self) -> KVCache:
-        """The KV cache for one request at a time. It is reused, because captured graphs point to its memory."""
-        return make_cache(self.capture)
-
-    @functools.cached_property
     def capture(self) -> Capture | None:
         """The function that captures a decoding step as a graph, or None if steps run eagerly.
 
-        The first read compiles the layers. That is put off until now because only speculative decoding needs them.
+        The first read compiles the layers. That is put off until now because only decoding needs them.
         """
         if self.layer_path.name != "compiled":
             return None
@@ -102,11 +110,36 @@ class ModelRunner(BaseRunner):
 
     def _compile_layers(self) -> Capture:
         require_compilable(self.placement)
-        if reason := self.tree_unsupported_reason:
-            raise UnsupportedLayersError(f"compiled layers need a mask of fixed size, and {reason}")
+        if not self.has_slot_attention:
+            raise UnsupportedLayersError(f"compiled layers need slot attention, and {self.attention_path.reason}")
         return compile_layers(self)
 
-    def _choose_layer_kernel(self) -> None:
+    def _choose_kernels(self) -> None:
+        """Chooses the layers and the attention for decoding. Each is first tried against the model's own."""
+        trial = self._make_trial()
+        self._choose_layer_kernel(trial)
+        self._choose_attention(trial)
+
+    def choose_attention(self) -> None:
+        """Chooses only the attention, unless that is done. It is for decoding with a model that is in training."""
+        if self.attention_path is _UNTRIED:
+            self._choose_attention(self._make_trial())
+
+    def _make_trial(self) -> StepTrial:
+        self.applies_window = not probes.ignores_sliding_window(self)
+        return StepTrial(self)
+
+    def _choose_attention(self, trial: StepTrial) -> None:
+        if self.layer_path.name == "native":
+            self.attention_path = KernelPath("native")
+        elif reason := probes.try_slot_attention(self, trial):
+            self.attention_path = KernelPath("own", reason)
+        else:
+            assert self.attention_op is not None  # the trial has run it
+            self.attention_path = self.attention_op
+        self.cache.needs_finite_padding = self.attention_path.name not in ("native", "triton")
+
+    def _choose_layer_kernel(self, trial: StepTrial) -> None:
         """Applies `target.layer_kernel`, where `auto` means compiled layers on a GPU and native ones on a CPU."""
         kernel = self.placement.layer_kernel
         if kernel == "auto":
@@ -117,7 +150,7 @@ class ModelRunner(BaseRunner):
         elif kernel == "native":
             self.layer_path = KernelPath("native")
             try:
-                fuse_layers(self)
+                fuse_layers(self, trial)
             except UnsupportedLayersError as error:
                 self._fall_back_to_stock_layers(reason=str(error))
 

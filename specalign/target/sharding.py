@@ -61,6 +61,11 @@ class Shards:
             layer.register_forward_pre_hook(functools.partial(self._gather_weights, index))
             layer.register_forward_hook(functools.partial(self._release_weights, index), always_call=True)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """The most memory that gathered layers take, which is when every rank asks for a different one."""
+        return max(local_slice.nbytes for local_slice in self.slices) * self._process_group.size**2
+
     def serve_other_ranks(self) -> None:
         """Takes part in the other ranks' all-gathers until every rank has finished its passes."""
         while self._gather_requested_layers(_NO_LAYER):

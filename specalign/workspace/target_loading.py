@@ -49,8 +49,8 @@ def load_target(source: ModelSource, placement: Placement, process_group: Proces
     log.info("Loading %s %s; linear layers: %s.", source.name, location, placement.linear)
     target = ModelRunner.load(source, placement)
 
-    scope = " in the decoder, and stock in generate and training" if target.layer_path.name == "compiled" else ""
-    log.info("Decoder layers: %s%s.", target.layer_path, scope)
+    scope = " in decoding, and stock in training" if target.layer_path.name == "compiled" else ""
+    log.info("Decoder layers: %s%s; attention: %s.", target.layer_path, scope, target.attention_path)
     release_memory()
     return target
 

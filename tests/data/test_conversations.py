@@ -13,7 +13,7 @@ from specalign.data.corpus import Corpus
 from specalign.data.prompts import read_prompts
 from specalign.data.settings import DatasetSpec, DataSource
 from specalign.data.tokenization import PromptEncoder
-from specalign.decoding.plain_batch import PlainOutput
+from specalign.decoding.request import RequestOutput
 from specalign.target.chat import encode_chat
 from specalign.target.runner import ModelRunner
 
@@ -108,9 +108,9 @@ def test_only_a_written_answer_is_supervised_and_its_ids_are_kept(tmp_path, monk
     tokenizer = tiny.make_tokenizer(template)
     answer = [*tokenizer.convert_tokens_to_ids(list("OK</think>ab")), tiny.EOS]
     assert len(tokenizer.encode("OKab", add_special_tokens=False)) == 3
+    output = RequestOutput(answer, "stop", rounds=[], prefill_seconds=0, decode_seconds=0)
     monkeypatch.setattr(
-        "specalign.generation.answering.generate_plain",
-        lambda _, r, *a: enumerate([PlainOutput(answer, "stop", {})] * len(r)),
+        "specalign.generation.answering.generate_plain", lambda _, requests, *rest: enumerate([output] * len(requests))
     )
     chats = [[user(f"Say OK {index}"), assistant("old")] for index in range(3)]
     data = write(tmp_path, *chats)

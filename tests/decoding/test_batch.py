@@ -1,12 +1,16 @@
-"""Tests plain decoding with continuous batching, in which a finished sequence's slot goes to the next prompt."""
+"""Tests continuous batching, in which a finished sequence's slot goes to the next prompt."""
 
 import pytest
 import tiny
 import torch
 from test_decoder import CHAIN_ONLY_FAMILIES, OTHER_FAMILIES
 
+from specalign.decoding import scheduler
 from specalign.decoding.loop import Decoder
+from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.shapes import DraftShape
+from specalign.drafters.stored import StoredDrafter
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
 STOPS = set(range(0, tiny.NUM_TOKENS, 9))
@@ -53,6 +57,42 @@ def test_prompts_of_nearly_one_length_share_a_prefill(zoo, family):
     assert_equal_single_answers(zoo.target(family), prompts, 24)
 
 
+@pytest.mark.parametrize("drafter", [None, "eagle3", "dspark", "distill"])
+def test_a_long_prompt_is_prefilled_in_chunks_that_change_nothing(zoo, monkeypatch, drafter):
+    target = zoo.target("llama")
+    proposer = StoredDrafter.open(zoo.trained("llama", drafter)[1]).load(target) if drafter else None
+    decoder = Decoder(target, proposer, DraftShape.chain(3))
+    requests = [Request(TEMPLATE * 3 + prompt * 5, 12, SamplingParams()) for prompt in tiny.random_prompts(3)]
+    whole = decoder.decode_all(requests, batch_size=2)
+
+    monkeypatch.setitem(scheduler._CHUNK_SIZES, "cpu", 16)
+    pass_sizes = []
+    embedding = target.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, args: pass_sizes.append(args[0].numel())):
+        chunked = decoder.decode_all(requests, batch_size=2)
+
+    assert max(pass_sizes) == 16
+    assert [(output.token_ids, output.rounds) for output in chunked] == [
+        (output.token_ids, output.rounds) for output in whole
+    ]
+
+
+@pytest.mark.parametrize("drafter", ["eagle3", "distill"])
+def test_the_caches_grow_under_an_answer_that_is_longer_than_was_reserved(zoo, monkeypatch, drafter):
+    monkeypatch.setattr("specalign.decoding.reservation._FIRST_ANSWER_TOKENS", 4)
+    target = tiny.load(zoo.folder("llama"))
+    proposer = StoredDrafter.open(zoo.trained("llama", drafter)[1]).load(target)
+    requests = [Request(prompt, 200, SamplingParams()) for prompt in tiny.random_prompts(2)]
+
+    capacities = set()
+    for sequence in Decoder(target, proposer, DraftShape.chain(3)).run(requests, batch_size=2):
+        capacities.add(target.cache.capacity)
+        if sequence.finish_reason:
+            expected = tiny.reference_answer(zoo.reference("llama"), sequence.request.prompt, 200, eos_token_id=None)
+            assert sequence.to_output().token_ids == expected
+    assert capacities == {128, 256}
+
+
 def test_no_work_is_wasted(zoo):
     target = zoo.target("qwen2")
     input_counts = []
@@ -66,11 +106,10 @@ def test_no_work_is_wasted(zoo):
     ):
         lengths = [len(answer.token_ids) for answer in tiny.answer_batch(target, prompts, 20, None, STOPS, (), 3)]
     assert sum(logit_counts) == sum(lengths)
-    assert sum(input_counts) == len(TEMPLATE) + sum(len(prompt) - len(TEMPLATE) - 1 for prompt in prompts) + sum(
-        lengths
-    )
-    # The batch stays full until the last prompt has started.
-    steps = [count for count in logit_counts if count]
+    num_prompt_tokens = len(TEMPLATE) + sum(len(prompt) - len(TEMPLATE) for prompt in prompts)
+    assert sum(input_counts) == num_prompt_tokens + sum(length - 1 for length in lengths)
+    # The batch stays full until the last prompt has started. A prefill has more inputs than logits.
+    steps = [count for count, num_inputs in zip(logit_counts, input_counts, strict=True) if count == num_inputs]
     assert steps == sorted(steps, reverse=True)
     assert len(steps) <= sum(lengths) / 3 + max(lengths)
 

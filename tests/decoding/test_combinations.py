@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import zip_longest
 
 import pytest
 import tiny
@@ -24,11 +25,17 @@ DRAFTERS = ["distill", "medusa", "eagle3", "eagle1", "dspark", "lookup", "layers
 
 
 @cache
-def proposer(zoo, family, name):
-    target = zoo.target(family)
+def target_of(zoo, family, layers):
+    """With stock layers, the decoder takes a GPU's steps: it decides before a round, and reads once after it."""
+    return zoo.target(family) if layers == "auto" else tiny.load(zoo.folder(family), layers=layers)
+
+
+@cache
+def proposer(zoo, family, name, layers="auto"):
+    target = target_of(zoo, family, layers)
     if name in tiny.DRAFTERS:
         return StoredDrafter.open(zoo.trained(family, name)[1]).load(target)
-    return LookupProposer(target) if name == "lookup" else FirstLayersProposer(target, 3)
+    return LookupProposer() if name == "lookup" else FirstLayersProposer(target, 3)
 
 
 def random_costs(rng, num_drafters):
@@ -43,7 +50,7 @@ def random_costs(rng, num_drafters):
     )
 
 
-@pytest.mark.parametrize("seed", range(56))
+@pytest.mark.parametrize("seed", range(84))
 def test_any_mix_is_exact(zoo, seed):
     rng = random.Random(seed)
     family = rng.choice(["llama", "gemma2"])
@@ -51,22 +58,24 @@ def test_any_mix_is_exact(zoo, seed):
     shape = DraftShape.parse(rng.choice(["auto", "auto", "auto+lookup", 3, "chain:5@0.4", "tree:7x3"]))
     if shape.is_adaptive:
         names += rng.sample([name for name in DRAFTERS if name not in names], rng.randint(0, 2))
-    proposers = [proposer(zoo, family, name) for name in names]
+    layers = rng.choice(["auto", "stock"])
+    proposers = [proposer(zoo, family, name, layers) for name in names]
     if shape.is_tree and not proposers[0].drafts_trees:
         shape = DraftShape.chain(2)
     costs = random_costs(rng, sum(name != "lookup" for name in names))
-    decoder = Decoder(zoo.target(family), proposers, shape, rule=rng.choice(["block", "token"]), costs=costs)
+    decoder = Decoder(
+        target_of(zoo, family, layers), proposers, shape, rule=rng.choice(["block", "token"]), costs=costs
+    )
     prompts = [example.prompt_ids for example in zoo.rows(family)] + [[7], [3, 4, 5] * 9]
+    greedy = SamplingParams(repetition_penalty=rng.choice([1.0, 1.0, 1.3]))
+    sampled = replace(greedy, temperature=0.8, top_k=rng.choice([None, 20]))
     requests = []
-    for prompt in rng.sample(prompts, 4):
-        sampling = SamplingParams(repetition_penalty=rng.choice([1.0, 1.0, 1.3]))
-        if len(requests) % 2:
-            sampling = replace(sampling, temperature=0.8, top_k=rng.choice([None, 20]))
-        max_new_tokens = rng.randint(1, 24)
+    for prompt, sampling in zip(rng.choices(prompts, k=8), [greedy] * 4 + [sampled] * 4, strict=True):
+        max_new_tokens = rng.randint(1, 16)
         stop_ids = rng.sample(range(tiny.NUM_TOKENS), 4)
         requests.append(Request(prompt, max_new_tokens, sampling, stop_ids, seed=len(requests)))
-    batch_size = rng.randint(1, 4)
-    verification_budget = rng.choice([None, batch_size + rng.randint(0, 6)]) if shape.is_adaptive else None
+    batch_size = rng.randint(1, 3)
+    verification_budget = rng.choice([None, batch_size + rng.randint(0, 9)]) if shape.is_adaptive else None
 
     for request, output in zip(requests, decoder.decode_all(requests, batch_size, verification_budget), strict=True):
         assert sum(round_.emitted for round_ in output.rounds) == len(output.token_ids) - 1
@@ -84,40 +93,43 @@ def test_a_drafter_that_skipped_rounds_drafts_as_if_it_had_not(zoo, name):
     """A stale cache would cost only speed, and so pass every test of the output."""
     target = zoo.target("llama")
     drafter = proposer(zoo, "llama", name)
-    decoder = Decoder(
-        target, [drafter, proposer(zoo, "llama", "eagle1"), LookupProposer(target)], AUTO, costs=tiny.COSTS
-    )
+    decoder = Decoder(target, [drafter, proposer(zoo, "llama", "eagle1"), LookupProposer()], AUTO, costs=tiny.COSTS)
     first_drafted_tokens = {}
-    propose_all = drafter.propose_all
+    runner = decoder.policy.drafters[0]
+    prepare = runner.prepare
+    draft = runner.draft
+    texts = []
 
-    def record_first_tokens(draft_requests):
-        drafts = propose_all(draft_requests)
-        first_drafted_tokens.update(
-            {
-                tuple(draft_request.token_ids): int(draft.tokens[1])
-                for draft_request, draft in zip(draft_requests, drafts, strict=True)
-            }
-        )
-        return drafts
+    def record_texts(batch, *args, **kwargs):
+        texts[:] = [tuple(sequence.token_ids) for sequence in batch.sequences]
+        return prepare(batch, *args, **kwargs)
 
-    drafter.propose_all = record_first_tokens
-    try:
-        outputs = decoder.decode_all(
-            [Request(example.prompt_ids, 70, SamplingParams()) for example in zoo.rows("llama")[:2]], 2
-        )
-    finally:
-        del drafter.propose_all
+    def record_first_tokens(call, *args, **kwargs):
+        result = draft(call, *args, **kwargs)
+        for text, token, max_depth in zip(texts, result.tokens[:, 1].tolist(), call.max_depths.tolist(), strict=True):
+            if max_depth:
+                first_drafted_tokens[text] = token
+        return result
+
+    runner.prepare = record_texts
+    runner.draft = record_first_tokens
+    requests = [Request(example.prompt_ids, 70, SamplingParams()) for example in zoo.rows("llama")[:2]]
+    outputs = decoder.decode_all(requests, 2)
     assert len(first_drafted_tokens) > 6
     assert any(output.rounds_by_drafter[0] < len(output.rounds) for output in outputs)
+
     fresh = Decoder(target, drafter, DraftShape.chain(1))
+    drafts = []
+    verify = fresh.rejection_sampler.verifier
+    fresh.rejection_sampler.verifier = lambda inputs: drafts.append(inputs.tokens) or verify(inputs)
     for token_ids, token in first_drafted_tokens.items():
-        with torch.inference_mode():
-            decode_loop = fresh.run([Request(list(token_ids[:-1]), 9, SamplingParams())])
-            assert int(fresh.policy.draft([next(decode_loop)])[0].tokens[1]) == token
-            decode_loop.close()
+        drafts.clear()
+        fresh.decode(list(token_ids[:-1]), 3, SamplingParams())
+        # The prefill's draft is the root alone.
+        assert drafts[1].tolist() == [[token_ids[-1], token]]
 
 
-def test_a_batch_takes_one_pass_a_round_and_no_padding(zoo):
+def test_a_batch_takes_one_pass_a_round(zoo):
     target = zoo.target("llama")
     drafter = proposer(zoo, "llama", "distill")
     pass_sizes = {"target": [], "draft": []}
@@ -130,9 +142,13 @@ def test_a_batch_takes_one_pass_a_round_and_no_padding(zoo):
     for hook in hooks:
         hook.remove()
     num_rounds = max(len(output.rounds) for output in outputs)
-    assert len(pass_sizes["target"]) == 4 + num_rounds
+    num_prefills = len({len(request.prompt) for request in requests})
+    assert len(pass_sizes["target"]) == num_prefills + num_rounds
     assert len(pass_sizes["draft"]) <= 4 + 3 * num_rounds
-    assert sum(pass_sizes["target"][4:]) == sum(round_.offered + 1 for output in outputs for round_ in output.rounds)
+    # Every sequence of a round is padded to the deepest draft, and one that has finished takes no more room.
+    rounds = zip_longest(*(output.rounds for output in outputs))
+    depths_by_round = [[round_.offered for round_ in by_sequence if round_] for by_sequence in rounds]
+    assert pass_sizes["target"][num_prefills:] == [len(depths) * (max(depths) + 1) for depths in depths_by_round]
     assert len({tuple(output.rounds) for output in outputs}) > 1
 
 
@@ -158,7 +174,7 @@ def test_the_first_layers_equal_a_model_cut_to_them_and_copy_nothing(zoo):
     truncated_model = AutoModelForCausalLM.from_pretrained(zoo.folder("llama"), num_hidden_layers=3)
     pass_sizes = []
     prompt = zoo.rows("llama")[0].prompt_ids
-    with target.layers[0].register_forward_pre_hook(lambda _, args: pass_sizes.append(args[0].shape[1])):
+    with target.head.embedding.register_forward_pre_hook(lambda _, args: pass_sizes.append(args[0].shape[1])):
         output = Decoder(target, shared, DraftShape.chain(1)).decode(prompt, 40, SamplingParams())
     token_ids = prompt + output.token_ids
     position = len(prompt)
@@ -169,13 +185,30 @@ def test_the_first_layers_equal_a_model_cut_to_them_and_copy_nothing(zoo):
     assert {round_.accepted for round_ in output.rounds} == {0, 1}
     assert sum(width > 2 for width in pass_sizes) == 1
     assert all(draft_layer is layer for draft_layer, layer in zip(shared.draft.layers, target.layers, strict=False))
-    assert shared.draft.request_cache is target.request_cache
+    assert shared.draft.cache is target.cache
+
+
+@pytest.mark.parametrize("shape", ["tree:7x3", "auto", "auto+lookup"])
+@pytest.mark.parametrize("layers", ["auto", "stock"])
+def test_drafts_that_are_not_sampled_give_the_seeded_tokens_of_plain_decoding(zoo, layers, shape):
+    target = target_of(zoo, "llama", layers)
+    requests = [
+        Request(example.prompt_ids, 24, SamplingParams(0.7), seed=example.row_id) for example in zoo.rows("llama")
+    ]
+    decoder = Decoder(target, proposer(zoo, "llama", "medusa", layers), DraftShape.parse(shape), costs=tiny.COSTS)
+
+    outputs = decoder.decode_all(requests, batch_size=3)
+
+    assert [output.token_ids for output in outputs] == [
+        plain.token_ids for plain in Decoder(target).decode_all(requests)
+    ]
+    assert any(round_.accepted for output in outputs for round_ in output.rounds)
 
 
 def test_a_target_that_takes_no_tree_gets_adaptive_chains(zoo, tmp_path):
     target = tiny.load(tiny.make_model(tmp_path, "bloom"))
     prompt = [3, 4, 5, 3, 4, 6] * 3
-    proposers = [FirstLayersProposer(target, 3), LookupProposer(target)]
+    proposers = [FirstLayersProposer(target, 3), LookupProposer()]
     output = Decoder(target, proposers, AUTO, costs=tiny.COSTS).decode(prompt, 40, SamplingParams())
     assert output.token_ids == Decoder(target).decode(prompt, 40, SamplingParams()).token_ids
     assert len(output.rounds) < 39

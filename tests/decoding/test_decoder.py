@@ -1,6 +1,7 @@
 """Tests the decode loop with scripted drafts."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -9,15 +10,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from specalign import UserError
 from specalign.decoding.draft import Draft
+from specalign.decoding.draft_tree import Node, draft_from_trees
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
-from specalign.decoding.proposer import Proposer
+from specalign.decoding.proposer import HostProposer
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
+from specalign.kernels.attention import attention_reference
 from specalign.target.architecture import require_attention_only
-from specalign.target.cache import KVCache
+from specalign.target.cache import SlotCache
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
+from specalign.target.step import Slots, chain_step, tree_step
 
 PROMPT = [5, 80, 33, 200, 17, 64]
 CHAIN = DraftShape.chain(5)
@@ -52,7 +56,7 @@ CHAIN_ONLY_FAMILIES = {
 }
 
 
-class ScriptedProposer(Proposer):
+class ScriptedProposer(HostProposer):
     """Knows the target's output, and drafts the right token at each node with probability `accuracy`."""
 
     drafts_trees = True
@@ -62,22 +66,21 @@ class ScriptedProposer(Proposer):
         self.accuracy = accuracy
         self.rng = random.Random(0)
 
-    def start(self, prompt, hidden_states, sampler):
-        pass
+    def draft_on_host(self, batch, shape):
+        trees = [self.make_tree(sequence.token_ids, shape) for sequence in batch.sequences]
+        return draft_from_trees(trees, batch.size, shape.num_nodes, batch.device)
 
-    def propose(self, sequence, hidden_states, shape, expansion_policy=None):
-        tokens = sequence[-1:]
-        parents = [-1]
+    def make_tree(self, token_ids, shape):
+        tree = [Node(token_ids[-1])]
         depths = [0]
         for node in range(shape.num_nodes):
             candidates = [index for index, depth in enumerate(depths) if depth < shape.depth]
             parent = self.rng.choice(candidates[-4:]) if shape.is_tree else node
-            right_token = self.true_token_ids[len(sequence) + depths[parent]]
-            tokens.append(right_token if self.rng.random() < self.accuracy else self.rng.randrange(tiny.NUM_TOKENS))
-            parents.append(parent)
+            right_token = self.true_token_ids[len(token_ids) + depths[parent]]
+            token = right_token if self.rng.random() < self.accuracy else self.rng.randrange(tiny.NUM_TOKENS)
+            tree.append(Node(token, parent))
             depths.append(depths[parent] + 1)
-        tokens = torch.tensor(tokens)
-        return Draft.tree(tokens, torch.tensor(parents), shape.depth) if shape.is_tree else Draft.chain(tokens)
+        return tree
 
 
 def assert_exact(target, reference, shape):
@@ -91,13 +94,16 @@ def assert_exact(target, reference, shape):
         assert_branch_logits(target, reference, PROMPT + expected[:12])
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def assert_branch_logits(target, reference, sequence):
-    cache = KVCache()
-    a, b, c = sequence[-3:]
-    target(torch.tensor([sequence[:-3]]), cache)
-    draft = Draft.tree(torch.tensor([a, 9, 8, b, 7, c]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
-    logits = target.forward_step(draft.tokens, cache, draft.tree_mask).logits[0, [0, 3, 5]]
+    cache = SlotCache(target.device, num_slots=2, capacity=32)
+    slots = Slots(torch.tensor([1]))
+    *prefix, a, b, c = sequence
+    target.forward_step(torch.tensor([prefix]), cache, chain_step(slots, torch.tensor([0]), len(prefix)))
+
+    draft = Draft.tree(torch.tensor([[a, 9, 8, b, 7, c]]), torch.tensor([[-1, 0, 1, 0, 3, 3]]), 2)
+    step = tree_step(slots, torch.tensor([len(prefix)]), draft.tree_mask)
+    logits = target.forward_step(draft.tokens, cache, step).logits[0, [0, 3, 5]]
     expected = reference(input_ids=torch.tensor([sequence])).logits[0, -3:]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
@@ -114,6 +120,9 @@ def test_other_architectures_need_no_special_code(tmp_path, family):
     reference = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_exact(target, reference, CHAIN)
     assert_exact(target, reference, TREE)
+    # Older releases of transformers have no attention interface in these two.
+    if family not in ("gptj", "falcon"):
+        assert (target.attention_path.name == "own") == (family == "llama4_text"), target.attention_path
     with torch.no_grad():
         output = target(torch.tensor([PROMPT]), aux_layer_ids=[1, FINAL_LAYER_ID])
         torch.testing.assert_close(target.head.logits(output.hidden_states[FINAL_LAYER_ID]), output.logits)
@@ -143,9 +152,26 @@ def test_slot_based_positions_take_chains_and_refuse_trees(tmp_path, family):
         Decoder(target, ScriptedProposer([], 1), TREE)
 
 
-def test_a_window_that_the_model_ignores_never_reaches_a_tree(tmp_path):
+@pytest.mark.parametrize("layers", ["auto", "stock"])
+def test_a_window_that_the_model_ignores_is_not_applied_and_never_reaches_a_tree(tmp_path, layers):
+    target = tiny.load(tiny.make_model(tmp_path, "llama", sliding_window=8), layers=layers)
+    # transformers' own cache would apply the window, although the model's forward pass does not.
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = tiny.reference_answer(reference, PROMPT, 20, eos_token_id=None, use_cache=False)
+    assert Decoder(target).decode(PROMPT, 20, SamplingParams()).token_ids == expected
+
     with pytest.raises(UserError, match="does not apply"):
-        Decoder(tiny.load(tiny.make_model(tmp_path, "llama", sliding_window=8)), ScriptedProposer([], 1), TREE)
+        Decoder(target, ScriptedProposer([], 1), TREE)
+
+
+def test_a_model_that_fails_the_trial_of_slot_attention_keeps_its_own(zoo, monkeypatch):
+    def ignores_the_window(queries, keys, values, layout, options):
+        return attention_reference(queries, keys, values, layout, replace(options, window=None))
+
+    monkeypatch.setattr("specalign.target.slot_attention.choose_attention", lambda *_: (ignores_the_window, None))
+    target = tiny.load(zoo.folder("gemma3_text"))
+    assert Decoder(target).kernel_path["attention"] == "own (slot attention disagrees with the model's own)"
+    assert_exact(target, zoo.reference("gemma3_text"), TREE)
 
 
 @pytest.mark.parametrize(
@@ -219,5 +245,5 @@ def test_max_new_tokens_is_met_exactly(zoo, max_new_tokens):
 def test_an_answer_ends_at_the_context(zoo):
     target = zoo.target("gpt2")
     prompt = (PROMPT * 50)[:250]
-    output = Decoder(target, LookupProposer(target), CHAIN).decode(prompt, 64, SamplingParams())
+    output = Decoder(target, LookupProposer(), CHAIN).decode(prompt, 64, SamplingParams())
     assert output.token_ids == tiny.reference_answer(zoo.reference("gpt2"), prompt, 6, eos_token_id=None)

@@ -52,31 +52,35 @@ CASES = [
 ]
 # Steep enough that the adaptive policy's choices differ from round to round.
 COSTS = CostModel(TargetCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.01, 0.01, 0)] * 2)
+# Sequences take one to three rounds, so the batch is refilled in nearly every round.
+BATCH_SIZE = 100
+NUM_BATCHED_SAMPLES = 2000
+BATCH_COSTS = CostModel(TargetCost([1, 100, 200, 300, 800], [1, 1, 1.02, 1.05, 2.5]), COSTS.drafters)
 
 
 class Bench:
     """Holds a target with a tiny vocabulary, builds drafters for it, and tests a decoder's samples against it."""
 
-    def __init__(self, root):
+    def __init__(self, root, layers):
         words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "0"))
         options = {"vocab_size": VOCAB, "hidden_size": 16, "head_dim": 4, "eos_token_id": None}
         options |= {"tie_word_embeddings": False, "initializer_range": 0.25, "sharpness": 1}
         options["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
         self.root = root
-        self.target = tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options))
+        self.target = tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options), layers=layers)
         self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)
         self.proposer = cache(self.proposer)
         self.exact = cache(self.exact)
 
-    def decoder(self, drafters, shape, rule="block"):
+    def decoder(self, drafters, shape, rule="block", costs=COSTS):
         proposers = [self.proposer(drafter) for drafter in drafters.split("+")]
-        return Decoder(self.target, proposers, DraftShape.parse(shape), rule=rule, costs=COSTS)
+        return Decoder(self.target, proposers, DraftShape.parse(shape), rule=rule, costs=costs)
 
     def proposer(self, drafter):
         if drafter == "layers":
             return FirstLayersProposer(self.target, 1)
         if drafter == "lookup":
-            return LookupProposer(self.target)
+            return LookupProposer()
         if drafter == "published":
             self.proposer("eagle3")
             folder = tiny.with_published_features(self.root / "eagle3" / "step-2", self.root / drafter, window=3)
@@ -107,7 +111,8 @@ class Bench:
 
     def p_value(self, decoder, sampling, batch_size=1, verification_budget=None):
         exact = self.exact(sampling)
-        requests = [Request(PROMPT, LENGTH, sampling, seed=seed) for seed in range(NUM_SAMPLES)]
+        num_samples = NUM_SAMPLES if batch_size == 1 else NUM_BATCHED_SAMPLES
+        requests = [Request(PROMPT, LENGTH, sampling, seed=seed) for seed in range(num_samples)]
         outputs = decoder.decode_all(requests, batch_size, verification_budget)
         if decoder.policy.proposers and decoder.rejection_sampler.rule != "typical":
             assert {round_.accepted for output in outputs for round_ in output.rounds} == {0, 1, 2}
@@ -120,35 +125,55 @@ class Bench:
             if cells[-1][1] >= 8:
                 cells.append([0, 0.0])
             cells[-1][0] += counts[answer]
-            cells[-1][1] += exact[answer] * NUM_SAMPLES
+            cells[-1][1] += exact[answer] * num_samples
         assert len(cells) > 15
         return chisquare(*zip(*cells, strict=True)).pvalue
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return Bench(tmp_path_factory.mktemp("bench"))
+    return Bench(tmp_path_factory.mktemp("bench"), layers="auto")
+
+
+@pytest.fixture(scope="module")
+def stock_bench(tmp_path_factory):
+    """With stock layers, the decoder takes a GPU's steps: it decides before a round, and reads once after it."""
+    return Bench(tmp_path_factory.mktemp("stock"), layers="stock")
 
 
 @pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
 @pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_samples_follow_the_target(bench, index, turn):
+@pytest.mark.parametrize("layers", ["bench", "stock_bench"])
+def test_samples_follow_the_target_in_a_refilled_batch(request, layers, turn, index):
+    bench = request.getfixturevalue(layers)
+    drafter, shape = CASES[index]
+    sampling = TRUNCATED if (index + turn + (layers == "bench")) % 2 else FULL
+    decoder = bench.decoder(drafter, shape, costs=BATCH_COSTS)
+    assert bench.p_value(decoder, sampling, batch_size=BATCH_SIZE) > SIGNIFICANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
+@pytest.mark.parametrize("turn", [0, 1])
+def test_samples_follow_the_target_alone(bench, stock_bench, index, turn):
     drafter, shape = CASES[index]
     sampling = TRUNCATED if (index + turn) % 2 else FULL
-    assert bench.p_value(bench.decoder(drafter, shape), sampling) > SIGNIFICANCE
+    chosen = stock_bench if turn else bench
+    assert chosen.p_value(chosen.decoder(drafter, shape), sampling) > SIGNIFICANCE
 
 
 def test_plain_samples_follow_the_target(bench):
-    assert bench.p_value(Decoder(bench.target), TRUNCATED) > SIGNIFICANCE
+    assert bench.p_value(Decoder(bench.target), TRUNCATED, BATCH_SIZE) > SIGNIFICANCE
 
 
 def test_the_token_wise_rule_follows_the_target(bench):
-    assert bench.p_value(bench.decoder("distill", 2, "token"), FULL) > SIGNIFICANCE
+    assert bench.p_value(bench.decoder("distill", 2, "token"), FULL, BATCH_SIZE) > SIGNIFICANCE
 
 
 @pytest.mark.parametrize(("drafters", "shape"), [("distill", "auto"), ("distill+layers", "auto+lookup")])
 def test_sequences_under_one_budget_follow_the_target(bench, drafters, shape):
-    assert bench.p_value(bench.decoder(drafters, shape), TRUNCATED, batch_size=3, verification_budget=7) > SIGNIFICANCE
+    decoder = bench.decoder(drafters, shape, costs=BATCH_COSTS)
+    assert bench.p_value(decoder, TRUNCATED, BATCH_SIZE, verification_budget=3 * BATCH_SIZE) > SIGNIFICANCE
 
 
 @pytest.mark.slow
@@ -159,9 +184,9 @@ def test_ssd_follows_the_target_through_hits_and_misses(bench):
     counts = Counter()
     finish = proposer.finish
 
-    def count_and_finish():
+    def count_and_finish(sequence):
         counts[proposer.report.num_rounds, proposer.report.num_hits] += 1
-        finish()
+        finish(sequence)
 
     proposer.finish = count_and_finish
     assert bench.p_value(decoder, FULL) > SIGNIFICANCE
@@ -171,17 +196,19 @@ def test_ssd_follows_the_target_through_hits_and_misses(bench):
 
 
 def test_typical_acceptance_does_not_follow_the_target(bench):
-    assert bench.p_value(bench.decoder("medusa", 2, "typical"), FULL) < SIGNIFICANCE
+    assert bench.p_value(bench.decoder("medusa", 2, "typical"), FULL, BATCH_SIZE) < SIGNIFICANCE
 
 
 def best_of_two(inputs):
     """Verifies twice with other random numbers, and keeps the longer result."""
-    results = [verify_reference(inputs), verify_reference(replace(inputs, uniforms=(inputs.uniforms * 997) % 1))]
-    return max(results, key=lambda result: int((result[0] >= 0).sum()))
+    first = verify_reference(inputs)
+    second = verify_reference(replace(inputs, uniforms=(inputs.uniforms * 997) % 1))
+    is_longer = (second >= 0).sum((1, 2)) > (first >= 0).sum((1, 2))
+    return torch.where(is_longer[:, None, None], second, first)
 
 
 @pytest.mark.parametrize(("drafter", "shape"), [("distill", "auto"), ("eagle3", "tree:4x2")])
 def test_a_biased_verifier_is_rejected(bench, drafter, shape):
-    decoder = bench.decoder(drafter, shape)
+    decoder = bench.decoder(drafter, shape, costs=BATCH_COSTS)
     decoder.rejection_sampler.verifier = best_of_two
-    assert bench.p_value(decoder, FULL) < SIGNIFICANCE
+    assert bench.p_value(decoder, FULL, BATCH_SIZE) < SIGNIFICANCE

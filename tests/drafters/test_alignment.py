@@ -41,11 +41,6 @@ def training_logits(trainer, examples):
     return logits.expand(DEPTH, -1, -1), token_ids
 
 
-def between(hidden_states, start, end):
-    """Returns the hidden states [tokens, hidden] of a batch's only sequence, from `start` to just before `end`."""
-    return {layer_id: states[0, start:end] for layer_id, states in hidden_states.items()}
-
-
 @torch.no_grad()
 @pytest.mark.parametrize("exported", [False, True], ids=["checkpoint", "export"])
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
@@ -63,28 +58,27 @@ def test_training_logits_equal_drafting_logits_at_every_depth(zoo, tmp_path, fam
 
     ids = example.input_ids
     prompt_length = len(example.prompt_ids)
-    hidden_states = target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids).hidden_states
-    sampler = tiny.Forced(SamplingParams(), target.device)
-    num_read = prompt_length - 1
-    proposer.start(ids[:prompt_length], between(hidden_states, 0, num_read), sampler)
+    final_states = target(torch.tensor([ids]), aux_layer_ids=[FINAL_LAYER_ID]).hidden_states[FINAL_LAYER_ID]
+    shape = DraftShape.chain(DEPTH)
+    forced = tiny.Forced()
+    known = tiny.along(proposer, target, ids, prompt_length, shape, forced)
 
     # Strides of 1 to 5 stand for rounds that accepted from none to all of the draft.
     for offset in (0, 1, 3, 8, 11, 15, 16):
         anchor = prompt_length + offset
-        sampler.seen = []
-        sampler.truth = iter(ids[anchor + 1 :])
-        new_states = between(hidden_states, num_read, anchor)
-        num_read = anchor
+        tiny.move_anchor(known, ids, anchor)
+        forced.seen = []
+        forced.truth = iter(ids[anchor + 1 :])
 
-        draft = proposer.propose(ids[: anchor + 1], new_states, DraftShape.chain(DEPTH))
+        draft = known.draft(known.sequences, shape)
         expected = torch.stack([trained[depth, offset + 1 + depth] for depth in range(DEPTH)])
-        if sampler.seen:
-            drafted = torch.stack(sampler.seen)[:, slice(None) if token_ids is None else token_ids]
+        if forced.seen:
+            drafted = torch.stack(forced.seen)[:, slice(None) if token_ids is None else token_ids]
         else:
-            # Medusa takes its heads' top candidates, and never calls the sampler.
-            drafted = proposer.module.logits(new_states[FINAL_LAYER_ID][-1:], DEPTH)
+            # Medusa takes its heads' top candidates, and never samples.
+            drafted = proposer.module.logits(final_states[:, anchor - 1], DEPTH)[0]
             best = expected.argmax(-1)
-            assert torch.equal(draft.tokens[1:], best if token_ids is None else token_ids[best])
+            assert torch.equal(draft.tokens[0, 1:], best if token_ids is None else token_ids[best])
         torch.testing.assert_close(drafted, expected, atol=1e-4, rtol=1e-5)
 
 
@@ -151,15 +145,14 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
         _, folder = zoo.trained("llama", drafter)
     target = zoo.target("llama")
     proposer = StoredDrafter.open(folder).load(target)
-    sequence = zoo.rows("llama")[1].input_ids[:-12]
-    hidden_states = target(torch.tensor([sequence[:-1]]), aux_layer_ids=proposer.aux_layer_ids).hidden_states
-    sampler = tiny.Forced(SamplingParams(), target.device)
+    ids = zoo.rows("llama")[1].input_ids[:-12]
+    forced = tiny.Forced()
 
     def propose(shape, path=()):
-        sampler.seen = []
-        sampler.truth = iter([*path, 0])
-        proposer.start(sequence[:-1], between(hidden_states, 0, -1), sampler)
-        return proposer.propose(sequence, between(hidden_states, -1, None), shape)
+        forced.seen = []
+        forced.truth = iter([*path, 0])
+        known = tiny.along(proposer, target, ids, len(ids) - 1, shape, forced)
+        return known.draft(known.sequences, shape)
 
     frontier = {(): 0.0}
     expected = set()
@@ -169,11 +162,11 @@ def test_the_dynamic_tree_holds_the_likeliest_paths(zoo, drafter):
         expected.add(path)
         if len(path) < 3:
             propose(DraftShape.chain(len(path) + 1), path)
-            for token, log_probability in enumerate(sampler.seen[-1].log_softmax(-1).tolist()):
+            for token, log_probability in enumerate(forced.seen[-1].log_softmax(-1).tolist()):
                 frontier[(*path, token)] = score + log_probability
 
     tree = propose(DraftShape(3, 9))
-    assert {tuple(tree.tokens[ancestors][1:].tolist()) for ancestors in tree.tree_mask} == expected
+    assert {tuple(tree.tokens[0, ancestors][1:].tolist()) for ancestors in tree.tree_mask[0]} == expected
     assert tree.tree_mask.sum(-1).max() > 2
 
 

@@ -148,14 +148,17 @@ def test_on_policy_answers_are_the_drafts_and_their_labels_the_targets(zoo):
 
 
 def test_only_the_last_steps_are_on_policy_and_they_teach_the_draft(zoo):
+    # Accumulation rounds the weights differently. With these prompts, that changes none of the sampled tokens.
+    examples = tiny.answered(zoo.target("llama"), tiny.random_prompts(4, seed=1))
+
     def losses(fraction, **train):
         options = {"on_policy_fraction": fraction}
         trainer, schedule = tiny.make_trainer(
-            "distill", zoo.target("llama"), zoo.rows("llama"), zoo.draft("llama"), options, max_steps=6, **train
+            "distill", zoo.target("llama"), examples, zoo.draft("llama"), options, max_steps=6, **train
         )
-        before = trainer.validate(zoo.rows("llama"), 3).loss
-        curve = [metrics["loss"] for _, metrics in trainer.steps(zoo.rows("llama"), schedule)]
-        assert trainer.validate(zoo.rows("llama"), 3).loss < 0.95 * before
+        before = trainer.validate(examples, 3).loss
+        curve = [metrics["loss"] for _, metrics in trainer.steps(examples, schedule)]
+        assert trainer.validate(examples, 3).loss < 0.95 * before
         return curve
 
     off_policy = losses(0)

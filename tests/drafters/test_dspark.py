@@ -11,12 +11,13 @@ from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
 from specalign.decoding.loop import Decoder
+from specalign.decoding.request import RequestOutput, RoundStats
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.config import choose_aux_layer_ids
+from specalign.drafters.methods.dspark.proposer import BlockProposer
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.calibration import calibration_errors
@@ -162,16 +163,16 @@ def test_calibrated_confidence_predicts_acceptance_in_the_decoder(zoo, tmp_path)
     target = zoo.target("llama")
     examples = tiny.answered(target, tiny.random_prompts(16))
     _, folder = tiny.train(tmp_path, "dspark", target, examples, steps=60)
-    proposer = StoredDrafter.open(folder).load(target)
+    module = StoredDrafter.open(folder).load(target).module
 
     def error():
-        decoder = Decoder(target, proposer, DraftShape.chain(3))
+        decoder = Decoder(target, BlockProposer(module, target), DraftShape.chain(3))
         return max(
             calibration_errors([decoder.decode(example.prompt_ids, 24, SamplingParams()) for example in examples])
         )
 
     calibrated = error()
-    del proposer.module.config["confidence_calibration"]
+    del module.config["confidence_calibration"]
     assert calibrated < 0.12
     assert calibrated < error() / 1.5
 

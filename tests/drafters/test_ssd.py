@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.decoding.sampling import SamplingParams
 from specalign.drafters.ssd import proposer as ssd_proposer
 from specalign.drafters.ssd.outcomes import OutcomeCache, fan_out
 from specalign.drafters.stored import StoredDrafter
@@ -90,7 +90,7 @@ def test_every_prepared_draft_is_the_one_made_on_demand(zoo, family):
     prompt = list(range(20, 32))
 
     in_advance = OutcomeCache(draft, depth=3, num_outcomes=12, damping=1.0)
-    in_advance.start(prompt, Sampler(SamplingParams(), draft.device))
+    in_advance.start(prompt, SamplingParams(), seed=0)
     in_advance.next_draft([40], 3)
     in_advance.prepare()
     assert len(in_advance._prepared) == 12
@@ -98,7 +98,7 @@ def test_every_prepared_draft_is_the_one_made_on_demand(zoo, family):
 
     on_demand = OutcomeCache(draft, depth=3, num_outcomes=12, damping=1.0)
     for outcome, prepared in in_advance._prepared.items():
-        on_demand.start(prompt, Sampler(SamplingParams(), draft.device))
+        on_demand.start(prompt, SamplingParams(), seed=0)
         chain = on_demand.next_draft([40, *outcome], 3)
         assert chain == prepared
         assert not chain.is_hit
@@ -111,7 +111,7 @@ def test_damping_scales_the_likeliest_tokens_and_nothing_else(zoo):
 
     def first_logits(damping):
         cache = OutcomeCache(draft, depth=1, num_outcomes=4, damping=damping)
-        cache.start([5, 6], Sampler(SamplingParams(temperature), draft.device))
+        cache.start([5, 6], SamplingParams(temperature), seed=0)
         return cache.next_draft([7], 1).logits[0] / temperature
 
     undamped = first_logits(1.0)

@@ -13,6 +13,7 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
+from specalign.drafters.methods.dspark.proposer import BlockProposer
 from specalign.drafters.stored import StoredDrafter
 
 PYTHON = os.environ.get("SPECULATORS_PYTHON")
@@ -141,6 +142,7 @@ def test_block_drafters_match_in_both_directions(zoo, tmp_path, name):
         if name == "dspark":
             # speculators does not calibrate its confidences.
             proposer.module.config.pop("confidence_calibration", None)
-            drafts, _ = tiny.forced_drafts(proposer, target, ids, ANCHORS, DEPTH)
-            confidences = torch.stack([draft.confidences for draft in drafts])
+            uncalibrated = BlockProposer(proposer.module, target)
+            drafts, _ = tiny.forced_drafts(uncalibrated, target, ids, ANCHORS, DEPTH)
+            confidences = torch.cat([draft.confidences for draft in drafts])
             torch.testing.assert_close(confidences, expected["confidence"].sigmoid(), atol=1e-4, rtol=0)

@@ -95,7 +95,7 @@ def test_medusa_runs_in_the_releases_that_the_card_names(zoo, tmp_path, name):
     assert summary["unloaded"] == []
 
     module = StoredDrafter.open(export).load(tiny.load(target_folder)).module
-    our_logits = torch.cat([module.logits(state[None], num_heads=1) for state in inputs["final_states"]])
+    our_logits = module.logits(inputs["final_states"], num_heads=1)[:, 0]
     # Our logits cover the draft vocabulary, and vLLM's cover the target's.
     token_ids = torch.arange(tiny.NUM_TOKENS) if module.token_map is None else module.token_map
     assert torch.equal(vllm_logits.argmax(-1), token_ids[our_logits.argmax(-1)])

@@ -90,8 +90,8 @@ def test_a_drafter_as_costly_as_the_target_is_reported_as_slower(zoo):
     target = tiny.load(zoo.folder("llama"))
     proposer = StoredDrafter.open(zoo.draft("llama")).load(target)
     passes = []
-    for model in (target.model, proposer.draft.model):
-        model.register_forward_pre_hook(lambda *_: passes.append(1))
+    for model in (target, proposer.draft):
+        model.head.embedding.register_forward_pre_hook(lambda *_: passes.append(1))
 
     decoders = [Decoder(target, each, DraftShape.chain(3), clock=lambda: len(passes)) for each in (None, proposer)]
     plain, drafted = benchmark_interleaved(decoders, tiny.random_prompts(4), 16, SamplingParams(), (), 0, "")

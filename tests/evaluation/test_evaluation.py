@@ -9,8 +9,8 @@ import tiny
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.loop import Decoder
+from specalign.decoding.request import RequestOutput, RoundStats
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.comparison import compare
@@ -73,7 +73,7 @@ def test_decoders_take_turns_in_rotating_order(zoo, monkeypatch):
 def test_grouping_for_memory_changes_no_acceptance(zoo):
     shapes = [DraftShape.chain(3), DraftShape(depth=3, num_nodes=6)]
     stored = StoredDrafter.open(zoo.trained("llama", "eagle3")[1])
-    lookup = Candidate("lookup", "lookup", None, LookupProposer, shapes)
+    lookup = Candidate("lookup", "lookup", None, lambda _: LookupProposer(), shapes)
     eagle = Candidate("eagle", "eagle", 1, stored.load, shapes, untrained=lookup)
     prompts = [example.prompt_ids for example in zoo.rows("llama")]
     workload = Workload("d", prompts, 12, SamplingParams(), stop_ids=(), seed=0)
@@ -130,10 +130,10 @@ def test_a_sweep_says_where_speculation_stops_paying(verdicts, finding):
 def test_a_sweep_counts_a_shared_pass_once(zoo, monkeypatch):
     target = tiny.load(zoo.folder("llama"))
     passes = []
-    target.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    target.head.embedding.register_forward_pre_hook(lambda *_: passes.append(1))
     monkeypatch.setattr("specalign.evaluation.sweep.Decoder", partial(Decoder, clock=lambda: len(passes)))
 
-    candidate = Candidate("a", "lookup", None, LookupProposer, shapes=[])
+    candidate = Candidate("a", "lookup", None, lambda _: LookupProposer(), shapes=[])
     workload = Workload("d", [[5], [6, 7]], 9, SamplingParams(), stop_ids=(), seed=0)
     results = sweep(target, candidate, [], workload, batch_sizes=[1, 4], context_lengths=[])
     assert [(result.tokens_per_second, result.mean_rows) for result in results] == [(1, 1), (4, 4)]

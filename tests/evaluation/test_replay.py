@@ -37,7 +37,7 @@ def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
 def test_every_round_is_the_live_decoders(zoo, family, drafter):
     target = zoo.target(family)
     examples = zoo.rows(family)
-    proposer = LookupProposer(target)
+    proposer = LookupProposer()
     if drafter != "lookup":
         proposer = StoredDrafter.open(zoo.trained(family, drafter)[1]).load(target)
     prompts = [*(example.prompt_ids for example in examples), [9]]
@@ -68,7 +68,7 @@ def test_more_checkpoints_cost_no_more_target_passes(zoo):
         candidates = [
             Candidate("eagle", "eagle", step, stored.load, [CHAIN], is_replayed=True) for step in range(count)
         ]
-        with target.model.register_forward_pre_hook(lambda *_: passes.append(passes.pop() + 1)):
+        with target.head.embedding.register_forward_pre_hook(lambda *_: passes.append(passes.pop() + 1)):
             assert len(compare(target, candidates, workload, 2)) == 1 + count
     assert passes[0] == passes[1] > 0
 

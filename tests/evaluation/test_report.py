@@ -11,8 +11,8 @@ import tiny
 import torch
 
 from specalign.decoding.loop import Decoder
+from specalign.decoding.request import RequestOutput, RoundStats
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.sequence import RequestOutput, RoundStats
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.audit import Answer, AuditSamples, run_audit, transformers_reference

@@ -6,10 +6,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from specalign.cli.compose import build_config
+from specalign.decoding.loop import Decoder
 from specalign.planning.hardware import Hardware
 from specalign.planning.memory import Phase, estimate_memory
 from specalign.planning.planned_run import CorpusSize, PlannedRun, plan_drafters
-from specalign.target.cache import KVCache
+from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.source import ModelSource
 
 # On a GPU nothing is added for loading or packing, so the loading phase is just the process and the target.
@@ -27,14 +28,16 @@ def planned_bytes(run, phase):
 
 
 def test_generation_is_planned_with_the_size_of_a_real_kv_cache(zoo, tmp_path):
-    target = zoo.target("llama")
+    target = tiny.load(zoo.folder("llama"))
     batch_size = 8
     length = 200
 
-    cache = KVCache()
-    with torch.no_grad():
-        target(torch.ones(batch_size, length, dtype=torch.long), cache)
-    real = tensor_bytes(buffer for layer in cache.filled_layers() for buffer in layer.buffers)
+    # A caller's own decoder keeps its cache afterwards.
+    prompts = [[5]] * batch_size
+    tiny.answer_batch(
+        target, prompts, length - 1, aux_layer_ids=[FINAL_LAYER_ID], batch_size=batch_size, decoder=Decoder(target)
+    )
+    real = target.cache.num_bytes
 
     config, _ = build_config([f"run_dir={tmp_path}", "target.model=tiny", f"generate.batch_size={batch_size}"])
     corpus = CorpusSize(num_examples=100, num_train_examples=90, max_prompt_length=1, answer_length=length - 1)

@@ -22,9 +22,11 @@ from specalign.data.example import Example
 from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.settings import DatasetSpec
-from specalign.decoding.plain_batch import PlainRequest, generate_plain
+from specalign.decoding.generate import generate_plain
+from specalign.decoding.known_texts import KnownTexts
 from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
-from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.decoding.request import Request
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.vocabulary import rank_tokens
@@ -261,19 +263,10 @@ def answer_batch(
     """Decodes the prompts without a drafter, and returns their outputs in the same order."""
     seeds = seeds or range(len(prompts))
     requests = [
-        PlainRequest(prompt, seed=seed, aux_layer_ids=aux_layer_ids)
+        Request(prompt, length, sampling or SamplingParams(), stops, seed, aux_layer_ids=aux_layer_ids)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
-    finished = generate_plain(
-        target,
-        requests,
-        batch_size=batch_size,
-        max_new_tokens=length,
-        sampling=sampling or SamplingParams(),
-        stop_ids=stops,
-        **options,
-    )
-    outputs_by_index = dict(finished)
+    outputs_by_index = dict(generate_plain(target, requests, batch_size, **options))
     return [outputs_by_index[index] for index in range(len(prompts))]
 
 
@@ -396,15 +389,29 @@ def with_published_features(checkpoint, folder, window=5):
 # Drafting with teacher forcing.
 
 
-class Forced(Sampler):
-    """Teacher-forces a drafter: it records each step's logits, and drafts the true token whatever the logits are.
+class Forced(SamplingParams):
+    """Teacher-forces one sequence: it records each level's logits, and drafts the true token whatever the logits are.
 
     Before drafting, set `seen` to a list for the logits, and `truth` to an iterator over the true tokens.
     """
 
-    def draft_token(self, logits):
+    def draft_tokens(self, logits, uniforms):
         self.seen.append(logits[0])
         return torch.tensor([next(self.truth)]), None
+
+
+def along(proposer, target, ids, anchor, shape, sampling=None):
+    """Returns `KnownTexts` for drafting along `ids`, with one sequence whose anchor is at position `anchor`."""
+    output = target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids)
+    hidden_states = {layer_id: states[0] for layer_id, states in output.hidden_states.items()}
+    request = Request(ids[:anchor], len(ids) + shape.depth, sampling or SamplingParams(), seed=0)
+    return KnownTexts(target, proposer, [request], [ids], [hidden_states], shape)
+
+
+def move_anchor(known, ids, anchor):
+    """Appends `ids` to the only sequence of `known`, up to and including position `anchor`."""
+    (sequence,) = known.sequences
+    sequence.append_tokens(ids[len(sequence.token_ids) : anchor + 1])
 
 
 def forced_logits(proposer, target, ids, anchors, depth):
@@ -413,30 +420,24 @@ def forced_logits(proposer, target, ids, anchors, depth):
     return logits
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def forced_drafts(proposer, target, ids, anchors, depth):
     """Drafts a teacher-forced chain along `ids` from each position in `anchors`, which must ascend.
 
     Returns the drafts, and their logits [anchors, depth, vocabulary].
     """
-    output = target(torch.tensor([ids]), aux_layer_ids=proposer.aux_layer_ids)
-
-    def hidden_states_between(start, end):
-        return {layer_id: states[0, start:end] for layer_id, states in output.hidden_states.items()}
-
-    sampler = Forced(SamplingParams(), target.device)
-    sampler.seen = []
-    num_read = anchors[0] - 1  # the positions whose hidden states the proposer has been given
-    proposer.start(ids[: num_read + 1], hidden_states_between(0, num_read), sampler)
+    shape = DraftShape.chain(depth)
+    forced = Forced()
+    forced.seen = []
+    known = along(proposer, target, ids, anchors[0], shape, forced)
 
     drafts = []
     for anchor in anchors:
-        sampler.truth = iter(ids[anchor + 1 :])
-        new_states = hidden_states_between(num_read, anchor)
-        drafts.append(proposer.propose(ids[: anchor + 1], new_states, DraftShape.chain(depth)))
-        num_read = anchor
+        move_anchor(known, ids, anchor)
+        forced.truth = iter(ids[anchor + 1 :])
+        drafts.append(known.draft(known.sequences, shape))
 
-    logits = torch.stack(sampler.seen).unflatten(0, (len(anchors), depth))
+    logits = torch.stack(forced.seen).unflatten(0, (len(anchors), depth))
     return drafts, logits
 
 

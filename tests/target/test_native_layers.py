@@ -7,16 +7,18 @@ from transformers import AutoModelForCausalLM
 
 from specalign import UserError
 from specalign.decoding.draft import Draft
-from specalign.decoding.sampling import Sampler, SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.methods.eagle.model import Eagle3
 from specalign.drafters.methods.eagle.proposer import EagleProposer
 from specalign.drafters.stored import StoredDrafter
+from specalign.kernels.attention_inputs import StepLayout
+from specalign.kernels.layer import NativePass
 from specalign.kernels.native import load_native
 from specalign.target import native_layers
-from specalign.target.cache import KVCache
+from specalign.target.cache import SlotCache
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
+from specalign.target.step import Slots, chain_step, tree_step
 
 pytestmark = tiny.needs_x86
 
@@ -40,6 +42,20 @@ def two_threads():
     torch.set_num_threads(previous)
 
 
+def logits_in_chunks(target, cache, input_ids, chunk_sizes):
+    """Runs `input_ids` [batch, tokens] through an empty cache, in one step for each chunk."""
+    batch_size = len(input_ids)
+    slots = Slots(torch.arange(batch_size))
+    lengths = torch.zeros(batch_size, dtype=torch.long)
+
+    logits = []
+    for chunk in input_ids.split(chunk_sizes, dim=1):
+        step = chain_step(slots, lengths, chunk.shape[1])
+        logits.append(target.forward_step(chunk, cache, step).logits)
+        lengths = lengths + chunk.shape[1]
+    return torch.cat(logits, dim=1)
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("instructions", tiny.RUNNABLE)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -53,9 +69,8 @@ def test_logits_equal_those_of_transformers(tmp_path, monkeypatch, architecture,
     reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
     expected = reference(input_ids).logits.float()
 
-    cache = KVCache()
-    chunks = input_ids.split([5, 1, 4, 79, 1], dim=1)
-    in_chunks = torch.cat([target(chunk, cache).logits for chunk in chunks], dim=1)
+    cache = SlotCache(target.device, num_slots=3, capacity=90)
+    in_chunks = logits_in_chunks(target, cache, input_ids, chunk_sizes=[5, 1, 4, 79, 1])
     in_one_pass = target(input_ids).logits
 
     torch.testing.assert_close(in_one_pass, expected, atol=2e-4, rtol=1e-4)
@@ -70,13 +85,14 @@ def test_a_token_has_the_same_bits_alone_in_a_chain_and_in_a_tree(zoo, family):
     token_ids = torch.arange(30, 60)
     in_chain = target(token_ids[None]).logits[0]
 
-    cache = KVCache()
-    one_at_a_time = torch.cat([target.forward_step(token, cache).logits[0] for token in token_ids[:27, None]])
+    cache = SlotCache(target.device, num_slots=1, capacity=33)
+    one_at_a_time = logits_in_chunks(target, cache, token_ids[None, :27], chunk_sizes=1)[0]
     assert torch.equal(one_at_a_time, in_chain[:27])
 
     # Nodes 0, 3 and 5 are the branch that holds the chain's last three tokens.
-    tree = Draft.tree(torch.tensor([57, 9, 8, 58, 7, 59]), torch.tensor([-1, 0, 1, 0, 3, 3]), 2)
-    in_tree = target.forward_step(tree.tokens, cache, tree.tree_mask).logits[0, [0, 3, 5]]
+    tree = Draft.tree(torch.tensor([[57, 9, 8, 58, 7, 59]]), torch.tensor([[-1, 0, 1, 0, 3, 3]]), max_depth=2)
+    step = tree_step(Slots(torch.tensor([0])), torch.tensor([27]), tree.tree_mask)
+    in_tree = target.forward_step(tree.tokens, cache, step).logits[0, [0, 3, 5]]
     assert torch.equal(in_tree, in_chain[27:])
 
 
@@ -121,11 +137,18 @@ def test_a_changed_layer_fails_the_trial_and_is_restored(zoo):
         {"x": torch.ones(1, 2, 63)},
         {"x": torch.ones(1, 2, 64).double()},
         {"cos": torch.ones(1, 1, 32), "sin": torch.ones(1, 1, 32)},
-        {"mask": torch.ones(1, 1, 2, 2).bool()},
-        {"mask": torch.ones(1, 1, 2, 3).half()},
+        {"cos": torch.ones(1, 2, 16), "sin": torch.ones(1, 2, 16)},
+        {"tree_mask": torch.ones(1, 1, 2).bool()},
+        {"tree_mask": torch.ones(1, 2, 1).bool()},
+        {"tree_mask": torch.ones(1, 2, 4).bool()},
+        {"tree_mask": torch.ones(1, 2, 2).half()},
         {"keys": torch.ones(1, 2, 32, 4).mT},
-        {"end": 5},
-        {"end": 1},
+        {"values": torch.ones(1, 2, 3, 32)},
+        {"lengths": torch.tensor([3])},
+        {"lengths": torch.tensor([-1])},
+        {"lengths": torch.tensor([1]).int()},
+        {"slots": torch.tensor([1])},
+        {"slots": torch.tensor([-1])},
     ],
 )
 def test_the_kernel_refuses_what_it_cannot_read(zoo, wrong_inputs):
@@ -134,15 +157,21 @@ def test_the_kernel_refuses_what_it_cannot_read(zoo, wrong_inputs):
         "x": torch.ones(1, 2, 64),
         "cos": torch.ones(1, 2, 32),
         "sin": torch.ones(1, 2, 32),
-        "mask": None,
+        "tree_mask": None,
         "keys": torch.ones(1, 2, 4, 32),
         "values": torch.ones(1, 2, 4, 32),
-        "end": 3,
+        "slots": torch.tensor([0]),
+        "lengths": torch.tensor([1]),
     }
-    assert fused(**inputs).isfinite().all()
+
+    def run(x, cos, sin, tree_mask, keys, values, slots, lengths):
+        layout = StepLayout(slots=slots, lengths=lengths, positions=torch.tensor([[1, 2]]), tree_mask=tree_mask)
+        return fused(x, NativePass(layout, cos, sin, num_slots=1, capacity=4), keys, values, window=None)
+
+    assert run(**inputs).isfinite().all()
 
     with pytest.raises(TypeError):
-        fused(**inputs | wrong_inputs)
+        run(**inputs | wrong_inputs)
 
 
 @pytest.mark.parametrize(
@@ -170,16 +199,14 @@ def test_eagles_native_layer_gives_the_logits_of_its_stock_layer(zoo, config_cha
 
     logits = []
     module.lm_head.register_forward_hook(lambda _, __, output: logits.append(output))
-    hidden_states = target(torch.tensor([token_ids]), aux_layer_ids=module.aux_layer_ids).hidden_states
-
-    def states_between(start, end):
-        return {layer_id: states[0, start:end] for layer_id, states in hidden_states.items()}
 
     for proposer in (native, stock):
-        proposer.start(token_ids[:9], states_between(0, 8), Sampler(SamplingParams(), target.device))
-        for start, end, shape in ((8, 9, "tree:7x3"), (9, 12, "chain:3"), (12, 14, "tree:5x2")):
-            proposer.propose(token_ids[: end + 1], states_between(start, end), DraftShape.parse(shape))
+        known = tiny.along(proposer, target, token_ids, anchor=9, shape=DraftShape.parse("tree:7x3"))
+        for anchor, shape in ((9, "tree:7x3"), (12, "chain:3"), (14, "tree:5x2")):
+            tiny.move_anchor(known, token_ids, anchor)
+            known.draft(known.sequences, DraftShape.parse(shape))
 
+    assert len(logits) == 2 * (3 + 3 + 2)  # one for each level of each draft
     native_logits = logits[: len(logits) // 2]
     stock_logits = logits[len(logits) // 2 :]
     torch.testing.assert_close(native_logits, stock_logits, atol=1e-4, rtol=1e-4)

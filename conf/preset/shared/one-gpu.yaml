@@ -4,8 +4,6 @@ data:
   path: HuggingFaceH4/ultrachat_200k
   split: train_gen
   max_rows: 20000
-generate:
-  batch_size: 32
 train:
   batch_size: 2
   accumulation_steps: 8

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from specalign.decoding.draft_tree import DraftTree, NodeSource
 from specalign.decoding.policies.calibration import Calibration
+from specalign.decoding.policies.forecast import DraftForecaster
 
 # What `mean_best_acceptance` returns before anything has been drafted.
 _INITIAL_BEST_ACCEPTANCE = 0.7
@@ -21,14 +22,22 @@ class CalibrationKey(NamedTuple):
 
 
 class AcceptanceStats:
-    """Keeps a `Calibration` for each key and node source, and applies them to whole trees."""
+    """Keeps a `Calibration` for each key and node source, and a `DraftForecaster` for each drafter."""
 
     def __init__(self) -> None:
         self._calibrations: dict[tuple[CalibrationKey, NodeSource], Calibration] = defaultdict(Calibration)
         self._mean_best_acceptance: dict[CalibrationKey, float] = {}
+        self._forecasters: dict[tuple[int, bool], DraftForecaster] = defaultdict(DraftForecaster)
 
     def calibration(self, key: CalibrationKey, source: NodeSource) -> Calibration:
         return self._calibrations[key, source]
+
+    def weights(self, key: CalibrationKey) -> list[list[float]]:
+        """Returns the weights of the calibration of each `NodeSource`, for use on the device."""
+        return [self.calibration(key, source).weights for source in NodeSource]
+
+    def forecaster(self, drafter_index: int, is_greedy: bool) -> DraftForecaster:
+        return self._forecasters[drafter_index, is_greedy]
 
     def set_path_probabilities(self, tree: DraftTree, key: CalibrationKey) -> None:
         """Sets each node's `path_probability`: the product of the acceptance probabilities from the root to it."""
@@ -47,7 +56,7 @@ class AcceptanceStats:
             node.path_probability = tree[node.parent].path_probability * probability / normaliser
 
     def record_outcome(self, tree: DraftTree, key: CalibrationKey, generated_tokens: list[int]) -> None:
-        """Updates the calibrations from the tokens that a round generated.
+        """Updates the calibrations and the forecast from the tokens that a round generated.
 
         It follows those tokens down the tree. At each node on the way, the child with the next token counts as accepted
         and the other children as rejected, whether or not they were verified.
@@ -59,6 +68,14 @@ class AcceptanceStats:
                 node = tree[index]
                 calibration = self.calibration(key, node.source)
                 calibration.update(node.confidence, is_deep=parent > 0, is_accepted=node.token == token)
+
+            if key.drafter_index is not None:
+                drafted = [tree[index] for index in children if tree[index].source != NodeSource.LOOKUP]
+                ranked_tokens = [node.token for node in sorted(drafted, key=lambda node: -node.confidence)]
+                accepted_rank = ranked_tokens.index(token) if token in ranked_tokens else None
+                self.forecaster(key.drafter_index, key.is_greedy).record(
+                    len(drafted), accepted_rank, is_deep=parent > 0
+                )
 
             matching_children = [index for index in children if tree[index].token == token]
             if not matching_children:

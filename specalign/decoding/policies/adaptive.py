@@ -5,75 +5,97 @@ in which the decoder would otherwise generate tokens at its recent throughput. S
 
     expected extra accepted tokens > extra seconds * recent tokens per second
 
-The left side comes from the drafters' confidences, calibrated against past acceptance (`acceptance_stats.py`). The
+The tokens on both sides are those of one sequence, averaged over the batch, since all its drafts have one size. The
 seconds come from timings made once on this machine (`cost_model.py`). The policy never reads a clock, so a busy machine
 does not change its choices. No choice changes the output's distribution.
 
-A round has these steps. `draft` takes the first five, and `record_results` the last.
+`plan` takes these steps on the host, from the figures of earlier rounds:
 
 1. Estimate the time of the target's forward pass for every number of drafted tokens (`round_costs.py`).
 2. If prompt lookup is on, build each sequence's lookup tree, which is taken to cost no time.
-3. Choose at most one drafter for each sequence: the one that has lately saved the most time on it, with a bonus for
-   being little tried. None runs if lookup is confident, or if the time budget is used up (`speed_stats.py`).
-4. Draft the first level, and then further ones while they meet the rule above (`expansion.py`) and fit in the time
-   budget. Merge the draft with the lookup tree, and estimate the probability that each node is accepted.
-5. Rank the nodes of the whole batch by that probability, and verify as many as meet the rule (`node_selection.py`).
-6. After verification, update the calibrations, each drafter's savings, the throughput and the time budget. The
-   throughput is the tokens of recent rounds, divided by the cost model's time for those rounds.
+3. Forecast each drafter's best shape (`forecast.py`). No drafter runs if none is expected to pay, if lookup is
+   confident, or if the time budget is used up (`speed_stats.py`). Otherwise each sequence takes the drafter that has
+   lately saved the most time on it, with a bonus for being little tried.
+
+`draft` then runs on the device:
+
+4. Draft that shape, and merge it with the lookup tree. Calibrate the confidences into acceptance probabilities, and
+   keep each sequence's likeliest nodes (`candidates.py`).
+
+`record_results` learns from the one read at the end of the round:
+
+5. Update the calibrations, the forecasts, each drafter's savings, the throughput and the time budget.
+
+Where reading a tensor costs nothing, as on a CPU, step 4 does better than the forecast. It decides on each level from
+the confidences of the one before (`expansion.py`), and on the number of nodes from the finished draft.
 
 Times are in seconds or in plain steps. A plain step is the time of a round with no drafts. It generates one token for
-each sequence, so an accepted token saves its sequence one plain step. With B sequences, each one's unit is a plain
-step / B, and the time budget changes by the mean of their savings.
+each sequence, so an accepted token saves its sequence one plain step.
 """
 
 from collections import abc
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field
+from typing import Any
 
-from specalign.decoding.draft import Draft, VerifyResult
-from specalign.decoding.draft_tree import Node, NodeSource, likeliest_chain, merge_trees, prune_tree, tree_from_draft
-from specalign.decoding.policies.acceptance_stats import AcceptanceStats
-from specalign.decoding.policies.base import DraftPolicy
-from specalign.decoding.policies.cost_model import CostModel, DraftCost
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specalign.decoding.batch import Batch, RoundInputs
+from specalign.decoding.draft import Draft, VerifyResult, keep_nodes
+from specalign.decoding.draft_tree import NodeSource
+from specalign.decoding.drafter_runner import DrafterCall, DrafterRunner
+from specalign.decoding.policies.acceptance_stats import AcceptanceStats, CalibrationKey
+from specalign.decoding.policies.base import DraftPlan, DraftPolicy
+from specalign.decoding.policies.candidates import Candidates, combine_by_row, merge_with_lookup, path_probabilities
+from specalign.decoding.policies.cost_model import CostModel
 from specalign.decoding.policies.expansion import CostAwareExpansion
-from specalign.decoding.policies.node_selection import select_nodes
+from specalign.decoding.policies.feedback import Feedback, rows_to_learn_from
+from specalign.decoding.policies.forecast import SIZES, Forecast
+from specalign.decoding.policies.lookup_trees import LookupTrees
+from specalign.decoding.policies.node_selection import count_until_first_unprofitable, count_with_best_net_gain
 from specalign.decoding.policies.round_costs import RoundCosts
-from specalign.decoding.policies.sequence_plan import SequenceHistory, SequencePlan
 from specalign.decoding.policies.speed_stats import DrafterStats, SpeedStats
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.request import Request
 from specalign.decoding.sequence import Sequence
-from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN, DraftShape
+from specalign.decoding.shapes import AUTO, LARGEST_TREE, LONGEST_CHAIN, DraftShape
 from specalign.target.runner import ModelRunner
+from specalign.utils.tensors import to_device
 
-# No drafter runs if lookup's next token has at least this acceptance probability.
+# No drafter runs if lookup's next token has at least this acceptance probability, on average over the batch.
 _SKIP_DRAFTER_PROBABILITY = 0.85
 
-# A sampling request merges lookup's tree with its draft only if lookup's next token is likelier than this. Merging has
-# a price there: a merged tree has no draft distribution, so it cannot use the min(1, p/q) test, which accepts more.
+# When sampling, lookup's tree is merged with a draft only if lookup's next token is likelier than this. Merging has a
+# price there: a merged tree has no draft distribution, so it cannot use the min(1, p/q) test, which accepts more.
 _MERGE_WHEN_SAMPLING_PROBABILITY = 0.5
 
-# Lookup proposes no node whose path has a lower confidence.
-_MIN_LOOKUP_CONFIDENCE = 0.02
+# Lookup's best size changes in every round, so a captured round chooses among few, to need few graphs.
+_CAPTURED_LOOKUP_SIZES = (2, 8, 32)
 
-# A drafter's largest tree, merged with lookup's.
-_MAX_NODES_PER_SEQUENCE = 2 * LARGEST_TREE.num_nodes
+
+@dataclass
+class _Round:
+    """Holds the host's state of the current round."""
+
+    costs: RoundCosts
+    max_nodes: int  # that each sequence may have verified
+    choices: list[int] = field(default_factory=list)  # each sequence's drafter, by index, if any runs
+    keys: dict[int, CalibrationKey] = field(default_factory=dict)  # of each drafter that runs
+    draft_seconds: dict[int, float] = field(default_factory=dict)  # of each drafter that runs, catching up included
 
 
 class AdaptiveDraftPolicy(DraftPolicy):
     """Drafts and verifies only what is expected to raise the decoder's tokens per second."""
 
     def __init__(self, target: ModelRunner, proposers: list[Proposer], costs: CostModel, use_lookup: bool) -> None:
-        super().__init__(target, proposers)
+        super().__init__(target, proposers, LARGEST_TREE)
         self._cost_model = costs
-        self._use_lookup = use_lookup
-        self._target_verifies_trees = target.tree_unsupported_reason is None
-        self._histories: WeakKeyDictionary[Sequence, SequenceHistory] = WeakKeyDictionary()
+        self._verifies_trees = target.tree_unsupported_reason is None
+        self._lookup = LookupTrees(LARGEST_TREE if self._verifies_trees else LONGEST_CHAIN) if use_lookup else None
+        self._drafter_stats: dict[Sequence, list[DrafterStats]] = {}
         self._verification_budget: int | None = None
-
-        # The current round's state, which `draft` sets and `record_results` reads.
-        self._round_costs: RoundCosts
-        self._plans: list[SequencePlan] = []
-
+        self._round: _Round
         self.reset()
 
     def reset(self) -> None:
@@ -87,193 +109,258 @@ class AdaptiveDraftPolicy(DraftPolicy):
     def start(self, requests: abc.Sequence[Request], verification_budget: int | None) -> None:
         self._verification_budget = verification_budget
         if any(request.seed is not None and not request.sampling.is_greedy for request in requests):
-            # The drafts decide which random number is used for which token. For a seed to give the same output every
-            # time, they must not depend on earlier calls.
+            # A sampled chain's length affects its tokens. For a seed to give the same output every time, the lengths
+            # must not depend on earlier calls.
             self._acceptance = AcceptanceStats()
             self._speed = SpeedStats()
         else:
             self._acceptance = self._persistent_acceptance
             self._speed = self._persistent_speed
 
-    def draft(self, sequences: list[Sequence]) -> list[Draft]:
+    def finish(self, sequence: Sequence) -> None:
+        super().finish(sequence)
+        self._drafter_stats.pop(sequence, None)
+        if self._lookup:
+            self._lookup.forget(sequence)
+
+    def plan(self, batch: Batch) -> DraftPlan:
         # Step 1.
-        max_nodes = _MAX_NODES_PER_SEQUENCE * len(sequences)
-        context_lengths = [len(sequence.token_ids) for sequence in sequences]
-        self._round_costs = RoundCosts.estimate(
-            self._cost_model.target, context_lengths, max_nodes, self._speed.speedup
-        )
+        max_nodes = LARGEST_TREE.num_nodes
         if self._verification_budget:
             # Each sequence's anchor token counts towards the budget.
-            max_nodes = min(max_nodes, self._verification_budget - len(sequences))
+            max_nodes = min(max_nodes, self._verification_budget // batch.size - 1)
+        costs = RoundCosts.estimate(self._cost_model.target, batch, self._speed.speedup)
+        self._round = _Round(costs, max_nodes)
 
-        # Steps 2 and 3.
-        self._plans = [self._plan_with_lookup(sequence) for sequence in sequences]
-        if max_nodes:
-            for plan in self._plans:
-                plan.drafter_index = self._choose_drafter(plan)
+        # Step 2.
+        lookup_probability = self._lookup.build(batch, self._acceptance) if self._lookup else 0.0
+        is_likely = lookup_probability > _MERGE_WHEN_SAMPLING_PROBABILITY
+        merges_lookup = self._verifies_trees and lookup_probability > 0 and (batch.sampling.is_greedy or is_likely)
+        lookup_suffices = lookup_probability >= _SKIP_DRAFTER_PROBABILITY or (is_likely and not self._verifies_trees)
 
-        # Step 4.
-        for drafter_index in range(len(self.proposers)):
-            drafter_plans = [plan for plan in self._plans if plan.drafter_index == drafter_index]
-            if drafter_plans:
-                self._run_drafter(drafter_index, drafter_plans)
+        # Step 3.
+        forecasts = {} if lookup_suffices or not max_nodes else self._forecast_drafters(batch, merges_lookup)
+        if forecasts:
+            return self._plan_with_drafters(batch, forecasts, merges_lookup)
+        return self._plan_without_drafters(batch)
 
-        # Step 5.
-        selections = select_nodes(
-            trees=[plan.candidate_tree for plan in self._plans],
-            is_sampled=[plan.sampled_chain is not None for plan in self._plans],
-            costs=self._round_costs,
-            max_nodes=max_nodes,
-        )
-        for plan, node_indices in zip(self._plans, selections, strict=True):
-            plan.selected_tree = prune_tree(plan.candidate_tree, node_indices)
-        return [plan.to_draft(self.target.tensor) for plan in self._plans]
+    def _forecast_drafters(self, batch: Batch, merges_lookup: bool) -> dict[int, Forecast]:
+        """Returns the forecast of each drafter that is worth running, by its index."""
+        costs = self._round.costs
+        budget_seconds = self._speed.time_budget * costs.plain_step_seconds
 
-    def _plan_with_lookup(self, sequence: Sequence) -> SequencePlan:
-        """Starts a sequence's plan with lookup's tree as the candidates. With lookup off, that is the root alone."""
-        if sequence not in self._histories:
-            self._histories[sequence] = SequenceHistory([DrafterStats() for _ in self.proposers])
-        history = self._histories[sequence]
+        forecasts = {}
+        for drafter in self.drafters:
+            # With a budget of zero or less no drafter qualifies, which is how the policy backs off.
+            largest = self._largest_shape(drafter, batch, merges_lookup)
+            if not largest.depth or self._catch_up_seconds(drafter, batch) >= budget_seconds:
+                continue
 
-        if self._use_lookup:
-            shape = LARGEST_TREE if self._target_verifies_trees else LONGEST_CHAIN
-            shape = shape.at_most(sequence.max_draft_depth)
-            lookup_tree = history.suffix_matcher.build_tree(sequence.token_ids, shape, _MIN_LOOKUP_CONFIDENCE)
-        else:
-            lookup_tree = [Node(sequence.token_ids[-1])]
+            if self.target.reads_are_free:
+                # A single draft is cut to what its own confidences justify, which can pay even if no fixed shape does.
+                if batch.size == 1 or self._forecast(drafter, batch, largest).net_gain > 0:
+                    forecasts[drafter.index] = Forecast(largest, expected_tokens=[], net_gain=0.0)
+            elif (forecast := self._forecast(drafter, batch, largest)).net_gain > 0:
+                forecasts[drafter.index] = forecast
+        return forecasts
 
-        plan = SequencePlan(sequence, history, lookup_tree=lookup_tree, candidate_tree=lookup_tree)
-        self._acceptance.set_path_probabilities(lookup_tree, plan.lookup_key)
-        plan.lookup_probability = max((node.path_probability for node in lookup_tree[1:]), default=0.0)
-        merge_threshold = 0.0 if plan.is_greedy else _MERGE_WHEN_SAMPLING_PROBABILITY
-        plan.merges_lookup = plan.lookup_probability > merge_threshold
-        return plan
+    def _forecast(self, drafter: DrafterRunner, batch: Batch, largest: DraftShape) -> Forecast:
+        forecaster = self._acceptance.forecaster(drafter.index, batch.sampling.is_greedy)
+        max_nodes = self._round.max_nodes
+        within_budget = DraftShape(min(largest.depth, max_nodes), min(largest.num_nodes, max_nodes))
+        return forecaster.forecast(self._round.costs, self._cost_model.drafters[drafter.index], within_budget)
 
-    def _choose_drafter(self, plan: SequencePlan) -> int | None:
-        """Returns the index of the drafter to run for a sequence, or None to run none."""
-        if not plan.sequence.max_draft_depth or plan.lookup_probability >= _SKIP_DRAFTER_PROBABILITY:
-            return None
-
-        # A drafter must first catch up on the tokens that were generated without it, and the time budget must cover
-        # that. With a budget of zero or less no drafter qualifies, which is how the policy backs off.
-        # Catching up happens once, so it may use the whole batch's budget.
-        batch_budget_seconds = self._speed.time_budget * self._round_costs.plain_step_seconds
-        drafter_stats = plan.history.drafter_stats
-        affordable = [
-            index
-            for index, stats in enumerate(drafter_stats)
-            if stats.num_tokens_behind * self._cost_model.drafters[index].catch_up_seconds < batch_budget_seconds
-        ]
-        return max(affordable, key=lambda index: drafter_stats[index].optimistic_savings, default=None)
-
-    def _run_drafter(self, drafter_index: int, plans: list[SequencePlan]) -> None:
-        """Runs one drafter for all the sequences that chose it, and sets their candidate trees."""
-        proposer = self.proposers[drafter_index]
-        cost = self._cost_model.drafters[drafter_index]
-        if proposer.batches_drafts:
-            cost = cost.per_sequence(batch_size=len(plans))
-        max_depth = min(proposer.max_depth, self._max_affordable_depth(cost))
-        num_other_nodes = round((len(self._plans) - 1) * self._speed.mean_nodes_per_sequence)
-
-        expansions = []
-        draft_requests = []
-        for plan in plans:
-            sequence = plan.sequence
-            shape = self._largest_shape(proposer, plan).at_most(min(max_depth, sequence.max_draft_depth))
-            expansion = CostAwareExpansion(
-                costs=self._round_costs,
-                num_other_nodes=num_other_nodes,
-                level_seconds=cost.next_level_seconds,
-                calibration=self._acceptance.calibration(plan.drafter_key, NodeSource.DRAFTER),
-                mean_best_acceptance=self._acceptance.mean_best_acceptance(plan.drafter_key),
-            )
-            drafter_state = sequence.drafter_states[drafter_index]
-            expansions.append(expansion)
-            draft_requests.append(drafter_state.make_draft_request(sequence.token_ids, shape, expansion))
-
-        drafts = proposer.propose_all(draft_requests)
-
-        for plan, expansion, draft in zip(plans, expansions, drafts, strict=True):
-            num_tokens_behind = plan.history.drafter_stats[drafter_index].num_tokens_behind
-            plan.draft_seconds = (
-                cost.first_level_seconds
-                + expansion.num_expansions * cost.next_level_seconds
-                + num_tokens_behind * cost.catch_up_seconds
-            )
-            for probability in expansion.best_acceptance_by_level:
-                self._acceptance.record_best_acceptance(plan.drafter_key, probability)
-            self._set_candidates(plan, draft)
-
-    def _max_affordable_depth(self, cost: DraftCost) -> int:
-        """Caps the depth, so that one overconfident draft cannot lose much more than the time budget."""
-        seconds_per_level = cost.next_level_seconds + self._round_costs.mean_seconds_per_early_node
-        # Every sequence of the batch may draft this deep, so each gets its share of the budget.
-        sequence_budget_seconds = self._speed.time_budget * self._round_costs.plain_step_seconds_per_sequence
-        return max(1, int(sequence_budget_seconds / max(seconds_per_level, 1e-9)))
-
-    def _largest_shape(self, proposer: Proposer, plan: SequencePlan) -> DraftShape:
+    def _largest_shape(self, drafter: DrafterRunner, batch: Batch, merges_lookup: bool) -> DraftShape:
         """Prefers a chain where it can be sampled and verified with the min(1, p/q) test, and otherwise a tree."""
-        samples_chain = proposer.can_sample_chains and not plan.is_greedy and not plan.merges_lookup
-        if proposer.drafts_trees and self._target_verifies_trees and not samples_chain:
-            return LARGEST_TREE
-        return LONGEST_CHAIN
+        proposer = drafter.proposer
+        samples_chain = proposer.can_sample_chains and not batch.sampling.is_greedy and not merges_lookup
+        is_tree = proposer.drafts_trees and self._verifies_trees and not samples_chain
 
-    def _set_candidates(self, plan: SequencePlan, draft: Draft) -> None:
-        """Makes a drafter's draft the plan's candidate tree, merged with lookup's tree or in place of it."""
-        tree = tree_from_draft(draft)
-        if plan.merges_lookup:
-            tree = merge_trees(tree, plan.lookup_tree)
-        elif draft.logits is not None:
-            plan.sampled_chain = draft
+        # Cap the depth, so that one overconfident draft cannot lose much more than the time budget.
+        costs = self._round.costs
+        level_seconds = self._cost_model.drafters[drafter.index].level_seconds(batch.size)
+        level_seconds += costs.mean_seconds_per_early_node
+        affordable = max(1, int(self._speed.time_budget * costs.plain_step_seconds / max(level_seconds, 1e-9)))
 
-        self._acceptance.set_path_probabilities(tree, plan.drafter_key)
-        plan.candidate_tree = tree if self._target_verifies_trees else likeliest_chain(tree)
+        room = max(drafter.max_depth(sequence) for sequence in batch.sequences)
+        depth = min(affordable, room, self._round.max_nodes)
+        if batch.is_captured:
+            depth = max(size for size in [0, *SIZES] if size <= depth)
+        return (LARGEST_TREE if is_tree else LONGEST_CHAIN).at_most(min(depth, proposer.max_depth))
 
-    def record_results(self, results: list[VerifyResult]) -> None:
-        # Step 6.
-        plans = self._plans
-        costs = self._round_costs
-        num_nodes = sum(len(plan.selected_tree) - 1 for plan in plans)
-        target_seconds = costs.target_seconds[num_nodes]
-        seconds_per_node = (target_seconds - costs.plain_step_seconds) / max(1, num_nodes)
+    def _catch_up_seconds(self, drafter: DrafterRunner, batch: Batch) -> float:
+        """Returns the drafter's time to read the tokens that were generated in rounds without it."""
+        num_tokens = sum(self._stats_of(sequence)[drafter.index].num_tokens_behind for sequence in batch.sequences)
+        return num_tokens * self._cost_model.drafters[drafter.index].catch_up_seconds
 
-        savings = []
-        for plan, result in zip(plans, results, strict=True):
-            self._acceptance.record_outcome(plan.lookup_tree, plan.lookup_key, result.tokens)
-            for drafter_index, stats in enumerate(plan.history.drafter_stats):
-                if drafter_index == plan.drafter_index:
-                    savings.append(self._record_draft(drafter_index, plan, result, seconds_per_node))
-                else:
+    def _stats_of(self, sequence: Sequence) -> list[DrafterStats]:
+        if sequence not in self._drafter_stats:
+            self._drafter_stats[sequence] = [DrafterStats() for _ in self.drafters]
+        return self._drafter_stats[sequence]
+
+    def _plan_without_drafters(self, batch: Batch) -> DraftPlan:
+        """Plans a round that verifies lookup's likeliest nodes, or none."""
+        if self._lookup is None:
+            return DraftPlan()
+
+        num_nodes = self._best_count(self._lookup.expected_tokens, batch)
+        if not num_nodes:
+            return DraftPlan()
+        return DraftPlan(_shape_for_nodes(num_nodes), lookup=self._lookup.to_draft(batch, num_nodes))
+
+    def _plan_with_drafters(self, batch: Batch, forecasts: dict[int, Forecast], merges_lookup: bool) -> DraftPlan:
+        """Chooses each sequence's drafter. A drafter that any sequence has chosen runs on the whole batch."""
+        state = self._round
+        for sequence in batch.sequences:
+            stats = self._stats_of(sequence)
+            state.choices.append(max(forecasts, key=lambda index: stats[index].optimistic_savings))
+
+        calls = []
+        for index in sorted(set(state.choices)):
+            drafter = self.drafters[index]
+            shape = forecasts[index].shape
+            state.keys[index] = CalibrationKey(index, batch.sampling.is_greedy, merges_lookup)
+            # An expansion policy adds the time of its further levels as it drafts them.
+            planned = shape.at_most(1) if self.target.reads_are_free else shape
+            state.draft_seconds[index] = self._cost_model.drafters[index].seconds(planned, batch.size)
+            state.draft_seconds[index] += self._catch_up_seconds(drafter, batch)
+            calls.append(drafter.prepare(batch, shape, is_chosen=[choice == index for choice in state.choices]))
+
+        widest = max((forecasts[index] for index in state.keys), key=lambda forecast: forecast.shape.num_nodes)
+        num_nodes = state.max_nodes if self.target.reads_are_free else widest.shape.num_nodes
+        shape = DraftShape(max(call.shape.depth for call in calls), num_nodes)
+
+        lookup = None
+        if merges_lookup and self._lookup:
+            if not self.target.reads_are_free:
+                expected_tokens = sorted([*widest.expected_tokens, *self._lookup.expected_tokens], reverse=True)
+                num_nodes = max(num_nodes, self._best_count(expected_tokens, batch))
+            lookup = self._lookup.to_draft(batch, num_nodes)
+            shape = _shape_for_nodes(num_nodes)
+
+        weights = {index: self._acceptance.weights(key) for index, key in state.keys.items()}
+        rows = state.choices + state.choices[:1] * len(batch.padding_slots)
+        calibration = to_device([weights[index] for index in rows], batch.device, torch.float32)
+        return DraftPlan(shape, tuple(calls), lookup, calibration)
+
+    def _best_count(self, expected_tokens: list[float], batch: Batch) -> int:
+        counts = _CAPTURED_LOOKUP_SIZES if batch.is_captured else range(1, len(expected_tokens) + 1)
+        allowed = [count for count in counts if count <= self._round.max_nodes]
+        return count_with_best_net_gain(expected_tokens, self._round.costs, allowed)
+
+    def draft(self, inputs: RoundInputs, plan: DraftPlan) -> tuple[Draft, Any]:
+        # Step 4.
+        if not plan.calls:
+            draft = Draft.root(inputs.anchors) if plan.lookup is None else plan.lookup
+            return draft._replace(confidences=None), None
+
+        assert plan.calibration is not None
+        drafts = [self._run_drafter(call, inputs, plan.calibration) for call in plan.calls]
+        draft = combine_by_row(drafts, is_chosen=[call.max_depths > 0 for call in plan.calls])
+        candidates = Candidates.from_drafter(draft) if plan.lookup is None else merge_with_lookup(draft, plan.lookup)
+
+        selected, kept = self._select_nodes(candidates, plan)
+        return selected._replace(confidences=None), Feedback.of(candidates, kept)
+
+    def _run_drafter(self, call: DrafterCall, inputs: RoundInputs, calibration: Tensor) -> Draft:
+        if not self.target.reads_are_free:
+            return call.runner.draft(call, inputs, needs_confidences=True)
+
+        state = self._round
+        index = call.runner.index
+        level_seconds = self._cost_model.drafters[index].level_seconds(state.costs.batch_size)
+        expansion = CostAwareExpansion(
+            costs=state.costs,
+            level_seconds=level_seconds,
+            calibration=calibration[:, NodeSource.DRAFTER],
+            is_used=call.max_depths > 0,
+            mean_best_acceptance=self._acceptance.mean_best_acceptance(state.keys[index]),
+        )
+        draft = call.runner.draft(call, inputs, needs_confidences=True, expansion_policy=expansion)
+
+        state.draft_seconds[index] += expansion.num_expansions * level_seconds
+        for probability in expansion.best_acceptance_by_level:
+            self._acceptance.record_best_acceptance(state.keys[index], probability)
+        return draft
+
+    def _select_nodes(self, candidates: Candidates, plan: DraftPlan) -> tuple[Draft, Tensor]:
+        """Returns the draft that the target verifies, and each node's index [batch, nodes] among the candidates."""
+        draft = candidates.draft
+        num_nodes = min(plan.shape.num_nodes, draft.num_drafted)
+        if self.target.reads_are_free or num_nodes < draft.num_drafted:
+            assert plan.calibration is not None
+            # No node is likelier than its parent, and the sort is stable, so a kept node's parent is kept too.
+            ranked = path_probabilities(candidates, plan.calibration).sort(dim=1, descending=True, stable=True)
+            if self.target.reads_are_free:
+                num_nodes = self._count_worth_verifying(ranked.values[:, :num_nodes], draft.logits is not None)
+
+            if draft.tree_mask is not None and num_nodes:
+                kept = F.pad(ranked.indices[:, :num_nodes].sort().values + 1, (1, 0))
+                return keep_nodes(draft, kept, plan.shape.depth), kept
+            draft = draft._replace(tree_mask=None).resized(num_nodes)
+
+        return draft, torch.arange(1 + num_nodes, device=draft.tokens.device).expand_as(draft.tokens)
+
+    def _count_worth_verifying(self, ranked_probabilities: Tensor, is_sampled: bool) -> int:
+        expected_tokens = ranked_probabilities.mean(0).tolist()
+        if is_sampled:
+            return count_until_first_unprofitable(expected_tokens, self._round.costs)
+        return count_with_best_net_gain(expected_tokens, self._round.costs, range(1, len(expected_tokens) + 1))
+
+    def record_results(self, batch: Batch, plan: DraftPlan, results: list[VerifyResult], feedback: Any) -> None:
+        # Step 5.
+        state = self._round
+        learning_rows = rows_to_learn_from(len(results), self._speed.num_rounds)
+        if self._lookup:
+            self._lookup.record_results(results, learning_rows, self._acceptance)
+
+        num_nodes = plan.shape.num_nodes if feedback is None else feedback.num_verified
+        target_seconds = state.costs.target_seconds[num_nodes]
+
+        steps_saved = None
+        if feedback is not None:
+            for row in learning_rows:
+                key = state.keys[state.choices[row]]
+                self._acceptance.record_outcome(feedback.tree_with_outcomes(row), key, results[row].tokens)
+            seconds_per_node = (target_seconds - state.costs.plain_step_seconds) / max(1, num_nodes)
+            steps_saved = self._record_savings(batch, results, feedback, seconds_per_node)
+        else:
+            for sequence, result in zip(batch.sequences, results, strict=True):
+                for stats in self._stats_of(sequence):
                     stats.record_skipped_round(num_new_tokens=len(result.tokens))
 
-        round_seconds = target_seconds + sum(plan.draft_seconds for plan in plans)
         self._speed.record_round(
-            tokens_per_sequence=sum(len(result.tokens) for result in results) / len(plans),
-            nodes_per_sequence=num_nodes / len(plans),
-            plain_steps=round_seconds / costs.plain_step_seconds,
-            steps_saved=sum(savings) / len(plans) if savings else None,
+            tokens_per_sequence=sum(len(result.tokens) for result in results) / len(results),
+            plain_steps=(target_seconds + sum(state.draft_seconds.values())) / state.costs.plain_step_seconds,
+            steps_saved=steps_saved,
         )
-        self._plans = []
 
-    def _record_draft(
-        self, drafter_index: int, plan: SequencePlan, result: VerifyResult, seconds_per_node: float
+    def _record_savings(
+        self, batch: Batch, results: list[VerifyResult], feedback: Feedback, seconds_per_node: float
     ) -> float:
-        """Updates the drafter that ran for a sequence, and returns the plain steps it saved. A loss is negative."""
-        # A token drafted by argmax or top-k is accepted exactly if the target generates it, so its outcome is known
-        # even if it was not verified. A sampled token's outcome is known only if it went through rejection sampling.
-        tree_with_outcomes = plan.candidate_tree if plan.sampled_chain is None else plan.selected_tree
-        self._acceptance.record_outcome(tree_with_outcomes, plan.drafter_key, result.tokens)
+        """Updates each sequence's drafters, and returns the mean plain steps that they saved. A loss is negative."""
+        state = self._round
+        plain_step_seconds = state.costs.plain_step_seconds
 
-        accepted_sources = [plan.selected_tree[node].source for node in result.path[1:]]
-        num_from_lookup_alone = accepted_sources.count(NodeSource.LOOKUP)
-        proposer = plan.sequence.drafter_states[drafter_index].proposer
-        proposer.rollback(len(accepted_sources) - num_from_lookup_alone)
+        net_tokens = 0.0
+        for row, (sequence, result) in enumerate(zip(batch.sequences, results, strict=True)):
+            chosen = state.choices[row]
+            counts = feedback.counts(row, result.path)
+            self.drafters[chosen].record_accepted(sequence, counts.num_accepted, counts.num_drafted)
 
-        # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
-        num_verified = sum(node.source == NodeSource.DRAFTER for node in plan.selected_tree[1:])
-        num_accepted = accepted_sources.count(NodeSource.DRAFTER)
-        seconds_spent = plan.draft_seconds + seconds_per_node * num_verified
-        steps_saved = num_accepted - seconds_spent / self._round_costs.plain_step_seconds_per_sequence
+            # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
+            tokens_gained = counts.num_accepted_alone - seconds_per_node * counts.num_charged / plain_step_seconds
+            net_tokens += tokens_gained
+            for index, stats in enumerate(self._stats_of(sequence)):
+                if index == chosen:
+                    steps_saved = tokens_gained - state.draft_seconds[index] / plain_step_seconds
+                    stats.record_draft(steps_saved, num_tokens_behind=len(result.path) - 1 - counts.num_accepted)
+                else:
+                    stats.record_skipped_round(len(result.tokens), has_caught_up=index in state.keys)
 
-        plan.history.drafter_stats[drafter_index].record_draft(steps_saved, num_tokens_behind=num_from_lookup_alone)
-        return steps_saved
+        return net_tokens / len(results) - sum(state.draft_seconds.values()) / plain_step_seconds
+
+
+def _shape_for_nodes(num_nodes: int) -> DraftShape:
+    """Returns the limit on a draft of this many nodes, in which lookup may go as deep as it likes."""
+    return DraftShape(min(AUTO.depth, num_nodes), num_nodes)

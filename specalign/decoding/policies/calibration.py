@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
 # The Kalman filter's covariances, for the slope, the offset and the deep offset in that order. The first says how
 # uncertain the weights are at the start. The second says how fast they may drift, which keeps the filter adapting.
@@ -28,12 +29,12 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._weights = [1.0, 0.0, 0.0]
+        self.weights = [1.0, 0.0, 0.0]
         self._covariance = _PRIOR_COVARIANCE
 
     def acceptance_probability(self, confidence: float, is_deep: bool) -> float:
         """Returns the probability that a node is accepted, given that its parent is."""
-        slope, offset, deep_offset = self._weights
+        slope, offset, deep_offset = self.weights
         log_odds = slope * _logit(confidence) + offset
         if is_deep:
             log_odds += deep_offset
@@ -53,8 +54,17 @@ class Calibration:
         self._covariance = self._covariance - variance * np.outer(gain, direction) + drift
 
         error = is_accepted - predicted
-        slope, offset, deep_offset = (self._weights + gain * error).tolist()
-        self._weights = [max(slope, _MIN_SLOPE), offset, deep_offset]
+        slope, offset, deep_offset = (self.weights + gain * error).tolist()
+        self.weights = [max(slope, _MIN_SLOPE), offset, deep_offset]
+
+
+def acceptance_probabilities(confidences: Tensor, is_deep: Tensor | bool, weights: Tensor) -> Tensor:
+    """Does `Calibration.acceptance_probability` on the device. `weights` [..., 3] broadcasts over the confidences."""
+    slope, offset, deep_offset = weights.unbind(-1)
+    bounded = confidences.nan_to_num().clamp(_MIN_CONFIDENCE, _MAX_CONFIDENCE)
+    # On a CPU, `torch.logit` would wake the thread pool for these few numbers.
+    log_odds = (bounded / (1 - bounded)).log()
+    return (slope * log_odds + offset + deep_offset * is_deep).sigmoid()
 
 
 def _logit(confidence: float) -> float:

@@ -20,7 +20,7 @@ from specalign.utils.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The environment variable that overrides the folder of the files.
 FOLDER_VARIABLE = "SPECALIGN_COSTS"
 
@@ -33,6 +33,7 @@ _STORED_KEYS = {
     "first_level_seconds": "first",
     "next_level_seconds": "step",
     "catch_up_seconds": "token",
+    "extra_row_share": "extra_row_share",
 }
 _FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
 
@@ -69,9 +70,9 @@ def _read_or_measure(cost_class: type[CostT], key: Any, measure: Callable[[], Co
     file = folder / f"{digest(key)}.json"
     if file.exists():
         try:
-            stored = read_versioned(file, FORMAT_VERSION)["cost"]
+            stored = _migrate(read_versioned(file, FORMAT_VERSION)["cost"])
             return cost_class(**{_FIELD_NAMES[key]: stored[key] for key in stored})
-        except (UserError, KeyError, TypeError) as error:
+        except (UserError, KeyError, TypeError, ZeroDivisionError) as error:
             log.warning("%s cannot be read as a cost model, so it is replaced: %s", file, first_line(error))
 
     log.info("Timing %s for the adaptive draft policy. Delete %s to have it timed again.", description, file)
@@ -86,3 +87,10 @@ def _read_or_measure(cost_class: type[CostT], key: Any, measure: Callable[[], Co
             FOLDER_VARIABLE,
         )
     return cost
+
+
+def _migrate(stored: dict[str, Any]) -> dict[str, Any]:
+    """Completes a drafter's timings of version 1, in which a further sequence was taken to cost one token's time."""
+    if "first" in stored and "extra_row_share" not in stored:
+        return stored | {"extra_row_share": min(1.0, stored["token"] / stored["first"])}
+    return stored

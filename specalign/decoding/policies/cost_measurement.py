@@ -7,25 +7,31 @@ import bisect
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from specalign.decoding.batch import Batch, RoundInputs
+from specalign.decoding.drafter_runner import DrafterCall
+from specalign.decoding.known_texts import KnownTexts
 from specalign.decoding.policies.cost_model import DraftCost, TargetCost
 from specalign.decoding.proposer import Proposer
-from specalign.decoding.sampling import Sampler, SamplingParams
+from specalign.decoding.request import Request
+from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN
-from specalign.target.cache import KVCache
+from specalign.kernels.graphs import Graphs
+from specalign.target.cache import SlotCache
 from specalign.target.model_output import NO_POSITIONS
-from specalign.target.packed_cache import prefill
 from specalign.target.runner import ModelRunner
-from specalign.target.static_cache import make_cache
+from specalign.target.step import Slots, chain_step
 
 log = logging.getLogger(__name__)
 
 # The numbers of tokens with which a forward pass is timed.
-_PASS_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 24, 32, 64, 128, 256)
+_PASS_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 24, 32, 64, 128, 256, 512, 1024)
 # Every size up to this one is always timed. It is also the larger of the two sizes that are timed with a long context.
 _WIDE_PASS_SIZE = 8
 # Once a pass takes this many times as long as the fastest, larger ones are not timed, but extrapolated linearly.
@@ -37,6 +43,8 @@ _LONG_CONTEXT_LENGTH = 1024
 _DRAFT_PROMPT_LENGTH = 32
 # The number of levels that it then drafts after the first.
 _NUM_FURTHER_LEVELS = 3
+# The size of the batch with which its first level is timed again.
+_DRAFT_BATCH_SIZE = 8
 
 _MIN_TRIALS = 4
 _MAX_TRIALS = 12
@@ -49,12 +57,24 @@ _DISTURBED_RATIO = 1.3
 @torch.inference_mode()
 def measure_target_cost(target: ModelRunner) -> TargetCost:
     """Times the target's forward pass over several numbers of tokens, and with a short and a long context."""
-    kv_cache = make_cache(target.capture)
-    prefill(target, _dummy_tokens(target, 1), kv_cache, (), NO_POSITIONS)
     max_length = target.context_length // 2
+    long_context = min(_LONG_CONTEXT_LENGTH, max_length)
+    # Attention takes the same time whatever the cache holds, so it is never filled.
+    cache = SlotCache(target.device, num_slots=1, capacity=long_context + max(_PASS_SIZES))
+    graphs = Graphs(target.capture)
 
-    def forward_pass(context_length: int, num_tokens: int) -> Callable[[], None]:
-        return partial(_forward, target, kv_cache, context_length, num_tokens)
+    def greedy_tokens(tokens: Tensor, slots: Slots, lengths: Tensor) -> Tensor:
+        return target.forward_step(tokens, cache, chain_step(slots, lengths, tokens.shape[1])).logits.argmax(-1)
+
+    def forward_pass(context_length: int, num_tokens: int) -> Callable[[], object]:
+        tokens = target.tensor([_dummy_tokens(target, num_tokens)])
+        slots = Slots(target.tensor([0]))
+        if not graphs.is_on:
+            slots = slots._replace(width=context_length + num_tokens, first=0)
+        return partial(graphs.run, greedy_tokens, tokens, slots, target.tensor([context_length]))
+
+    # This eager pass allocates the cache.
+    greedy_tokens(target.tensor([[0]]), Slots(target.tensor([0])), target.tensor([0]))
 
     # A first, rough timing decides which sizes are worth timing properly. With CUDA graphs it takes two trials, since
     # the first captures the graph.
@@ -69,7 +89,6 @@ def measure_target_cost(target: ModelRunner) -> TargetCost:
         sizes.append(size)
         rough_seconds.append(min(_time_once(target, forward_pass(1, size)) for _ in range(num_rough_trials)))
 
-    long_context = min(_LONG_CONTEXT_LENGTH, max_length)
     wide_size = min(_WIDE_PASS_SIZE, max_length)
     passes = [forward_pass(1, size) for size in sizes]
     passes.append(forward_pass(long_context, 1))
@@ -95,52 +114,55 @@ def measure_target_cost(target: ModelRunner) -> TargetCost:
 
 @torch.inference_mode()
 def measure_draft_cost(target: ModelRunner, proposer: Proposer) -> DraftCost:
-    """Times a drafter's prefill, the first level of its draft, and each further level."""
-    length = max(2, min(_DRAFT_PROMPT_LENGTH, target.context_length - _NUM_FURTHER_LEVELS - 2))
-    token_ids = _dummy_tokens(target, length)
-    prompt = token_ids[:-1]  # the last token stands for the first generated one
-    output = prefill(target, prompt, target.request_cache, proposer.aux_layer_ids, NO_POSITIONS)
-    start_hidden_states = {layer_id: states[0, :-1] for layer_id, states in output.hidden_states.items()}
-    draft_hidden_states = {layer_id: states[0, -1:] for layer_id, states in output.hidden_states.items()}
+    """Times a drafter's prefill, the first level of its draft and each further level, and then a batch."""
+    depth = min(1 + _NUM_FURTHER_LEVELS, proposer.max_depth)
+    largest = LARGEST_TREE if proposer.drafts_trees and target.reads_are_free else LONGEST_CHAIN
+    length = max(2, min(_DRAFT_PROMPT_LENGTH, target.context_length - depth - 1))
+    text = _dummy_tokens(target, length)  # its last token stands for the first generated one
+    num_sequences = 1 if proposer.batch_unsupported_reason else _DRAFT_BATCH_SIZE
 
-    shape = LARGEST_TREE if proposer.drafts_trees else LONGEST_CHAIN
-    shape = shape.at_most(proposer.max_depth)
-    level_end_times: list[float] = []
+    output = target(target.tensor([text]), aux_layer_ids=proposer.aux_layer_ids, logits_at=NO_POSITIONS)
+    hidden_states = {layer_id: states[0] for layer_id, states in output.hidden_states.items()}
+    request = Request(text[:-1], max_new_tokens=depth + 2, sampling=SamplingParams())
+    # A drafter may share the target's cache.
+    target.cache.prepare(num_sequences, length + depth)
+    requests = [*[request] * num_sequences, replace(request, prompt=text[:1])]
+    known = KnownTexts(target, proposer, requests, [text] * len(requests), [hidden_states] * len(requests), largest)
+    drafter = known.drafter
+    graphs = Graphs(None if proposer.capture_unsupported_reason else target.capture)
 
-    def record_level(confidences: list[list[float]]) -> list[int]:
-        # Levels are timed one by one, because a short interval is more often undisturbed.
-        level_end_times.append(time.perf_counter())
-        return [0] if len(level_end_times) <= _NUM_FURTHER_LEVELS else []
+    def draft_tokens(call: DrafterCall, inputs: RoundInputs) -> Tensor:
+        expansion_policy = _expand_best_node if target.reads_are_free else None
+        return drafter.draft(call, inputs, needs_confidences=True, expansion_policy=expansion_policy).tokens
 
-    start = partial(proposer.start, prompt, start_hidden_states, Sampler(SamplingParams(), target.device))
-    propose = partial(proposer.propose, token_ids, draft_hidden_states, shape, record_level)
+    def drafting(batch_size: int, num_levels: int) -> Callable[[], object]:
+        batch = Batch(known.sequences[:batch_size], target.device, is_captured=graphs.is_on)
+        drafter.start(batch.sequences)
+        call = drafter.prepare(batch, largest.at_most(num_levels))
+        draft_once = partial(graphs.run, draft_tokens, call, batch.inputs(num_levels, num_levels))
+        draft_once()  # captures its graph
+        return draft_once
 
-    prefill_seconds = []
-    first_level_seconds = []
-    further_level_seconds: list[float] = []
-    for _ in range(_MAX_TRIALS):
-        level_end_times.clear()
-        prefill_seconds.append(_time_once(target, start))
-        draft_seconds = _time_once(target, propose)
-        level_seconds = np.diff(level_end_times).tolist()
-        first_level_seconds.append(draft_seconds - sum(level_seconds))
-        further_level_seconds += level_seconds
-    proposer.finish()
+    # The difference of two prefills leaves out the fixed time of a pass, which is nearly all of it on a GPU.
+    prefills = [partial(drafter.start, known.sequences[-1:]), partial(drafter.start, known.sequences[:1])]
+    timed: list[Callable[[], object]] = [*prefills, drafting(1, 1), drafting(1, depth), drafting(num_sequences, 1)]
+    short_prefill, long_prefill, first_level_seconds, draft_seconds, batch_seconds = _time_interleaved(target, timed)
+
+    for sequence in known.sequences:
+        proposer.finish(sequence)
+    for cache in filter(None, [target.cache, proposer.cache]):
+        cache.release()
 
     return DraftCost(
-        first_level_seconds=min(first_level_seconds),
-        next_level_seconds=min(further_level_seconds, default=0.0),
-        catch_up_seconds=min(prefill_seconds) / len(token_ids),
+        first_level_seconds=first_level_seconds,
+        next_level_seconds=max(0.0, draft_seconds - first_level_seconds) / max(1, depth - 1),
+        catch_up_seconds=max(0.0, long_prefill - short_prefill) / max(1, length - 2),
+        extra_row_share=max(0.0, batch_seconds / first_level_seconds - 1) / max(1, num_sequences - 1),
     )
 
 
-def _forward(target: ModelRunner, kv_cache: KVCache, context_length: int, num_tokens: int) -> None:
-    """Runs a greedy forward pass over `num_tokens` tokens, with `context_length` tokens in the KV cache."""
-    # Only the cache's length is set, since attention takes the same time whatever the cache holds.
-    for layer in kv_cache.filled_layers():
-        layer.extend(context_length - layer.length)
-    tokens = target.tensor(_dummy_tokens(target, num_tokens))
-    target.forward_step(tokens, kv_cache).logits.argmax(-1)
+def _expand_best_node(confidences: Tensor) -> Tensor:
+    return confidences.flatten(1).argmax(1, keepdim=True)
 
 
 def _dummy_tokens(target: ModelRunner, length: int) -> list[int]:

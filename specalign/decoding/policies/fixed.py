@@ -1,9 +1,15 @@
-"""Implements the draft policy for a shape that the user chose, and for plain decoding."""
+"""Implements the draft policy that drafts the same shape in every round."""
 
-from specalign.decoding.draft import Draft
-from specalign.decoding.policies.base import DraftPolicy
-from specalign.decoding.proposer import ExpansionPolicy, Proposer
-from specalign.decoding.sequence import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specalign.decoding.batch import Batch, RoundInputs
+from specalign.decoding.draft import Draft, VerifyResult
+from specalign.decoding.drafter_runner import DrafterCall
+from specalign.decoding.policies.base import DraftPlan, DraftPolicy
+from specalign.decoding.proposer import Proposer
 from specalign.decoding.shapes import DraftShape
 from specalign.target.runner import ModelRunner
 
@@ -11,52 +17,60 @@ from specalign.target.runner import ModelRunner
 class FixedDraftPolicy(DraftPolicy):
     """Asks one drafter for the same shape in every round. If the shape has a threshold, a chain may end early."""
 
-    def __init__(self, target: ModelRunner, proposers: list[Proposer], shape: DraftShape) -> None:
-        super().__init__(target, proposers)
-        self._shape = shape
+    def __init__(self, target: ModelRunner, proposer: Proposer | None, shape: DraftShape) -> None:
+        """With no proposer, decoding is plain."""
+        if proposer is None:
+            super().__init__(target, [], shape)
+        else:
+            super().__init__(target, [proposer], shape.at_most(proposer.max_depth))
 
-    def draft(self, sequences: list[Sequence]) -> list[Draft]:
-        drafts: dict[Sequence, Draft] = {}
-        drafting = [sequence for sequence in sequences if sequence.max_draft_depth and self._shape.depth]
-        if drafting:
-            drafts.update(zip(drafting, self._run_drafter(drafting), strict=True))
+    def plan(self, batch: Batch) -> DraftPlan:
+        shape = self.largest_shape
+        if not shape.depth:
+            return DraftPlan()
 
-        for sequence in sequences:
-            if sequence not in drafts:
-                # The anchor token alone is plain decoding.
-                drafts[sequence] = Draft.chain(self.target.tensor(sequence.token_ids[-1:]))
-        return [drafts[sequence] for sequence in sequences]
+        (drafter,) = self.drafters
+        max_depth = max(drafter.max_depth(sequence) for sequence in batch.sequences)
+        if not max_depth:
+            return DraftPlan()
 
-    def _run_drafter(self, sequences: list[Sequence]) -> list[Draft]:
-        threshold = self._shape.threshold
-        expansion_policy = None if threshold is None else _expand_while_confident(threshold)
+        # At the end of an answer, the nodes that do not fit become padding. A shorter chain would need a graph of its
+        # own, and a shallower tree may have other nodes than the same sequence gets in a batch.
+        if not batch.is_captured and not shape.is_tree:
+            shape = shape.at_most(max_depth)
+        return DraftPlan(shape, calls=(drafter.prepare(batch, shape),))
 
-        draft_requests = []
-        for sequence in sequences:
-            shape = self._shape.at_most(sequence.max_draft_depth)
-            drafter_state = sequence.drafter_states[0]
-            draft_requests.append(drafter_state.make_draft_request(sequence.token_ids, shape, expansion_policy))
-        drafts = self.proposers[0].propose_all(draft_requests)
+    def draft(self, inputs: RoundInputs, plan: DraftPlan) -> tuple[Draft, Any]:
+        if not plan.calls:
+            return Draft.root(inputs.anchors), None
 
-        if threshold is None:
-            return drafts
-        # A drafter stops only after drafting a token below the threshold, and some draft the whole chain at once.
-        return [_confident_prefix(draft, threshold) for draft in drafts]
+        (call,) = plan.calls
+        if plan.shape.threshold is None:
+            return call.runner.draft(call, inputs), None
+        return self._draft_while_confident(call, inputs, plan.shape.threshold), None
 
+    def record_results(self, batch: Batch, plan: DraftPlan, results: list[VerifyResult], feedback: Any) -> None:
+        for call in plan.calls:
+            for sequence, result in zip(batch.sequences, results, strict=True):
+                call.runner.record_accepted(sequence, len(result.path) - 1, num_drafted=result.draft_depth)
 
-def _expand_while_confident(threshold: float) -> ExpansionPolicy:
-    """Returns an expansion policy that continues a chain while its newest token's confidence reaches `threshold`."""
+    def _draft_while_confident(self, call: DrafterCall, inputs: RoundInputs, threshold: float) -> Draft:
+        """Drafts chains that end before their first token with a confidence below `threshold`.
 
-    def expansion_policy(confidences: list[list[float]]) -> list[int]:
-        return [0] if confidences[0][0] >= threshold else []
+        Where reads are not free, the whole chain is drafted, and its doubtful end is only turned into padding.
+        """
+        is_open = call.max_depths > 0
 
-    return expansion_policy
+        def expand_while_any_is_confident(confidences: Tensor) -> Tensor | None:
+            nonlocal is_open
+            is_open = is_open & (confidences[:, 0, 0] >= threshold)
+            return torch.zeros_like(call.max_depths[:, None]) if is_open.any() else None
 
+        reads_are_free = self.target.reads_are_free
+        expansion_policy = expand_while_any_is_confident if reads_are_free else None
+        draft = call.runner.draft(call, inputs, needs_confidences=True, expansion_policy=expansion_policy)
 
-def _confident_prefix(draft: Draft, threshold: float) -> Draft:
-    """Cuts a chain before its first token whose confidence does not reach `threshold`."""
-    confidences = [] if draft.confidences is None else draft.confidences.tolist()
-    length = 0
-    while length < len(confidences) and confidences[length] >= threshold:
-        length += 1
-    return draft.truncated(length)
+        assert draft.confidences is not None
+        num_confident = (draft.confidences >= threshold).cumprod(1).sum(1)
+        draft = draft.padded_beyond(num_confident)._replace(confidences=None)
+        return draft.resized(int(draft.depths().max())) if reads_are_free else draft

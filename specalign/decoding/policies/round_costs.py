@@ -1,15 +1,16 @@
 """Converts time into tokens, so that the cost of drafting and verifying can be compared with the expected gain.
 
-The cost of some work, in tokens, is what the decoder would generate in the same time at its recent throughput. Doing
+The cost of some work, in tokens, is what a sequence would generate in the same time at its recent throughput. Doing
 only the work that is expected to gain more tokens than it costs maximises tokens per second over many rounds.
 """
 
 from dataclasses import dataclass
 
+from specalign.decoding.batch import Batch
 from specalign.decoding.policies.cost_model import TargetCost
+from specalign.decoding.shapes import LARGEST_TREE
 
-# A level or a tree node must be expected to gain more tokens than this, however cheap it looks. `select_nodes` ignores
-# this floor if any draft is a sampled chain.
+# A level or a tree node must be expected to gain more tokens than this, however cheap it looks.
 MIN_EXPECTED_TOKENS = 0.02
 
 # The time of a forward pass rises in jumps, so the cost of one more node is averaged over up to this many.
@@ -18,31 +19,24 @@ _SMOOTHING_NODES = 8
 
 @dataclass(frozen=True)
 class RoundCosts:
-    """Gives the cost of verifying drafted tokens (nodes) in the current round. Node counts are for the whole batch."""
+    """Gives the cost of verifying drafted tokens (nodes) in the current round. Node counts are for each sequence."""
 
     target_seconds: list[float]  # entry n is the time of the target's forward pass with n nodes
-    tokens_per_second: float  # the recent throughput of the whole batch
+    tokens_per_second: float  # the recent throughput of one sequence
     batch_size: int = 1
 
     @classmethod
-    def estimate(
-        cls, target_cost: TargetCost, context_lengths: list[int], max_nodes: int, speedup: float
-    ) -> "RoundCosts":
+    def estimate(cls, target_cost: TargetCost, batch: Batch, speedup: float) -> "RoundCosts":
         """Estimates the costs for a batch that is decoding `speedup` times as fast as plain decoding."""
-        batch_size = len(context_lengths)
-        target_seconds = target_cost.seconds_by_num_nodes(context_lengths, max_nodes + _SMOOTHING_NODES)
-        tokens_per_second = speedup * batch_size / target_seconds[0]
-        return cls(target_seconds, tokens_per_second, batch_size)
+        context_lengths = [len(sequence.token_ids) for sequence in batch.sequences]
+        context_lengths += [batch.shared_prefix_length] * len(batch.padding_slots)
+        target_seconds = target_cost.seconds_by_num_nodes(context_lengths, LARGEST_TREE.num_nodes + _SMOOTHING_NODES)
+        return cls(target_seconds, tokens_per_second=speedup / target_seconds[0], batch_size=batch.size)
 
     @property
     def plain_step_seconds(self) -> float:
         """Returns the time of a round with no drafts."""
         return self.target_seconds[0]
-
-    @property
-    def plain_step_seconds_per_sequence(self) -> float:
-        """Returns one sequence's part of a plain step, which is the time that plain decoding takes for a token."""
-        return self.plain_step_seconds / self.batch_size
 
     @property
     def mean_seconds_per_early_node(self) -> float:

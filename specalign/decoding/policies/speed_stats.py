@@ -31,7 +31,7 @@ class SpeedStats:
 
     def __init__(self) -> None:
         self.time_budget = _INITIAL_TIME_BUDGET  # in plain steps
-        self.mean_nodes_per_sequence = 2.0  # drafted tokens verified in a round, as a moving average
+        self.num_rounds = 0
 
         # Decayed sums over the rounds. They start as if a few rounds had run with a speedup of 1.5.
         self._recent_tokens = 6.0
@@ -42,13 +42,11 @@ class SpeedStats:
         """Returns a sequence's recent tokens per plain step, and at least 1, which plain decoding would give."""
         return max(1.0, self._recent_tokens / self._recent_plain_steps)
 
-    def record_round(
-        self, tokens_per_sequence: float, nodes_per_sequence: float, plain_steps: float, steps_saved: float | None
-    ) -> None:
+    def record_round(self, tokens_per_sequence: float, plain_steps: float, steps_saved: float | None) -> None:
         """Records a round that took `plain_steps`. `steps_saved` is the batch's mean, or None if no drafter ran."""
         self._recent_tokens = _SPEED_DECAY * self._recent_tokens + tokens_per_sequence
         self._recent_plain_steps = _SPEED_DECAY * self._recent_plain_steps + plain_steps
-        self.mean_nodes_per_sequence += (1 - _SPEED_DECAY) * (nodes_per_sequence - self.mean_nodes_per_sequence)
+        self.num_rounds += 1
 
         budget_change = _TIME_BUDGET_REFILL if steps_saved is None else steps_saved
         self.time_budget = min(_MAX_TIME_BUDGET, self.time_budget + budget_change)
@@ -81,8 +79,8 @@ class DrafterStats:
         self._steps_saved = _DRAFTER_DECAY * self._steps_saved + steps_saved
         self.num_tokens_behind = num_tokens_behind
 
-    def record_skipped_round(self, num_new_tokens: int) -> None:
-        """Records a round in which this drafter did not run."""
+    def record_skipped_round(self, num_new_tokens: int, has_caught_up: bool = False) -> None:
+        """Records a round without this drafter's draft. It has caught up if it ran for other sequences of the batch."""
         self._num_drafts *= _DRAFTER_DECAY
         self._steps_saved *= _DRAFTER_DECAY
-        self.num_tokens_behind += num_new_tokens
+        self.num_tokens_behind = num_new_tokens + (0 if has_caught_up else self.num_tokens_behind)

@@ -80,21 +80,6 @@ class Attention(nn.Module):
         return rotated.to(heads.dtype)
 
 
-def attend_to_cache(queries: Tensor, cached: tuple[Tensor, Tensor], visible: Tensor | None) -> Tensor:
-    """Attends from queries [tokens, heads, head size] to a KV cache, and returns the same shape.
-
-    The cached keys and values are [1, key heads, slots, head size]. `visible` is a boolean mask [tokens, slots].
-    """
-    keys, values = cached
-    attended = F.scaled_dot_product_attention(as_cached(queries), keys, values, attn_mask=visible, enable_gqa=True)
-    return attended[0].transpose(0, 1)
-
-
-def as_cached(heads: Tensor) -> Tensor:
-    """Views [tokens, heads, head size] in the KV cache's layout, [1, heads, tokens, head size]."""
-    return heads.transpose(0, 1)[None]
-
-
 class FeedForward(nn.Module):
     """Applies Llama's gated MLP."""
 

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specalign.decoding.sampling import Sampler
-from specalign.target.cache import KVCache
-from specalign.target.masks import additive_mask, visible_slots
-from specalign.target.model_output import LAST_POSITION, NO_POSITIONS
-from specalign.target.packed_cache import prefill
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.scheduler import prefill_chunk_size
+from specalign.target.model_output import ALL_POSITIONS, NO_POSITIONS
 from specalign.target.runner import ModelRunner
+from specalign.target.step import Slots, chain_step, tree_step
 
 # Each request's estimate of the acceptance probability starts as if this many draft tokens had been accepted...
 _PRIOR_NUM_ACCEPTED = 3.5
@@ -72,19 +71,24 @@ class OutcomeCache:
         self._depth = depth
         self._num_outcomes = num_outcomes
         self._damping = damping
-        self._cache = KVCache()
+        self._num_cached = 0  # valid entries in the draft model's cache
 
-    def start(self, prompt: list[int], sampler: Sampler) -> None:
+    def start(self, prompt: list[int], sampling: SamplingParams, seed: int) -> None:
         """Begins a new sequence, and prefills its prompt."""
-        self._sampler = sampler
+        self._sampling = sampling
+        self._generator = torch.Generator(self._draft.device).manual_seed(seed)
         self._sequence = list(prompt)
         self._prepared: dict[Outcome, DraftChain] = {}
         self._last_draft: list[int] = []
         self._num_accepted = _PRIOR_NUM_ACCEPTED
         self._num_verified = _PRIOR_NUM_VERIFIED
 
+        self._num_cached = 0
+        self._draft.cache.prepare(num_slots=1, capacity=len(prompt))
+        self._draft.cache.clear(self._draft.tensor([0]), start=0)
         if len(prompt) < self._draft.context_length:
-            prefill(self._draft, prompt, self._cache, aux_layer_ids=(), logits_at=NO_POSITIONS)
+            for chunk in self._draft.tensor(prompt).split(prefill_chunk_size(self._draft.device.type)):
+                self._append(chunk, NO_POSITIONS)
 
     def next_draft(self, emitted: list[int], depth: int) -> DraftChain:
         """Appends the tokens that the target emitted, and returns at most `depth` draft tokens to follow them."""
@@ -92,7 +96,7 @@ class OutcomeCache:
         self._num_verified += min(len(emitted), len(self._last_draft))
 
         self._sequence += emitted
-        self._cache.rollback(min(self._cache.length, len(self._sequence) - 1))
+        self._num_cached = min(self._num_cached, len(self._sequence) - 1)
 
         prepared = self._prepared.get(tuple(emitted))
         chain = self._draft_on_demand(depth) if prepared is None else prepared
@@ -109,19 +113,16 @@ class OutcomeCache:
         if num_drafted == 0 or anchor_position + num_drafted + self._depth >= self._draft.context_length:
             return
 
-        self._cache.rollback(anchor_position)
+        self._num_cached = anchor_position
         outcomes = self._likely_outcomes()
         chains = self._draft_after(outcomes, anchor_position)
         self._prepared = dict(zip(outcomes, chains, strict=True))
-
-        # Only the anchor and the last draft stay in the KV cache.
-        self._cache.rollback(anchor_position + 1 + num_drafted)
 
     def _likely_outcomes(self) -> list[Outcome]:
         """Runs the draft model over the anchor and the last draft, to guess the token that the target will add."""
         drafted = self._last_draft
         tokens = self._draft.tensor(self._sequence[-1:] + drafted)
-        logits = self._draft(tokens[None], self._cache).logits[0]
+        logits = self._append(tokens, ALL_POSITIONS)
 
         # A recovered token is never the token that was rejected.
         logits[range(len(drafted)), drafted] = -torch.inf
@@ -144,20 +145,17 @@ class OutcomeCache:
         tokens = draft.tensor([outcome[-1] for outcome in outcomes])
         lengths = draft.tensor([len(outcome) for outcome in outcomes])
 
-        # The tree mask is [outcomes, cache slots from the anchor on]. Each pass adds one slot for each outcome.
-        key_positions = torch.arange(self._cache.length, device=draft.device)
-        tree_mask = key_positions[anchor_position:] < anchor_position + lengths[:, None]
+        # The tree mask is [outcomes, entries from the anchor on]. Each pass adds one entry for each outcome. Those are
+        # not counted as cached, so the next pass overwrites them.
+        tree_mask = torch.arange(self._num_cached - anchor_position, device=draft.device) < lengths[:, None]
         same_chain = torch.eye(len(outcomes), device=draft.device).bool()
 
         steps = []
         for level in range(self._depth):
-            positions = anchor_position + lengths + level
-            key_positions = torch.cat([key_positions, positions])
             tree_mask = torch.cat([tree_mask, same_chain], dim=1)
-            visible = visible_slots(tree_mask, anchor_position, len(key_positions))
-            mask = additive_mask(draft.config, visible, positions, key_positions, draft.placement.dtype)
-
-            logits = draft(tokens[None], self._cache, positions=positions[None], mask=mask).logits[0]
+            slots = self._slots(anchor_position + tree_mask.shape[1])
+            level_step = tree_step(slots, draft.tensor([anchor_position]), tree_mask[None])
+            logits = draft.forward_step(tokens[None], draft.cache, level_step).logits[0]
             step = self._sample(logits, level)
             steps.append(step)
             tokens = step.tokens
@@ -167,11 +165,11 @@ class OutcomeCache:
         """Drafts one chain token by token, after a miss."""
         draft = self._draft
         depth = min(depth, draft.context_length - len(self._sequence))
-        tokens = draft.tensor(self._sequence[self._cache.length :])
+        tokens = draft.tensor(self._sequence[self._num_cached :])
 
         steps = []
         for level in range(depth):
-            logits = draft(tokens[None], self._cache, logits_at=LAST_POSITION).logits[0]
+            logits = self._append(tokens, logits_at=draft.tensor([len(tokens) - 1]))
             step = self._sample(logits, level)
             steps.append(step)
             tokens = step.tokens
@@ -182,7 +180,7 @@ class OutcomeCache:
 
     def _sample(self, logits: Tensor, level: int) -> _DraftStep:
         """Picks each chain's token at this level, from logits [chains, vocabulary] after damping."""
-        sampling = self._sampler.sampling
+        sampling = self._sampling
         if self._damping < 1 and not sampling.is_greedy:
             # These are the tokens that `_likely_outcomes` will guess, and one more since it skips the drafted token.
             num_damped = min(self._fan_out(self._depth)[level] + 1, logits.shape[1])
@@ -190,8 +188,26 @@ class OutcomeCache:
             damped = likeliest.values + sampling.temperature * math.log(self._damping)
             logits = logits.scatter(1, likeliest.indices, damped)
 
-        tokens, sampled_from = self._sampler.draft_token(logits)
+        uniforms = None
+        if not sampling.is_greedy:
+            uniforms = torch.rand(len(logits), generator=self._generator, device=logits.device)
+        tokens, sampled_from = sampling.draft_tokens(logits, uniforms)
         return _DraftStep(tokens, sampled_from)
+
+    def _append(self, tokens: Tensor, logits_at: slice | Tensor) -> Tensor:
+        """Adds a chain of tokens to the cache, and returns its logits [tokens in `logits_at`, vocabulary]."""
+        draft = self._draft
+        slots = self._slots(self._num_cached + len(tokens))
+        step = chain_step(slots, draft.tensor([self._num_cached]), len(tokens))
+        self._num_cached += len(tokens)
+        return draft.forward_step(tokens[None], draft.cache, step, logits_at=logits_at).logits[0]
+
+    def _slots(self, num_entries: int) -> Slots:
+        """Makes room for this many entries, and returns the cache's only slot."""
+        cache = self._draft.cache
+        if num_entries > cache.capacity:
+            cache.grow(2 * num_entries)
+        return Slots(self._draft.tensor([0]), width=num_entries, first=0)
 
     def _fan_out(self, depth: int) -> list[int]:
         return fan_out(self._num_outcomes, depth, acceptance=self._num_accepted / self._num_verified)

@@ -7,23 +7,23 @@ from pathlib import Path
 
 import torch
 
+from specalign.decoding.batch import Batch
 from specalign.decoding.draft import Draft
-from specalign.decoding.proposer import ExpansionPolicy, Proposer
-from specalign.decoding.sampling import Sampler
+from specalign.decoding.proposer import HostProposer
+from specalign.decoding.sequence import Sequence
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.method import DraftModelMethod
 from specalign.drafters.ssd.messages import Command, DraftReply, GetDraft, LoadFailed, LoadModel, Reply, StartSequence
 from specalign.drafters.ssd.worker_process import WorkerLost, WorkerProcess
-from specalign.target.hidden_states import HiddenStates
 from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
+from specalign.utils.digests import derive_seed
 from specalign.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
 REPLY_TIMEOUT_SECONDS = 120.0  # for every command but the loading of the draft model, which has no limit
 _THREADS_PER_DRAFT_THREAD = 4  # where both models run on the CPU, the draft model gets a quarter of the threads
-_UNIFORM_BITS = 24  # random bits in one fp32 uniform
 
 
 @dataclass
@@ -55,8 +55,10 @@ class SSDReport:
         return 1 - self.waited_seconds / on_demand_seconds
 
 
-class SSDProposer(Proposer):
+class SSDProposer(HostProposer):
     """Asks the worker process for each draft. If the worker is lost, decoding continues with empty drafts."""
+
+    batch_unsupported_reason = "SSD is on"
 
     def __init__(
         self,
@@ -100,32 +102,25 @@ class SSDProposer(Proposer):
             self._target_threads,
         )
 
-    def start(self, prompt: list[int], hidden_states: HiddenStates, sampler: Sampler) -> None:
+    def start(self, sequence: Sequence) -> None:
+        request = sequence.request
         self.report = SSDReport(failure=self.report.failure)
-        self._num_tokens_sent = len(prompt)
+        self._num_tokens_sent = len(request.prompt)
 
-        # The worker's seed comes from the request's sampler, so that a seeded request is reproducible.
-        high_bits, low_bits = (sampler.uniforms(2) * 2**_UNIFORM_BITS).long().tolist()
-        seed = (high_bits << _UNIFORM_BITS) | low_bits
-
-        self._call(StartSequence(prompt, sampler.sampling, seed))
+        self._call(StartSequence(request.prompt, request.sampling, derive_seed(sequence.seed, "ssd")))
         if not self.report.failure:
             torch.set_num_threads(self._target_threads)
 
-    def propose(
-        self,
-        token_ids: list[int],
-        hidden_states: HiddenStates,
-        shape: DraftShape,
-        expansion_policy: ExpansionPolicy | None = None,
-    ) -> Draft:
+    def draft_on_host(self, batch: Batch, shape: DraftShape) -> Draft:
+        (sequence,) = batch.sequences
+        token_ids = sequence.token_ids
         started = time.perf_counter()
         reply = self._call(GetDraft(new_tokens=token_ids[self._num_tokens_sent :], depth=shape.depth))
         self._num_tokens_sent = len(token_ids)
 
         anchor = token_ids[-1:]
         if reply is None:
-            return Draft.chain(self._target.tensor(anchor))
+            return Draft.chain(self._target.tensor([anchor]))
         assert isinstance(reply, DraftReply)
 
         self.report.num_rounds += 1
@@ -135,10 +130,10 @@ class SSDProposer(Proposer):
         else:
             self.report.miss_seconds += reply.seconds
 
-        logits = None if reply.logits is None else torch.from_numpy(reply.logits).to(self._target.device)
-        return Draft.chain(self._target.tensor(anchor + reply.tokens), logits)
+        logits = None if reply.logits is None else torch.from_numpy(reply.logits)[None].to(self._target.device)
+        return Draft.chain(self._target.tensor([anchor + reply.tokens]), logits)
 
-    def finish(self) -> None:
+    def finish(self, sequence: Sequence) -> None:
         torch.set_num_threads(self._total_threads)
 
     def close(self) -> None:
@@ -164,7 +159,7 @@ class SSDProposer(Proposer):
         try:
             return self.worker.call(command, timeout=REPLY_TIMEOUT_SECONDS)
         except WorkerLost as error:
-            self.finish()
+            torch.set_num_threads(self._total_threads)
             self.report.failure = str(error)
             log.warning("%s. Decoding goes on without drafts, and its output stays exact.", self.report.failure)
             return None

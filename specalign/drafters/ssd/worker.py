@@ -7,7 +7,6 @@ from multiprocessing.connection import Connection
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from specalign.decoding.sampling import Sampler
 from specalign.drafters.ssd.messages import Done, DraftReply, Envelope, GetDraft, LoadFailed, LoadModel, StartSequence
 from specalign.drafters.ssd.outcomes import OutcomeCache
 from specalign.utils.errors import UserError, require
@@ -36,8 +35,7 @@ def _serve(pipe: Connection) -> None:
             command = envelope.message
 
             if isinstance(command, StartSequence):
-                sampler = Sampler(command.sampling, load_command.placement.device, command.seed)
-                outcome_cache.start(command.prompt, sampler)
+                outcome_cache.start(command.prompt, command.sampling, command.seed)
                 pipe.send(Envelope(envelope.number, Done()))
             else:
                 pipe.send(Envelope(envelope.number, _get_draft(outcome_cache, command)))

@@ -65,12 +65,12 @@ def condition_lines(report: Report) -> list[str]:
     """Describes the prompts, the hardware and the kernels that the results were measured with."""
     plain = report.results[0]
     hardware = report.hardware
-    kernels = report.kernel_path
+    titles = {"linear": "linear layers", "layers": "decoder layers"}
+    kernels = "; ".join(f"{titles.get(key, key)}: {path}" for key, path in report.kernel_path.items())
     return [
         f"In specalign's decoder: {plain.num_prompts} prompts of {plain.dataset}, temperature "
         f"{plain.temperature:g}, batch size 1; [95% interval]",
-        f"{hardware['device']}, {hardware['threads']} threads, {report.dtype}; linear layers: {kernels['linear']}; "
-        f"decoder layers: {kernels['layers']}; verify: {kernels['verify']}",
+        f"{hardware['device']}, {hardware['threads']} threads, {report.dtype}; {kernels}",
     ]
 
 

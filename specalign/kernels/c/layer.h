@@ -15,17 +15,35 @@ typedef struct {
     float epsilon, attention_scale;
 } Layer;
 
+/* The fields follow `StepLayout` in ../attention_inputs.py. */
 typedef struct {
     int64_t batch_size, num_tokens;
-    const float *cos, *sin; /* [batch, tokens, head size] */
-    int64_t rotary_stride;  /* between sequences; 0 if they share `cos` and `sin` */
-    const void *mask;       /* [batch, tokens, start + tokens]. Null means causal. */
-    int64_t mask_stride;    /* between sequences; 0 if they share the mask */
-    int64_t mask_is_float;  /* a visible slot is then 0. Otherwise the mask is boolean, and it is true. */
-    float *keys, *values;   /* the KV cache: [batch, key heads, capacity, head size] */
-    int64_t batch_stride, head_stride;
-    int64_t start; /* the cache slot of the first token */
+    int64_t num_nodes;              /* entries after `lengths`; the last `num_tokens` of them are this pass's tokens */
+    int64_t max_entries;            /* the longest of `lengths`, plus `num_nodes` */
+    int64_t capacity;               /* entries in a slot */
+    const int64_t *slots, *lengths; /* [batch] */
+    const char *tree_mask;          /* [batch, tokens, nodes]. Null means causal. */
+    const float *cos, *sin;         /* [batch, tokens, head size] */
 } ForwardPass;
+
+/* A layer and its part of the KV cache. */
+typedef struct {
+    const Layer *layer;
+    float *keys, *values; /* [slots, key heads, capacity, head size] */
+    int64_t window;       /* the sliding window, or 0 */
+} LayerCall;
+
+/* Returns where one key head of one sequence starts in the KV cache. */
+INLINE int64_t head_offset(const Layer *layer, const ForwardPass *pass, int64_t sequence, int64_t key_head)
+{
+    return (pass->slots[sequence] * layer->k.out_features + key_head * layer->head_size) * pass->capacity;
+}
+
+/* Returns the entry of its slot in which a token is cached. */
+INLINE int64_t entry_of(const ForwardPass *pass, int64_t sequence, int64_t token)
+{
+    return pass->lengths[sequence] + pass->num_nodes - pass->num_tokens + token;
+}
 
 static void rms_norm(const float *x, const float *weight, int64_t width, float epsilon, float *y)
 {
@@ -63,15 +81,16 @@ static void apply_rope(const Layer *layer, float *head, const float *norm, const
 }
 
 /* Applies RoPE to the queries and the keys in place, and writes the keys and the values to the KV cache. */
-static void rope_and_cache(const Layer *layer, const ForwardPass *pass, float *q, float *k, const float *v)
+static void rope_and_cache(const LayerCall *call, const ForwardPass *pass, float *q, float *k, const float *v)
 {
+    const Layer *layer = call->layer;
     const int64_t head_size = layer->head_size;
     const int64_t kv_width = layer->k.out_features;
 #pragma omp for schedule(static)
     for (int64_t row = 0; row < pass->batch_size * pass->num_tokens; row++) {
         const int64_t sequence = row / pass->num_tokens;
         const int64_t token = row % pass->num_tokens;
-        const int64_t rope_offset = sequence * pass->rotary_stride + token * head_size;
+        const int64_t rope_offset = row * head_size;
 
         for (int64_t column = 0; column < layer->q.out_features; column += head_size)
             apply_rope(layer, q + row * layer->q.out_features + column, layer->q_norm, pass->cos + rope_offset,
@@ -79,49 +98,55 @@ static void rope_and_cache(const Layer *layer, const ForwardPass *pass, float *q
 
         for (int64_t head = 0; head < kv_width / head_size; head++) {
             const int64_t from = row * kv_width + head * head_size;
-            const int64_t to =
-                sequence * pass->batch_stride + head * pass->head_stride + (pass->start + token) * head_size;
+            const int64_t to = head_offset(layer, pass, sequence, head) + entry_of(pass, sequence, token) * head_size;
             apply_rope(layer, k + from, layer->k_norm, pass->cos + rope_offset, pass->sin + rope_offset);
-            memcpy(pass->keys + to, k + from, head_size * sizeof(float));
-            memcpy(pass->values + to, v + from, head_size * sizeof(float));
+            memcpy(call->keys + to, k + from, head_size * sizeof(float));
+            memcpy(call->values + to, v + from, head_size * sizeof(float));
         }
     }
 }
 
-/* Lists the cache slots that one token attends to, and returns how many there are.
- * Slots after the token's are not looked at: no token attends to them, in a chain or in a tree. */
-static int64_t list_visible_slots(const ForwardPass *pass, int64_t sequence, int64_t token, int32_t *slots)
+/* Lists the entries that one token of a tree attends to, and returns how many there are.
+ * Entries after the token's are not looked at, since no node attends to a later one. */
+static int64_t list_visible_entries(const ForwardPass *pass, int64_t row, int32_t *entries)
 {
-    const int64_t mask_row = sequence * pass->mask_stride + token * (pass->start + pass->num_tokens);
+    const int64_t sequence = row / pass->num_tokens;
+    const int64_t length = pass->lengths[sequence];
+    const int64_t own_entry = entry_of(pass, sequence, row % pass->num_tokens);
+    const char *sees_node = pass->tree_mask + row * pass->num_nodes;
+
     int64_t count = 0;
-    for (int64_t slot = 0; slot <= pass->start + token; slot++) {
-        /* A masked slot does not advance the count, so the next slot overwrites it. */
-        slots[count] = slot;
-        count += !pass->mask || (pass->mask_is_float ? ((const float *)pass->mask)[mask_row + slot] == 0
-                                                     : ((const char *)pass->mask)[mask_row + slot] != 0);
+    for (int64_t entry = 0; entry <= own_entry; entry++) {
+        /* A masked entry does not advance the count, so the next entry overwrites it. */
+        entries[count] = entry;
+        count += entry < length || sees_node[entry - length];
     }
     return count;
 }
 
-/* Builds the lists of visible slots. Each list starts with its length.
- * With a mask there is one for each row. Without a mask, every token uses a prefix of the last token's list. */
-static void build_slot_lists(const ForwardPass *pass, int32_t *slot_lists)
+/* Builds the lists of visible entries. Each list starts with its length.
+ * With a tree mask there is one for each row. Without one, every token uses the start of a single list: 0, 1, 2... */
+static void build_entry_lists(const ForwardPass *pass, int32_t *entry_lists)
 {
-    const int64_t num_rows = pass->batch_size * pass->num_tokens;
-    const int64_t stride = 1 + pass->start + pass->num_tokens;
-#pragma omp for schedule(static) nowait
-    for (int64_t row = 0; row < (pass->mask ? num_rows : 1); row++) {
-        const int64_t token = pass->mask ? row % pass->num_tokens : pass->num_tokens - 1;
-        slot_lists[row * stride] =
-            list_visible_slots(pass, row / pass->num_tokens, token, slot_lists + row * stride + 1);
+    if (!pass->tree_mask) {
+#pragma omp single nowait
+        for (int64_t entry = 0; entry < pass->max_entries; entry++)
+            entry_lists[1 + entry] = entry;
+        return;
     }
+
+    const int64_t stride = 1 + pass->max_entries;
+#pragma omp for schedule(static) nowait
+    for (int64_t row = 0; row < pass->batch_size * pass->num_tokens; row++)
+        entry_lists[row * stride] = list_visible_entries(pass, row, entry_lists + row * stride + 1);
 }
 
 /* Computes attention for every query head of every row. `scores` is this thread's scratch space. */
-static void attend_all(const Layer *layer, const ForwardPass *pass, const float *q, const int32_t *slot_lists,
+static void attend_all(const LayerCall *call, const ForwardPass *pass, const float *q, const int32_t *entry_lists,
                        float *scores, float *out)
 {
-    const int64_t list_stride = pass->mask ? 1 + pass->start + pass->num_tokens : 0;
+    const Layer *layer = call->layer;
+    const int64_t list_stride = pass->tree_mask ? 1 + pass->max_entries : 0;
     const int64_t head_size = layer->head_size;
     const int64_t num_heads = layer->q.out_features / head_size;
     const int64_t group_size = layer->q.out_features / layer->k.out_features; /* query heads for each key head */
@@ -129,12 +154,16 @@ static void attend_all(const Layer *layer, const ForwardPass *pass, const float 
     for (int64_t sequence = 0; sequence < pass->batch_size; sequence++)
         for (int64_t head = 0; head < num_heads; head++)
             for (int64_t token = 0; token < pass->num_tokens; token++) {
-                const int64_t offset = (sequence * pass->num_tokens + token) * layer->q.out_features + head * head_size;
-                const int64_t cache_offset = sequence * pass->batch_stride + head / group_size * pass->head_stride;
-                const int32_t *list = slot_lists + (sequence * pass->num_tokens + token) * list_stride;
-                const int64_t num_slots = pass->mask ? list[0] : pass->start + token + 1;
-                attend(q + offset, pass->keys + cache_offset, pass->values + cache_offset, list + 1, num_slots,
-                       head_size, layer->attention_scale, scores, out + offset);
+                const int64_t row = sequence * pass->num_tokens + token;
+                const int32_t *list = entry_lists + row * list_stride;
+                const int64_t num_visible = pass->tree_mask ? list[0] : entry_of(pass, sequence, token) + 1;
+                /* The list is the token's sequence in order, so a sliding window is its last part. */
+                const int64_t count = call->window ? min_int(num_visible, call->window) : num_visible;
+
+                const int64_t offset = row * layer->q.out_features + head * head_size;
+                const int64_t cache_offset = head_offset(layer, pass, sequence, head / group_size);
+                attend(q + offset, call->keys + cache_offset, call->values + cache_offset,
+                       list + 1 + num_visible - count, count, head_size, layer->attention_scale, scores, out + offset);
             }
 }
 

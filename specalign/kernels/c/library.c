@@ -73,9 +73,10 @@ void divergence(const Loss *loss, const float *student, const float *teacher, co
 }
 
 /* Runs one decoder layer. A row of x may be several hidden states side by side, as in EAGLE-3. The last one is then the
- * residual. */
-int decoder_layer(const Layer *layer, const ForwardPass *pass, const float *x, float *y, int64_t num_threads)
+ * residual. Otherwise x and y may be the same array. */
+static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const float *x, float *y, int64_t num_threads)
 {
+    const Layer *layer = call->layer;
     const int64_t num_rows = pass->batch_size * pass->num_tokens;
     const int64_t hidden_size = layer->o.out_features;
     const int64_t mlp_size = layer->up.out_features;
@@ -83,16 +84,16 @@ int decoder_layer(const Layer *layer, const ForwardPass *pass, const float *x, f
     const int64_t input_width = layer->q.in_features;
     const int64_t widest = input_width > mlp_size ? input_width : mlp_size;
     const int64_t buffer_size = num_rows * (widest > qkv_width ? widest : qkv_width);
-    const int64_t padded_slots = pass->start + pass->num_tokens + 2 * LANES;
+    const int64_t padded_entries = pass->max_entries + 2 * LANES;
 
-    /* One allocation holds the tiles, two activation buffers, each thread's attention scores, and the slot lists. */
+    /* One allocation holds the tiles, two activation buffers, each thread's attention scores, and the entry lists. */
     float *tiles =
-        malloc((3 * buffer_size + (num_threads + (pass->mask ? num_rows : 1)) * padded_slots) * sizeof(float));
+        malloc((3 * buffer_size + (num_threads + (pass->tree_mask ? num_rows : 1)) * padded_entries) * sizeof(float));
     if (!tiles)
         return 1;
     float *buffer_a = tiles + buffer_size;
     float *buffer_b = buffer_a + buffer_size;
-    int32_t *slot_lists = (int32_t *)(buffer_b + buffer_size + num_threads * padded_slots);
+    int32_t *entry_lists = (int32_t *)(buffer_b + buffer_size + num_threads * padded_entries);
     float *q = buffer_b;
     float *k = q + num_rows * layer->q.out_features;
     float *v = k + num_rows * layer->k.out_features;
@@ -103,8 +104,8 @@ int decoder_layer(const Layer *layer, const ForwardPass *pass, const float *x, f
 
 #pragma omp parallel num_threads(num_threads)
     {
-        float *scores = buffer_b + buffer_size + omp_get_thread_num() * padded_slots;
-        build_slot_lists(pass, slot_lists);
+        float *scores = buffer_b + buffer_size + omp_get_thread_num() * padded_entries;
+        build_entry_lists(pass, entry_lists);
 
         /* Attention. */
         rms_norm_rows(x, layer->attention_norm, num_rows, input_width / hidden_size, hidden_size, layer->epsilon,
@@ -114,8 +115,8 @@ int decoder_layer(const Layer *layer, const ForwardPass *pass, const float *x, f
         multiply(&layer->k, tiles, num_rows, NULL, k);
         multiply(&layer->v, tiles, num_rows, NULL, v);
 #pragma omp barrier
-        rope_and_cache(layer, pass, q, k, v);
-        attend_all(layer, pass, q, slot_lists, scores, buffer_a);
+        rope_and_cache(call, pass, q, k, v);
+        attend_all(call, pass, q, entry_lists, scores, buffer_a);
         make_tiles(buffer_a, num_rows, layer->q.out_features, tiles);
         multiply(&layer->o, tiles, num_rows, input_width > hidden_size ? y : x, y);
 #pragma omp barrier
@@ -131,5 +132,15 @@ int decoder_layer(const Layer *layer, const ForwardPass *pass, const float *x, f
         multiply(&layer->down, tiles, num_rows, y, y);
     }
     free(tiles);
+    return 0;
+}
+
+/* Runs decoder layers in order. The first reads x, and the others update y in place. */
+int decoder_layers(const LayerCall *calls, int64_t num_layers, const ForwardPass *pass, const float *x, float *y,
+                   int64_t num_threads)
+{
+    for (int64_t index = 0; index < num_layers; index++)
+        if (decoder_layer(calls + index, pass, index ? y : x, y, num_threads))
+            return 1;
     return 0;
 }

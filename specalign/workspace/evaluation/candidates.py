@@ -47,7 +47,12 @@ def choose_candidates(
 
     # Each engine's n-gram drafter follows another rule, so for an engine our prompt lookup is only a baseline.
     lookup = Candidate(
-        name="lookup", method="lookup", step=None, load=LookupProposer, shapes=_chains(shapes), is_replayed=replay_all
+        name="lookup",
+        method="lookup",
+        step=None,
+        load=lambda _: LookupProposer(),
+        shapes=_chains(shapes),
+        is_replayed=replay_all,
     )
     candidates.add(lookup, is_recommendable=run.config.serve == OWN_DECODER)
 

@@ -19,6 +19,7 @@ from specalign.evaluation.report.schema import Conditions, DataSummary, Report
 from specalign.evaluation.results import Result, SweepResult
 from specalign.evaluation.sweep import sweep
 from specalign.evaluation.workload import Candidate, Workload
+from specalign.planning.generation import CPU_BATCH_SIZE
 from specalign.workspace.evaluation.audit import audit_candidate
 from specalign.workspace.evaluation.candidates import choose_candidates
 from specalign.workspace.evaluation.prompts import EvalPrompts
@@ -111,7 +112,7 @@ def _workload(run: Run, dataset: str, prompts: Sequence[Prompt], is_timed: bool)
         seed=config.seed,
         is_timed=is_timed,
         process_group=run.process_group,
-        replay_batch_size=config.generate.batch_size,
+        replay_batch_size=config.generate.batch_size or CPU_BATCH_SIZE,
     )
 
 

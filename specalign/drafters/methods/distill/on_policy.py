@@ -6,7 +6,8 @@ import torch
 
 from specalign.data.batches import Batch, make_batch
 from specalign.data.example import Example
-from specalign.decoding.plain_batch import PlainRequest, generate_plain
+from specalign.decoding.generate import generate_plain
+from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
 from specalign.drafters.common.scoring import LossContext
 from specalign.target.hidden_states import FINAL_LAYER_ID
@@ -31,21 +32,18 @@ def drafted_batch(draft: ModelRunner, batch: Batch, context: LossContext) -> Bat
 
 
 def _with_sampled_answers(draft: ModelRunner, batch: Batch, context: LossContext) -> list[Example]:
-    """Replaces each example's answer with one that the draft model samples, cut to the stored answer's length."""
+    """Replaces each example's answer with one that the draft model samples, no longer than the stored answer."""
     examples = list(batch.examples)
-    answer_lengths = batch.labels_per_example
-    requests = [PlainRequest(example.prompt_ids, derive_seed(context.seed, example.row_id)) for example in examples]
+    sampling = SamplingParams(temperature=1.0)
+    stop_ids = context.target.source.stop_ids
+    requests = [
+        Request(example.prompt_ids, max(1, length), sampling, stop_ids, seed=derive_seed(context.seed, example.row_id))
+        for example, length in zip(examples, batch.labels_per_example, strict=True)
+    ]
 
-    outputs = generate_plain(
-        draft,
-        requests,
-        batch_size=len(requests),
-        max_new_tokens=max(answer_lengths),
-        sampling=SamplingParams(temperature=1.0),
-        stop_ids=context.target.source.stop_ids,
-    )
-    for index, output in outputs:
+    draft.choose_attention()
+    for index, output in generate_plain(draft, requests, batch_size=len(requests)):
         example = examples[index]
-        input_ids = example.prompt_ids + output.token_ids[: answer_lengths[index]]
+        input_ids = example.prompt_ids + output.token_ids[: batch.labels_per_example[index]]
         examples[index] = replace(example.truncated(len(input_ids)), input_ids=input_ids)
     return examples

@@ -88,7 +88,7 @@ class DSpark(HiddenStateDrafter):
         positions are [blocks].
         """
         block_size = self.config["block_size"]
-        context = self.hidden_norm(self.fuse(aux_hidden_states))
+        context = self.context_states(aux_hidden_states)
 
         block_tokens = F.pad(anchor_tokens[:, None], (0, block_size - 1), value=self.config["mask_token_id"])
         states = self.embed(block_tokens, like=context)
@@ -107,6 +107,10 @@ class DSpark(HiddenStateDrafter):
             states = layer(states, attend(layer_index, queries, context_kv, block_kv))
 
         return self.norm(states[:, -self.num_speculative_tokens :])
+
+    def context_states(self, aux_hidden_states: list[Tensor]) -> Tensor:
+        """Fuses the target's hidden states into what every layer projects to keys and values, [..., hidden]."""
+        return self.hidden_norm(self.fuse(aux_hidden_states))
 
     def base_logits(self, states: Tensor) -> Tensor:
         """Returns the logits before the Markov head's bias.

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3
-from specalign.kernels.layer import FusedLayer
-from specalign.target.cache import CacheLayer
-from specalign.target.native_layers import linears_of, run_cached
+from specalign.kernels.layer import FusedLayer, NativePass
+from specalign.target.cache import SlotCache
+from specalign.target.native_layers import linears_of
+from specalign.target.step import Step
 
 
 class NativeLayer:
@@ -37,16 +38,12 @@ class NativeLayer:
         # `Rotary` negates the first half of the sines. The kernel does that itself, so this undoes it.
         self._sine_signs = torch.tensor([-1.0, 1.0]).repeat_interleave(attention.head_dim // 2)
 
-    def __call__(
-        self, states: Tensor, tokens: Tensor, positions: Tensor, attention_mask: Tensor, cache: CacheLayer
-    ) -> Tensor:
-        """Maps states [tokens, hidden] to the next step's, and appends their keys and values to the cache.
-
-        `attention_mask` is [tokens, cache slots], and includes the slots of these tokens.
-        """
-        cos, sin = self._module.rotary(positions)
-        rotation = (cos.transpose(0, 1), sin.transpose(0, 1) * self._sine_signs)
+    def __call__(self, states: Tensor, tokens: Tensor, step: Step, cache: SlotCache, window: int | None) -> Tensor:
+        """Maps the states [tokens, hidden] of a step's tokens to the next step's, and stores their keys and values."""
+        cos, sin = self._module.rotary(step.positions)
+        native_pass = NativePass(step.layout, cos, sin * self._sine_signs, cache.num_slots, cache.capacity)
         layer_input = torch.cat([self._module.embed(tokens, states), states], dim=-1)
 
-        layer_output = run_cached(self._fused_layer, layer_input[None], rotation, attention_mask[None, None], cache)
-        return self._module.next_states(layer_output[0])
+        fused = self._fused_layer
+        keys, values = cache.layer(0, fused.num_key_heads, fused.head_size, torch.float32)
+        return self._module.next_states(fused(layer_input, native_pass, keys, values, window))

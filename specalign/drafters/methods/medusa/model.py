@@ -62,12 +62,13 @@ class Medusa(DrafterModule):
             return [self.lm_head.weight]
         return [lm_head.get_parameter("weight") for lm_head in self.lm_heads]
 
-    def logits(self, final_state: Tensor, num_heads: int) -> Tensor:
-        """Maps one final hidden state [1, hidden] to the first heads' logits [num_heads, draft vocabulary]."""
-        head_states = [block(final_state) for block in list(self.blocks)[:num_heads]]
+    def logits(self, final_states: Tensor, num_heads: int) -> Tensor:
+        """Maps final hidden states [batch, hidden] to the first heads' logits [batch, num_heads, draft vocabulary]."""
+        head_states = [block(final_states) for block in list(self.blocks)[:num_heads]]
         if self.config["original_lm_head"]:
-            return self.lm_head(torch.cat(head_states))
-        return torch.cat([lm_head(state) for lm_head, state in zip(self.lm_heads, head_states, strict=False)])
+            return self.lm_head(torch.stack(head_states, dim=1))
+        logits = [lm_head(states) for lm_head, states in zip(self.lm_heads, head_states, strict=False)]
+        return torch.stack(logits, dim=1)
 
     def has_valid_vocabulary(self) -> bool:
         return self.token_map is None or are_distinct_ids(self.token_map, self.config["vocab_size"])
