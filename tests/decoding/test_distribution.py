@@ -143,7 +143,7 @@ def stock_bench(tmp_path_factory):
 
 @pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
 @pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("layers", ["bench", "stock_bench"])
+@pytest.mark.parametrize("layers", ["bench", pytest.param("stock_bench", marks=pytest.mark.slow)])
 def test_samples_follow_the_target_in_a_refilled_batch(request, layers, turn, index):
     bench = request.getfixturevalue(layers)
     drafter, shape = CASES[index]

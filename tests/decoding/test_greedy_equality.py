@@ -7,6 +7,12 @@ import tiny
 
 from specalign import SpeculativeDecoder
 
+# Each family trains every drafter, so those that resemble another are left to the slow tier.
+FAMILIES = [
+    pytest.param(family, marks=[] if family in ("llama", "gemma2", "gpt2", "adapter") else pytest.mark.slow)
+    for family in [*tiny.FAMILIES, "adapter"]
+]
+
 
 @cache
 def prompts_and_answers(zoo, family):
@@ -16,7 +22,7 @@ def prompts_and_answers(zoo, family):
 
 
 @pytest.mark.parametrize("drafter", [*tiny.DRAFTERS, "lookup", None])
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "adapter"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_output_equals_transformers(zoo, family, drafter):
     is_trained = drafter in tiny.DRAFTERS
     folder = zoo.trained(family, drafter)[1] if is_trained else drafter

@@ -117,6 +117,7 @@ def fused_verifier(monkeypatch):
     return verify_fused
 
 
+@pytest.mark.slow
 @BOTH_SAMPLINGS
 @pytest.mark.parametrize(("drafter", "shape"), [("distill", 3), ("eagle3", "tree:8x3"), ("dspark", "auto+lookup")])
 def test_the_host_waits_once_a_round_with_the_fused_verifier(zoo, fused_verifier, drafter, shape, sampling):

@@ -24,7 +24,7 @@ from specalign.evaluation.report.wording import audit_lines
 from specalign.evaluation.results import DrafterWithShape
 from specalign.evaluation.samples import make_sample
 from specalign.kernels.verify import verify_reference
-from specalign.target import native_layers
+from specalign.target import native_model
 
 HOSTILE = '<script>document.title="ran"</script><img src=x onerror="document.title=1">&amp;{{7*7}}'
 WARM = SamplingParams(1.0, 40, 0.95, 1.2)
@@ -123,13 +123,15 @@ def test_the_greedy_test_tells_a_near_tie_from_a_fault(zoo):
 @tiny.needs_x86
 def test_a_fault_that_plain_decoding_shares_fails_the_audit(run, tmp_path, monkeypatch, capsys):
     """It shows only past the few tokens on which the layers are tried when they are loaded."""
-    correct_forward = native_layers._forward
+    correct_run_layers = native_model.run_layers
 
-    def faulty(fused, index, states, **options):
-        output = correct_forward(fused, index, states, **options)
-        return output * (0.5 if options["position_ids"].max() > 40 else 1)
+    def faulty(layers, states, native_pass, caches):
+        for layer, cache in zip(layers, caches, strict=True):
+            states = correct_run_layers([layer], states, native_pass, [cache])
+            states = states * (0.5 if native_pass.struct.max_entries > 40 else 1)
+        return states
 
-    monkeypatch.setattr(native_layers, "_forward", faulty)
+    monkeypatch.setattr(native_model, "run_layers", faulty)
     copied = shutil.copytree(run, tmp_path / "run")
     tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=8", "eval.max_rows=2")
     report = runs.report(copied)
