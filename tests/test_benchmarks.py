@@ -115,7 +115,7 @@ def test_batches_gives_the_same_answers_at_every_size(zoo, common_options):
 
     generate_rows, auto_rows = parse_tables(output)
     assert last_column(generate_rows) == ["6 of 6"] * 2
-    assert last_column(auto_rows) == ["100%"] * 2
+    assert last_column(auto_rows) == ["6 of 6", "3 of 3"]
 
 
 def test_linear_prints_a_row_for_each_number_of_tokens(zoo):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from adaptive_experiments import EXPERIMENTS, Decoders, ExperimentSettings, RecordingSSDProposer
 from benchmarking import format_estimate, print_table
+from lockstep import DecodeRun, run_in_lockstep
 from prompt_sets import read_edit_prompts, read_prompt_file, read_summary_prompts
 from tqdm import tqdm
 
@@ -55,17 +56,9 @@ def read_interleaved_prompts(target: ModelRunner, args: argparse.Namespace) -> l
 
 
 def decode_in_lockstep(decoders: list[Decoder], request: Request) -> list[RequestOutput]:
-    """Decodes one request with all the decoders. The one that has the fewest tokens always runs the next round.
-
-    A change in the machine's speed then affects the same part of the answer in every decoder.
-    """
-    loops = [decoder.run([request]) for decoder in decoders]
-    sequences = [next(loop) for loop in loops]  # runs each prefill
-
-    while unfinished := [index for index, sequence in enumerate(sequences) if not sequence.finish_reason]:
-        shortest = min(unfinished, key=lambda index: len(sequences[index].token_ids))
-        next(loops[shortest])
-    return [sequence.to_output() for sequence in sequences]
+    """Decodes one request with all the decoders, which take turns round by round."""
+    runs = run_in_lockstep([DecodeRun(decoder, [request]) for decoder in decoders])
+    return [run.outputs[0] for run in runs]
 
 
 def decode_prompts(

@@ -1,7 +1,7 @@
 """Times this checkout against a checkout of another commit, interleaved in one run, greedy and on a CPU.
 
 git worktree add /tmp/other COMMIT
-python scripts/benchmarks/against_commit.py --other /tmp/other --drafter runs/default/export/eagle
+python scripts/benchmarks/against_commit.py --other /tmp/other --prompts prompts.jsonl --drafter FOLDER
 
 Each checkout decodes in a process of its own. The two take turns prompt by prompt, and the idle one is stopped.
 `stage=generate` runs as a whole command, in each checkout alternately, and its speed is the one that it logs.
@@ -212,7 +212,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--drafter", nargs="+", action="extend", default=[], help="folders that both commits read")
     parser.add_argument("--shapes", nargs="+", default=["chain:3", "auto"])
     parser.add_argument("--layer-kernel", default="auto")
-    parser.add_argument("--prompts", type=Path, default=ROOT / "data" / "prompts.jsonl", help="JSONL with `messages`")
+    parser.add_argument("--prompts", type=Path, required=True, help="JSONL with `messages`, not used in training")
     parser.add_argument("--num-prompts", type=int, default=12, help="for each decoder; 0 skips the decoders")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--generate-prompts", type=int, default=64)
