@@ -70,6 +70,10 @@ _SKIP_DRAFTER_PROBABILITY = 0.85
 # price there: a merged tree has no draft distribution, so it cannot use the min(1, p/q) test, which accepts more.
 _MERGE_WHEN_SAMPLING_PROBABILITY = 0.5
 
+# On a CPU, a batch drafts only for a forecast net gain of this many tokens a sequence. The timings leave out selecting,
+# verifying and moving the nodes, which there takes about this fraction of a plain step.
+_MIN_BATCH_GAIN = 0.15
+
 # Lookup's best size changes in every round, so a captured round chooses among few, to need few graphs.
 _CAPTURED_LOOKUP_SIZES = (2, 8, 32)
 
@@ -153,12 +157,15 @@ class AdaptiveDraftPolicy(DraftPolicy):
         for drafter in self.drafters:
             # With a budget of zero or less no drafter qualifies, which is how the policy backs off.
             largest = self._largest_shape(drafter, batch, merges_lookup)
-            if not largest.depth or self._catch_up_seconds(drafter, batch) >= budget_seconds:
+            catch_up_seconds = self._catch_up_seconds(drafter, batch)
+            if not largest.depth or catch_up_seconds >= budget_seconds:
                 continue
 
             if self.target.reads_are_free:
+                # A batch gains little on a CPU, so a drafter that has fallen behind must pay for catching up at once.
+                min_gain = _MIN_BATCH_GAIN + catch_up_seconds * costs.tokens_per_second
                 # A single draft is cut to what its own confidences justify, which can pay even if no fixed shape does.
-                if batch.size == 1 or self._forecast(drafter, batch, largest).net_gain > 0:
+                if batch.size == 1 or self._forecast(drafter, batch, largest).net_gain > min_gain:
                     forecasts[drafter.index] = Forecast(largest, expected_tokens=[], net_gain=0.0)
             elif (forecast := self._forecast(drafter, batch, largest)).net_gain > 0:
                 forecasts[drafter.index] = forecast

@@ -1,9 +1,9 @@
 """Times the target's forward passes and the drafters' levels, for the cost model.
 
-Other programs can only add time to a measurement, so every figure is the fastest of several trials.
+Every figure is the median of several trials. The fastest would flatter speculation: on a shared machine, a pass over
+many tokens is slowed more often than a pass over one, which only waits for memory.
 """
 
-import bisect
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -46,10 +46,7 @@ _NUM_FURTHER_LEVELS = 3
 # The size of the batch with which its first level is timed again.
 _DRAFT_BATCH_SIZE = 8
 
-_MIN_TRIALS = 4
-_MAX_TRIALS = 12
-# A timing is stable once its second fastest trial is within this factor of its fastest.
-_STABLE_RATIO = 1.05
+_NUM_TRIALS = 5
 # A timing was disturbed if its median trial is slower than its fastest by more than this factor.
 _DISTURBED_RATIO = 1.3
 
@@ -96,8 +93,7 @@ def measure_target_cost(target: ModelRunner) -> TargetCost:
     *short_seconds, long_single_seconds, long_wide_seconds = _time_interleaved(target, passes)
 
     # A pass cannot really be slower than a larger one, so each time is lowered to the least of those after it.
-    fastest_seconds = np.minimum(short_seconds, rough_seconds)
-    seconds = np.minimum.accumulate(fastest_seconds[::-1])[::-1].tolist()
+    seconds = np.minimum.accumulate(short_seconds[::-1])[::-1].tolist()
 
     # The time that a cached token adds is linear in the pass's size, and the two long passes give it at two sizes.
     single_per_cached_token = (long_single_seconds - seconds[0]) / long_context
@@ -146,7 +142,10 @@ def measure_draft_cost(target: ModelRunner, proposer: Proposer) -> DraftCost:
     # The difference of two prefills leaves out the fixed time of a pass, which is nearly all of it on a GPU.
     prefills = [partial(drafter.start, known.sequences[-1:]), partial(drafter.start, known.sequences[:1])]
     timed: list[Callable[[], object]] = [*prefills, drafting(1, 1), drafting(1, depth), drafting(num_sequences, 1)]
-    short_prefill, long_prefill, first_level_seconds, draft_seconds, batch_seconds = _time_interleaved(target, timed)
+    # In a round, a pass of the target has just pushed the drafter and the interpreter out of the processor's caches.
+    target_pass = partial(target, target.tensor([text[:1]]), logits_at=NO_POSITIONS)
+    seconds = _time_interleaved(target, timed, before_each=target_pass)
+    short_prefill, long_prefill, first_level_seconds, draft_seconds, batch_seconds = seconds
 
     for sequence in known.sequences:
         proposer.finish(sequence)
@@ -180,19 +179,20 @@ def _time_once(target: ModelRunner, function: Callable[[], object]) -> float:
     return time.perf_counter() - start_time
 
 
-def _time_interleaved(target: ModelRunner, functions: Sequence[Callable[[], object]]) -> list[float]:
-    """Returns each function's fastest time. They take turns, so that a busy moment cannot spoil all trials of one."""
-    trials_by_function: list[list[float]] = [[] for _ in functions]  # each sorted, fastest first
-    for _ in range(_MAX_TRIALS):
+def _time_interleaved(
+    target: ModelRunner, functions: Sequence[Callable[[], object]], before_each: Callable[[], object] = lambda: None
+) -> list[float]:
+    """Returns each function's median time. They take turns, so that a busy moment cannot spoil all trials of one."""
+    trials_by_function: list[list[float]] = [[] for _ in functions]
+    for _ in range(_NUM_TRIALS):
         for function, trials in zip(functions, trials_by_function, strict=True):
-            is_stable = len(trials) >= _MIN_TRIALS and trials[1] < _STABLE_RATIO * trials[0]
-            if not is_stable:
-                bisect.insort(trials, _time_once(target, function))
+            before_each()
+            trials.append(_time_once(target, function))
 
-    num_disturbed = sum(np.median(trials) > _DISTURBED_RATIO * trials[0] for trials in trials_by_function)
+    num_disturbed = sum(np.median(trials) > _DISTURBED_RATIO * min(trials) for trials in trials_by_function)
     if num_disturbed > len(functions) / 2:
         log.warning(
             "The machine was busy, so these timings may mislead the adaptive draft policy. Delete their file to have "
             "them taken again."
         )
-    return [trials[0] for trials in trials_by_function]
+    return [float(np.median(trials)) for trials in trials_by_function]
