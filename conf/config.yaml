@@ -26,12 +26,23 @@ max_requeues: 20
 target:
   model: null
   revision: null
+  engine: transformers
   device: auto
   dtype: auto
   linear_kernel: auto
   layer_kernel: auto
   shard: null
   trust_remote_code: false
+
+vllm:
+  command: vllm
+  args: []
+  url: null
+  layer_ids: null
+  concurrency: 256
+  startup_minutes: 30
+  timeout_seconds: 600
+  scratch: null
 
 draft:
   model: null

@@ -19,4 +19,6 @@ max_skipped_steps: 5
 offload_optimizer: false
 gradient_checkpointing: false
 packing: false
+compile: null
+together: null
 warm_start: null

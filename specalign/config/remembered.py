@@ -24,9 +24,16 @@ _CORPUS_PREFIXES = ("target", "data", "generate")
 _EVAL_FILE_KEYS = tuple(f"eval.{key}" for key in ("path", *FILE_OPTIONS))
 _RUN_PREFIXES = (*_CORPUS_PREFIXES, "serve", "draft", "corpus", *_EVAL_FILE_KEYS)
 # A run folder may come from someone else. Only the command line can allow a model's code to run, or an API key to be
-# sent to a server.
+# sent to a server. For the same reasons, the section `vllm` is not among the prefixes above.
 _NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
-_HARDWARE_KEYS = ("target.device", "target.dtype", "target.linear_kernel", "target.layer_kernel", "target.shard")
+_HARDWARE_KEYS = (
+    "target.engine",
+    "target.device",
+    "target.dtype",
+    "target.linear_kernel",
+    "target.layer_kernel",
+    "target.shard",
+)
 
 
 @dataclass(frozen=True)

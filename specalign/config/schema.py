@@ -9,7 +9,7 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.registry import method_names, settings_class
 from specalign.drafters.settings import MethodSettings
 from specalign.engines.registry import ENGINES, OWN_DECODER
-from specalign.engines.settings import EngineSettings, ServerSettings
+from specalign.engines.settings import EngineSettings, ServerSettings, VllmSettings
 from specalign.target.settings import TargetSettings
 from specalign.training.settings import TrainSettings
 from specalign.utils.errors import require, require_choice, require_positive
@@ -170,6 +170,7 @@ class Config:
     track_exports: bool
     max_requeues: int
     target: TargetSettings
+    vllm: VllmSettings
     draft: DraftSettings
     imported: SourceSettings
     plan: PlanSettings
@@ -189,6 +190,11 @@ class Config:
     def chosen_methods(self) -> list[str]:
         """The methods of `methods`, or every method if it is unset."""
         return method_names() if self.methods is None else self.methods
+
+    @property
+    def evaluates_in_vllm(self) -> bool:
+        """Whether evaluation starts vLLM with each export. A server that already runs cannot be given one."""
+        return self.target.runs_in_vllm and not self.vllm.url and not self.eval.server.url
 
     def method(self, name: str) -> MethodSettings:
         """Returns a method's section of the config."""
@@ -219,7 +225,9 @@ class Config:
                 "lookup.",
             )
 
-        for section in ("target", "draft", "plan", "data", "generate", "train", "eval", "export", *method_names()):
+        require(self.target.runs_in_vllm or not self.vllm.url, "vllm.url needs target.engine=vllm.")
+        sections = ["target", "vllm", "draft", "plan", "data", "generate", "train", "eval", "export", *method_names()]
+        for section in sections:
             getattr(self, section).check(section)
 
     def _check_special_settings(self) -> None:

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
-from specalign.data.layout import BatchLayout, lay_out
+from specalign.data.layout import BatchLayout, arrange, counting_up, lay_out
+from specalign.kernels.keyed_random import keyed_uniforms
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
 from specalign.utils.digests import derive_seed
+from specalign.utils.tensors import to_device
 
 
 @dataclass(frozen=True)
@@ -50,21 +53,23 @@ class Batch(BatchLayout):
 
         An answer's first token comes from the prefill, so at depth k (from 0) its first k + 1 labels have no weight.
         """
-        index_in_answer = torch.cat([torch.arange(count) for count in self.labels_per_example])
-        index_in_answer = index_in_answer.to(self.labels.device)
-        return torch.stack([(index_in_answer > depth) * float(weight) for depth, weight in enumerate(weights)])
+        index_in_answer = counting_up(self.labels_per_example)
+        has_weight = index_in_answer > np.arange(len(weights))[:, None]
+        return to_device(has_weight * np.array(weights)[:, None], self.labels.device, torch.float32)
 
     def uniforms(self, width: int, seed: int) -> Tensor:
         """Draws uniform random numbers [tokens, width], example after example.
 
         Each example has its own seed, so its numbers do not depend on its batch or on the rank that has it.
         """
-        generator = torch.Generator(self.input_ids.device)
-        draws = []
-        for example in self.examples:
-            generator.manual_seed(derive_seed(seed, example.row_id))
-            draws.append(torch.rand((_num_columns(example), width), generator=generator, device=generator.device))
-        return torch.cat(draws)
+        seeds = np.array([derive_seed(seed, example.row_id) for example in self.examples], np.uint64)
+        lengths = [example.num_inputs for example in self.examples]
+        return keyed_uniforms(seeds.repeat(lengths), self.columns.positions, width, self.input_ids.device)
+
+
+def layer_ids_to_read(aux_layer_ids: Sequence[int]) -> list[int]:
+    """Adds the final layer, from which the teacher's logits are computed, to the layers that a drafter reads."""
+    return sorted({FINAL_LAYER_ID, *aux_layer_ids})
 
 
 @torch.no_grad()
@@ -72,47 +77,13 @@ def make_batch(
     examples: Sequence[Example], aux_layer_ids: Sequence[int], source: HiddenStateSource, pack_to: int | None = None
 ) -> Batch:
     """Lays out the examples, packed into rows of `pack_to` tokens if that is given, and reads their hidden states."""
-
-    def on_device(values: Sequence[int]) -> Tensor:
-        # A blocking copy would make the host wait for the device.
-        return torch.tensor(values, dtype=torch.long).to(source.device, non_blocking=True)
-
-    rows = _pack(examples, pack_to) if pack_to else [[example] for example in examples]
-    input_ids = lay_out(rows, lambda example: on_device(example.input_ids[:-1]))
-    next_ids = lay_out(rows, lambda example: on_device(example.input_ids[1:]))
-    has_label = lay_out(rows, lambda example: on_device(example.loss_mask[1:])).bool()
-    positions = None
-    if len(rows) < len(examples):
-        positions = lay_out(rows, lambda example: torch.arange(_num_columns(example), device=source.device))
-
-    layer_ids = sorted({FINAL_LAYER_ID, *aux_layer_ids})
-    hidden_states = source.read(BatchLayout(rows, input_ids, positions), layer_ids)
-    label_rows, label_columns = has_label.nonzero(as_tuple=True)
+    layout = lay_out(arrange(examples, pack_to), source.device)
+    columns = layout.columns
+    label_rows, label_columns = np.unravel_index(columns.padded_indices[columns.with_label], columns.shape)
     return Batch(
-        rows=rows,
-        input_ids=input_ids,
-        positions=positions,
-        hidden_states=hidden_states,
-        labels=next_ids[has_label],
-        label_rows=label_rows,
-        label_columns=label_columns,
+        **vars(layout),
+        hidden_states=source.read(layout, layer_ids_to_read(aux_layer_ids)),
+        labels=to_device(columns.next_ids[columns.with_label], source.device),
+        label_rows=to_device(label_rows, source.device),
+        label_columns=to_device(label_columns, source.device),
     )
-
-
-def _pack(examples: Sequence[Example], max_columns: int) -> list[list[Example]]:
-    """Puts each example, longest first, into the emptiest row, and starts a new row if it does not fit there."""
-    rows: list[list[Example]] = []
-    widths: list[int] = []
-    for example in sorted(examples, key=lambda example: -len(example.input_ids)):
-        if not rows or min(widths) + _num_columns(example) > max_columns:
-            rows.append([])
-            widths.append(0)
-        emptiest = widths.index(min(widths))
-        rows[emptiest].append(example)
-        widths[emptiest] += _num_columns(example)
-    return rows
-
-
-def _num_columns(example: Example) -> int:
-    """Returns an example's width in a batch. Its last token is only a label, and is never an input."""
-    return len(example.input_ids) - 1

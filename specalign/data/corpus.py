@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -21,9 +21,10 @@ from specalign.data.manifest import (
 )
 from specalign.data.splits import TEST
 from specalign.data.table import ExampleTable
-from specalign.utils.digests import digest
+from specalign.utils.digests import ListDigest, digest
 from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import staged_file
+from specalign.utils.iterables import batched
 
 HIDDEN_STATES_FOLDER = "features"
 
@@ -69,14 +70,14 @@ class Corpus:
         require(len(examples) == self.manifest.splits[split].rows, f"The corpus has lost {split} rows. {self._remedy}")
         return examples
 
-    def seen_keys(self) -> set[str]:
-        """Returns the keys of the training and validation prompts, which an evaluation must not report on."""
-        keys = set()
+    def seen_among(self, keys: Collection[str]) -> set[str]:
+        """Returns the `keys` of training or validation prompts, which an evaluation must not report on."""
+        seen = set()
         for batch in self._record_batches:
             for record in batch.select(["split", "prompt_key"]).to_pylist():
-                if record["split"] != TEST:
-                    keys.add(record["prompt_key"])
-        return keys
+                if record["split"] != TEST and record["prompt_key"] in keys:
+                    seen.add(record["prompt_key"])
+        return seen
 
     @cached_property
     def _record_batches(self) -> list[pa.RecordBatch]:
@@ -125,29 +126,33 @@ def _map_arrow_copy(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
 
 
 def write_corpus(folder: Path, rows: Iterable[Example], origin: CorpusOrigin) -> None:
-    """Writes the examples and their manifest into `folder`, holding one part in memory at a time."""
+    """Writes the examples and their manifest into `folder`, holding one record batch in memory at a time."""
     part_names: list[str] = []
     part_digests = []
     counts: dict[str, SplitCounts] = {}
 
-    for examples in _in_parts(rows):
+    batches = batched(rows, _EXAMPLES_PER_RECORD_BATCH)
+    for first_batch in batches:
+        later_batches = itertools.islice(batches, _EXAMPLES_PER_PART // _EXAMPLES_PER_RECORD_BATCH - 1)
         name = f"part-{len(part_names):05d}.parquet"
-        records = [vars(example) for example in examples]
-        pq.write_table(pa.Table.from_pylist(records, _SCHEMA), folder / name, write_page_checksum=True)
         part_names.append(name)
-        part_digests.append(digest(records))
-        for example in examples:
-            _add_to_counts(counts, example)
+        part_digests.append(_write_part(folder / name, itertools.chain([first_batch], later_batches), counts))
 
     splits = {split: counts[split] for split in sorted(counts)}
     manifest = CorpusManifest(id=digest(part_digests), parts=part_names, splits=splits, **vars(origin))
     write_corpus_manifest(folder, manifest)
 
 
-def _in_parts(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    remaining = iter(examples)
-    while part := list(itertools.islice(remaining, _EXAMPLES_PER_PART)):
-        yield part
+def _write_part(path: Path, batches: Iterable[list[Example]], counts: dict[str, SplitCounts]) -> str:
+    """Writes one Parquet file, adds its examples to `counts`, and returns their digest."""
+    part_digest = ListDigest()
+    with pq.ParquetWriter(path, _SCHEMA, write_page_checksum=True) as writer:
+        for examples in batches:
+            writer.write_table(pa.Table.from_pylist([vars(example) for example in examples], _SCHEMA))
+            for example in examples:
+                part_digest.append(vars(example))
+                _add_to_counts(counts, example)
+    return part_digest.value
 
 
 def _add_to_counts(counts: dict[str, SplitCounts], example: Example) -> None:

@@ -19,6 +19,11 @@ class Example:
     def prompt_ids(self) -> list[int]:
         return self.input_ids[: self.loss_mask.index(1)]
 
+    @property
+    def num_inputs(self) -> int:
+        """The number of tokens that a model reads. The last token is only a label."""
+        return len(self.input_ids) - 1
+
     def truncated(self, length: int) -> "Example":
         """Returns a copy with only the first `length` tokens."""
         return replace(self, input_ids=self.input_ids[:length], loss_mask=self.loss_mask[:length])

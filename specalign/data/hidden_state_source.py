@@ -1,19 +1,26 @@
-"""Defines where a training batch gets the target's hidden states: from the model, or from the store on disk."""
+"""Defines where a training batch gets the target's hidden states. `engines/vllm/` adds vLLM as a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from specalign.data.example import Example
 from specalign.data.hidden_state_store import HiddenStateStore
-from specalign.data.layout import BatchLayout, lay_out
+from specalign.data.layout import BatchLayout, Rows, RowsKey, examples_in, lay_out, rows_key
+from specalign.data.prefetch import Prefetcher
 from specalign.target import probes
 from specalign.target.hidden_states import HiddenStates
 from specalign.target.model_output import NO_POSITIONS
+from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
+from specalign.utils.tensors import to_device
+
+_NUM_STORE_THREADS = 4  # reading and checksumming both release the GIL
 
 
 class HiddenStateSource(ABC):
@@ -26,17 +33,22 @@ class HiddenStateSource(ABC):
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
         """Returns the states [rows, columns, width] of each layer, on `device` and in `dtype`."""
 
-    @abstractmethod
-    def require_packing(self) -> None:
+    def prefetch(self, rows: Rows, layer_ids: Sequence[int]) -> None:  # noqa: B027  (optional)
+        """Announces one later `read` of these rows and layers, which the source may start on in the background."""
+
+    def require_packing(self) -> None:  # noqa: B027  (optional)
         """Raises `UserError` if examples that share a row would attend to each other."""
 
-    @abstractmethod
     def independent_passes(self) -> AbstractContextManager[None]:
         """Returns a context in which each rank may read a different number of batches."""
+        return nullcontext()
 
     def without_store(self) -> "HiddenStateSource":
-        """Returns a source for text that is not the corpus's. The store finds states by row id, and not by text."""
+        """Returns a source for text that is not the corpus's. The store finds states by row id."""
         return self
+
+    def close(self) -> None:  # noqa: B027  (optional)
+        """Drops whatever was prefetched and not read."""
 
 
 class ModelHiddenStates(HiddenStateSource):
@@ -60,31 +72,136 @@ class ModelHiddenStates(HiddenStateSource):
         return self._runner.independent_passes()
 
 
-class StoredHiddenStates(HiddenStateSource):
-    """Reads the states that `generate` stored. A batch with an example that is not stored goes to `fallback`."""
+class UnloadedModelHiddenStates(HiddenStateSource):
+    """Loads the target at the first read, if there is one. The target must not be sharded."""
 
-    def __init__(self, store: HiddenStateStore, fallback: HiddenStateSource) -> None:
-        self._store = store
-        self._fallback = fallback
-        self.device = fallback.device
-        self.dtype = fallback.dtype
+    def __init__(self, load: Callable[[], ModelRunner], placement: Placement) -> None:
+        self._load = load
+        self._is_packed = False
+        self.device = placement.device
+        self.dtype = placement.dtype
 
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
-        if not all(self._store.has(example.row_id, layer_ids) for example in layout.examples):
-            return self._fallback.read(layout, layer_ids)
-        return {layer_id: self._read_layer(layout, layer_id) for layer_id in layer_ids}
-
-    def _read_layer(self, layout: BatchLayout, layer_id: int) -> Tensor:
-        def stored_states(example: Example) -> Tensor:
-            return self._store.read(example.row_id, layer_id)[: len(example.input_ids) - 1]
-
-        return lay_out(layout.rows, stored_states).to(self.device, self.dtype)
+        return self._loaded.read(layout, layer_ids)
 
     def require_packing(self) -> None:
-        self._fallback.require_packing()
+        self._is_packed = True
+
+    @cached_property
+    def _loaded(self) -> ModelHiddenStates:
+        # Loading must not change the random numbers of the step that it interrupts.
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            source = ModelHiddenStates(self._load())
+        if self._is_packed:
+            source.require_packing()
+        return source
+
+
+class _WrappingSource(HiddenStateSource):
+    """Passes everything but reading on to an inner source."""
+
+    def __init__(self, inner: HiddenStateSource) -> None:
+        self._inner = inner
+        self.device = inner.device
+        self.dtype = inner.dtype
+
+    def require_packing(self) -> None:
+        self._inner.require_packing()
 
     def independent_passes(self) -> AbstractContextManager[None]:
-        return self._fallback.independent_passes()
+        return self._inner.independent_passes()
 
     def without_store(self) -> HiddenStateSource:
-        return self._fallback
+        return self._inner.without_store()
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class StoredHiddenStates(_WrappingSource):
+    """Reads the states that `generate` stored. Only the examples that are missing or damaged go to `fallback`."""
+
+    def __init__(self, store: HiddenStateStore, fallback: HiddenStateSource) -> None:
+        super().__init__(fallback)
+        self._store = store
+        self._prefetcher = Prefetcher(self._read_example, self.device, self.dtype, _NUM_STORE_THREADS)
+
+    def prefetch(self, rows: Rows, layer_ids: Sequence[int]) -> None:
+        is_listed = self._is_listed(rows, layer_ids)
+        if is_listed.any():
+            self._prefetcher.start(rows, layer_ids)
+        if not is_listed.all():
+            self._inner.prefetch(_select(rows, ~is_listed), layer_ids)
+
+    def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
+        is_listed = self._is_listed(layout.rows, layer_ids)
+        if not is_listed.any():
+            return self._inner.read(layout, layer_ids)
+
+        hidden_states, was_found = self._prefetcher.take(layout.rows, layer_ids)
+        # The unlisted examples are a batch of their own, because that is how they were prefetched.
+        for is_wanted in (~is_listed, is_listed & ~was_found):
+            if is_wanted.any():
+                self._fill_in(hidden_states, layout, is_wanted, layer_ids)
+        return hidden_states
+
+    def close(self) -> None:
+        self._prefetcher.close()
+        super().close()
+
+    def _is_listed(self, rows: Rows, layer_ids: Sequence[int]) -> np.ndarray:
+        return self._store.has([example.row_id for example in examples_in(rows)], layer_ids)
+
+    def _read_example(self, example: Example, layer_ids: Sequence[int]) -> HiddenStates | None:
+        return self._store.read(example.row_id, example.input_ids[:-1], layer_ids)
+
+    def _fill_in(
+        self, hidden_states: HiddenStates, layout: BatchLayout, is_wanted: np.ndarray, layer_ids: Sequence[int]
+    ) -> None:
+        """Writes the fallback's states for the wanted examples into their columns of `hidden_states`."""
+        part = lay_out(_select(layout.rows, is_wanted), self.device)
+        sources = to_device(part.columns.padded_indices, self.device)
+        destinations = to_device(layout.columns.of_examples(is_wanted), self.device)
+
+        for layer_id, computed in self._inner.read(part, layer_ids).items():
+            if layer_id not in hidden_states:  # every listed example was damaged
+                hidden_states[layer_id] = computed.new_zeros(*layout.input_ids.shape, computed.shape[-1])
+            states = hidden_states[layer_id].flatten(0, 1)
+            states[destinations] = computed.flatten(0, 1)[sources].to(states.dtype)
+
+
+class SharedHiddenStates(_WrappingSource):
+    """Lets several trainers read one batch from one pass of the target.
+
+    It always reads `layer_ids`, which has the layers of all of them. It keeps a batch's states until every `prefetch`
+    of that batch has had its `read`.
+    """
+
+    def __init__(self, source: HiddenStateSource, layer_ids: Sequence[int]) -> None:
+        super().__init__(source)
+        self._layer_ids = layer_ids
+        self._num_awaited_reads: Counter[RowsKey] = Counter()
+        self._kept: dict[RowsKey, HiddenStates] = {}
+
+    def prefetch(self, rows: Rows, layer_ids: Sequence[int]) -> None:
+        key = rows_key(rows)
+        if not self._num_awaited_reads[key]:
+            self._inner.prefetch(rows, self._layer_ids)
+        self._num_awaited_reads[key] += 1
+
+    def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
+        key = rows_key(layout.rows)
+        hidden_states = self._kept.pop(key, None) or self._inner.read(layout, self._layer_ids)
+
+        num_awaited = self._num_awaited_reads.pop(key, 0) - 1
+        if num_awaited > 0:
+            self._num_awaited_reads[key] = num_awaited
+            self._kept[key] = hidden_states
+        return {layer_id: hidden_states[layer_id] for layer_id in layer_ids}
+
+
+def _select(rows: Rows, is_wanted: np.ndarray) -> Rows:
+    """Keeps the wanted examples in their rows, and drops the rows that are left empty."""
+    flags = iter(is_wanted)
+    selected = [[example for example in row if next(flags)] for row in rows]
+    return [row for row in selected if row]

@@ -1,10 +1,19 @@
 """Records each answer as soon as it is finished, so that generation can resume."""
 
+import array
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specalign.utils.errors import UserError
+
+_LINE_START = re.compile(rb"\[(\d+),\[")  # the group is the row id
 
 
 class JournalEntry(NamedTuple):
@@ -14,13 +23,6 @@ class JournalEntry(NamedTuple):
     prompt_ids: list[int]
     answer_ids: list[int]
     finish_reason: str
-
-
-class _Location(NamedTuple):
-    """Says where an entry's line starts."""
-
-    path: Path
-    offset: int  # in bytes
 
 
 class Journal:
@@ -41,38 +43,47 @@ class Journal:
     def has_entries(self) -> bool:
         return any(path.stat().st_size for path in self._folder.glob("*.jsonl"))
 
-    def row_ids(self) -> set[int]:
-        """Returns the ids of the prompts that any process has answered."""
-        return set(self._locate_entries())
+    def row_ids(self) -> NDArray:
+        """Returns the ids of the prompts that any process has answered, in ascending order."""
+        return _locate_entries(self._paths())[:, 0]
 
     def entries(self) -> Iterator[JournalEntry]:
         """Yields one entry for each answered prompt, in the order of the data set."""
-        locations = self._locate_entries()
-        for row_id in sorted(locations):
-            location = locations[row_id]
-            with location.path.open("rb") as file:
-                file.seek(location.offset)
-                yield _parse_entry(file.readline())
+        paths = self._paths()
+        for _, path_index, offset in _locate_entries(paths):
+            with paths[path_index].open("rb") as file:
+                file.seek(offset)
+                yield _parse_entry(file.readline(), paths[path_index])
 
-    def _locate_entries(self) -> dict[int, _Location]:
-        """Returns the location of the latest entry for each row id.
-
-        A batch that was interrupted is answered again, and the stored hidden states belong to the later answers.
-        """
-        locations = {}
-        oldest_first = sorted(self._folder.glob("*.jsonl"), key=lambda path: path.stat().st_mtime_ns)
-        for path in oldest_first:
-            with path.open("rb") as file:
-                offset = 0
-                for line in file:
-                    try:
-                        locations[_parse_entry(line).row_id] = _Location(path, offset)
-                    except (ValueError, TypeError):
-                        pass  # the line is half-written, so its prompt counts as not answered
-                    finally:
-                        offset += len(line)
-        return locations
+    def _paths(self) -> list[Path]:
+        """Returns the files, oldest first."""
+        return sorted(self._folder.glob("*.jsonl"), key=lambda path: path.stat().st_mtime_ns)
 
 
-def _parse_entry(line: bytes) -> JournalEntry:
-    return JournalEntry(*json.loads(line))
+def _locate_entries(paths: list[Path]) -> NDArray:
+    """Returns the row id, the index of the file and the byte offset of the latest entry for each row, as [rows, 3].
+
+    A batch that was interrupted is answered again, and the stored hidden states belong to the later answers.
+    """
+    numbers = array.array("q")
+    for path_index, path in enumerate(paths):
+        with path.open("rb") as file:
+            offset = 0
+            for line in file:
+                # The tokens are not parsed, so that a resume starts at once. A half-written line is no answer.
+                start = _LINE_START.match(line)
+                if start and line.rstrip().endswith(b'"]') and b"\0" not in line:
+                    numbers.extend([int(start[1]), path_index, offset])
+                offset += len(line)
+
+    latest_first = np.array(numbers, np.int64).reshape(-1, 3)[::-1]
+    _, first_indices = np.unique(latest_first[:, 0], return_index=True)
+    return latest_first[first_indices]
+
+
+def _parse_entry(line: bytes, path: Path) -> JournalEntry:
+    try:
+        return JournalEntry(*json.loads(line))
+    except (ValueError, TypeError):
+        start = line[:20].decode(errors="replace")
+        raise UserError(f"{path} is damaged. Delete its line that starts with {start}, and run again.") from None

@@ -51,6 +51,7 @@ class CorpusOrigin:
     recipe: Recipe
     settings: dict[str, Any]  # by dotted key; a new run on this corpus starts from them
     reading: ReadSummary = field(default_factory=ReadSummary)
+    prompt_files: str | None = None  # their stamp; while it is unchanged, the prompts need not be read again
     answered_by: str = "specalign"
     left_out: list[int] = field(default_factory=list)  # the row ids that a server refused
 

@@ -6,14 +6,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from specalign.data.readers.chats import Chat, to_chat
 from specalign.data.readers.messages import Message
 from specalign.data.readers.read_log import ReadLog
 from specalign.data.readers.sources import read_records
 from specalign.data.settings import DatasetSpec
-from specalign.data.tokenization import PromptEncoder
+from specalign.data.tokenization import EncodedChat, PromptEncoder
 from specalign.utils.errors import UserError
 
 _PROMPTING_ROLES = ("user", "tool")  # the assistant speaks after these
@@ -24,7 +24,7 @@ _DIGEST_LENGTH = 16  # hexadecimal digits
 class Conversation:
     """Holds a chat up to a point at which the assistant speaks. One row may give several.
 
-    The names of the fields go into `digest_conversations`, so changing one would outdate every stored corpus.
+    The names of the fields go into `ConversationDigest`, so changing one would outdate every stored corpus.
     """
 
     row_id: int  # counts conversations and skipped rows, from 0
@@ -113,48 +113,87 @@ def _assistant_turn_at(chat: Chat, index: int) -> Message | None:
     return None
 
 
-def digest_conversations(conversations: Iterable[Conversation]) -> str:
-    """Returns a digest of the content alone, which stays the same if a file is saved in another format."""
-    hasher = hashlib.sha256()
-    for conversation in conversations:
+class ConversationDigest:
+    """Digests the content of conversations alone, so the value stays the same if a file is saved in another format."""
+
+    def __init__(self) -> None:
+        self._hasher = hashlib.sha256()
+
+    def add(self, conversation: Conversation) -> Conversation:
         content = {key: value for key, value in vars(conversation).items() if key != "place" and value is not None}
-        hasher.update(json.dumps(content, sort_keys=True, default=str).encode())
-    return hasher.hexdigest()[:_DIGEST_LENGTH]
+        self._hasher.update(json.dumps(content, sort_keys=True, default=str).encode())
+        return conversation
+
+    @property
+    def value(self) -> str:
+        return self._hasher.hexdigest()[:_DIGEST_LENGTH]
+
+
+def digest_conversations(conversations: Iterable[Conversation]) -> str:
+    conversation_digest = ConversationDigest()
+    for conversation in conversations:
+        conversation_digest.add(conversation)
+    return conversation_digest.value
+
+
+class Encoded(NamedTuple):
+    """Holds what tokenising one conversation gave. It is sent between processes, so it leaves out the text."""
+
+    row_id: int
+    place: str
+    category: str
+    chat: EncodedChat | UserError  # the error is the reason for skipping it
+
+
+def encode_conversation(encoder: PromptEncoder, conversation: Conversation) -> Encoded:
+    chat: EncodedChat | UserError
+    try:
+        chat = encoder.encode(conversation.messages, conversation.tools, conversation.answer)
+    except UserError as reason:
+        chat = reason
+    return Encoded(conversation.row_id, conversation.place, conversation.category, chat)
 
 
 def encode_prompts(conversations: Iterable[Conversation], encoder: PromptEncoder, read_log: ReadLog) -> list[Prompt]:
-    """Tokenises the conversations, skipping those that the target cannot read, and then closes `read_log`."""
-    prompts = []
-    earlier_keys = set()
-    first_key_by_place: dict[str, str] = {}
+    """Tokenises the conversations in this process. `tokenised_prompts.py` is for a data set of any size."""
+    return list(to_prompts((encode_conversation(encoder, conversation) for conversation in conversations), read_log))
 
-    for conversation in conversations:
-        place = conversation.place
-        try:
-            encoded = encoder.encode(conversation.messages, conversation.tools, conversation.answer)
-        except UserError as reason:
-            read_log.skip(place, str(reason))
+
+def to_prompts(encoded: Iterable[Encoded], read_log: ReadLog) -> Iterator[Prompt]:
+    """Yields the prompts that the target can read, records the others in `read_log`, and then closes it."""
+    num_kept = 0
+    earlier_keys = set()
+    previous_place = None
+    first_turn_key = ""
+
+    for row_id, place, category, chat in encoded:
+        if isinstance(chat, UserError):
+            read_log.skip(place, str(chat))
             continue
 
-        for warning in encoded.warnings:
+        for warning in chat.warnings:
             read_log.warn(place, warning)
-        if encoded.key in earlier_keys:
+        if chat.key in earlier_keys:
             read_log.warn(place, "the prompt repeats an earlier one")
-        earlier_keys.add(encoded.key)
+        earlier_keys.add(chat.key)
 
-        prompt = Prompt(
-            row_id=conversation.row_id,
-            category=conversation.category,
-            token_ids=encoded.prompt_ids,
-            key=encoded.key,
-            first_turn_key=first_key_by_place.setdefault(place, encoded.key),
-            answer_ids=encoded.answer_ids,
+        # The turns of one row come one after another.
+        if place != previous_place:
+            first_turn_key = chat.key
+        previous_place = place
+
+        num_kept += 1
+        yield Prompt(
+            row_id=row_id,
+            category=category,
+            token_ids=chat.prompt_ids,
+            key=chat.key,
+            first_turn_key=first_turn_key,
+            answer_ids=chat.answer_ids,
             place=place,
         )
-        prompts.append(prompt)
 
-    read_log.close(num_kept=len(prompts))
-    return prompts
+    read_log.close(num_kept)
 
 
 def spread_over_categories(prompts: Sequence[Prompt], count: int | None) -> list[Prompt]:

@@ -1,8 +1,8 @@
 """Divides prompts among three splits: train, validation (to choose a checkpoint) and test (to report on)."""
 
-from collections.abc import Collection, Sequence
+import numpy as np
+from numpy.typing import NDArray
 
-from specalign.data.prompts import Prompt
 from specalign.utils.errors import require
 
 TRAIN = "train"
@@ -18,30 +18,28 @@ def num_held_out(num_prompts: int, fraction: float, most: int) -> int:
     return max(1, min(round(fraction * num_prompts), most, most_that_leaves_one_to_train))
 
 
-def assign_splits(
-    prompts: Sequence[Prompt], fraction: float, max_held_out: int, reserved: Collection[str] = ()
-) -> list[str]:
-    """Returns the split of each prompt.
+def assign_splits(first_turn_keys: NDArray, is_reserved: NDArray, fraction: float, max_held_out: int) -> NDArray:
+    """Returns the name of each prompt's split.
 
     Prompts are grouped by the key of their chat's first turn, so duplicates, and the turns of one chat, stay together.
     Keys are digests, so sorting them shuffles the groups without a seed. Validation and test each take `fraction` of
-    the groups. A group with a key in `reserved` goes to test as well, unless such groups are most of the data.
+    the groups. A group with a reserved prompt goes to test as well, unless such groups are most of the data.
     """
-    group_of_prompt = [prompt.first_turn_key or prompt.key for prompt in prompts]
-    groups = set(group_of_prompt)
+    groups, group_of_prompt = np.unique(first_turn_keys, return_inverse=True)
     require(
         len(groups) >= _MIN_GROUPS,
         f"There are {len(groups)} distinct prompt(s), and training, validation and test need one each. Give more "
         "data, or raise data.max_rows.",
     )
 
-    reserved_groups = {group for prompt, group in zip(prompts, group_of_prompt, strict=True) if prompt.key in reserved}
-    unreserved_groups = groups - reserved_groups
+    all_groups = np.arange(len(groups))
+    unreserved_groups = np.setdiff1d(all_groups, group_of_prompt[is_reserved])
     has_enough_unreserved = len(unreserved_groups) >= max(_MIN_GROUPS, len(groups) / 2)
-    ordered_groups = sorted(unreserved_groups if has_enough_unreserved else groups)
+    ordered_groups = unreserved_groups if has_enough_unreserved else all_groups
 
     count = num_held_out(len(ordered_groups), fraction, max_held_out)
-    split_of_group = dict.fromkeys(groups, TEST)
-    split_of_group |= dict.fromkeys(ordered_groups[count : 2 * count], VALIDATION)
-    split_of_group |= dict.fromkeys(ordered_groups[2 * count :], TRAIN)
-    return [split_of_group[group] for group in group_of_prompt]
+    split_of_group = np.empty(len(groups), object)
+    split_of_group[:] = TEST
+    split_of_group[ordered_groups[count : 2 * count]] = VALIDATION
+    split_of_group[ordered_groups[2 * count :]] = TRAIN
+    return split_of_group[group_of_prompt]

@@ -16,6 +16,16 @@ log = logging.getLogger(__name__)
 _NO_LENGTH_LIMIT = 1 << 30
 
 
+def read_record(batch: pa.RecordBatch, index: int) -> dict[str, Any]:
+    """Returns one row of a record batch as Python values. Lists of tokens convert far faster through NumPy."""
+    record = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        value = column[index]
+        is_list = isinstance(value, pa.ListScalar) and value.is_valid
+        record[name] = value.values.to_numpy().tolist() if is_list else value.as_py()
+    return record
+
+
 class _Labels(NamedTuple):
     """Locates the tokens that the target wrote, within one Arrow record batch."""
 
@@ -55,7 +65,7 @@ class ExampleTable(Sequence[Example]):
         file_index = self._indices[index]
         batch_index = np.searchsorted(self._batch_starts, file_index, side="right") - 1
         index_in_batch = file_index - self._batch_starts[batch_index]
-        record = self._batches[batch_index].slice(index_in_batch, 1).to_pylist()[0]
+        record = read_record(self._batches[batch_index], int(index_in_batch))
         return Example(**record).truncated(self.max_length)
 
     def usable(self, max_length: int) -> "ExampleTable":
@@ -70,18 +80,31 @@ class ExampleTable(Sequence[Example]):
 
         if num_dropped := len(self) - len(kept_indices):
             log.warning("%d %s row(s) are dropped: the prompt fills %d tokens.", num_dropped, self.split, max_length)
+        kept = self._select(kept_indices, self.max_length)
+        excess = kept.lengths() - max_length
+        if num_cut := np.count_nonzero(excess > 0):
+            log.warning(
+                "%d of %d %s row(s) are cut to %d tokens, and lose %d answer tokens. The longest has %d; the limit is "
+                "train.max_length, or the drafter's context if that is shorter.",
+                num_cut,
+                len(kept),
+                self.split,
+                max_length,
+                excess[excess > 0].sum(),
+                kept.longest(),
+            )
         return self._select(kept_indices, max_length)
 
     def row_ids(self) -> NDArray:
         return np.concatenate([batch["row_id"].to_numpy()[selected] for batch, selected in self._by_batch()])
 
+    def lengths(self) -> NDArray:
+        """Returns the number of tokens in each example."""
+        by_batch = [np.diff(batch["input_ids"].offsets.to_numpy())[selected] for batch, selected in self._by_batch()]
+        return np.concatenate(by_batch).clip(max=self.max_length)
+
     def longest(self) -> int:
-        """Returns the number of tokens in the longest example."""
-        longest_by_batch = []
-        for batch, selected in self._by_batch():
-            lengths = np.diff(batch["input_ids"].offsets.to_numpy())
-            longest_by_batch.append(lengths[selected].max())
-        return min(int(max(longest_by_batch)), self.max_length)
+        return int(self.lengths().max())
 
     def num_labels(self) -> NDArray:
         """Returns, for each example, how many of its tokens the target wrote."""

@@ -52,6 +52,13 @@ class PromptEncoder:
         answer_ids = self._encode_answer(prompt, prompt_ids, answer) if answer else None
         return EncodedChat(prompt_ids, key, answer_ids, warnings)
 
+    def fingerprint(self) -> str:
+        """Returns a digest that changes whenever the tokens of some chat might."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        definition = backend.to_str() if backend else self.tokenizer.get_vocab()
+        template = [self.tokenizer.chat_template, str(self.tokenizer.special_tokens_map), self.thinking]
+        return digest([definition, template, self.context, sorted(self.stop_ids)])
+
     @property
     def _max_characters(self) -> int:
         return _MAX_CHARACTERS_PER_TOKEN * self.context

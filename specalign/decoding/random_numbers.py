@@ -1,10 +1,11 @@
 """Computes a round's random numbers from each sequence's seed and position, so that its batch changes none of them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from specalign.kernels.keyed_random import UNIFORM_BITS, keyed_bits
 
 # The uses of a random number, which index the last dimension of `round_uniforms`.
 DRAFT = 0  # to sample a draft token
@@ -12,7 +13,6 @@ ACCEPT = 1  # to accept or reject it
 EMIT = 2  # to sample the target's own token
 
 _POSITION_SHIFT = 24  # a counter holds a position above this many bits, and a level and a use below
-_UNIFORM_BITS = 24  # as many as float32 holds exactly
 
 
 def round_uniforms(seeds: Sequence[int], positions: Sequence[int], num_levels: int) -> NDArray[np.float32]:
@@ -32,13 +32,5 @@ def round_uniforms(seeds: Sequence[int], positions: Sequence[int], num_levels: i
     counters[..., ACCEPT] = counters[..., DRAFT] + 1
     counters[..., EMIT] = (first_positions + levels) << _POSITION_SHIFT
 
-    keys = _mix(np.array(seeds, np.uint64))[:, None, None]
-    bits = _mix(keys + counters * np.uint64(0x9E3779B97F4A7C15))
-    return (bits >> (64 - _UNIFORM_BITS)).astype(np.float32) * np.float32(2.0**-_UNIFORM_BITS)
-
-
-def _mix(values: NDArray[Any]) -> NDArray[Any]:
-    """Applies SplitMix64's output function to uint64 values. NumPy's generators take only one key at a time."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    bits = keyed_bits(np.array(seeds, np.uint64)[:, None, None], counters)
+    return (bits >> (64 - UNIFORM_BITS)).astype(np.float32) * np.float32(2.0**-UNIFORM_BITS)

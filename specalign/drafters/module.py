@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -22,8 +23,16 @@ class DrafterModule(nn.Module):
         """Returns the submodules that gradient checkpointing runs again, rather than keep their activations."""
         return ()
 
+    def compilable(self) -> list[Any]:
+        """Returns the bound methods that `train.compile` compiles. They must take tensors, by position."""
+        return []
+
     def require_packing(self) -> None:
         """Raises `UserError` if examples that are packed into one batch row would attend to each other."""
+
+    def describe_attention(self, dtype: torch.dtype) -> str | None:
+        """Returns which attention kernel trains the drafter in this dtype, or None if it has no choice of one."""
+        return None
 
     def calibrate(self, calibration_data: Tensor) -> None:
         """Receives the `LossOutput.calibration_data` of all validation examples, before each checkpoint is saved."""

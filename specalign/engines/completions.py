@@ -5,7 +5,6 @@ Prompts are sent as token ids, so the server's chat template is never applied.
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from specalign.decoding.sampling import SamplingParams
@@ -14,6 +13,7 @@ from specalign.engines.llama_cpp import is_llama_cpp_reply, to_openai_completion
 from specalign.engines.settings import ServerSettings
 from specalign.target.chat import through_first_stop
 from specalign.target.source import ModelSource
+from specalign.utils.concurrency import map_on_threads
 from specalign.utils.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,9 @@ MALFORMED_REPLY_ERRORS = (KeyError, IndexError, TypeError, AttributeError)
 class CompletionClient:
     """Gets the target's answers from a server, and checks that each is a faithful completion of its prompt."""
 
-    def __init__(self, settings: ServerSettings, source: ModelSource, sampling: SamplingParams) -> None:
+    def __init__(
+        self, settings: ServerSettings, source: ModelSource, sampling: SamplingParams, key: str | None = None
+    ) -> None:
         self._settings = settings
         self._sampling = sampling
         self._tokenizer = source.tokenizer
@@ -38,6 +40,7 @@ class CompletionClient:
             retries=settings.retries,
             backoff_seconds=settings.backoff_seconds,
             concurrency=settings.concurrency,
+            key=key,
         )
         self._quote = self._connection.quote
         self.url = self._connection.url
@@ -51,15 +54,19 @@ class CompletionClient:
         """Calls `answer` on every item concurrently, and yields the results as they finish."""
         # The first item runs alone, so that a misconfigured server costs only one request.
         yield from map(answer, items[:1])
-
-        # A ThreadPoolExecutor's threads would keep an exiting process waiting for the server. These do not.
-        with ThreadPool(self._settings.concurrency) as threads:
-            yield from threads.imap_unordered(answer, items[1:])
+        yield from map_on_threads(answer, items[1:], self._settings.concurrency)
 
     def answer(self, prompt: list[int], max_new_tokens: int, seed: int) -> tuple[list[int], str]:
         """Returns the token ids of the server's answer, and its finish reason: "stop" or "length"."""
+        return self.read_answer(self.send(prompt, max_new_tokens, seed), prompt, max_new_tokens)
+
+    def send(self, prompt: list[int], max_new_tokens: int, seed: int, **options: Any) -> Any:
+        """Requests an answer, with `options` as further keys of the request, and returns the reply unread."""
         request = completion_request(self.model, prompt, max_new_tokens, self._sampling, self._stop_ids, seed)
-        reply = self._send(request)
+        return self._send(request | options)
+
+    def read_answer(self, reply: Any, prompt: list[int], max_new_tokens: int) -> tuple[list[int], str]:
+        """Checks a reply of `send`, and returns what `answer` does."""
         try:
             token_ids, server_reason = self._read_reply(reply, prompt)
         except MALFORMED_REPLY_ERRORS as error:
@@ -144,6 +151,8 @@ def completion_request(
         "top_k": sampling.top_k or -1,
         "top_p": sampling.top_p or 1.0,
         "min_p": 0.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
         # vLLM and SGLang
         "repetition_penalty": sampling.repetition_penalty,
         "stop_token_ids": sorted(stop_ids),

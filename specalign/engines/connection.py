@@ -41,15 +41,21 @@ class _LoggingRetry(urllib3.Retry):
 
 
 class Connection:
-    """Sends requests to one server, with the API key from the environment, and retries transient failures."""
+    """Sends requests to one server, and retries transient failures. With no `key`, it sends the environment's."""
 
     def __init__(
-        self, url: str, timeout_seconds: float, retries: int = 0, backoff_seconds: float = 0, concurrency: int = 1
+        self,
+        url: str,
+        timeout_seconds: float,
+        retries: int = 0,
+        backoff_seconds: float = 0,
+        concurrency: int = 1,
+        key: str | None = None,
     ) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._num_tries = retries + 1
 
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = key or os.environ.get(KEY_VARIABLE, "").strip()
         require(self._key.isascii() and self._key.isprintable(), f"{KEY_VARIABLE} holds characters that no key has.")
         headers = {"Content-Type": "application/json"}
         if self._key:

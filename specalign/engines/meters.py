@@ -5,6 +5,7 @@ from collections.abc import Collection
 from specalign.decoding.request_stats import RequestStats
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
+from specalign.engines.base import EngineAnswer
 from specalign.engines.completions import MALFORMED_REPLY_ERRORS, completion_request
 from specalign.engines.connection import Connection
 from specalign.engines.registry import ENGINES
@@ -52,12 +53,15 @@ class MetricsClient:
             missing = self._connection.quote(error)
             raise UserError(f"The reply of {self.url} lacks {missing}. Upgrade the engine.") from error
         require(answer.token_ids, f"{self.url} gave no token ids. Upgrade the engine.")
+        return to_stats(answer)
 
-        return RequestStats(
-            token_ids=answer.token_ids,
-            num_rounds=answer.num_rounds,
-            offered=answer.num_drafted,
-            accepted=answer.num_accepted,
-            prefill_seconds=answer.prefill_seconds,
-            decode_seconds=answer.decode_seconds,
-        )
+
+def to_stats(answer: EngineAnswer) -> RequestStats:
+    return RequestStats(
+        token_ids=answer.token_ids,
+        num_rounds=answer.num_rounds,
+        offered=answer.num_drafted,
+        accepted=answer.num_accepted,
+        prefill_seconds=answer.prefill_seconds,
+        decode_seconds=answer.decode_seconds,
+    )

@@ -5,7 +5,7 @@ from specalign.engines.base import Engine
 from specalign.engines.llama_cpp import LlamaCppEngine
 from specalign.engines.sglang import SglangEngine
 from specalign.engines.support import SupportByEngine
-from specalign.engines.vllm import VllmEngine
+from specalign.engines.vllm.engine import VllmEngine
 # isort: on
 
 # The value of `serve`, and a result's `backend`, that stands for specalign's decoder and not for an engine.

@@ -1,6 +1,11 @@
-"""The settings that say how to reach a running server. Their defaults are in conf/generate/ and conf/eval/."""
+"""The settings that say how to start or reach a server. Their defaults are in conf/."""
 
+import json
+import re
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from specalign.decoding.shapes import DraftShape
@@ -8,6 +13,15 @@ from specalign.utils.errors import UserError, require, require_positive
 
 # The environment variable that holds a server's API key.
 KEY_VARIABLE = "SPECALIGN_API_KEY"
+
+_RESERVED_VLLM_FLAGS = (
+    "--host",
+    "--port",
+    "--api-key",
+    "--served-model-name",
+    "--speculative-config",
+    "--kv-transfer-config",
+)
 
 
 @dataclass
@@ -52,6 +66,52 @@ class EngineSettings:
         if self.draft_shape:
             has_constant_size = DraftShape.parse(self.draft_shape).has_constant_size
             require(has_constant_size, f"{section}.draft_shape must be a fixed chain or tree, not {self.draft_shape}.")
+
+
+@dataclass
+class VllmSettings:
+    """`vllm`: the server that runs the target under `target.engine=vllm`."""
+
+    command: str
+    args: Any  # further flags for `vllm serve`: a list, or one string to split as a shell would
+    url: str | None  # a server that already runs, in place of one that specalign starts
+    layer_ids: list[int] | None  # whose hidden states the server at `url` gives, in vLLM's numbering
+    concurrency: int
+    startup_minutes: float
+    timeout_seconds: float
+    scratch: str | None  # the folder in which the server hands over hidden states
+
+    @property
+    def program(self) -> list[str]:
+        path = Path(self.command).expanduser()
+        return [str(path)] if path.is_file() else shlex.split(self.command)
+
+    @property
+    def flags(self) -> list[str]:
+        if isinstance(self.args, str):
+            return shlex.split(self.args)
+        # Hydra has read a number as a number, and a JSON object as a dict.
+        return [word if isinstance(word, str) else json.dumps(word) for word in self.args or ()]
+
+    @property
+    def flag_names(self) -> set[str]:
+        """The flags without their values. vLLM also takes underscores for dashes, and --flag.key for a JSON key."""
+        return {re.split("[=.]", word)[0].replace("_", "-") for word in self.flags if word.startswith("-")}
+
+    def check(self, section: str) -> None:
+        """Raises a UserError for an invalid setting. `section` is the prefix of the keys in its message."""
+        require_positive(section, self, "concurrency", "startup_minutes", "timeout_seconds")
+        _check_url(f"{section}.url", self.url)
+        require(self.url or self.layer_ids is None, f"{section}.layer_ids describes the server at {section}.url.")
+        require(isinstance(self.args, str | list | None), f"{section}.args must be a list of flags, or one string.")
+        try:
+            program = self.program
+            reserved = sorted(self.flag_names.intersection(_RESERVED_VLLM_FLAGS))
+        except ValueError as error:
+            raise UserError(f"{section}.command or {section}.args cannot be read: {error}.") from None
+
+        require(program, f"{section}.command is empty.")
+        require(not reserved, f"specalign sets {' and '.join(reserved)} itself, so {section}.args must not.")
 
 
 def _check_url(key: str, url: str | None) -> None:

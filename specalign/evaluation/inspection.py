@@ -1,6 +1,6 @@
 """Decodes a few answers with one drafter: for the audit, for the time of a round, and to show as samples."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from specalign.decoding.loop import Decoder
@@ -33,7 +33,7 @@ def inspect_candidate(
     num_prompts: int,
     num_sampled_tokens: int,
 ) -> Inspection:
-    """Decodes the workload's first prompts greedily, and then by sampling, at temperature 1 if it is greedy itself."""
+    """Decodes the workload's first prompts greedily, and then by sampling."""
     decoder = Decoder(target, candidate.load(target), shape)
     prompts = workload.prompts[:num_prompts]
 
@@ -41,8 +41,13 @@ def inspect_candidate(
     profiled = profile(decoder, prompts, workload.max_new_tokens, greedy_params, workload.stop_ids)
     greedy = list(zip(prompts, profiled.outputs, strict=True))
 
-    sampling = replace(workload.sampling, temperature=1.0) if workload.sampling.is_greedy else workload.sampling
-    sampled = sample_answers(decoder, prompts, num_sampled_tokens, sampling, workload.stop_ids, workload.seed)
+    sampling = audit_sampling(workload.sampling)
+    sampled = sample_answers(
+        lambda prompt, length, seed: decoder.decode(prompt, length, sampling, workload.stop_ids, seed).token_ids,
+        prompts,
+        num_sampled_tokens,
+        workload.seed,
+    )
 
     greedy_answers = [Answer(prompt, output.token_ids) for prompt, output in greedy]
     return Inspection(
@@ -52,22 +57,25 @@ def inspect_candidate(
     )
 
 
+def audit_sampling(sampling: SamplingParams) -> SamplingParams:
+    """Returns the parameters of the sampling test: the evaluation's own, at temperature 1 if those are greedy."""
+    return replace(sampling, temperature=1.0) if sampling.is_greedy else sampling
+
+
 def sample_answers(
-    decoder: Decoder,
-    prompts: Sequence[list[int]],
-    num_tokens: int,
-    sampling: SamplingParams,
-    stop_ids: Collection[int],
-    seed: int,
+    decode: Callable[[list[int], int, int], list[int]], prompts: Sequence[list[int]], num_tokens: int, seed: int
 ) -> list[Answer]:
-    """Samples answers to the prompts in turn, until they have `num_tokens` tokens in all."""
+    """Samples answers to the prompts in turn, until they have `num_tokens` tokens in all.
+
+    `decode` takes a prompt, the most tokens to write, and a seed.
+    """
     answers: list[Answer] = []
     num_remaining = num_tokens
     while num_remaining > 0:
         index = len(answers)
         prompt = prompts[index % len(prompts)]
         max_new_tokens = min(num_remaining, _MAX_SAMPLED_ANSWER_TOKENS)
-        output = decoder.decode(prompt, max_new_tokens, sampling, stop_ids, seed + index)
-        answers.append(Answer(prompt, output.token_ids))
-        num_remaining -= len(output.token_ids)
+        token_ids = decode(prompt, max_new_tokens, seed + index)
+        answers.append(Answer(prompt, token_ids))
+        num_remaining -= len(token_ids)
     return answers

@@ -77,8 +77,9 @@ def _measured_section(measured: Measured | None) -> list[str]:
     first = measured.results[0]
     conditions = (
         f"{first.num_prompts} prompts of {_inline_code(first.dataset)}, up to {measured.max_new_tokens} new tokens, "
-        f"temperature {first.temperature:g}, batch size 1, with 95% intervals. specalign's decoder ran on "
-        f"{measured.hardware['device']} in {measured.dtype}. A speed holds for the decoder that it was measured in."
+        f"temperature {first.temperature:g}, batch size 1, with 95% intervals. "
+        f"It was measured in {decoder_name(first.backend)}, on {measured.hardware['device']} in {measured.dtype}. "
+        "A speed holds for the decoder that it was measured in."
     )
     header = ["Decoder", "Shape", "Acceptance rate", "Accepted length", "Tokens/s", "Speedup", "Verdict"]
     rows = [

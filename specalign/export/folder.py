@@ -62,6 +62,13 @@ def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> Stor
     return exported
 
 
+def write_for_trial(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
+    """Writes an export's weights into a new folder, with no card and no check, for an engine to be measured with."""
+    folder.mkdir()
+    manifest = ExportManifest(draft_length=run.config.eval.chain_length)
+    return StoredDrafter(folder, checkpoint.manifest, _write_weights(checkpoint, run.source, manifest, folder))
+
+
 def card_for_hub(exported: StoredDrafter, target: ModelSource, repository: str) -> bytes:
     """Returns the model card to push: one whose commands download the export, unless the user has edited the card."""
     if _is_card_edited(exported.folder):

@@ -5,18 +5,25 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specalign.config.remembered import corpus_settings
 from specalign.data import recipe as inputs
 from specalign.data.corpus import write_corpus
 from specalign.data.example import Example
 from specalign.data.journal import JournalEntry
 from specalign.data.manifest import CorpusOrigin
-from specalign.data.prompts import Prompt, digest_conversations, encode_prompts, open_read_log, stream_conversations
+from specalign.data.prompt_table import PromptTable, key_numbers
+from specalign.data.prompts import Prompt
 from specalign.data.recipe import Recipe
-from specalign.data.splits import TEST, assign_splits
-from specalign.generation.answering import HiddenStateCaching, answer_locally
+from specalign.data.splits import TEST, TRAIN, VALIDATION, assign_splits
+from specalign.data.tokenised_prompts import tokenise
+from specalign.generation.answering import answer_locally
+from specalign.generation.caching import HiddenStateCaching
 from specalign.generation.partial_corpus import GenerationPlan, PartialCorpus
 from specalign.generation.server import answer_with_server
+from specalign.generation.vllm import answer_with_vllm
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.utils.errors import require
 from specalign.utils.files import remove_leftovers, replace_folder
@@ -31,8 +38,8 @@ log = logging.getLogger(__name__)
 class CorpusBuilder:
     """Builds the run's corpus, or resumes building it.
 
-    The constructor reads and checks the prompts, and writes nothing. Then every rank calls `start`, `answer_prompts`
-    and `finish`, while rank 0 holds the corpus's lock for writing.
+    The constructor has rank 0 tokenise and check the prompts, and changes no corpus. Then every rank calls `start`,
+    `answer_prompts` and `finish`, while rank 0 holds the corpus's lock for writing.
     """
 
     def __init__(self, run: Run) -> None:
@@ -42,24 +49,31 @@ class CorpusBuilder:
         data = run.config.data
         if not (data.path or data.mix):
             log.info("data.path is not set, so the bundled, model-written prompts are used.")
-        self._read_log = open_read_log(data.dataset_spec)
-        conversations = list(stream_conversations(data.dataset_spec, self._read_log))
+        encoder = run.encoder(data.thinking)
+        tokenised = run.process_group.on_main(
+            lambda: tokenise(data.dataset_spec, encoder, self._partial.prompts_folder)
+        )
+        self._summary = tokenised.summary
+        self.prompts = tokenised.open()
 
-        self.recipe = corpus_recipe(run) | {inputs.PROMPTS: digest_conversations(conversations)}
-        self.prompts = encode_prompts(conversations, run.encoder(data.thinking), self._read_log)
+        self.recipe = corpus_recipe(run) | {inputs.PROMPTS: self._summary.content}
         self._can_resume()  # raises now, before any work, if unfinished answers were made with other inputs
-        self.split_by_row_id = _assign_splits(run, self.prompts)
+
+        # Each has one value for each prompt.
+        self._splits = _assign_splits(run, self.prompts)
+        self._is_kept = self.prompts.kept_answer_lengths() > 0
 
         if data.answers == "keep":
-            num_kept = sum(prompt.answer_ids is not None for prompt in self.prompts)
+            num_kept = self._is_kept.sum()
             log.info("%d answers are kept, and the target writes the other %d.", num_kept, len(self.prompts) - num_kept)
 
-    def prompts_in(self, split: str) -> list[Prompt]:
-        return [prompt for prompt in self.prompts if self.split_by_row_id[prompt.row_id] == split]
+    def prompts_in(self, split: str) -> PromptTable:
+        return self.prompts[self._splits == split]
 
-    def non_test_prompts(self) -> list[Prompt]:
-        """Returns the prompts of the training and validation splits."""
-        return [prompt for prompt in self.prompts if self.split_by_row_id[prompt.row_id] != TEST]
+    def seen_among(self, keys: Collection[str]) -> set[str]:
+        """Returns those of `keys` that are of training or validation prompts."""
+        is_seen = np.isin(key_numbers(keys), self.prompts[self._splits != TEST].keys())
+        return {key for key, seen in zip(keys, is_seen, strict=True) if seen}
 
     def start(self, aux_layer_ids: Iterable[int], reserved_bytes: float) -> GenerationPlan:
         """Opens the partial corpus, and returns its plan.
@@ -74,7 +88,7 @@ class CorpusBuilder:
         journal = self._partial.journal
 
         answered = process_group.on_main(journal.row_ids)
-        if answered:
+        if len(answered):
             log.info("generate: resuming, with %d of %d answers done.", len(answered), len(self.prompts))
 
         started = time.perf_counter()
@@ -91,8 +105,13 @@ class CorpusBuilder:
     def _partial_recipe(self) -> Recipe:
         """Adds who answers to the recipe. A finished corpus is reused whoever answered, but two are never mixed."""
         server = self._run.config.generate.server
-        answered_by = "a server" if server.url else "specalign"
-        return self.recipe | {inputs.ANSWERED_BY: answered_by, "generate.server.model": server.model}
+        return self.recipe | {inputs.ANSWERED_BY: self._answerer, "generate.server.model": server.model}
+
+    @property
+    def _answerer(self) -> str:
+        if self._run.config.generate.server.url:
+            return "a server"
+        return "vLLM" if self._run.config.target.runs_in_vllm else "specalign"
 
     def _can_resume(self) -> bool:
         if not self._partial.exists():
@@ -127,98 +146,94 @@ class CorpusBuilder:
         self._partial.write_plan(plan)
         return plan
 
-    def _missing_answers(self, plan: GenerationPlan, answered: set[int]) -> Iterator[list[JournalEntry]]:
-        """Yields this rank's new answers: first those that `data.answers=keep` keeps, then the target's."""
+    def _missing_answers(self, plan: GenerationPlan, answered: NDArray) -> Iterator[list[JournalEntry]]:
+        """Yields this rank's new answers. Those that `data.answers=keep` keeps need no journal."""
         run = self._run
-        kept = [prompt for prompt in self.prompts if prompt.answer_ids is not None]
-        if run.process_group.is_main and kept:
-            yield [_kept_answer(prompt, run.source.stop_ids) for prompt in kept if prompt.row_id not in answered]
-
-        to_generate = [prompt for prompt in self.prompts if prompt.answer_ids is None]
-        generated = answered & {prompt.row_id for prompt in to_generate}
-        if len(generated) == len(to_generate):
+        to_generate = self.prompts[~self._is_kept]
+        is_answered = np.isin(to_generate.row_ids(), answered)
+        if is_answered.all():
             return
 
-        if not run.config.generate.server.url:
-            caching = HiddenStateCaching(
-                folder=self._partial.hidden_states_folder,
-                aux_layer_ids=plan.taps,
-                budget_bytes=plan.cache_bytes,
-                row_ids={prompt.row_id for prompt in self.non_test_prompts()},
-            )
-            yield from answer_locally(run, to_generate, generated, caching)
-        elif run.process_group.is_main:
-            yield from answer_with_server(run, to_generate, generated)
+        if run.config.generate.server.url:
+            if run.process_group.is_main:
+                yield from answer_with_server(run, to_generate, is_answered)
+            return
+
+        trained_on = self.prompts[~self._is_kept & (self._splits != TEST)]
+        caching = HiddenStateCaching(run, plan, self._partial.hidden_states_folder, trained_on)
+        answer = answer_with_vllm if run.config.target.runs_in_vllm else answer_locally
+        yield from answer(run, to_generate, is_answered, caching)
 
     def _finish(self, plan: GenerationPlan) -> None:
         run = self._run
         partial = self._partial
-        prompt_by_row_id = {prompt.row_id: prompt for prompt in self.prompts}
-        answered = partial.journal.row_ids()
-        self._require_enough_answers(answered)
+        row_ids = self.prompts.row_ids()
+        is_in_journal = np.isin(row_ids, partial.journal.row_ids())
+        has_answer = is_in_journal | self._is_kept
+        self._require_enough_answers(has_answer)
 
+        allows_text = plan.allows_text and run.config.generate.server.url
         origin = CorpusOrigin(
             target=run.source.identity(),
             recipe=self.recipe,
             settings=corpus_settings(run.config),
-            reading=self._read_log.summary(),
-            answered_by=self._describe_answerer(plan),
-            left_out=sorted(prompt_by_row_id.keys() - answered),
+            reading=self._summary.reading,
+            prompt_files=self._summary.files,
+            answered_by=f"{self._answerer}, text allowed" if allows_text else self._answerer,
+            left_out=row_ids[~has_answer].tolist(),
         )
-        examples = (self._example(prompt_by_row_id[entry.row_id], entry) for entry in partial.journal.entries())
 
         remove_leftovers(partial.staging_folder)
         remove_leftovers(partial.hidden_states_folder)
-        write_corpus(partial.staging_folder, examples, origin)
+        write_corpus(partial.staging_folder, self._examples(has_answer, is_in_journal), origin)
         replace_folder(run.corpus_folder, partial.staging_folder)
         partial.remove()
 
-    def _require_enough_answers(self, answered: set[int]) -> None:
+    def _require_enough_answers(self, has_answer: NDArray) -> None:
         server = self._run.config.generate.server
         max_missing = server.max_failed_rows if server.url else 0
-        num_missing = len(self.prompts) - len(answered)
-        answered_splits = {self.split_by_row_id[row_id] for row_id in answered}
+        num_answers = has_answer.sum()
         require(
-            num_missing <= max_missing and answered_splits == set(self.split_by_row_id.values()),
-            f"Only {len(answered)} of {len(self.prompts)} answers are in {self._partial.folder}. Every rank must write "
+            len(self.prompts) - num_answers <= max_missing
+            and set(self._splits[has_answer]) == {TRAIN, VALIDATION, TEST},
+            f"Only {num_answers} of {len(self.prompts)} answers are in {self._partial.folder}. Every rank must write "
             "to the same file system, and every split needs an answer. The same command resumes.",
         )
 
-    def _describe_answerer(self, plan: GenerationPlan) -> str:
-        if not self._run.config.generate.server.url:
-            return "specalign"
-        return "a server, text allowed" if plan.allows_text else "a server"
+    def _examples(self, has_answer: NDArray, is_in_journal: NDArray) -> Iterator[Example]:
+        """Joins each prompt with its answer. The prompts and the journal's entries are both in order of row id."""
+        entries = self._partial.journal.entries()
+        for index in np.flatnonzero(has_answer):
+            prompt = self.prompts[index]
+            entry = next(entries) if is_in_journal[index] else _kept_answer(prompt, self._run.source.stop_ids)
+            require(entry.row_id == prompt.row_id, f"{self._partial.folder} is damaged. Delete it, and run again.")
+            yield Example(
+                row_id=entry.row_id,
+                split=self._splits[index],
+                category=prompt.category,
+                input_ids=entry.prompt_ids + entry.answer_ids,
+                loss_mask=[0] * len(entry.prompt_ids) + [1] * len(entry.answer_ids),
+                finish_reason=entry.finish_reason,
+                prompt_key=prompt.key,
+            )
 
-    def _example(self, prompt: Prompt, entry: JournalEntry) -> Example:
-        return Example(
-            row_id=entry.row_id,
-            split=self.split_by_row_id[entry.row_id],
-            category=prompt.category,
-            input_ids=entry.prompt_ids + entry.answer_ids,
-            loss_mask=[0] * len(entry.prompt_ids) + [1] * len(entry.answer_ids),
-            finish_reason=entry.finish_reason,
-            prompt_key=prompt.key,
-        )
 
-
-def _assign_splits(run: Run, prompts: list[Prompt]) -> dict[int, str]:
-    """Returns each prompt's split by its row id. Prompts that `eval.path` has too go to the test split if possible."""
+def _assign_splits(run: Run, prompts: PromptTable) -> NDArray:
+    """Returns each prompt's split. Prompts that `eval.path` has too go to the test split if possible."""
     data = run.config.data
-    eval_keys = {prompt.key for prompt in run.eval_prompts}
-    splits = assign_splits(prompts, data.held_out_fraction, data.max_held_out, reserved=eval_keys)
-    split_by_row_id = {prompt.row_id: split for prompt, split in zip(prompts, splits, strict=True)}
+    is_shared = np.isin(prompts.keys(), key_numbers(run.eval_keys))
+    splits = assign_splits(prompts.first_turn_keys(), is_shared, data.held_out_fraction, data.max_held_out)
 
-    shared = [prompt for prompt in prompts if prompt.key in eval_keys]
-    if shared:
-        num_in_test = sum(split_by_row_id[prompt.row_id] == TEST for prompt in shared)
+    if is_shared.any():
+        num_in_test = (splits[is_shared] == TEST).sum()
         log.warning(
-            "%d prompt(s) are in eval.path too, and %d of them are kept from training.", len(shared), num_in_test
+            "%d prompt(s) are in eval.path too, and %d of them are kept from training.", is_shared.sum(), num_in_test
         )
-    return split_by_row_id
+    return splits
 
 
 def _kept_answer(prompt: Prompt, stop_ids: Collection[int]) -> JournalEntry:
-    """Returns the journal entry of a prompt whose answer comes from the data."""
+    """Returns the entry of a prompt whose answer comes from the data."""
     assert prompt.answer_ids is not None
     finish_reason = "stop" if prompt.answer_ids[-1] in stop_ids else "length"
     return JournalEntry(prompt.row_id, prompt.token_ids, prompt.answer_ids, finish_reason)

@@ -4,6 +4,7 @@
     plan.json   the choices of the command that began it
     answers/    the journal, with a line for each finished answer
     corpus/     the cached hidden states; the examples join them at the end, and this folder becomes the corpus
+.corpus.prompts/  the tokenised prompts, if there are many
 """
 
 import shutil
@@ -34,6 +35,7 @@ class PartialCorpus:
     def __init__(self, corpus_folder: Path) -> None:
         resolved = corpus_folder.resolve()
         self.folder = resolved.with_name(f".{resolved.name}.partial")
+        self.prompts_folder = resolved.with_name(f".{resolved.name}.prompts")
         self.staging_folder = self.folder / "corpus"
         self.hidden_states_folder = self.staging_folder / HIDDEN_STATES_FOLDER
         self.journal = Journal(self.folder / "answers")
@@ -52,10 +54,11 @@ class PartialCorpus:
 
     def reset(self) -> None:
         """Discards any earlier answers, and makes the empty folders."""
-        self.remove()
+        shutil.rmtree(self.folder, ignore_errors=True)
         self.staging_folder.mkdir(parents=True)
 
     def remove(self) -> None:
+        shutil.rmtree(self.prompts_folder, ignore_errors=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def remove_if_finished(self) -> None:

@@ -1,11 +1,13 @@
 """Answers prompts through the OpenAI-compatible server of `generate.server.url`, which gives no hidden states."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from specalign.data.journal import JournalEntry
+from specalign.data.prompt_table import PromptTable
 from specalign.data.prompts import Prompt
 from specalign.engines.completions import CompletionClient
 from specalign.engines.connection import RequestRefused
@@ -16,10 +18,10 @@ from specalign.workspace.run import Run
 log = logging.getLogger(__name__)
 
 
-def answer_with_server(run: Run, prompts: Sequence[Prompt], answered: set[int]) -> Iterator[list[JournalEntry]]:
+def answer_with_server(run: Run, prompts: PromptTable, is_answered: NDArray) -> Iterator[list[JournalEntry]]:
     """Yields each answer as soon as it arrives, or an empty list for a prompt that the server refuses.
 
-    `answered` has the row ids of the prompts that an earlier command has already answered.
+    `is_answered` says which prompts an earlier command has already answered.
     """
     settings = run.config.generate
     client = CompletionClient(settings.server, run.source, run.sampling(settings))
@@ -42,12 +44,11 @@ def answer_with_server(run: Run, prompts: Sequence[Prompt], answered: set[int]) 
             raise UserError(f"The prompt at {prompt.place}: {error}") from None
         return [JournalEntry(prompt.row_id, prompt.token_ids, answer_ids, finish_reason)]
 
-    pending = [prompt for prompt in prompts if prompt.row_id not in answered]
     yield from tqdm(
-        client.answer_all(pending, request_answer),
+        client.answer_all(prompts[~is_answered], request_answer),
         desc="generate",
         total=len(prompts),
-        initial=len(answered),
+        initial=int(is_answered.sum()),
         unit="answer",
         smoothing=0,
         mininterval=1,

@@ -30,7 +30,11 @@ def choose_hardware(config: Config, target: ModelSource, process_group: ProcessG
     """Returns the GPUs of `plan.gpus` if that is set, and otherwise the devices that this command runs on."""
     if config.plan.gpus:
         return _planned_gpus(config, target, config.plan.gpus)
+    return local_hardware(config, target, process_group)
 
+
+def local_hardware(config: Config, target: ModelSource, process_group: ProcessGroup) -> Hardware:
+    """Returns the devices that this command runs on."""
     settings = config.target
     placement = Placement.choose(target, settings.device, settings.dtype, settings.linear_kernel)
     packs_bf16 = placement.linear.name == "native" and stored_dtype(target) == torch.bfloat16 and not target.adapter

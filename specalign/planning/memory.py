@@ -31,6 +31,8 @@ _LOSS_LOGIT_COPIES = 5
 _AUTOCAST_ACTIVATION_BYTES = 3
 # The mean size of a drafter's weight once its linear layers are packed in bf16. An embedding stays fp32.
 _PACKED_WEIGHT_BYTES = 3
+# The share of a device's memory that drafters may be estimated to need, and still train together.
+_MAX_SHARE_TOGETHER = 0.8
 
 
 class Phase(Enum):
@@ -70,8 +72,17 @@ def estimate_memory(run: PlannedRun, hardware: Hardware) -> list[PhaseMemory]:
     return phases
 
 
+def fit_in_memory_together(run: PlannedRun, hardware: Hardware) -> bool:
+    """Returns whether all the drafters can train at once. It errs on the safe side, as their passes never overlap."""
+    base = _PROCESS_BYTES[hardware.device_type] + _target_memory(run, hardware).resident
+    trainings = sum(_training_bytes(run, drafter, hardware) for drafter in run.drafters)
+    return base + trainings <= _MAX_SHARE_TOGETHER * hardware.memory_bytes
+
+
 def is_sharded(run: PlannedRun, hardware: Hardware) -> bool:
     """Returns whether the target's layers will be split over the ranks."""
+    if run.config.target.runs_in_vllm:
+        return False
     is_wanted = run.config.target.shard
     if is_wanted is None:
         is_wanted = should_shard(run.target, hardware.dtype, hardware.memory_bytes)
@@ -90,6 +101,8 @@ def _target_memory(run: PlannedRun, hardware: Hardware) -> _TargetMemory:
     counts = count_weights(run.target)
     whole = weight_bytes(run.target, hardware.dtype)
 
+    if run.config.target.runs_in_vllm:
+        return _TargetMemory(resident=(counts.embedding + counts.head) * hardware.dtype.itemsize)
     if is_sharded(run, hardware):
         all_layers = counts.layers * hardware.dtype.itemsize
         one_layer = all_layers / run.target.text_config.num_hidden_layers
@@ -113,7 +126,7 @@ def _target_memory(run: PlannedRun, hardware: Hardware) -> _TargetMemory:
 def _generation_bytes(run: PlannedRun, hardware: Hardware, free_bytes: float) -> float:
     """Counts the cache and the logits of the running batch, and one chunk of a prefill."""
     settings = run.config.generate
-    if settings.server.url:
+    if settings.server.url or run.config.target.runs_in_vllm:
         return 0.0
 
     length = run.corpus.max_prompt_length + run.corpus.answer_length
@@ -162,7 +175,9 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
     drafter_pass = num_tokens * activations_per_token * activation_size + logits
 
     # The target computes any uncached hidden states before the drafter runs, so the two passes never overlap.
-    target_pass = layer_activation_bytes(run.target, num_tokens, hardware.dtype)
+    target_pass = (
+        0 if run.config.target.runs_in_vllm else layer_activation_bytes(run.target, num_tokens, hardware.dtype)
+    )
     return weights + hidden_states + max(drafter_pass, target_pass)
 
 
@@ -190,6 +205,9 @@ def _bytes_per_trained_weight(run: PlannedRun, hardware: Hardware, is_bf16: bool
 
 def _evaluation_bytes(run: PlannedRun, hardware: Hardware) -> float:
     """Counts the largest drafters that can be loaded together, and one sequence's KV cache and prefill."""
+    if run.config.evaluates_in_vllm:
+        return 0.0
+
     weight_counts = [count_weights(run.draft).total] if run.draft else []
     for drafter in run.drafters:
         weight_counts += [drafter.sizes.exported] * run.num_checkpoints(drafter)

@@ -1,12 +1,13 @@
 """Describes the work that an estimate is for: the models, the size of the corpus, and the drafters to train."""
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from specalign.config.schema import Config
-from specalign.data.prompts import Prompt
+from specalign.data.prompt_table import PromptTable
 from specalign.data.splits import num_held_out
 from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.registry import get_method
@@ -29,23 +30,24 @@ class CorpusSize:
         return self.num_examples * (self.mean_prompt_length + self.answer_length)
 
 
-def estimate_corpus_size(config: Config, sample: Sequence[Prompt], num_prompts: int, context_length: int) -> CorpusSize:
+def estimate_corpus_size(config: Config, sample: PromptTable, num_prompts: int, context_length: int) -> CorpusSize:
     """Estimates the corpus of `num_prompts` prompts from a sample of them."""
     # The validation and test splits each take this many.
     held_out = num_held_out(num_prompts, config.data.held_out_fraction, config.data.max_held_out)
 
-    prompt_lengths = [len(prompt.token_ids) for prompt in sample]
-    mean_prompt_length = statistics.fmean(prompt_lengths)
+    prompt_lengths = sample.prompt_lengths()
+    mean_prompt_length = float(prompt_lengths.mean())
 
     length_limit = min(config.generate.max_new_tokens, context_length - int(mean_prompt_length))
-    answer_lengths = [len(prompt.answer_ids) if prompt.answer_ids else length_limit for prompt in sample]
+    kept_lengths = sample.kept_answer_lengths()
+    answer_lengths = np.where(kept_lengths > 0, kept_lengths, length_limit)
 
     return CorpusSize(
         num_examples=num_prompts,
         num_train_examples=max(1, num_prompts - 2 * held_out),
         mean_prompt_length=mean_prompt_length,
-        max_prompt_length=max(prompt_lengths),
-        answer_length=round(statistics.fmean(answer_lengths)),
+        max_prompt_length=int(prompt_lengths.max()),
+        answer_length=round(float(answer_lengths.mean())),
     )
 
 

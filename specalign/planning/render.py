@@ -12,7 +12,7 @@ from specalign.planning.hardware import Hardware
 from specalign.planning.memory import estimate_memory, is_sharded
 from specalign.planning.planned_run import PlannedRun
 from specalign.planning.remedies import advise_on_memory
-from specalign.target.sizes import count_weights
+from specalign.target.sizes import count_weights, weight_bytes
 
 
 def render_plan(run: PlannedRun, hardware: Hardware, folders: OutputFolders, derived_draft_bytes: float) -> str:
@@ -32,6 +32,9 @@ def _heading(run: PlannedRun, hardware: Hardware) -> list[str]:
     devices = f"{hardware.num_ranks} x {device} of {format_gb(hardware.memory_bytes)}"
     billions = count_weights(run.target).total / 1e9
     layout = "sharded" if is_sharded(run, hardware) else "whole on each rank"
+    if run.config.target.runs_in_vllm:
+        weights = format_gb(weight_bytes(run.target, hardware.dtype))
+        layout = f"in vLLM, which needs {weights} and a KV cache besides the ranks' memory below"
     return [
         f"Estimates for {devices}. Answers are taken to reach their cap of {run.corpus.answer_length} tokens.",
         f"The target has {billions:.2f} billion weights, and is {layout}.",

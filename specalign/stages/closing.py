@@ -14,6 +14,7 @@ from specalign.workspace.run import Run
 
 # The next command repeats these if this one gave them, because a run folder does not remember them, or not always.
 _REPEATED_KEYS = ("methods", "serve", "tracker", "target.trust_remote_code", "train.strategy")
+_REPEATED_SECTION = "vllm."
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _after_export(command: FinishedCommand) -> list[str]:
 
 def _next_command(command: FinishedCommand, purpose: str, stage: str, name: str | None = None) -> list[str]:
     """Returns a line that says what the next command is for, and that command."""
-    settings = [override for override in command.overrides if _key(override) in _REPEATED_KEYS]
+    settings = [override for override in command.overrides if _is_repeated(_key(override))]
     if name:
         settings.insert(0, f"name={quote_for_hydra(name)}")
 
@@ -114,6 +115,10 @@ def _next_command(command: FinishedCommand, purpose: str, stage: str, name: str 
     num_ranks = command.run.process_group.size
     launcher = f" (for {num_ranks} ranks, start it with your launcher)" if num_ranks > 1 else ""
     return [f"Next, {purpose}{launcher}:", f"  {command_line(command.run.folder, overrides)}"]
+
+
+def _is_repeated(key: str) -> bool:
+    return key in _REPEATED_KEYS or key.startswith(_REPEATED_SECTION)
 
 
 def _key(override: str) -> str:

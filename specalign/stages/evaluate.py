@@ -6,6 +6,8 @@ from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.evaluation.report.schema import Report, read_report_json
 from specalign.evaluation.report.text import is_warning, render_details
+from specalign.stages.evaluate_in_vllm import measure_in_vllm, runnable_in_vllm
+from specalign.utils.errors import require
 from specalign.workspace.evaluation.measurement import measure
 from specalign.workspace.evaluation.prompts import choose_prompts
 from specalign.workspace.evaluation.reports import describe_conditions, digest_inputs, save_page, save_report
@@ -33,6 +35,16 @@ def evaluate(
     With `reuse`, an earlier report with the same inputs is printed instead. `engine` is a server to measure too.
     """
     process_group = run.process_group
+    if run.config.evaluates_in_vllm:
+        drafters = runnable_in_vllm(run, drafters)
+        require(
+            drafters,
+            "The run has no drafter that vLLM can run. Train one, or evaluate with target.engine=transformers. "
+            "stage=export needs no evaluation.",
+        )
+    elif run.config.target.runs_in_vllm:
+        log.warning("evaluate: the whole target is loaded here, since specalign does not start the vLLM of this run.")
+
     prompts = choose_prompts(run)
     conditions = describe_conditions(run, drafters, prompts.evaluation)
 
@@ -47,7 +59,10 @@ def evaluate(
         process_group.on_main(lambda: save_page(run, report))
         _show_details(run, report)
     else:
-        report = measure(run, drafters, prompts, conditions, inputs, engine=engine)
+        if run.config.evaluates_in_vllm:
+            report = process_group.on_main(lambda: measure_in_vllm(run, drafters, prompts, conditions, inputs))
+        else:
+            report = measure(run, drafters, prompts, conditions, inputs, engine=engine)
         process_group.on_main(lambda: save_report(run, report))
         _show_details(run, report)
         # The tracker is opened only now, so that its background process takes no time from the decoders.

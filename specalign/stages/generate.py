@@ -38,11 +38,9 @@ class GenerateStage:
         """Whether this command writes the corpus."""
         return self.builder is not None
 
-    def seen_keys(self) -> set[str]:
-        """Returns the keys of the training and validation prompts, as they will be once this stage has run."""
-        if self.builder is None:
-            return Corpus(self._run.corpus_folder).seen_keys()
-        return {prompt.key for prompt in self.builder.non_test_prompts()}
+    def seen_among(self, keys: set[str]) -> set[str]:
+        """Returns those of `keys` that are of training or validation prompts, once this stage has run."""
+        return (self.builder or Corpus(self._run.corpus_folder)).seen_among(keys)
 
     def execute(self, aux_layer_ids: Sequence[int], reserved_bytes: float) -> None:
         """Builds the corpus unless it is reused. The caller holds the corpus's lock.

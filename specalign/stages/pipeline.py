@@ -13,6 +13,7 @@ from specalign.stages.export import export
 from specalign.stages.importing import import_drafter
 from specalign.stages.plan import print_plan
 from specalign.stages.preflight import LockedWork, check_and_lock, check_export_settings
+from specalign.stages.train import train
 from specalign.utils.errors import require
 from specalign.utils.memory import release_memory
 from specalign.workspace.drafter_selection import choose_drafters_to_train, current_drafters
@@ -57,14 +58,15 @@ def _build(run: Run, preset: str | None) -> list[str]:
     check_export_settings(run, methods_by_name)
 
     with ExitStack() as locks:
+        locks.callback(run.stop_vllm)
         work = check_and_lock(run, methods_by_name, locks)
         run.process_group.on_main(lambda: remember(run.config, preset))
 
         _generate(run, work)
-        for training in work.pending.trainings:
-            release_memory()
-            training.execute()
-        release_memory()
+        train(run, work.pending.trainings)
+        run.process_group.barrier()
+        run.stop_vllm()
+        run.unload_layerless_target()
 
         if stage.makes_report:
             reuses_report = stage.is_whole_run

@@ -2,6 +2,7 @@
 
 import itertools
 
+from specalign.data.prompt_table import PromptTable, to_record_batches
 from specalign.data.prompts import encode_prompts, open_read_log, stream_conversations
 from specalign.planning.disk import OutputFolders
 from specalign.planning.hardware import choose_hardware
@@ -36,4 +37,6 @@ def _sample_corpus_size(run: Run) -> CorpusSize:
     num_prompts = len(sample) + sum(1 for _ in conversations)
 
     prompts = encode_prompts(sample, run.encoder(data.thinking), read_log)
-    return estimate_corpus_size(run.config, prompts, num_prompts, run.context_length)
+    return estimate_corpus_size(
+        run.config, PromptTable(list(to_record_batches(prompts))), num_prompts, run.context_length
+    )

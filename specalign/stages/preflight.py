@@ -8,6 +8,7 @@ from functools import partial
 from specalign.config.stage_table import NeedsCorpus
 from specalign.data.splits import TRAIN
 from specalign.drafters.common.alignment import VocabularyAlignment
+from specalign.engines.registry import ENGINES
 from specalign.export.hub import require_pushable
 from specalign.planning.disk import OutputFolders, corpus_bytes, drafters_disk_use
 from specalign.planning.planned_run import CorpusSize, estimate_corpus_size
@@ -21,6 +22,7 @@ from specalign.workspace.drafter_selection import has_trained_drafter
 from specalign.workspace.evaluation.prompts import unseen_prompts
 from specalign.workspace.locking import CorpusLock, RunSnapshot, writing_drafter
 from specalign.workspace.run import Run
+from specalign.workspace.serving import will_run_in
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +98,32 @@ def _find_pending_work(run: Run, methods_by_name: dict[str, str]) -> PendingWork
 
     new_corpus = generation.builder if generation else None
     trainings = [TrainStage(run, name, method, new_corpus) for name, method in methods_by_name.items()]
-    return PendingWork(snapshot, generation, trainings)
+    work = PendingWork(snapshot, generation, trainings)
+    if run.config.target.runs_in_vllm:
+        _check_vllm(run, work)
+    return work
+
+
+def _check_vllm(run: Run, work: PendingWork) -> None:
+    will_train = any(training.is_needed for training in work.trainings)
+    will_evaluate = run.config.stage_spec.makes_report and run.config.evaluates_in_vllm
+    if will_train or will_evaluate or work.writes_corpus:
+        run.vllm.check(will_train)
+
+    methods = [training.method.name for training in work.trainings]
+    if will_evaluate and methods and not run.config.name:
+        require(
+            any(will_run_in(run, method, "vllm") for method in methods),
+            f"stage={run.config.stage} measures the drafters in vLLM, which runs none of: {', '.join(methods)}. Give "
+            "the method as the stage, and then stage=export.",
+        )
+
+    model_type = run.source.text_config.model_type
+    require(
+        not (will_train or will_evaluate) or model_type not in ENGINES["vllm"].targets_without_aux_states,
+        f"vLLM gives no hidden states of a {model_type} model. Use target.engine=vllm for stage=generate only, with "
+        "corpus.feature_cache_gb=0, and then target.engine=transformers.",
+    )
 
 
 def _take_snapshot(run: Run, methods_by_name: dict[str, str]) -> RunSnapshot:
@@ -116,7 +143,7 @@ def _check_evaluation(run: Run, generation: GenerateStage | None) -> None:
     """Finds the mistakes that would otherwise stop evaluation only after training."""
     settings = run.config.eval
     if run.eval_prompts:
-        seen_keys = generation.seen_keys() if generation else set()
+        seen_keys = generation.seen_among(run.eval_keys) if generation else set()
         log.info("%s has %d prompts to evaluate on.", settings.path, len(unseen_prompts(run, seen_keys)))
 
     if settings.context_lengths:

@@ -1,36 +1,90 @@
-"""stage=<method>: trains one drafter, starting where an earlier command stopped."""
+"""stage=<method>: trains drafters, each from where an earlier command stopped."""
 
 import logging
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 
-from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
-from specalign.data.hidden_state_store import HiddenStateStore
+import torch
+
+from specalign.data.corpus import Corpus
+from specalign.data.hidden_state_source import HiddenStateSource, SharedHiddenStates
 from specalign.data.splits import TRAIN, VALIDATION
 from specalign.data.table import ExampleTable
 from specalign.drafters.formats.manifest import CheckpointManifest, WarmStart
 from specalign.drafters.registry import get_method
 from specalign.generation.builder import CorpusBuilder
 from specalign.kernels.divergence import choose_divergence
-from specalign.target.hidden_states import FINAL_LAYER_ID
+from specalign.planning.hardware import local_hardware
+from specalign.planning.memory import fit_in_memory_together
+from specalign.planning.planned_run import CorpusSize
+from specalign.stages.plan import planned_run
 from specalign.training.checkpoints import CheckpointWriter, resume_point
-from specalign.training.fitting import fit
+from specalign.training.fitting import Training, fit
 from specalign.training.loop import Trainer
 from specalign.training.schedule import Schedule
 from specalign.training.zero import import_deepspeed
 from specalign.utils.errors import require
 from specalign.utils.machine import describe_software
+from specalign.utils.memory import release_memory
 from specalign.workspace.recipes import training_recipe
 from specalign.workspace.reuse import find_existing_checkpoints
 from specalign.workspace.run import Run
 from specalign.workspace.trainer_setup import build_trainer, restore_trainer
+from specalign.workspace.training_inputs import TrainingInputs
 
 log = logging.getLogger(__name__)
 
 
-class TrainStage:
-    """Trains one drafter.
+def train(run: Run, stages: Sequence["TrainStage"]) -> None:
+    """Trains the drafters that are not finished. The caller holds their locks."""
+    for stage in stages:
+        if not stage.is_needed:
+            stage.reuse()
+    unfinished = [stage for stage in stages if stage.is_needed]
+    if not unfinished:
+        return
 
-    The constructor checks the method against the models and the existing checkpoints, and `execute` does the work.
+    aux_layer_ids = [layer_id for stage in unfinished for layer_id in stage.aux_layer_ids]
+    with closing(TrainingInputs(run, aux_layer_ids)) as inputs:
+        if run.process_group.on_main(lambda: _should_train_together(run, unfinished, inputs)):
+            _fit_together(unfinished, inputs, SharedHiddenStates(inputs.hidden_states, inputs.layer_ids))
+            return
+        for stage in unfinished:
+            _fit_together([stage], inputs, inputs.hidden_states)
+
+
+def _fit_together(stages: Sequence["TrainStage"], inputs: TrainingInputs, hidden_states: HiddenStateSource) -> None:
+    release_memory()
+    with ExitStack() as resources:
+        fit([stage.start(inputs, hidden_states, resources) for stage in stages])
+
+
+def _should_train_together(run: Run, stages: Sequence["TrainStage"], inputs: TrainingInputs) -> bool:
+    """Applies `train.together`. By default, drafters train together if that saves passes of the target and fits."""
+    is_together = run.config.train.together
+    if len(stages) == 1 or (is_together is None and inputs.is_all_stored):
+        return False
+
+    names = ", ".join(stage.name for stage in stages)
+    reason = "train.together is false"
+    if is_together is None:
+        num_examples = len(inputs.examples)
+        size = CorpusSize(num_examples=num_examples, num_train_examples=num_examples, max_prompt_length=inputs.longest)
+        planned = planned_run(run, size, {stage.name: stage.method.name for stage in stages})
+        is_together = fit_in_memory_together(planned, local_hardware(run.config, run.source, run.process_group))
+        reason = "they may not fit in memory together (train.together=true tries)"
+
+    if is_together:
+        log.info("%s train together, so one pass of the target feeds them all.", names)
+    else:
+        log.info("%s train one after another, each with its own passes of the target: %s.", names, reason)
+    return is_together
+
+
+class TrainStage:
+    """Prepares the training of one drafter.
+
+    The constructor checks the method against the models and the existing checkpoints, and `train` does the work.
     `new_corpus` is the corpus that this command will generate first, or None if it reuses the one on disk.
     """
 
@@ -52,44 +106,43 @@ class TrainStage:
         if self.is_needed:
             _check_strategy(run)
 
-    def execute(self) -> None:
-        """Trains the drafter unless it is finished. The caller holds the drafter's lock."""
-        if self.is_needed:
-            self._train()
-            return
-
+    def reuse(self) -> None:
+        """Keeps the checkpoints of a finished drafter."""
         log.info("%s: reusing the checkpoints in %s.", self.name, self._folder)
         # An earlier command may have been killed before it pruned, or may have had another train.keep_checkpoints.
         last = self.existing.current[-1]
         writer = self._checkpoint_writer(last.manifest, last.step)
         self._run.process_group.on_main(writer.prune)
 
-    def _train(self) -> None:
+    def start(self, inputs: TrainingInputs, hidden_states: HiddenStateSource, resources: ExitStack) -> Training:
+        """Builds or restores the trainer. `resources` closes its optimiser and its tracker."""
         run = self._run
         config = run.config
-        corpus = Corpus(run.corpus_folder)
-        store = HiddenStateStore(corpus.folder / HIDDEN_STATES_FOLDER)
+        examples = inputs.examples
+        validation_examples = inputs.validation_examples
 
-        # Rank 0 reads first, because the first reader writes the corpus's memory-mapped file.
-        run.process_group.on_main(lambda: len(corpus.examples(TRAIN)))
-        train_examples = corpus.examples(TRAIN).usable(config.train.max_length)
-        validation_examples = corpus.examples(VALIDATION).usable(config.train.max_length)
-
-        trainer = build_trainer(run, self.method, train_examples, store)
+        trainer = build_trainer(run, self.method, examples, inputs.head, hidden_states)
         if trainer.module.max_length < config.train.max_length:
-            train_examples = train_examples.usable(trainer.module.max_length)
+            examples = examples.usable(trainer.module.max_length)
             validation_examples = validation_examples.usable(trainer.module.max_length)
-        schedule = Schedule(config.train, self._settings, len(train_examples), config.seed)
+        schedule = Schedule(config.train, self._settings, len(examples), config.seed)
 
         # Counted before the optimiser exists, since ZeRO-3 leaves each rank only a shard of the weights.
         num_weights = sum(parameter.numel() for parameter in trainer.parameters.values())
         self._resume(trainer)
+        resources.enter_context(closing(trainer.optimiser))
 
-        manifest = self._manifest(corpus, train_examples, schedule, trainer)
-        writer = self._checkpoint_writer(manifest, trainer.progress.step)
-        self._log_start(trainer, schedule, train_examples, num_weights, store)
-        with closing(trainer.optimiser), run.tracker(self.name, manifest.recipe) as tracker:
-            fit(trainer, train_examples, validation_examples, schedule, config.eval.chain_length, tracker, writer)
+        manifest = self._manifest(inputs.corpus, examples, schedule, trainer)
+        self._log_start(trainer, schedule, examples, num_weights, inputs.num_stored(examples, self.aux_layer_ids))
+        return Training(
+            trainer=trainer,
+            examples=examples,
+            validation_examples=validation_examples,
+            schedule=schedule,
+            chain_length=config.eval.chain_length,
+            tracker=resources.enter_context(run.tracker(self.name, manifest.recipe)),
+            writer=self._checkpoint_writer(manifest, trainer.progress.step),
+        )
 
     def _resume(self, trainer: Trainer) -> None:
         checkpoint = self._run.process_group.on_main(lambda: resume_point(self.existing.current))
@@ -135,14 +188,13 @@ class TrainStage:
         )
 
     def _log_start(
-        self, trainer: Trainer, schedule: Schedule, examples: ExampleTable, num_weights: int, store: HiddenStateStore
+        self, trainer: Trainer, schedule: Schedule, examples: ExampleTable, num_weights: int, num_cached: int
     ) -> None:
-        layer_ids = [FINAL_LAYER_ID, *self.aux_layer_ids]
-        num_cached = sum(store.has(row_id, layer_ids) for row_id in examples.row_ids())
+        attention = trainer.module.describe_attention(torch.bfloat16 if trainer.uses_bf16 else torch.float32)
         _, loss_kernel = choose_divergence(trainer.target.device)
         log.info(
             "%s: %d steps, or %.3g epoch(s) of %d rows (%d answer tokens); %s trained weights; strategy %s, %s; loss "
-            "kernel: %s. The target's hidden states are cached for %d rows, and recomputed for the rest.",
+            "kernel: %s;%s step: %s. The target's hidden states are cached for %d rows, and recomputed for the rest%s.",
             self.name,
             schedule.num_steps,
             schedule.num_epochs,
@@ -152,7 +204,10 @@ class TrainStage:
             trainer.optimiser.description,
             "bf16 with fp32 master weights" if trainer.uses_bf16 else "fp32",
             loss_kernel,
+            f" attention: {attention};" if attention else "",
+            trainer.step_path,
             num_cached,
+            " by vLLM" if self._run.config.target.runs_in_vllm else "",
         )
 
         num_idle_ranks = self._run.process_group.size - trainer.settings.rows_per_step
@@ -165,7 +220,7 @@ class TrainStage:
 def _require_room_for_answers(new_corpus: CorpusBuilder, max_length: int) -> None:
     """Refuses a `train.max_length` that would leave a split empty, before hours are spent on generating."""
     for split in (TRAIN, VALIDATION):
-        shortest = min(len(prompt.token_ids) for prompt in new_corpus.prompts_in(split))
+        shortest = new_corpus.prompts_in(split).prompt_lengths().min()
         require(
             shortest < max_length,
             f"The shortest {split} prompt has {shortest} tokens, which leaves no room for an answer in "

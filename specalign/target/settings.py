@@ -16,6 +16,7 @@ class TargetSettings:
 
     model: str | None  # a folder or a Hub id
     revision: str | None
+    engine: str  # who runs the decoder layers
     device: str
     dtype: str
     linear_kernel: str
@@ -23,8 +24,14 @@ class TargetSettings:
     shard: bool | None  # None decides from the model's size and the device's memory
     trust_remote_code: bool
 
+    @property
+    def runs_in_vllm(self) -> bool:
+        return self.engine == "vllm"
+
     def check(self, section: str) -> None:
         """Raises `UserError` for a value that is wrong on any machine. `section` is the keys' prefix in messages."""
+        require_choice(f"{section}.engine", self.engine, ["transformers", "vllm"])
+        require(not (self.runs_in_vllm and self.dtype == "float64"), f"vLLM has no {section}.dtype=float64.")
         require_choice(f"{section}.dtype", self.dtype, DTYPES)
         require_choice(f"{section}.linear_kernel", self.linear_kernel, LINEAR_KERNELS)
         require_choice(f"{section}.layer_kernel", self.layer_kernel, LAYER_KERNELS)

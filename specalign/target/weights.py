@@ -12,13 +12,16 @@ from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, first_line, is_out_of_memory, require
 
 
-def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype, is_strict: bool = False) -> Any:
+def load_weights(
+    source: ModelSource, device: torch.device, dtype: torch.dtype, is_strict: bool = False, config: Any = None
+) -> Any:
     """Returns the frozen transformers model, with any adapter merged in.
 
     A missing tensor is an error. An unused one is an error only if `is_strict`, since published models often have some.
+    A `config` replaces the model's own.
     """
     require_attention_only(source.name, source.config)
-    model, loading_info = _from_pretrained(source, device, dtype)
+    model, loading_info = _from_pretrained(source, device, dtype, config)
 
     missing = sorted(loading_info["missing_keys"])
     require(
@@ -37,7 +40,9 @@ def load_weights(source: ModelSource, device: torch.device, dtype: torch.dtype, 
     return model.eval().requires_grad_(False)
 
 
-def _from_pretrained(source: ModelSource, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+def _from_pretrained(
+    source: ModelSource, device: torch.device, dtype: torch.dtype, config: Any
+) -> tuple[Any, dict[str, Any]]:
     """Returns the base model, and transformers' lists of the tensors that were missing or unused."""
     attention_options = {}
     if getattr(source.text_config, "attn_logit_softcapping", None):
@@ -47,6 +52,7 @@ def _from_pretrained(source: ModelSource, device: torch.device, dtype: torch.dty
     try:
         return AutoModelForCausalLM.from_pretrained(
             source.folder,
+            config=config,
             dtype=dtype,
             device_map=None if device.type == "cpu" else {"": device},
             use_safetensors=True,

@@ -1,9 +1,10 @@
-"""Runs a training to its end: shows progress, validates, saves checkpoints, and stops on a signal."""
+"""Runs trainings to their end: shows progress, validates, saves checkpoints, and stops on a signal."""
 
 import logging
 import math
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
 from tqdm import tqdm
@@ -21,6 +22,19 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Training:
+    """Holds all that the training of one drafter needs."""
+
+    trainer: Trainer
+    examples: Sequence[Example]
+    validation_examples: Sequence[Example]
+    schedule: Schedule
+    chain_length: int  # of the chain that validation replays
+    tracker: Tracker
+    writer: CheckpointWriter
+
+
+@dataclass(frozen=True)
 class _SaveRequest:
     """Holds the reasons to save a checkpoint outside the schedule."""
 
@@ -28,53 +42,100 @@ class _SaveRequest:
     is_overdue: bool  # `train.save_minutes` have passed since the last checkpoint
 
 
-def fit(
-    trainer: Trainer,
-    rows: Sequence[Example],
-    validation_rows: Sequence[Example],
-    schedule: Schedule,
-    chain_length: int,
-    tracker: Tracker,
-    writer: CheckpointWriter,
-) -> None:
-    """Trains from the trainer's present step. On a signal, it saves a checkpoint and raises `Stopped` on every rank."""
-    save_interval_seconds = 60 * trainer.settings.save_minutes
-    last_save_time = time.monotonic()
+def fit(trainings: Sequence[Training]) -> None:
+    """Trains each drafter from its present step. On a signal, it saves them all and raises `Stopped` on every rank.
 
-    with stop_when_ready() as signals, _progress_bar(trainer, schedule, writer.name) as progress_bar:
-        for step, metrics in trainer.steps(rows, schedule):
-            progress_bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-            progress_bar.update()
+    The drafter that is furthest behind always goes next. A step's examples depend only on its number, so the drafters
+    then read each batch one after another, and can share its hidden states.
+    """
+    with stop_when_ready() as signals, ExitStack() as progress_bars:
+        unfinished = [_RunningTraining(training, progress_bars) for training in trainings]
 
-            is_overdue = time.monotonic() - last_save_time > save_interval_seconds
-            request = _merge_across_ranks(_SaveRequest(signals[:1], is_overdue), trainer.process_group)
-            is_scheduled = schedule.saves_at(step)
-            if not (is_scheduled or request.stop_signals or request.is_overdue):
-                tracker.log({"train": metrics}, step)
-                continue
-
-            with trainer.optimiser.gathered_weights():
-                validation = _validate(trainer, validation_rows, chain_length) if is_scheduled else None
-                tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
-                _save(trainer, writer, validation, is_last=step == schedule.num_steps)
-            last_save_time = time.monotonic()
-
-            if request.stop_signals:
-                log.info("%s is saved at step %d.", writer.name, step)
-                signals[:] = request.stop_signals  # so that the ranks that received no signal stop too
+        while unfinished := [running for running in unfinished if not running.is_finished]:
+            furthest_behind = min(unfinished, key=lambda running: running.step)
+            if stop_signals := furthest_behind.run_step(signals):
+                for running in unfinished:
+                    running.save_before_stopping()
+                signals[:] = stop_signals  # so that the ranks that received no signal stop too
                 break
 
 
-def _progress_bar(trainer: Trainer, schedule: Schedule, name: str) -> tqdm:
-    return tqdm(
-        total=schedule.num_steps,
-        initial=trainer.progress.step,
-        desc=name,
-        unit="step",
-        smoothing=0,
-        mininterval=1,
-        disable=not trainer.process_group.is_main,
-    )
+class _RunningTraining:
+    """Advances one training a step at a time."""
+
+    def __init__(self, training: Training, progress_bars: ExitStack) -> None:
+        self._training = training
+        self._trainer = training.trainer
+        self._steps = self._trainer.steps(training.examples, training.schedule)
+        self._last_save_time = time.monotonic()
+        self._last_saved_step = self.step
+
+        progress_bar = tqdm(
+            total=training.schedule.num_steps,
+            initial=self.step,
+            desc=training.writer.name,
+            unit="step",
+            smoothing=0,
+            mininterval=1,
+            disable=not self._trainer.process_group.is_main,
+        )
+        self._progress_bar = progress_bars.enter_context(progress_bar)
+
+    @property
+    def step(self) -> int:
+        return self._trainer.progress.step
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self._training.schedule.num_steps
+
+    def run_step(self, signals: list[int]) -> list[int]:
+        """Runs a step, and saves a checkpoint if one is due. Returns the stop signals that any rank has received."""
+        step, metrics = next(self._steps)
+        self._progress_bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+        self._progress_bar.update()
+
+        is_overdue = time.monotonic() - self._last_save_time > 60 * self._trainer.settings.save_minutes
+        request = _merge_across_ranks(_SaveRequest(signals[:1], is_overdue), self._trainer.process_group)
+        is_scheduled = self._training.schedule.saves_at(step)
+        if not (is_scheduled or request.is_overdue):
+            self._training.tracker.log({"train": metrics}, step)
+            return request.stop_signals
+
+        with self._trainer.optimiser.gathered_weights():
+            validation = self._validate() if is_scheduled else None
+            self._training.tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
+            self._save(validation)
+        return request.stop_signals
+
+    def save_before_stopping(self) -> None:
+        if self.step > self._last_saved_step:
+            with self._trainer.optimiser.gathered_weights():
+                self._save(validation=None)
+        if self.step:
+            log.info("%s is saved at step %d.", self._training.writer.name, self.step)
+
+    def _validate(self) -> Validation:
+        validation = self._trainer.validate(self._training.validation_examples, self._training.chain_length)
+        log.info(
+            "Step %d of %s: validation loss %.3f, accepted length %.2f (replayed chain).",
+            self.step,
+            self._training.writer.name,
+            math.nan if validation.loss is None else validation.loss,
+            validation.accepted_length,
+        )
+        return validation
+
+    def _save(self, validation: Validation | None) -> None:
+        """Gathers the resume state from all ranks, unless training has finished, and saves on rank 0."""
+        trainer = self._trainer
+        writer = self._training.writer
+        state = None if self.is_finished else trainer.state()
+        manifest = replace(writer.manifest, validation=validation, **asdict(trainer.progress))
+        trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, manifest, state))
+
+        self._last_save_time = time.monotonic()
+        self._last_saved_step = self.step
 
 
 def _merge_across_ranks(request: _SaveRequest, process_group: ProcessGroup) -> _SaveRequest:
@@ -87,21 +148,3 @@ def _merge_across_ranks(request: _SaveRequest, process_group: ProcessGroup) -> _
         stop_signals=[number for request in requests for number in request.stop_signals],
         is_overdue=any(request.is_overdue for request in requests),
     )
-
-
-def _validate(trainer: Trainer, examples: Sequence[Example], chain_length: int) -> Validation:
-    validation = trainer.validate(examples, chain_length)
-    log.info(
-        "Step %d: validation loss %.3f, accepted length %.2f (replayed chain).",
-        trainer.progress.step,
-        math.nan if validation.loss is None else validation.loss,
-        validation.accepted_length,
-    )
-    return validation
-
-
-def _save(trainer: Trainer, writer: CheckpointWriter, validation: Validation | None, is_last: bool) -> None:
-    """Gathers the resume state from all ranks, unless training has finished, and saves on rank 0."""
-    state = None if is_last else trainer.state()
-    manifest = replace(writer.manifest, validation=validation, **asdict(trainer.progress))
-    trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, manifest, state))

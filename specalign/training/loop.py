@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from specalign.data.batches import Batch, make_batch
+from specalign.data.batches import Batch, layer_ids_to_read, make_batch
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
+from specalign.data.layout import arrange
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.common.vocabulary_sampling import inclusion_probabilities, sample_vocabulary
@@ -25,6 +26,7 @@ from specalign.drafters.module import DrafterModule
 from specalign.kernels.loss import Loss
 from specalign.target.head import TargetHead
 from specalign.target.placement import stored_dtype
+from specalign.training.compilation import compile_step
 from specalign.training.optimiser import Optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
@@ -91,6 +93,7 @@ class Trainer:
         if self.settings.gradient_checkpointing:
             for submodule in self.module.recomputable():
                 submodule.forward = functools.partial(checkpoint, submodule.forward, use_reentrant=False)
+        self.step_path = compile_step(self.module, self.settings.compile, self.target.device)
 
     @functools.cached_property
     def optimiser(self) -> Optimiser:
@@ -110,14 +113,25 @@ class Trainer:
     # Training.
 
     def steps(self, rows: Sequence[Example], schedule: Schedule) -> Iterator[tuple[int, dict[str, float]]]:
-        """Runs the remaining steps. After each update, it yields the step's number and the metrics to log."""
+        """Runs the remaining steps. After each update, it yields the step's number and the metrics to log.
+
+        The first step's hidden states are prefetched by this call, and each later step's during the step before.
+        """
+        first_examples = self._prefetch_step(rows, schedule, self.progress.step + 1)
+        return self._run_steps(rows, schedule, first_examples)
+
+    def _run_steps(
+        self, rows: Sequence[Example], schedule: Schedule, next_examples: list[Example]
+    ) -> Iterator[tuple[int, dict[str, float]]]:
         for step in range(self.progress.step + 1, schedule.num_steps + 1):
             start_time = time.perf_counter()
+            examples = next_examples
+            next_examples = self._prefetch_step(rows, schedule, step + 1)
+
             learning_rate = schedule.learning_rate(step)
             seed = derive_seed(schedule.seed, step)
             torch.manual_seed(seed ^ self.process_group.rank)
 
-            examples = [rows[index] for index in schedule.rows(step)]
             context = self._step_context(examples, seed, fraction_done=step / schedule.num_steps)
             metrics = self._accumulate(examples, context)
             grad_norm = self.optimiser.step(learning_rate, loss_is_finite=math.isfinite(metrics["loss"]))
@@ -130,27 +144,35 @@ class Trainer:
             metrics["grad_norm"] = grad_norm
             yield step, metrics
 
+    def _prefetch_step(self, rows: Sequence[Example], schedule: Schedule, step: int) -> list[Example]:
+        """Returns the examples of a step for all ranks, shortest first, and prefetches this rank's batches."""
+        if step > schedule.num_steps:
+            return []
+        examples = _sort_by_length([rows[index] for index in schedule.rows(step)])
+        for micro_batch in self._micro_batches(examples):
+            self._prefetch(micro_batch or examples[:1])
+        return examples
+
     def _step_context(self, examples: Sequence[Example], seed: int, fraction_done: float) -> LossContext:
         vocabulary_sample = None
         if self._token_sampling_probabilities is not None:
             vocabulary_sample = sample_vocabulary(self._token_sampling_probabilities, examples, seed)
         return replace(self._base_context, seed=seed, progress=fraction_done, sample=vocabulary_sample)
 
-    def _accumulate(self, examples: Sequence[Example], context: LossContext) -> dict[str, float]:
+    def _accumulate(self, examples: list[Example], context: LossContext) -> dict[str, float]:
         """Accumulates the gradients of one step, and returns its metrics as means over the labels of all ranks.
 
         Every rank is given all the examples of the step, and runs its share of them.
         """
         self.module.train()
         num_labels = _count_labels(examples)
-        by_length = _sort_by_length(examples)
 
         rank_sums: dict[str, Any] = defaultdict(int)
-        for micro_batch in self._micro_batches(by_length):
+        for micro_batch in self._micro_batches(examples):
             # ZeRO needs every rank in every pass, so a rank with no examples repeats one, with a weight of 0.
             weight = 1 if micro_batch else 0
             with self.source.independent_passes():
-                batch = self._make_batch(micro_batch or by_length[:1])
+                batch = self._make_batch(micro_batch or examples[:1])
             compute_loss = functools.partial(self._outcome, batch, context)
             output = self.optimiser.accumulate(compute_loss, scale=weight / num_labels)
 
@@ -211,12 +233,16 @@ class Trainer:
         """Runs this rank's share of the validation batches."""
         batch_size = self.settings.batch_size
         batch_starts = range(0, len(examples), batch_size)
+        own_starts = batch_starts[self.process_group.rank :: self.process_group.size]
+        batches = [examples[start : start + batch_size] for start in own_starts]
         context = replace(self._base_context, min_depth=chain_length)
 
         results = []
         with self.source.independent_passes():
-            for start in batch_starts[self.process_group.rank :: self.process_group.size]:
-                batch = self._make_batch(examples[start : start + batch_size])
+            for index, batch_examples in enumerate(batches):
+                if index + 1 < len(batches):
+                    self._prefetch(batches[index + 1])
+                batch = self._make_batch(batch_examples)
                 results.append(BatchResult.of(self._outcome(batch, context), batch))
         return results
 
@@ -251,9 +277,15 @@ class Trainer:
 
     # One batch.
 
+    @property
+    def _pack_to(self) -> int | None:
+        return self.settings.max_length if self.settings.packing else None
+
+    def _prefetch(self, examples: Sequence[Example]) -> None:
+        self.source.prefetch(arrange(examples, self._pack_to), layer_ids_to_read(self.module.aux_layer_ids))
+
     def _make_batch(self, examples: Sequence[Example]) -> Batch:
-        pack_to = self.settings.max_length if self.settings.packing else None
-        return make_batch(examples, self.module.aux_layer_ids, self.source, pack_to)
+        return make_batch(examples, self.module.aux_layer_ids, self.source, self._pack_to)
 
     def _outcome(self, batch: Batch, context: LossContext) -> LossOutput:
         """Runs the method's loss on a batch, in the training precision."""

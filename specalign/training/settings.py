@@ -47,6 +47,8 @@ class TrainSettings:
     offload_optimizer: bool
     gradient_checkpointing: bool
     packing: bool
+    compile: bool | None
+    together: bool | None
     warm_start: str | None
 
     @property

@@ -59,6 +59,7 @@ class Tracker:
             dir=run_dir,
             mode=mode,
             config=config,
+            reinit="create_new",  # drafters that train together each have a run open
             settings=wandb.Settings(silent=not is_online, console="off"),
         )
 

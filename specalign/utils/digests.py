@@ -19,6 +19,24 @@ def digest(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
+class ListDigest:
+    """Computes the `digest` of a list from one item at a time."""
+
+    def __init__(self) -> None:
+        self._hasher = hashlib.sha256(b"[")
+        self._separator = ""
+
+    def append(self, item: Any) -> None:
+        self._hasher.update((self._separator + json.dumps(item, sort_keys=True)).encode())
+        self._separator = ", "
+
+    @property
+    def value(self) -> str:
+        closed = self._hasher.copy()
+        closed.update(b"]")
+        return closed.hexdigest()[:_DIGEST_LENGTH]
+
+
 def derive_seed(*parts: Any) -> int:
     """Returns a 64-bit random seed that depends only on these values."""
     return int(digest(parts), base=16)

@@ -26,6 +26,8 @@ _TRAIN_KEYS_OUTSIDE_RECIPE = (
     "offload_optimizer",
     "gradient_checkpointing",
     "packing",
+    "compile",
+    "together",
     "warm_start",  # its weights count, and not its path
 )
 

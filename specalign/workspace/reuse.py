@@ -8,7 +8,7 @@ from specalign.config.remembered import corpus_settings
 from specalign.data import recipe as inputs
 from specalign.data.corpus import Corpus
 from specalign.data.prompts import digest_conversations, stream_conversations
-from specalign.data.readers.sources import is_gone
+from specalign.data.readers.sources import is_gone, stamp_files
 from specalign.data.recipe import Recipe, changed_inputs, describe_changes, wording
 from specalign.drafters.stored import StoredDrafter
 from specalign.training.checkpoints import read_checkpoints
@@ -42,7 +42,7 @@ def can_reuse_corpus(run: Run, corpus: Corpus, *, may_replace: bool) -> bool:
     if gone := _deleted_prompt_source(run, corpus):
         log.warning("%s is gone, so the corpus is taken to be up to date with it.", gone)
     else:
-        wanted[inputs.PROMPTS] = digest_conversations(stream_conversations(run.config.data.dataset_spec))
+        wanted[inputs.PROMPTS] = run.process_group.on_main(lambda: _digest_prompts(run, corpus))
 
     stored = dict(corpus.manifest.recipe)
     if not run.config.stage_spec.sets_run_seed:
@@ -59,6 +59,15 @@ def can_reuse_corpus(run: Run, corpus: Corpus, *, may_replace: bool) -> bool:
     foreign = corpus.foreign_files()
     require(not foreign, f"{description} holds files that specalign did not write, such as {foreign[:3]}. Move them.")
     return False
+
+
+def _digest_prompts(run: Run, corpus: Corpus) -> str:
+    """Reads the prompts again only if their files have been touched since the corpus was made."""
+    dataset_spec = run.config.data.dataset_spec
+    stamp = stamp_files(dataset_spec)
+    if stamp is not None and stamp == corpus.manifest.prompt_files:
+        return corpus.manifest.recipe[inputs.PROMPTS]
+    return digest_conversations(stream_conversations(dataset_spec))
 
 
 def _deleted_prompt_source(run: Run, corpus: Corpus) -> str | None:

@@ -16,8 +16,10 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.formats.manifest import ADAPTER, MANIFEST
 from specalign.drafters.stored import StoredDrafter
+from specalign.engines.vllm.service import VllmService
 from specalign.target.architecture import context_length, require_attention_only
 from specalign.target.hub import hub_revision, locate
+from specalign.target.layerless import LayerlessTarget
 from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
@@ -73,6 +75,28 @@ class Run:
     @cached_property
     def target(self) -> ModelRunner:
         return load_target(self.source, self.placement, self.process_group)
+
+    @property
+    def is_target_loaded(self) -> bool:
+        return "target" in self.__dict__
+
+    @cached_property
+    def layerless_target(self) -> LayerlessTarget:
+        log.info("Loading only the embedding, final norm and LM head of %s, in %s.", self.source.name, self.dtype)
+        return LayerlessTarget.load(self.source, self.placement)
+
+    def unload_layerless_target(self) -> None:
+        self.__dict__.pop("layerless_target", None)
+        release_memory()
+
+    @cached_property
+    def vllm(self) -> VllmService:
+        return VllmService(self.config.vllm, self.source, self.placement, self.process_group, self.folder / "vllm")
+
+    def stop_vllm(self) -> None:
+        """Stops this rank's server, if it has one. No other rank may still need it."""
+        if "vllm" in self.__dict__:
+            self.vllm.stop()
 
     def unload_target(self) -> None:
         """Frees the target's memory. It is loaded again if a stage asks for it."""
@@ -135,6 +159,10 @@ class Run:
                 "unset" if corpus_thinking is None else corpus_thinking,
             )
         return read_prompts(settings.dataset_spec, self.encoder(thinking))
+
+    @cached_property
+    def eval_keys(self) -> set[str]:
+        return {prompt.key for prompt in self.eval_prompts}
 
     def encoder(self, thinking: bool | None) -> PromptEncoder:
         """Returns an encoder that applies the target's chat template. `thinking=None` keeps the template's default."""

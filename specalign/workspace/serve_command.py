@@ -39,6 +39,8 @@ def how_to_serve(run: Run, choice: DrafterWithShape, drafters: dict[str, list[St
     location = _drafter_location(run, choice, checkpoint)
 
     engine = run.config.serve
+    if engine == OWN_DECODER and run.config.evaluates_in_vllm:
+        engine = "vllm"
     if engine == OWN_DECODER:
         note = f"{_EXPORT_NOTE} Its README.md has the commands for other engines." if checkpoint else ""
         return ServeCommand(own_command(run.source, location, choice.draft_shape), note)
@@ -53,6 +55,8 @@ def how_to_serve(run: Run, choice: DrafterWithShape, drafters: dict[str, list[St
     notes = []
     if checkpoint:
         notes.append(_EXPORT_NOTE)
+    if engine == "vllm" and run.config.evaluates_in_vllm:
+        notes.append(f"It was measured with {run.vllm.description}.")
     if support.note:
         notes.append(support.note)
     if run.source.adapter:

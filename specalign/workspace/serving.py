@@ -41,6 +41,12 @@ def servable(run: Run, drafters: dict[str, list[StoredDrafter]]) -> dict[str, li
     return kept
 
 
+def will_run_in(run: Run, method: str, engine: str) -> bool:
+    """Returns whether the engine's current release will run this method's drafter, once it is trained."""
+    support = _support_before_training(run, method).get(engine)
+    return isinstance(support, Supported) and not support.is_retired
+
+
 def worth_training(run: Run, names: dict[str, str]) -> dict[str, str]:
     """Returns the part of `names`, which maps each drafter to its method, that the engine will be able to run.
 

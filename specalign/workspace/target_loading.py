@@ -27,7 +27,9 @@ def choose_placement(source: ModelSource, settings: TargetSettings, process_grou
         process_group.require_distinct_gpus(placement.device)
 
     is_sharded = settings.shard
-    if is_sharded is None:
+    if settings.runs_in_vllm:
+        is_sharded = False  # vLLM's own parallelism divides the layers
+    elif is_sharded is None:
         memory_by_rank = process_group.gather(device_bytes(placement.device, process_group.local_size))
         is_sharded = should_shard(source, placement.dtype, min(memory_by_rank))
     if not is_sharded:

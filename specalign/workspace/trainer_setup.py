@@ -7,14 +7,14 @@ from safetensors.torch import load_file
 
 from specalign.data.batches import make_batch
 from specalign.data.example import Example
-from specalign.data.hidden_state_source import ModelHiddenStates, StoredHiddenStates
-from specalign.data.hidden_state_store import HiddenStateStore
+from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.data.table import ExampleTable
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.vocabulary import rank_tokens
 from specalign.drafters.formats.manifest import RESUME
 from specalign.drafters.method import Method
 from specalign.drafters.stored import StoredDrafter
+from specalign.target.head import TargetHead
 from specalign.training.checkpoints import STATE
 from specalign.training.loop import Trainer, TrainingProgress
 from specalign.workspace.run import Run
@@ -24,13 +24,10 @@ _NUM_SAMPLE_EXAMPLES = 16
 _NUM_SAMPLE_ANSWER_TOKENS = 128  # of each example
 
 
-def build_trainer(run: Run, method: Method, examples: ExampleTable, store: HiddenStateStore) -> Trainer:
+def build_trainer(
+    run: Run, method: Method, examples: ExampleTable, head: TargetHead, hidden_states: HiddenStateSource
+) -> Trainer:
     """Builds a new drafter of this method, and its trainer. Every rank must call it."""
-    head = run.target.head
-    hidden_states = StoredHiddenStates(store, fallback=ModelHiddenStates(run.target))
-    # Finding this runs the target, so it is done now, while the ranks of a sharded target still run the same passes.
-    _ = head.logit_transform
-
     torch.manual_seed(run.config.seed)
     settings = run.config.method(method.name)
     draft = run.draft if settings.needs_draft_model else None

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import tiny
 
@@ -9,6 +10,7 @@ from specalign import UserError
 from specalign.data.corpus import Corpus, write_corpus
 from specalign.data.example import Example
 from specalign.data.manifest import CorpusOrigin
+from specalign.data.prompt_table import key_numbers
 from specalign.data.prompts import Prompt, spread_over_categories
 from specalign.data.splits import assign_splits
 from specalign.target.identity import ModelIdentity
@@ -20,15 +22,18 @@ ORIGIN = CorpusOrigin(target=ModelIdentity("org/target", None, "0"), recipe={}, 
 
 
 def test_splits_are_disjoint_complete_and_keep_duplicates_together():
-    prompts = [Prompt(index, "", [], digest(index % 12_000)) for index in range(12_501)]
-    splits = assign_splits(prompts, 0.2, 10**6)
+    def splits_of(keys, fraction, most, num_reserved=0):
+        return assign_splits(keys, np.arange(len(keys)) < num_reserved, fraction, most).tolist()
+
+    keys = key_numbers(digest(index % 12_000) for index in range(12_501))
+    splits = splits_of(keys, 0.2, 10**6)
     assert splits[:501] == splits[12_000:]
     assert [splits[:12_000].count(split) for split in ("train", "validation", "test")] == [7200, 2400, 2400]
-    assert assign_splits(prompts[::-1], 0.2, 10**6) == splits[::-1]
-    assert sorted(assign_splits(prompts[:3], 0.49, 9)) == ["test", "train", "validation"]
-    assert assign_splits(prompts[:50], 0.1, 9, {digest(index) for index in range(10)})[:10] == ["test"] * 10
+    assert splits_of(keys[::-1], 0.2, 10**6) == splits[::-1]
+    assert sorted(splits_of(keys[:3], 0.49, 9)) == ["test", "train", "validation"]
+    assert splits_of(keys[:50], 0.1, 9, num_reserved=10)[:10] == ["test"] * 10
     with pytest.raises(UserError, match="2 distinct"):
-        assign_splits(prompts[:2] * 5, 0.1, 9)
+        splits_of(keys[:2].repeat(5), 0.1, 9)
 
 
 def test_a_sample_is_spread_over_categories():

@@ -54,7 +54,12 @@ def audit(zoo, sampling=WARM, count=400, verifier=None, greedy=(), dtype=torch.f
     proposer = StoredDrafter.open(zoo.trained("llama", "eagle3")[1]).load(target)
     decoder = Decoder(target, proposer, DraftShape.chain(2))
     decoder.rejection_sampler.verifier = verifier or decoder.rejection_sampler.verifier
-    sampled = sample_answers(decoder, tiny.random_prompts(4), count, sampling, stop_ids=(), seed=0)
+    sampled = sample_answers(
+        lambda prompt, length, seed: decoder.decode(prompt, length, sampling, (), seed).token_ids,
+        tiny.random_prompts(4),
+        count,
+        seed=0,
+    )
 
     audited = DrafterWithShape(name="eagle", method="eagle", step=1, draft_shape="chain:2")
     samples = AuditSamples(greedy=list(greedy), sampled=sampled, sampling=claimed)

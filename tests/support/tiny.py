@@ -6,6 +6,7 @@ Importing this module needs neither Hydra nor datasets. `command` imports them w
 import json
 import random
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -228,6 +229,19 @@ def load(folder, device="cpu", **placement):
     """Loads the model in `folder` as a `ModelRunner`."""
     source = ModelSource.find(str(folder))
     return ModelRunner.load(source, Placement.choose(source, device, **placement))
+
+
+@contextmanager
+def loaded_shapes():
+    """Yields a set that collects the shape of every parameter that gets real values inside the block."""
+    shapes = set()
+
+    def record(module, name, parameter):
+        if not parameter.is_meta:
+            shapes.add(tuple(parameter.shape))
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(record):
+        yield shapes
 
 
 # Prompts and answers.
@@ -491,6 +505,34 @@ def command(*overrides):
     run_pipeline(config, preset)
 
 
+def export_drafters(root, target, names):
+    """Trains and exports these drafters of `DRAFTERS` through the command line, and returns the run's folder."""
+    run = root / "exported"
+
+    # The draft model is the target plus a little noise, so that its tokens are often accepted.
+    draft = shutil.copytree(target, root / "served-draft")
+    tensors = load_file(draft / "model.safetensors")
+    noisy = {name: tensor + 0.004 * torch.randn_like(tensor) for name, tensor in tensors.items()}
+    save_file(noisy, draft / "model.safetensors", metadata={"format": "pt"})
+
+    data = write_prompts(root / "served.jsonl", count=10)
+    common = [
+        f"run_dir={run}",
+        f"target.model={target}",
+        f"draft.model={draft}",
+        "generate.max_new_tokens=16",
+        f"data.path={data}",
+        "train.num_checkpoints=2",
+    ]
+    for name in names:
+        method, options = DRAFTERS[name]
+        training = {"learning_rate": 1e-4, "epochs": 1} if method == "distill" else {"epochs": 12}
+        method_settings = [f"{method}.{key}={value}" for key, value in (options | training).items()]
+        command(*common, f"stage={method}", f"name={name}", *method_settings)
+    command(*common, "stage=export")
+    return run
+
+
 class Zoo:
     """Builds each model and drafter once for the whole test run.
 
@@ -542,27 +584,5 @@ class Zoo:
 
     def exported(self):
         """Returns the folder of a run that has exported every drafter, and the folder of its target."""
-        run = self.root / "exported"
         target = make_model(self.root / "served", tokenizer=make_ascii_tokenizer())
-
-        # The draft model is the target plus a little noise, so that its tokens are often accepted.
-        draft = shutil.copytree(target, self.root / "served-draft")
-        tensors = load_file(draft / "model.safetensors")
-        noisy = {name: tensor + 0.004 * torch.randn_like(tensor) for name, tensor in tensors.items()}
-        save_file(noisy, draft / "model.safetensors", metadata={"format": "pt"})
-
-        data = write_prompts(self.root / "served.jsonl", count=10)
-        common = [
-            f"run_dir={run}",
-            f"target.model={target}",
-            f"draft.model={draft}",
-            "generate.max_new_tokens=16",
-            f"data.path={data}",
-            "train.num_checkpoints=2",
-        ]
-        for name, (method, options) in DRAFTERS.items():
-            training = {"learning_rate": 1e-4, "epochs": 1} if method == "distill" else {"epochs": 12}
-            method_settings = [f"{method}.{key}={value}" for key, value in (options | training).items()]
-            command(*common, f"stage={method}", f"name={name}", *method_settings)
-        command(*common, "stage=export")
-        return run, target
+        return export_drafters(self.root, target, DRAFTERS), target

@@ -5,12 +5,10 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from specalign import UserError
-from specalign.data.example import Example
 from specalign.data.hidden_state_source import StoredHiddenStates
-from specalign.data.hidden_state_store import HiddenStateStore, write_hidden_states
+from specalign.data.hidden_state_store import HiddenStateStore, HiddenStateWriter
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
 
@@ -45,8 +43,9 @@ def test_stored_hidden_states_give_the_same_loss_with_no_target_pass(zoo, exampl
     answers = tiny.answer_batch(
         target, [example.prompt_ids for example in examples], 24, aux_layer_ids=[1, 2, 3, FINAL_LAYER_ID]
     )
-    for index, answer in enumerate(answers):
-        write_hidden_states(tmp_path, index, answer.hidden_states)
+    writer = HiddenStateWriter(tmp_path)
+    for example, answer in zip(examples, answers, strict=True):
+        writer.append(example.row_id, example.prompt_ids + answer.token_ids[:-1], answer.hidden_states)
     online = losses_and_norms(*make_trainer(zoo, drafter, examples), examples)
     trainer, schedule = make_trainer(zoo, drafter, examples)
     trainer.source = StoredHiddenStates(HiddenStateStore(tmp_path), fallback=trainer.source)
@@ -63,14 +62,6 @@ def test_every_loss_trains_every_method_on_a_sampled_vocabulary(zoo, examples, d
     )
     before = trainer.validate(examples, 3).loss
     assert losses_and_norms(trainer, schedule, examples)[0] != before > trainer.validate(examples, 3).loss
-
-
-def test_the_hidden_state_store_survives_damage(tmp_path, caplog):
-    for row_id in range(2):
-        write_hidden_states(tmp_path, row_id, {FINAL_LAYER_ID: torch.ones(10, 100)})
-    min(tmp_path.iterdir()).write_bytes(b"torn")
-    assert [HiddenStateStore(tmp_path).has(row_id, [FINAL_LAYER_ID]) for row_id in range(2)] == [False, True]
-    assert "recomputed" in caplog.text
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
@@ -157,7 +148,7 @@ def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, 
     expected = losses_and_norms(trainer, schedule, examples)
     validation = trainer.validate(examples, 3)
 
-    monkeypatch.setattr("specalign.drafters.common.anchors.BLOCK_ANCHORS", 7)
+    monkeypatch.setattr("specalign.kernels.anchor_inputs.BLOCK_ANCHORS", 7)
     saving = {"packing": True, "max_length": 60, "gradient_checkpointing": True}
     trainer, schedule = tiny.make_trainer(drafter, target, examples, draft, max_steps=3, learning_rate=1e-3, **saving)
     assert 1 < len(trainer._make_batch(examples).rows) < len(examples)
@@ -170,44 +161,19 @@ def test_a_model_that_would_attend_across_examples_refuses_packing(examples, tmp
         tiny.make_trainer("medusa", tiny.load(tiny.make_model(tmp_path, "bloom")), examples, packing=True)
 
 
-class MemoryProbe(TorchDispatchMode):
-    """Measures the largest tensor that any op makes, and the bytes kept for the backward pass."""
-
-    def __init__(self):
-        super().__init__()
-        self.largest = 0
-        self.saved = {}
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        result = op(*arguments, **options or {})
-        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
-        return result
-
-    def keep(self, tensor):
-        self.saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    def measure(self, trainer, schedule, examples):
-        with self, torch.autograd.graph.saved_tensors_hooks(self.keep, lambda tensor: tensor):
-            assert torch.tensor(losses_and_norms(trainer, schedule, examples)).isfinite().all()
-        return self.largest, sum(self.saved.values())
-
-
-@pytest.mark.slow
-def test_an_example_of_8000_tokens_builds_nothing_of_its_length_squared(tmp_path):
-    sizes = {"hidden_size": 16, "head_dim": 8, "num_attention_heads": 2, "intermediate_size": 16}
-    target = tiny.load(tiny.make_model(tmp_path, max_position_embeddings=8192, num_hidden_layers=2, **sizes))
-    examples = [Example(0, "train", "", torch.randint(3, 99, (8000,)).tolist(), [0] * 10 + [1] * 7990, "length")]
-    options = {"method_options": {"unroll_steps": 3, "vocab_size": 20}, "max_steps": 1, "max_length": 8000}
-    largest, saved = MemoryProbe().measure(*tiny.make_trainer("eagle3", target, examples, **options), examples)
-    assert largest < 8000**2 / 10 and saved < 8000**2
-
-
 @pytest.mark.parametrize("drafter", ["distill", "eagle3", "dspark"])
 def test_gradient_checkpointing_keeps_less(zoo, examples, drafter):
     def saved_bytes(**settings):
         trainer, schedule = make_trainer(zoo, drafter, examples, max_steps=1, **settings)
-        return MemoryProbe().measure(trainer, schedule, examples)[1]
+        sizes = {}
+
+        def keep(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            losses_and_norms(trainer, schedule, examples)
+        return sum(sizes.values())
 
     assert saved_bytes(gradient_checkpointing=True) < 0.9 * saved_bytes(gradient_checkpointing=False)
 

@@ -14,8 +14,26 @@ _MAX_REASONS_SHOWN = 20
 _MAX_PLACES_SHOWN = 5  # for each reason, in a message
 _MAX_PLACES_STORED = 1000  # for each reason, in the manifest
 
-# The inner dict is an ordered set, so that a row with several turns counts once.
-_PlacesByReason = dict[str, dict[str, None]]
+
+class _Places:
+    """Counts the rows that one reason applies to, and keeps the places of the first."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first: list[str] = []
+        self._last: str | None = None
+
+    def add(self, place: str) -> None:
+        # The turns of one row come one after another, and count once.
+        if place == self._last:
+            return
+        self._last = place
+        self.count += 1
+        if len(self.first) < _MAX_PLACES_STORED:
+            self.first.append(place)
+
+
+_PlacesByReason = dict[str, _Places]
 
 
 class ReadLog:
@@ -26,25 +44,27 @@ class ReadLog:
         self._section = section
         self._max_skipped = max_skipped
         self.num_rows = 0  # the reader adds to it
-        self._skipped: _PlacesByReason = defaultdict(dict)
-        self._warned: _PlacesByReason = defaultdict(dict)
+        self._skipped: _PlacesByReason = defaultdict(_Places)
+        self._warned: _PlacesByReason = defaultdict(_Places)
+        self._skipped_places: set[str] = set()  # the turns of one row may be skipped for different reasons
 
     def skip(self, place: str, reason: str) -> None:
         """Records a row that cannot be used. Raises `UserError` if the data starts with nothing but such rows."""
-        self._skipped[reason][place] = None
+        self._skipped[reason].add(place)
+        self._skipped_places.add(place)
         if self.num_rows == _GIVE_UP_AFTER_ROWS:
             require(
-                self._num_skipped < _GIVE_UP_AFTER_ROWS,
+                len(self._skipped_places) < _GIVE_UP_AFTER_ROWS,
                 f"{self._name} starts with no usable row.{_describe(self._skipped)}",
             )
 
     def warn(self, place: str, reason: str) -> None:
         """Records a row that is kept, but may not be read as the user meant."""
-        self._warned[reason][place] = None
+        self._warned[reason].add(place)
 
     def close(self, num_kept: int) -> None:
         """Logs what was recorded. Raises `UserError` if no row is left, or too many were skipped."""
-        num_skipped = self._num_skipped
+        num_skipped = len(self._skipped_places)
         reasons = _describe(self._skipped)
         require(self.num_rows, f"{self._name} is empty.")
         require(num_kept, f"{self._name} has no usable prompt.{reasons}")
@@ -67,29 +87,22 @@ class ReadLog:
         """Returns what was recorded, for the corpus's manifest."""
         return ReadSummary(rows=self.num_rows, skipped=_to_remarks(self._skipped), noted=_to_remarks(self._warned))
 
-    @property
-    def _num_skipped(self) -> int:
-        return len({place for places in self._skipped.values() for place in places})
-
 
 def _to_remarks(places_by_reason: _PlacesByReason) -> list[RowRemark]:
-    return [
-        RowRemark(reason, count=len(places), places=list(places)[:_MAX_PLACES_STORED])
-        for reason, places in places_by_reason.items()
-    ]
+    return [RowRemark(reason, places.count, places.first) for reason, places in places_by_reason.items()]
 
 
 def _describe(places_by_reason: _PlacesByReason) -> str:
     """Returns an indented line for each reason, the commonest first, to follow a colon."""
-    reasons = sorted(places_by_reason, key=lambda reason: -len(places_by_reason[reason]))
+    reasons = sorted(places_by_reason, key=lambda reason: -places_by_reason[reason].count)
 
     lines = []
     for reason in reasons[:_MAX_REASONS_SHOWN]:
-        places = list(places_by_reason[reason])
-        shown = ", ".join(places[:_MAX_PLACES_SHOWN])
-        if len(places) > _MAX_PLACES_SHOWN:
+        places = places_by_reason[reason]
+        shown = ", ".join(places.first[:_MAX_PLACES_SHOWN])
+        if places.count > _MAX_PLACES_SHOWN:
             shown += ", ..."
-        lines.append(f"{len(places)} x {reason} ({shown})")
+        lines.append(f"{places.count} x {reason} ({shown})")
     if len(reasons) > _MAX_REASONS_SHOWN:
         lines.append("...")
     return "".join(f"\n  {line}" for line in lines)

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from specalign.data.readers.hub import hub_records, save_local_copy
@@ -13,6 +13,7 @@ from specalign.data.readers.local_files import EXTENSIONS, file_records
 from specalign.data.readers.records import Record
 from specalign.data.readers.text_formats import extension
 from specalign.data.settings import DatasetSpec, DataSource
+from specalign.utils.digests import digest
 from specalign.utils.errors import require
 from specalign.utils.paths import is_glob
 
@@ -64,6 +65,23 @@ def _source_records(source: DataSource, max_rows: int | None) -> Iterator[Record
         prefix = f"{file.absolute().relative_to(root)} " if len(files) > 1 else ""
         for record in file_records(file, source):
             yield replace(record, place=prefix + record.place) if prefix else record
+
+
+def stamp_files(dataset_spec: DatasetSpec) -> str | None:
+    """Returns a digest that changes whenever the data set's files or settings do, without reading the files.
+
+    It is None if a source is on the Hub.
+    """
+    stamps = []
+    for source in dataset_spec.sources:
+        files = find_local_files(source.path)
+        if files is None:
+            return None
+        for file in files:
+            stat = file.stat()
+            # A tool that restores the time of modification cannot restore that of the last change.
+            stamps.append([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return digest([asdict(dataset_spec), stamps])
 
 
 def download_rows(dataset_spec: DatasetSpec) -> None:

@@ -4,17 +4,15 @@ An anchor is the token that a draft starts from. In decoding it is the newest to
 every token that has a label is an anchor, and the tokens before it in its example are its context.
 """
 
-import itertools
-
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from specalign.data.batches import Batch
 from specalign.drafters.common.layers import KeysAndValues
+from specalign.kernels.anchor_attention import choose_anchor_attention
+from specalign.kernels.anchor_inputs import AnchorInputs, ContextRanges
 from specalign.target.hidden_states import HiddenStates
-
-BLOCK_ANCHORS = 256  # the most anchors whose attention scores are in memory at a time
+from specalign.utils.tensors import to_device
 
 
 class Anchors:
@@ -26,25 +24,23 @@ class Anchors:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         device = batch.input_ids.device
-
-        # An example's last token is only a label, so it has no column.
-        self._columns_per_example = [len(example.input_ids) - 1 for example in batch.examples]
-        self._anchors_per_example = batch.labels_per_example
-
-        row_lengths = torch.tensor([sum(len(example.input_ids) - 1 for example in row) for row in batch.rows])
-        is_token = torch.arange(batch.input_ids.shape[1]) < row_lengths[:, None]
-        self._unpadded_indices = is_token.flatten().nonzero()[:, 0].to(device)
+        columns = batch.columns
 
         # Each is [columns].
+        self._unpadded_indices = to_device(columns.padded_indices, device)
         self.context_tokens = self._unpadded(batch.input_ids)
-        self.context_positions = torch.cat([torch.arange(length) for length in self._columns_per_example]).to(device)
+        self.context_positions = to_device(columns.positions, device)
 
-        # Each is [anchors]. An example's anchors are its last columns.
-        ends = itertools.accumulate(self._columns_per_example)
-        ranges = [torch.arange(end - count, end) for end, count in zip(ends, self._anchors_per_example, strict=True)]
-        self.columns = torch.cat(ranges).to(device)
+        # Each is [anchors].
+        anchor_columns = columns.with_label
+        self.columns = to_device(anchor_columns, device)
         self.tokens = self.context_tokens[self.columns]
         self.positions = self.context_positions[self.columns]
+
+        # An example's first token has no context. It may see itself instead, and its draft has no weight in the loss.
+        positions = columns.positions[anchor_columns]
+        starts = anchor_columns - positions
+        self._ranges = ContextRanges(starts, ends=starts + positions.clip(min=1), device=device)
 
     def hidden_states(self, aux_layer_ids: tuple[int, ...]) -> HiddenStates:
         """Returns the target's hidden states at these layers, each [columns, width]."""
@@ -74,99 +70,9 @@ class Anchors:
         computed in this pass. `context` is [columns, key heads, head size], and `own` is
         [anchors, any, key heads, head size].
         """
-        context_keys, context_values = context
-        draft_keys, draft_values = own
-
-        # An example's first token has no context. It may see itself instead, and its draft has no weight in the loss.
-        context_lengths = self.positions.clamp(min=1)
-
-        examples = zip(
-            context_keys.split(self._columns_per_example),
-            context_values.split(self._columns_per_example),
-            queries.split(self._anchors_per_example),
-            draft_keys.split(self._anchors_per_example),
-            draft_values.split(self._anchors_per_example),
-            context_lengths.split(self._anchors_per_example),
-            strict=True,
-        )
-        attended = []
-        for example in examples:
-            attended += _attend_in_blocks(*example)
-        return torch.cat(attended)
+        attend, _ = choose_anchor_attention(queries.device, queries.dtype, head_size=queries.shape[-1])
+        return attend(AnchorInputs(queries, *context, *own), self._ranges)
 
     def _unpadded(self, values: Tensor) -> Tensor:
         """Turns the batch's padded [rows, columns, ...] into [columns, ...]."""
         return values.flatten(0, 1).index_select(0, self._unpadded_indices)
-
-
-def _attend_in_blocks(
-    context_keys: Tensor,
-    context_values: Tensor,
-    queries: Tensor,
-    draft_keys: Tensor,
-    draft_values: Tensor,
-    context_lengths: Tensor,
-) -> list[Tensor]:
-    """Computes one example's attention, and returns a tensor for each block of anchors.
-
-    Scores exist for one block at a time, in the backward pass too, so memory is linear in the example's length.
-    """
-    num_anchors = len(queries)
-    if num_anchors <= BLOCK_ANCHORS:
-        return [_attend(context_keys, context_values, queries, draft_keys, draft_values, context_lengths)]
-
-    blocks = zip(
-        queries.split(BLOCK_ANCHORS),
-        draft_keys.split(BLOCK_ANCHORS),
-        draft_values.split(BLOCK_ANCHORS),
-        context_lengths.split(BLOCK_ANCHORS),
-        strict=True,
-    )
-    attended = []
-    end = len(context_keys) - num_anchors
-    for block_queries, block_keys, block_values, block_lengths in blocks:
-        # No anchor of this block sees a column after the block's last.
-        end += len(block_queries)
-        block_output = checkpoint(
-            _attend,
-            context_keys[:end],
-            context_values[:end],
-            block_queries,
-            block_keys,
-            block_values,
-            block_lengths,
-            use_reentrant=False,
-        )
-        attended.append(block_output)
-    return attended
-
-
-def _attend(
-    context_keys: Tensor,
-    context_values: Tensor,
-    queries: Tensor,
-    draft_keys: Tensor,
-    draft_values: Tensor,
-    context_lengths: Tensor,
-) -> Tensor:
-    """Computes grouped-query attention, with one softmax over an anchor's context and its draft together.
-
-    The einsum letters are: a anchors, s slots, k key heads, g query heads in a group, d head size, c context columns,
-    and o the draft's keys.
-    """
-    num_columns = len(context_keys)
-    num_key_heads = context_keys.shape[1]
-    num_draft_keys = draft_keys.shape[1]
-    scale = queries.shape[-1] ** -0.5
-    queries = (queries * scale).unflatten(2, (num_key_heads, -1))
-
-    is_masked = torch.arange(num_columns, device=context_keys.device) >= context_lengths[:, None, None, None]
-    context_scores = torch.einsum("askgd,ckd->kasgc", queries, context_keys).masked_fill(is_masked, -torch.inf)
-    draft_scores = torch.einsum("askgd,aokd->kasgo", queries, draft_keys)
-
-    weights = torch.cat([context_scores, draft_scores], dim=-1).softmax(-1)
-    context_weights, draft_weights = weights.to(context_values.dtype).split([num_columns, num_draft_keys], dim=-1)
-
-    from_context = torch.einsum("kasgc,ckd->askgd", context_weights, context_values)
-    from_draft = torch.einsum("kasgo,aokd->askgd", draft_weights, draft_values)
-    return (from_context + from_draft).flatten(2, 3)

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY
-from specalign.drafters.common.layers import FeedForward, Rotary
+from specalign.drafters.common.layers import DecoderLayer, FeedForward, Rotary
 from specalign.drafters.common.vocabulary import are_distinct_ids
 from specalign.drafters.common.weight_loading import load_checked_weights
 from specalign.drafters.formats.portable import write_portable
 from specalign.drafters.module import DrafterModule
+from specalign.kernels.anchor_attention import choose_anchor_attention
 from specalign.target.head import TargetHead
 
 _MIN_CHANNEL_SHARE = 0.1  # no channel's size is taken to be below this share of the mean size
@@ -49,6 +50,17 @@ class HiddenStateDrafter(DrafterModule):
 
     def recomputable(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, FeedForward)]
+
+    def compilable(self) -> list[Any]:
+        methods: list[Any] = [self.fuse]
+        for layer in self.modules():
+            if isinstance(layer, DecoderLayer):
+                methods += [layer.self_attn.queries, layer.self_attn.keys_and_values, layer.forward]
+        return methods
+
+    def describe_attention(self, dtype: torch.dtype) -> str:
+        _, path = choose_anchor_attention(self.target.device, dtype, head_size=self.config["head_dim"])
+        return str(path)
 
     def embed(self, tokens: Tensor, like: Tensor) -> Tensor:
         """Looks up the tokens' embeddings, in the dtype of `like`."""

@@ -21,7 +21,7 @@ def advise(report: Report) -> list[Advice]:
     for name in dict.fromkeys(manifest.name for manifest in report.checkpoints):
         checkpoints = [manifest for manifest in report.checkpoints if manifest.name == name]
         best = max(checkpoints, key=lambda manifest: manifest.selection_key)
-        results = [result for result in report.specalign_results if result.is_same_drafter(best)]
+        results = [result for result in report.compared_results if result.is_same_drafter(best)]
 
         advice.append(_on_training_curve(checkpoints, best))
         advice.append(_on_missing_speedup(results))
@@ -109,7 +109,7 @@ def _on_trained_length(result: Result) -> Advice | None:
 
 
 def _on_corpus_size(report: Report) -> Advice | None:
-    has_trained_drafter = any(result.step for result in report.specalign_results)
+    has_trained_drafter = any(result.step for result in report.compared_results)
     num_tokens = report.data.splits[TRAIN].answer_tokens if report.data else 0
     if not has_trained_drafter or not 0 < num_tokens < _LITTLE_DATA:
         return None

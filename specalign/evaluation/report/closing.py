@@ -88,7 +88,7 @@ def _after_failed_audit(report: Report) -> _NextStep:
         return _NextStep("Next, audit again with another seed:", ["stage=evaluate", f"seed={other_seed}"])
     return _NextStep(
         "Next, audit again with the stock kernels:",
-        ["stage=evaluate", "target.layer_kernel=stock", "target.linear_kernel=stock"],
+        ["stage=evaluate", *wording.simpler_settings(report)],
     )
 
 

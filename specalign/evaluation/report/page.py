@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from specalign.engines.registry import OWN_DECODER
 from specalign.evaluation.report import wording
 from specalign.evaluation.report.formatting import decoder_name, number, with_interval
 from specalign.evaluation.report.schema import Report
@@ -21,18 +22,19 @@ def render_page(report: Report) -> str:
     environment.globals.update(decoder_name=decoder_name, number=number, with_interval=with_interval)
     template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
 
-    specalign_results = report.specalign_results
+    compared_results = report.compared_results
     highest_speedup = max(_highest_speedup(result) for result in report.results)
     return template.render(
         report=report,
+        own_decoder=OWN_DECODER,
         choice=report.recommendation,
-        plain=specalign_results[0],
-        audited=results_for(report.audit, specalign_results)[0],
+        plain=compared_results[0],
+        audited=results_for(report.audit, compared_results)[0],
         headline=wording.headline(report),
         decision=wording.decision(report),
         condition_lines=wording.condition_lines(report),
         audit_lines=wording.audit_lines(report.audit),
-        notes=wording.result_notes(specalign_results) + wording.engine_notes(report),
+        notes=wording.result_notes(compared_results) + wording.engine_notes(report),
         sweep_findings=wording.sweep_findings(report.sweep_results),
         length_axis=max(result.accepted_length for result in report.results),
         speedup_axis=_SPEEDUP_AXIS_MARGIN * max(_MIN_SPEEDUP_AXIS, highest_speedup),

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from specalign.engines.registry import OWN_DECODER
 from specalign.evaluation.report.schema import Recommendation
 from specalign.evaluation.results import DrafterWithShape, Result, fastest_first, results_for
 
@@ -17,8 +16,8 @@ def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -
         return None
 
     # A speedup that was measured in the serving engine takes precedence.
-    in_specalign, *in_engine = results_for(ranked[0], results)
-    measured = next((result for result in in_engine if result.speedup), in_specalign)
+    compared, *in_engine = results_for(ranked[0], results)
+    measured = next((result for result in in_engine if result.speedup), compared)
     return Recommendation(
         name=measured.name,
         method=measured.method,
@@ -39,5 +38,5 @@ def most_promising(recommendation: Recommendation | None, results: Sequence[Resu
     """
     if recommendation:
         return recommendation
-    drafted = [result for result in results if not result.is_plain and result.backend == OWN_DECODER]
+    drafted = [result for result in results if not result.is_plain and result.backend == results[0].backend]
     return max(drafted, key=lambda result: (result.step is not None, result.accepted_length))

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from specalign.data.manifest import ReadSummary, SplitCounts
 from specalign.drafters.formats.manifest import CheckpointManifest
-from specalign.engines.registry import OWN_DECODER
 from specalign.evaluation.audit import Audit
 from specalign.evaluation.profiling import RoundMilliseconds
 from specalign.evaluation.results import DrafterWithShape, Result, SweepResult, Verdict
@@ -87,7 +86,7 @@ class Report(Conditions):
     recommendation: Recommendation | None
     advice: list[Advice] = field(default_factory=list)
 
-    # Plain decoding comes first. A serving engine's results come last, and its drafting server's last of all.
+    # Plain decoding comes first. The results of `eval.server` come last, and its drafting server's last of all.
     results: list[Result]
     validation_results: list[Result]  # the recommendation is chosen on these
     sweep_results: list[SweepResult] = field(default_factory=list)
@@ -104,9 +103,14 @@ class Report(Conditions):
     inputs: str  # a digest of the conditions, the prompts' tokens and the kernels
 
     @property
-    def specalign_results(self) -> list[Result]:
-        """The results of specalign's decoder, without a serving engine's."""
-        return [result for result in self.results if result.backend == OWN_DECODER]
+    def backend(self) -> str:
+        """The decoder in which the drafters were compared: specalign's or, under `target.engine=vllm`, vLLM."""
+        return self.results[0].backend
+
+    @property
+    def compared_results(self) -> list[Result]:
+        """The results of `backend`, without those of the server at `eval.server.url`."""
+        return [result for result in self.results if result.backend == self.backend]
 
     @classmethod
     def from_json(cls, data: dict[str, Any], where: object) -> "Report":

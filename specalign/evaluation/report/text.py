@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from specalign.engines.registry import OWN_DECODER
 from specalign.evaluation.report import wording
 from specalign.evaluation.report.formatting import decoder_name, number, with_interval
 from specalign.evaluation.report.schema import Advice, Report
@@ -13,13 +12,13 @@ _SPEED_HEADER = ["tokens/s", "speedup", ""]  # the last column holds the verdict
 
 def render_details(report: Report) -> str:
     """Returns the conditions, the tables, the notes and the advice, with a blank line between them."""
-    notes = wording.result_notes(report.specalign_results)
+    notes = wording.result_notes(report.compared_results)
     notes += wording.engine_notes(report)
     notes += wording.audit_lines(report.audit)
 
     blocks = [
         wording.condition_lines(report),
-        _results_table(report.specalign_results),
+        _results_table(report.compared_results),
         _engine_table(report.results),
         _sweep_table(report.sweep_results),
         notes,
@@ -53,7 +52,7 @@ def _results_table(results: Sequence[Result]) -> list[str]:
 def _engine_table(results: Sequence[Result]) -> list[str]:
     """Sets the serving engine's result beside that of specalign's decoder, for the same drafter and shape."""
     served = results[-1]
-    if served.backend == OWN_DECODER:
+    if served.backend == results[0].backend:
         return []
 
     header = [f"{served.label} as {served.draft_shape}", "accept rate", "accepted length", *_SPEED_HEADER]

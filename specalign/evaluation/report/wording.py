@@ -30,7 +30,7 @@ def headline(report: Report) -> str:
 def decision(report: Report) -> str:
     """Returns the reason for the headline."""
     if not report.audit.passed:
-        return _audit_failure(report.audit)
+        return _audit_failure(report)
     if report.untimed_because:
         return (
             f"Nothing was timed, because {report.untimed_because}. Acceptance alone does not show that a drafter is "
@@ -43,7 +43,8 @@ def decision(report: Report) -> str:
 
     speed = f"{with_interval(choice, 'speedup')} times plain speed in {decoder_name(choice.backend)}"
     if choice.deploy:
-        return f"It ran at {speed}. It was chosen on the validation rows, and measured on other prompts."
+        reason = f"It ran at {speed}. It was chosen on the validation rows, and measured on other prompts."
+        return f"{reason} {_load_sentence(report)}".strip()
     outcome = "slower than" if choice.verdict == "slower" else "not clearly faster than"
     return (
         f"The best drafter on the validation rows is {outcome} plain: {choice.label} as {choice.draft_shape}, at "
@@ -51,14 +52,20 @@ def decision(report: Report) -> str:
     )
 
 
-def _audit_failure(audit: Audit) -> str:
+def _audit_failure(report: Report) -> str:
+    audit = report.audit
     sentences = [f"The output of {audit.label} was not the target's."]
     if audit.greedy.passed:
         sentences.append(f"A correct decoder fails the sampling test once in {1 / audit.sampling.level:,.0f} seeds.")
-    sentences.append(
-        "Evaluate again with another seed, and then with target.layer_kernel=stock target.linear_kernel=stock."
-    )
+    sentences.append(f"Evaluate again with another seed, and then with {' '.join(simpler_settings(report))}.")
     return " ".join(sentences)
+
+
+def simpler_settings(report: Report) -> list[str]:
+    """Returns the settings that take the fastest kernels out of a decoder whose audit has failed."""
+    if report.backend == OWN_DECODER:
+        return ["target.layer_kernel=stock", "target.linear_kernel=stock"]
+    return ["vllm.args=[--enforce-eager]"]
 
 
 def condition_lines(report: Report) -> list[str]:
@@ -67,10 +74,12 @@ def condition_lines(report: Report) -> list[str]:
     hardware = report.hardware
     titles = {"linear": "linear layers", "layers": "decoder layers"}
     kernels = "; ".join(f"{titles.get(key, key)}: {path}" for key, path in report.kernel_path.items())
+    # An engine has its own threads.
+    threads = f" {hardware['threads']} threads," if report.backend == OWN_DECODER else ""
     return [
-        f"In specalign's decoder: {plain.num_prompts} prompts of {plain.dataset}, temperature "
+        f"In {decoder_name(report.backend)}: {plain.num_prompts} prompts of {plain.dataset}, temperature "
         f"{plain.temperature:g}, batch size 1; [95% interval]",
-        f"{hardware['device']}, {hardware['threads']} threads, {report.dtype}; {kernels}",
+        f"{hardware['device']},{threads} {report.dtype}; {kernels}",
     ]
 
 
@@ -106,7 +115,7 @@ def audit_lines(audit: Audit) -> list[str]:
 
 
 def result_notes(results: Sequence[Result]) -> list[str]:
-    """Returns the notes under the table of specalign's results, the first of which is plain decoding's."""
+    """Returns the notes under the table of results, the first of which is plain decoding's."""
     notes = _gain_notes(results)
     notes += _exactness_notes(results)
     notes += _looping_notes(results)
@@ -130,12 +139,10 @@ def _exactness_notes(results: Sequence[Result]) -> list[str]:
     for result in results:
         if result.matches_plain is None or result.matches_plain == 1:
             continue
-        largest_gap = max(difference.logit_gap for difference in result.differences or [])
-        notes.append(
-            f"{result.label} differs from plain decoding on {1 - result.matches_plain:.0%} of the answers, at "
-            f"logit gaps of up to {largest_gap:.2g}. Rounding flips near-ties, above all in 16 bits; a large gap is a "
-            "fault."
-        )
+        finding = f"{result.label} differs from plain decoding on {1 - result.matches_plain:.0%} of the answers"
+        if result.differences:
+            finding += f", at logit gaps of up to {max(found.logit_gap for found in result.differences):.2g}"
+        notes.append(f"{finding}. Rounding flips near-ties, above all in 16 bits; a large gap is a fault.")
 
     were_compared = bool(results[0].matches_plain)
     if were_compared and not notes:
@@ -167,6 +174,9 @@ def _calibration_notes(results: Sequence[Result]) -> list[str]:
 
 def engine_notes(report: Report) -> list[str]:
     """Returns the notes on the serving engine's results or, if there are none, on how to get them."""
+    if report.backend != OWN_DECODER:
+        return _started_engine_notes(report)
+
     last = report.results[-1]
     if last.backend == OWN_DECODER:
         if engine := ENGINES.get(report.serve):
@@ -197,11 +207,31 @@ def engine_notes(report: Report) -> list[str]:
     return notes
 
 
-def sweep_findings(results: Sequence[SweepResult]) -> list[str]:
-    """Says, for each shape and context length, at which batch size speculation stops being faster."""
+def _started_engine_notes(report: Report) -> list[str]:
+    if not report.is_timed:
+        return []
+    return [
+        "The servers ran one after another, so the intervals leave out any drift of the machine between them.",
+        "Under load, the batch size is the number of requests in flight, and the speed includes the prefills.",
+    ]
 
-    def shape_and_context(result: SweepResult) -> tuple[str, int]:
-        return result.draft_shape, result.context_length or 0
+
+def _load_sentence(report: Report) -> str:
+    """Says up to which load the recommended drafter and shape pay, or nothing if the load was not swept."""
+    choice = report.recommendation
+    swept = [
+        result
+        for result in report.sweep_results
+        if choice and result.is_same_drafter(choice) and result.draft_shape == choice.draft_shape
+    ]
+    return " ".join(sweep_findings(swept)) if report.backend != OWN_DECODER else ""
+
+
+def sweep_findings(results: Sequence[SweepResult]) -> list[str]:
+    """Says, for each drafter, shape and context length, at which batch size speculation stops being faster."""
+
+    def shape_and_context(result: SweepResult) -> tuple[str, str, int]:
+        return result.name, result.draft_shape, result.context_length or 0
 
     drafted = sorted((result for result in results if not result.is_plain), key=shape_and_context)
     return [_sweep_finding(list(group)) for _, group in groupby(drafted, key=shape_and_context)]

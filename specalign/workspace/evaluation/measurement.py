@@ -10,12 +10,13 @@ from specalign.data.splits import VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
+from specalign.evaluation.audit import Audit
 from specalign.evaluation.comparison import compare
 from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.evaluation.report.advice import advise
 from specalign.evaluation.report.definitions import DEFINITIONS
 from specalign.evaluation.report.recommendation import most_promising, recommend
-from specalign.evaluation.report.schema import Conditions, DataSummary, Report
+from specalign.evaluation.report.schema import Conditions, DataSummary, Recommendation, Report
 from specalign.evaluation.results import Result, SweepResult
 from specalign.evaluation.sweep import sweep
 from specalign.evaluation.workload import Candidate, Workload
@@ -43,15 +44,14 @@ def measure(
     if not drafters:
         log.info("The run has no trained drafter, so only what needs no training is measured.")
     candidates = choose_candidates(run, drafters, conditions.is_timed, engine)
-    dataset = Path(settings.path).name if settings.path else "held-out"
-    workload = _workload(run, dataset, prompts.evaluation, conditions.is_timed)
+    workload = make_workload(run, dataset_name(run), prompts.evaluation, conditions.is_timed)
 
     # The engine goes first: it may share a device with us, and a fault in it then shows before any other work.
     engine_answers = engine.collect_answers(workload) if engine else None
 
     validation_results: list[Result] = []
     if prompts.validation and conditions.is_timed:
-        validation = _workload(run, VALIDATION, prompts.validation, is_timed=True)
+        validation = make_workload(run, VALIDATION, prompts.validation, is_timed=True)
         validation_results = compare(run.target, candidates.recommendable, validation, settings.max_loaded)
 
     results = compare(run.target, candidates.measured, workload, settings.max_loaded)
@@ -73,25 +73,16 @@ def measure(
             save_unaudited(run, conditions, results, validation_results)
         raise
 
-    if recommendation:
-        serving = how_to_serve(run, recommendation, drafters)
-        recommendation = replace(
-            recommendation,
-            deploy=recommendation.deploy and audited.audit.passed,
-            serve_command=serving.command,
-            serve_note=serving.note,
-        )
-
     report = Report(
         **vars(conditions),
-        recommendation=recommendation,
+        recommendation=with_serving(run, recommendation, drafters, audited.audit),
         results=results,
         validation_results=validation_results,
         sweep_results=sweep_results,
         audit=audited.audit,
         round_milliseconds=audited.inspection.round_milliseconds,
         samples=audited.inspection.samples,
-        data=_summarise_data(run),
+        data=summarise_data(run),
         num_seen_prompts=prompts.num_seen,
         kernel_path=kernel_path,
         definitions=DEFINITIONS,
@@ -100,7 +91,27 @@ def measure(
     return replace(report, advice=advise(report))
 
 
-def _workload(run: Run, dataset: str, prompts: Sequence[Prompt], is_timed: bool) -> Workload:
+def with_serving(
+    run: Run, recommendation: Recommendation | None, drafters: dict[str, list[StoredDrafter]], audit: Audit
+) -> Recommendation | None:
+    """Adds the serve command to a recommendation, which stands only if the audit passed."""
+    if recommendation is None:
+        return None
+    serving = how_to_serve(run, recommendation, drafters)
+    return replace(
+        recommendation,
+        deploy=recommendation.deploy and audit.passed,
+        serve_command=serving.command,
+        serve_note=serving.note,
+    )
+
+
+def dataset_name(run: Run) -> str:
+    path = run.config.eval.path
+    return Path(path).name if path else "held-out"
+
+
+def make_workload(run: Run, dataset: str, prompts: Sequence[Prompt], is_timed: bool) -> Workload:
     config = run.config
     return Workload(
         dataset=dataset,
@@ -134,7 +145,7 @@ def _sweep(run: Run, candidate: Candidate, shape: DraftShape, workload: Workload
     )
 
 
-def _summarise_data(run: Run) -> DataSummary | None:
+def summarise_data(run: Run) -> DataSummary | None:
     corpus = run.corpus
     if not corpus:
         return None

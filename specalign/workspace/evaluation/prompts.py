@@ -26,7 +26,7 @@ def choose_prompts(run: Run) -> EvalPrompts:
     settings = run.config.eval
     if settings.path:
         corpus = run.corpus
-        available = unseen_prompts(run, corpus.seen_keys() if corpus else set())
+        available = unseen_prompts(run, corpus.seen_among(run.eval_keys) if corpus else set())
         num_seen = len(run.eval_prompts) - len(available)
     else:
         available = _corpus_prompts(run, TEST)

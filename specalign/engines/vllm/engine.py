@@ -43,19 +43,13 @@ class VllmEngine(Engine):
     )
 
     def serve_arguments(self, launch: Launch) -> list[str]:
-        speculative_config = {
-            "method": launch.support.algorithm,
-            "model": launch.drafter,
-            "num_speculative_tokens": launch.shape.depth,
-        }
-        arguments = ["vllm", "serve", launch.target, *launch.revision_flag]
-        return [*arguments, "--speculative-config", json.dumps(speculative_config)]
+        return ["vllm", "serve", launch.target, *launch.revision_flag, *speculative_flags(launch)]
 
     def measure(self, connection: Connection, request: dict[str, Any], shape: DraftShape) -> EngineAnswer:
-        before = _read_metrics(connection)
+        before = read_metrics(connection)
         reply = connection.json("v1/completions", with_cache_salt(request))
         token_ids = reply["choices"][0]["token_ids"]
-        increase = _wait_for_increase(connection, before)
+        increase = wait_for_increase(connection, before)
 
         # The last round may generate tokens beyond the end of the answer.
         max_generated = len(token_ids) + shape.depth + 1
@@ -76,7 +70,16 @@ class VllmEngine(Engine):
         )
 
 
-def _read_metrics(connection: Connection) -> Counter[str]:
+def speculative_flags(launch: Launch) -> list[str]:
+    speculative_config = {
+        "method": launch.support.algorithm,
+        "model": launch.drafter,
+        "num_speculative_tokens": launch.shape.depth,
+    }
+    return ["--speculative-config", json.dumps(speculative_config)]
+
+
+def read_metrics(connection: Connection) -> Counter[str]:
     """Returns the server's metrics by name, each summed over its labels."""
     totals: Counter[str] = Counter()
     for name, value in _METRIC_LINE.findall(connection.text("metrics")):
@@ -84,12 +87,12 @@ def _read_metrics(connection: Connection) -> Counter[str]:
     return totals
 
 
-def _wait_for_increase(connection: Connection, before: Counter[str]) -> Counter[str]:
-    """Polls until the server has counted a finished request, and returns each metric's increase since `before`."""
+def wait_for_increase(connection: Connection, before: Counter[str], num_requests: int = 1) -> Counter[str]:
+    """Polls until the server has counted the finished requests, and returns each metric's increase since `before`."""
     deadline = time.monotonic() + _METRICS_TIMEOUT_SECONDS
     while True:
-        increase = _read_metrics(connection) - before
-        if increase[_NUM_FINISHED]:
+        increase = read_metrics(connection) - before
+        if increase[_NUM_FINISHED] >= num_requests:
             return increase
 
         require(

@@ -1,0 +1,80 @@
+"""Serves each export in real vLLM, with the command on its model card, and evaluates there."""
+
+import re
+import shutil
+
+import pytest
+import real_vllm
+import runs
+import tiny
+
+from specalign import SpeculativeDecoder
+from specalign.data.corpus import Corpus
+from specalign.decoding.sampling import SamplingParams
+from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.engines.meters import MetricsClient
+
+pytestmark = [pytest.mark.slow, real_vllm.needs_vllm]
+
+NAMES = ["distill", "eagle1", "eagle3", "dflash", "dspark"]
+ANSWER_LENGTH = 20
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    target = real_vllm.make_target(folder / "target")
+    return tiny.export_drafters(folder, target, NAMES), target
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cards_command_takes_the_rounds_of_our_decoder(exported, tmp_path, monkeypatch, name):
+    run, target = exported
+    export = run / "export" / name
+    program, *arguments = runs.card_command(export, "vLLM")
+    assert program == "vllm"
+    shape = DraftShape.chain(int(re.search(r'"num_speculative_tokens": (\d+)', " ".join(arguments))[1]))
+
+    # The answers to these are drafted well for the 16 tokens that were trained on, and badly after them.
+    prompts = [example.prompt_ids for example in Corpus(run / "corpus").examples("train")[:3]]
+    with real_vllm.serving(arguments, tmp_path) as server:
+        monkeypatch.setenv("SPECALIGN_API_KEY", server.key)
+        client = MetricsClient(server.url, model=None, timeout_seconds=300)
+        in_vllm = [client.answer(prompt, ANSWER_LENGTH, SamplingParams(), [tiny.EOS], 0, shape) for prompt in prompts]
+
+    decoder = SpeculativeDecoder.from_pretrained(target, drafter=export, draft_shape=shape.depth, device="cpu")
+    ours = [decoder.generate(prompt, max_new_tokens=ANSWER_LENGTH) for prompt in prompts]
+    assert [answer.token_ids for answer in in_vllm] == [result.token_ids for result in ours]
+    assert [answer.num_rounds for answer in in_vllm] == [
+        round((len(result.token_ids) - 1) / result.accepted_length) for result in ours
+    ]
+    assert 0.15 < sum(answer.accepted for answer in in_vllm) / sum(answer.offered for answer in in_vllm) < 0.95
+
+
+def test_evaluate_recommends_from_vllms_own_figures(exported, tmp_path, capsys):
+    run = shutil.copytree(exported[0], tmp_path / "run")
+    shutil.rmtree(run / "export")
+    settings = [f"run_dir={run}", "name=eagle3", *real_vllm.settings(), "eval.max_new_tokens=6", "eval.chain_length=2"]
+    with tiny.loaded_shapes() as shapes:
+        tiny.command(*settings, "stage=evaluate", "eval.shapes=[chain:1]", "eval.batch_sizes=[2]")
+    assert (96, 64) not in shapes  # an MLP's weight
+
+    report = runs.report(run)
+    for key in ("results", "validation_results", "sweep_results"):
+        assert [(result["backend"], result["draft_shape"]) for result in report[key]] == [
+            ("vllm", shape) for shape in (str(NO_DRAFT), "chain:2", "chain:1")
+        ]
+        assert all(result["speedup"] > 0 for result in report[key])
+    assert all(result["matches_plain"] == 1 for result in report["results"])
+    assert report["audit"]["passed"] and report["audit"]["sampling"]["num_tokens"] == 16
+
+    choice = report["recommendation"]
+    fastest = max(report["validation_results"][1:], key=lambda result: result["speedup"])
+    assert choice["backend"] == "vllm" and choice["draft_shape"] == fastest["draft_shape"]
+    assert choice["serve_command"].startswith("vllm serve")
+    for text in (capsys.readouterr().out, (run / "report.html").read_text()):
+        assert "In vLLM: 1 prompts" in text and re.search(r"as chain:1 .*pay.* at batch size 2", text)
+
+    tiny.command(*settings, "stage=export")
+    assert "It was measured in vLLM" in (run / "export" / "eagle3" / "README.md").read_text()
+    assert all(path.suffix == ".log" for path in (run / "vllm").iterdir())
