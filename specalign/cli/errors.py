@@ -5,10 +5,12 @@ import traceback
 
 from omegaconf.errors import OmegaConfBaseException
 
-from specalign.utils.errors import UserError, first_line, is_out_of_memory
+from specalign.utils.errors import LOST_RANK, UserError, first_line, is_out_of_memory
 
 # Where the useful part of Hydra's message ends. Its advice to add an unknown key with + would lead to another error.
 _HYDRA_ADVICE = re.compile(r"\s*(To append to your config|Config search path|full_key:|See https).*", re.DOTALL)
+# How gloo and NCCL fail inside DeepSpeed's collectives, once another rank has exited.
+_LOST_RANK = re.compile(r"gloo.*Connection (closed|reset) by peer|ncclRemoteError")
 _MAX_QUOTED_CHARACTERS = 160  # of an out-of-memory error
 
 
@@ -33,6 +35,8 @@ def explain(error: Exception) -> str:
             "Finished work is kept. The same command with stage=plan names settings that fit, such as a lower "
             "generate.batch_size, train.batch_size or eval.max_loaded."
         )
+    if isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
+        return f"error: {LOST_RANK}"
     if isinstance(error, OSError):
         return f"error: {error}\nCheck the path, its permissions and the free space. Finished work is kept."
     return traceback.format_exc().rstrip()

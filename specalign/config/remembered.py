@@ -47,6 +47,8 @@ class RememberedSettings:
 def read_run_file(path: Path) -> RememberedSettings:
     settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
     preset = settings.pop("preset", None)
+    # A run from before this key existed keeps its engine, even if its preset now names another.
+    settings.setdefault("target.engine", "transformers")
     return RememberedSettings(_rememberable(settings), preset)
 
 

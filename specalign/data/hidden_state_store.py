@@ -54,7 +54,8 @@ class HiddenStateWriter:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._earlier = HiddenStateStore(folder)
+        # A file of version 1 does not say which answer it belongs to, so its example is stored again.
+        self._earlier = HiddenStateStore(folder, reads_version_1=False)
         self._data_path: Path | None = None
 
     def append(self, row_id: int, input_ids: Sequence[int], hidden_states: HiddenStates) -> None:
@@ -88,10 +89,10 @@ class HiddenStateWriter:
 class HiddenStateStore:
     """Reads the states that `folder` held when it was opened, from any thread. With no folder, the store is empty."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, reads_version_1: bool = True) -> None:
         index_paths = sorted(folder.glob(f"{_PREFIX}*.index")) if folder else []
         self._data_paths = [path.with_suffix(".data") for path in index_paths]
-        self._version_1 = _Version1Files(folder)
+        self._version_1 = _Version1Files(folder if reads_version_1 else None)
         self._reported_paths: set[Path] = set()
 
         entries_by_file = [self._read_index(path) for path in index_paths]

@@ -6,6 +6,7 @@ A small data set takes a moment, so it stays in memory and no file is written.
 import functools
 import itertools
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -113,6 +114,12 @@ def _encode_all(encoder: PromptEncoder, conversations: list[Conversation]) -> li
     return [encode_conversation(encoder, conversation) for conversation in conversations]
 
 
+def _encode_in_worker(encoder: PromptEncoder, conversations: list[Conversation]) -> list[Encoded]:
+    # The tokenizer's own threads do not survive a fork, and it would wait for them.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    return _encode_all(encoder, conversations)
+
+
 def _write(reader: _Reader, conversations: Iterator[Conversation], table_folder: Path) -> TokenisedPrompts:
     """Writes the table, in place of any that was made from other inputs. The caller holds the lock."""
     for outdated in table_folder.parent.iterdir():
@@ -122,7 +129,7 @@ def _write(reader: _Reader, conversations: Iterator[Conversation], table_folder:
     num_workers = min(num_usable_cores(), _MAX_WORKERS)
     log.info("Tokenising the prompts on %d core(s), into %s.", num_workers, table_folder.parent)
     tasks = batched(conversations, _CONVERSATIONS_PER_TASK)
-    outputs = map_on_processes(functools.partial(_encode_all, reader.encoder), tasks, num_workers)
+    outputs = map_on_processes(functools.partial(_encode_in_worker, reader.encoder), tasks, num_workers)
 
     with staged_folder(table_folder) as staging, closing(outputs):
         encoded = tqdm(itertools.chain.from_iterable(outputs), desc="tokenise", unit="prompt", mininterval=1)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from specalign.distributed.slurm import slurm_variables
-from specalign.utils.errors import UserError, first_line, require
+from specalign.utils.errors import LOST_RANK, UserError, first_line, require
 
 T = TypeVar("T")
 
@@ -153,4 +153,4 @@ def _explaining_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise UserError("Another rank has stopped, and its log says why. The same command resumes.") from error
+        raise UserError(LOST_RANK) from error

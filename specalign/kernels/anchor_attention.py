@@ -60,8 +60,8 @@ def _agrees_with_reference(
 
     # The trial may run inside a step, whose gradient mode and autocast must not reach it.
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        tensors = [draw(1, 2), draw(1), draw(1), draw(2, 1), draw(2, 1)]
+        tensors = [draw(1, 4), draw(2), draw(2), draw(3, 2), draw(3, 2)]
         inputs = AnchorInputs(*[tensor.requires_grad_() for tensor in tensors])
-        output_gradient = draw(1, 2)
+        output_gradient = draw(1, 4)
         pairs = zip(output_and_gradients(fused), output_and_gradients(anchor_attention_reference.attend), strict=True)
         return all((found - expected).float().norm() <= _TRIAL_TOLERANCE * expected.norm() for found, expected in pairs)

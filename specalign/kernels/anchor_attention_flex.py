@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention import flex_attention as flex
+from torch.nn.attention.flex_attention import BlockMask
 
 from specalign.kernels.anchor_inputs import AnchorInputs, ContextRanges, merge_own_keys
 from specalign.utils.tensors import to_device
 
 _TILE = 128  # the side of a square of the mask that flex attention computes or skips as a whole
 _MIN_TILES = 2  # torch.compile would specialise a dimension of size 1, and compile again for it
+# Each drafter's heads, each gradient mode, and none, one or more own keys are compiled apart. The default is 8.
+_MAX_VARIANTS = 64
 
 
 def attend(inputs: AnchorInputs, ranges: ContextRanges) -> Tensor:
@@ -89,10 +92,13 @@ def _to_flex_layout(tensor: Tensor) -> Tensor:
 
 
 def _attend_to_context(queries: Tensor, keys: Tensor, values: Tensor, block_mask: BlockMask) -> Any:
-    return flex_attention(queries, keys, values, block_mask=block_mask, enable_gqa=True, return_lse=True)
+    request = flex.AuxRequest(lse=True)  # needs PyTorch 2.9
+    output, aux = flex.flex_attention(queries, keys, values, block_mask=block_mask, enable_gqa=True, return_aux=request)
+    return output, aux.lse
 
 
 @functools.cache
 def _compiled(function: Any) -> Any:
-    # With fullgraph, reaching the limit on recompilations is an error. Eager flex attention would build every score.
-    return torch.compile(function, dynamic=True, fullgraph=function is _attend_to_context)
+    # With fullgraph, a failure to compile is an error. Eager flex attention would build every score.
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+    return torch._dynamo.config.patch(cache_size_limit=_MAX_VARIANTS)(compiled)

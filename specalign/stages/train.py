@@ -55,8 +55,8 @@ def train(run: Run, stages: Sequence["TrainStage"]) -> None:
 
 def _fit_together(stages: Sequence["TrainStage"], inputs: TrainingInputs, hidden_states: HiddenStateSource) -> None:
     release_memory()
-    with ExitStack() as resources:
-        fit([stage.start(inputs, hidden_states, resources) for stage in stages])
+    with ExitStack() as all_resources:
+        fit([stage.start(inputs, hidden_states, all_resources.enter_context(ExitStack())) for stage in stages])
 
 
 def _should_train_together(run: Run, stages: Sequence["TrainStage"], inputs: TrainingInputs) -> bool:
@@ -142,6 +142,7 @@ class TrainStage:
             chain_length=config.eval.chain_length,
             tracker=resources.enter_context(run.tracker(self.name, manifest.recipe)),
             writer=self._checkpoint_writer(manifest, trainer.progress.step),
+            resources=resources,
         )
 
     def _resume(self, trainer: Trainer) -> None:

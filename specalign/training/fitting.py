@@ -32,6 +32,7 @@ class Training:
     chain_length: int  # of the chain that validation replays
     tracker: Tracker
     writer: CheckpointWriter
+    resources: ExitStack  # closed when this training finishes, since others may go on
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ def fit(trainings: Sequence[Training]) -> None:
     The drafter that is furthest behind always goes next. A step's examples depend only on its number, so the drafters
     then read each batch one after another, and can share its hidden states.
     """
-    with stop_when_ready() as signals, ExitStack() as progress_bars:
-        unfinished = [_RunningTraining(training, progress_bars) for training in trainings]
+    with stop_when_ready() as signals:
+        unfinished = [_RunningTraining(training) for training in trainings]
 
         while unfinished := [running for running in unfinished if not running.is_finished]:
             furthest_behind = min(unfinished, key=lambda running: running.step)
@@ -63,7 +64,7 @@ def fit(trainings: Sequence[Training]) -> None:
 class _RunningTraining:
     """Advances one training a step at a time."""
 
-    def __init__(self, training: Training, progress_bars: ExitStack) -> None:
+    def __init__(self, training: Training) -> None:
         self._training = training
         self._trainer = training.trainer
         self._steps = self._trainer.steps(training.examples, training.schedule)
@@ -79,7 +80,7 @@ class _RunningTraining:
             mininterval=1,
             disable=not self._trainer.process_group.is_main,
         )
-        self._progress_bar = progress_bars.enter_context(progress_bar)
+        self._progress_bar = training.resources.enter_context(progress_bar)
 
     @property
     def step(self) -> int:
@@ -106,6 +107,8 @@ class _RunningTraining:
             validation = self._validate() if is_scheduled else None
             self._training.tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
             self._save(validation)
+        if self.is_finished:
+            self._training.resources.close()
         return request.stop_signals
 
     def save_before_stopping(self) -> None:

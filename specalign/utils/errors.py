@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+LOST_RANK = "Another rank has stopped, and its log says why. The same command resumes."
+
 # The most characters of a library's error that one of our messages quotes.
 _MAX_QUOTED_CHARACTERS = 400
 

@@ -22,6 +22,7 @@ from specalign.workspace.run import Run
 # A method may fit its initial weights to a sample of the training examples.
 _NUM_SAMPLE_EXAMPLES = 16
 _NUM_SAMPLE_ANSWER_TOKENS = 128  # of each example
+_MAX_SAMPLE_TOKENS = 65536  # with the padding, since the sample is one batch
 
 
 def build_trainer(
@@ -61,4 +62,7 @@ def _sample(examples: ExampleTable) -> list[Example]:
     """Returns a few evenly spaced examples, with their answers cut short."""
     stride = max(1, len(examples) // _NUM_SAMPLE_EXAMPLES)
     spaced = examples[::stride][:_NUM_SAMPLE_EXAMPLES]
-    return [example.truncated(len(example.prompt_ids) + _NUM_SAMPLE_ANSWER_TOKENS) for example in spaced]
+    sample = [example.truncated(len(example.prompt_ids) + _NUM_SAMPLE_ANSWER_TOKENS) for example in spaced]
+
+    longest = max(example.num_inputs for example in sample)
+    return sample[: max(1, _MAX_SAMPLE_TOKENS // longest)]

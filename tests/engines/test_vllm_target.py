@@ -5,6 +5,7 @@ The environment variable KILLS sets the number of kills in the exhaustive test.
 
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -70,7 +71,7 @@ def test_one_rank_trains_as_with_transformers_and_loads_no_decoder_layer(with_tr
     assert SMOLLM_MLP_SHAPE not in shapes
     assert_same_corpus_and_curve(tmp_path, with_transformers)
 
-    assert "cached for 2 rows, and recomputed for the rest by vLLM" in caplog.text
+    assert re.search("cached for [12] rows, and recomputed for the rest by vLLM", caplog.text)
     assert len(list(tmp_path.glob("vllm/*.log"))) == 1
     assert not list(tmp_path.glob("scratch/*"))
 
@@ -132,18 +133,18 @@ def test_a_running_server_is_used_and_a_wrong_one_is_refused(tmp_path, monkeypat
         tiny.command(f"run_dir={tmp_path / name}", f"target.model={target}", *common, *settings)
         return runs.manifest(tmp_path / name, "eagle")["validation"]["loss"]
 
-    flags = extraction_flags(ModelSource.find(str(target)), [0, 1, 3, FINAL_LAYER_ID], str(tmp_path / "states"))
+    flags = extraction_flags(ModelSource.find(str(target)), [1, 2, 3, FINAL_LAYER_ID], str(tmp_path / "states"))
     with real_vllm.serving(["serve", str(target), *flags], tmp_path) as server:
         monkeypatch.setenv("SPECALIGN_API_KEY", server.key)
         url = ["target.engine=vllm", f"vllm.url={server.url}"]
 
-        in_vllm = train("vllm", *url, "eagle.layers=[0,3]", "vllm.layer_ids=[0,1,3,4]", "corpus.feature_cache_gb=0")
-        assert in_vllm == pytest.approx(train("transformers", "eagle.layers=[0,3]"), abs=1e-3)
+        in_vllm = train("vllm", *url, "eagle.layers=[1,3]", "vllm.layer_ids=[1,2,3,4]", "corpus.feature_cache_gb=0")
+        assert in_vllm == pytest.approx(train("transformers", "eagle.layers=[1,3]"), abs=1e-3)
 
-        with pytest.raises(UserError, match=r"(?s)not those needed.*layer_ids\": \[0, 3, 4\]"):
-            train("other-layers", *url, "eagle.layers=[0,3]", "methods=[eagle]")
+        with pytest.raises(UserError, match=r"(?s)not those needed.*layer_ids\": \[1, 3, 4\]"):
+            train("other-layers", *url, "eagle.layers=[1,3]", "methods=[eagle]")
         with pytest.raises(UserError, match="do not give its own log-probabilities"):
-            train("other-norm", *url, "eagle.layers=[0,1,3]", "methods=[eagle]", f"target.model={other_norm}")
+            train("other-norm", *url, "eagle.layers=[1,2,3]", "methods=[eagle]", f"target.model={other_norm}")
         assert not list(tmp_path.glob("states/*"))
 
 

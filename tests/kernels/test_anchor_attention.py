@@ -1,6 +1,6 @@
 """The attention of training: every version equals one softmax for each draft, in its output and its gradients."""
 
-import warnings
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -16,11 +16,11 @@ EXAMPLES = [(3, 2), (700, 290), (1, 1), (40, 5)]
 CPU = torch.device("cpu")
 
 
-def make_case(num_slots, num_own, dtype=torch.float64, device=CPU, head_size=8):
+def make_case(num_slots, num_own, dtype=torch.float64, device=CPU, head_size=8, examples=EXAMPLES):
     starts = []
     ends = []
     first = 0
-    for num_columns, num_anchors in EXAMPLES:
+    for num_columns, num_anchors in examples:
         starts += [first] * num_anchors
         ends += [first + max(1, position) for position in range(num_columns - num_anchors, num_columns)]
         first += num_columns
@@ -49,13 +49,11 @@ def output_and_gradients(attend, inputs, ranges):
 
 
 @pytest.fixture
-def uncompiled_flex(monkeypatch):
-    """Lets PyTorch's unfused flex attention run backward on a CPU. It reads `mask_mod`, and not the lists of tiles."""
-    monkeypatch.setattr(anchor_attention_flex, "_compiled", lambda function: function)
-    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+def unfused_flex(monkeypatch):
+    """Traces flex attention as for a GPU, and runs the trace unfused. That reads `mask_mod`, and not the tiles."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(anchor_attention_flex, "_compiled", cache(anchor_attention_flex._compiled.__wrapped__))
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # it refuses a backward pass on a CPU
 
 
 @pytest.mark.parametrize(("num_slots", "num_own"), [(1, 0), (1, 2), (3, 3)])
@@ -69,10 +67,12 @@ def test_it_equals_one_softmax_for_each_draft(version, num_slots, num_own):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("num_slots", "num_own"), [(1, 0), (3, 3)])
-def test_flex_attention_equals_the_reference(uncompiled_flex, num_slots, num_own):
-    case = make_case(num_slots, num_own)
-    expected = output_and_gradients(anchor_attention_reference.attend, *case)
-    torch.testing.assert_close(output_and_gradients(anchor_attention_flex.attend, *case), expected)
+def test_flex_attention_equals_the_reference_and_is_traced_once_for_all_lengths(unfused_flex, num_slots, num_own):
+    for examples, stance in ((EXAMPLES, "default"), ([(1100, 500), (90, 33)], "fail_on_recompile")):
+        case = make_case(num_slots, num_own, examples=examples)
+        with torch.compiler.set_stance(stance):
+            found = output_and_gradients(anchor_attention_flex.attend, *case)
+        torch.testing.assert_close(found, output_and_gradients(anchor_attention_reference.attend, *case))
 
 
 @pytest.mark.parametrize("num_slots", [1, 3])

@@ -12,6 +12,15 @@ from specalign.drafters.registry import get_method, settings_class
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
 
+SHARDED = [
+    "target.engine=transformers",
+    "target.shard=true",
+    "serve=specalign",
+    "plan.gpus=8",
+    "generate.batch_size=16",
+    "eval.max_loaded=4",
+]
+
 
 def config_only(folder, width, inner, depth, num_heads):
     """Writes a Llama's config and a tokenizer, with no weights."""
@@ -30,7 +39,9 @@ def plan(tmp_path, capsys, monkeypatch):
     draft = config_only(tmp_path / "1b", 2048, 8192, 16, 32)
     data = tiny.write_prompts(tmp_path / "data.jsonl", 200, prefix="x" * 1000)
 
-    def command(*settings):
+    def command(*settings, in_vllm=False):
+        if not in_vllm:
+            settings = [*SHARDED, *settings]
         models = [f"target.model={target}", f"draft.model={draft}", f"data.path={data}"]
         tiny.command("stage=plan", f"run_dir={tmp_path}/run", "preset=llama3.3-70b", *models, *settings)
         assert not (tmp_path / "run").exists()
@@ -57,7 +68,14 @@ def llama_70b_kv_cache_bytes(num_sequences, length):
     return num_sequences * length * 80 * 8 * 128 * 2 * 2
 
 
-def test_the_70b_preset_should_fit_eight_cards(plan):
+def test_the_70b_preset_leaves_the_layers_to_vllm_and_should_fit(plan):
+    printed = plan(in_vllm=True)
+    assert "4 x GPU" in printed and "is in vLLM, which needs 141.11 GB" in printed
+    assert printed.endswith("It should fit.\n")
+    assert 0 < gigabytes(printed, "loading") * 1e9 - 2 * 2 * 128256 * 8192 < 2e9
+
+
+def test_a_sharded_70b_target_should_fit_eight_cards(plan):
     printed = plan()
     assert "70.55 billion weights, and is sharded" in printed
     assert printed.endswith("It should fit.\n")

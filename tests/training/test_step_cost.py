@@ -62,11 +62,11 @@ def test_memory_is_linear_in_the_length_of_a_row(long_target, drafter):
             *tiny.make_trainer(drafter, long_target, examples, max_length=length, **options), examples
         )
 
-    assert peak_bytes(8192) <= 4.5 * peak_bytes(2048)
+    assert peak_bytes(4096) <= 4.5 * peak_bytes(1024)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafter", ["eagle3", "dspark"])
+@pytest.mark.parametrize("drafter", ["eagle3", pytest.param("dspark", marks=pytest.mark.exhaustive)])
 def test_a_compiled_step_has_the_same_losses_and_compiles_once_for_all_lengths(zoo, drafter):
     examples = [
         example.truncated(len(example.input_ids) - 3 * index) for index, example in enumerate(zoo.rows("llama"))

@@ -9,8 +9,8 @@ template: |
         runs the quickstart: every stage, on small models and the bundled prompts
     python -m specalign run_dir=runs/a target.model=ORG/BIG data.path=prompts.csv serve=vllm
         runs every stage on your model and prompts, for your engine, and writes runs/a/report.html
-    torchrun --nproc-per-node 8 -m specalign preset=llama3.3-70b run_dir=runs/b
-        runs every stage on eight GPUs (docs/clusters.md covers SLURM)
+    torchrun --nproc-per-node 4 -m specalign preset=llama3.3-70b run_dir=runs/b
+        runs every stage on eight GPUs, of which vLLM takes four (docs/clusters.md covers SLURM)
 
   Stages: each first builds the inputs that it lacks. Generation and training resume if stopped.
     stage=plan                   estimates tokens, memory and disk, and says whether the run fits
@@ -34,6 +34,8 @@ template: |
     overwrite=true               allows replacing work that was made with other settings
     tracker=none                 turns off logging to wandb
     target.model=ORG/BIG         the model to speed up: a Hub id, a folder or a PEFT adapter
+    target.engine=vllm           has vLLM run the target: for answers, hidden states and timing
+    vllm.command=PATH            the vllm program, if it is in another environment
     target.dtype=bfloat16        the dtype that the target computes in
     draft.model=ORG/SMALL        the draft model to distil; it is also measured untrained
     imported.model=ORG/EAGLE3    the published drafter to import

@@ -81,7 +81,10 @@ def stamp_files(dataset_spec: DatasetSpec) -> str | None:
             stat = file.stat()
             # A tool that restores the time of modification cannot restore that of the last change.
             stamps.append([str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    return digest([asdict(dataset_spec), stamps])
+
+    # A later command spells the same paths in full. Only their last parts reach the prompts, as labels.
+    sources = tuple(replace(source, path=Path(source.path).name) for source in dataset_spec.sources)
+    return digest([asdict(replace(dataset_spec, sources=sources)), stamps])
 
 
 def download_rows(dataset_spec: DatasetSpec) -> None:

@@ -168,7 +168,9 @@ def check_hidden_states(
         f"{target.head.config.num_hidden_layers}.",
     )
     log.info(
-        "vLLM's hidden states give its own log-probabilities, to %.1g on average after %d rows.", mean_difference, len(texts)
+        "vLLM's hidden states give its own log-probabilities, to %.1g on average after %d rows.",
+        mean_difference,
+        len(texts),
     )
 
 
