@@ -5,4 +5,4 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 .venv/bin/python -m compileall -q specalign
-exec .venv/bin/python -m pytest -n 2 --dist loadfile "$@"
+exec .venv/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -24,6 +24,8 @@ import tiny
 from specalign.export import check
 from specalign.utils.startup import freeze_gc
 
+pytest_plugins = ["tiers"]
+
 
 def pytest_collection_modifyitems(items):
     """Skips the tests marked `gpu` on a machine without one."""

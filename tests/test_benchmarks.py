@@ -54,6 +54,7 @@ def common_options(zoo, folder):
     return ["--prompts", folder / "prompts.jsonl", "--target", zoo.folder("llama"), "--max-new-tokens", "6"]
 
 
+@pytest.mark.exhaustive
 def test_decoding_gives_the_answers_of_transformers(zoo, common_options):
     rows = run_benchmark("decoding", *common_options, "--draft", zoo.draft("llama"), "--num-prompts", "2")
 
@@ -61,12 +62,14 @@ def test_decoding_gives_the_answers_of_transformers(zoo, common_options):
     assert last_column(specalign_rows) == ["2 of 2"] * 3
 
 
+@pytest.mark.exhaustive
 def test_generation_gives_the_answers_of_transformers(common_options):
     rows = run_benchmark("generation", *common_options, "--batch-sizes", "5")
 
     assert last_column(rows) == ["24 of 24"] * 2
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("experiment", "num_decoders"), [("lengths", 3), ("useless", 3), ("lookup", 4), ("rules", 2), ("ssd", 4)]
 )
@@ -82,6 +85,7 @@ def test_the_decoders_of_an_adaptive_experiment_give_equal_answers(
     assert last_column(rows) == ["100%"] * num_decoders
 
 
+@pytest.mark.exhaustive
 def test_distillation_has_the_losses_of_the_plain_loop(folder):
     rows = run_benchmark("distillation", folder / "run", "--steps", "3")
 
@@ -90,12 +94,14 @@ def test_distillation_has_the_losses_of_the_plain_loop(folder):
     assert specalign_losses == [pytest.approx(plain_losses, rel=1e-3)] * 2
 
 
+@pytest.mark.exhaustive
 def test_replay_gives_the_decoded_acceptance(folder):
     rows = run_benchmark("replay", folder / "run", "distill")
 
     assert last_column(rows) == ["2 of 2"] * 2
 
 
+@pytest.mark.exhaustive
 def test_against_commit_finds_the_same_answers_in_a_copy_of_this_checkout(zoo, common_options, tmp_path):
     for name in ("specalign", "conf", "data"):
         shutil.copytree(ROOT / name, tmp_path / name)
@@ -105,6 +111,19 @@ def test_against_commit_finds_the_same_answers_in_a_copy_of_this_checkout(zoo, c
     rows = run_benchmark("against_commit", *common_options, *options, *generate_options)
 
     assert last_column(rows) == ["2 of 2"] * 3 + ["1 of 1"]
+
+
+@pytest.mark.exhaustive
+def test_training_against_commit_finds_the_same_losses_in_this_checkout(zoo):
+    settings = [f"target.model={zoo.folder('llama')}", "data.max_rows=6", "generate.max_new_tokens=4"]
+    rows = run_benchmark("training_against_commit", *settings, "--other", ROOT, "--methods", "eagle", "--steps", "2")
+    assert last_column(rows) == ["0.000"]
+
+
+@pytest.mark.exhaustive
+def test_corpus_makes_rows_of_the_length_asked_for():
+    rows = run_benchmark("corpus", "--rows", "50", "--row-length", "100")
+    assert [row[:2] for row in rows] == [["50", "100"]]
 
 
 def test_batches_gives_the_same_answers_at_every_size(zoo, common_options):
@@ -172,6 +191,7 @@ def test_the_gpu_script_measures_every_row_and_reports_a_failed_test(tmp_path):
     assert [cells for cells in rows.values() if not cells[0][0].isdigit()] == []
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_script_goes_on_after_a_failed_row(tmp_path):
     _, rows = run_gpu_script(tmp_path, "--layer-kernel", "unknown")
 

@@ -17,7 +17,7 @@ from specalign.data.corpus import Corpus
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"  # the target of a command that names none
+SMOLLM_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -40,6 +40,7 @@ def smollm(tmp_path_factory):
     """
     run = tmp_path_factory.mktemp("smollm")
     common = [f"run_dir={run}", "data.max_rows=6", "generate.max_new_tokens=24", "train.num_checkpoints=1"]
+    common += [f"target.model={SMOLLM_INSTRUCT}", "preset=quickstart"]
     tiny.command(*common, "stage=distill", "train.max_steps=2")
     tiny.command(*common, "stage=medusa", "train.max_steps=12")
     tiny.command(*common, "stage=eagle", "train.max_steps=20")
@@ -48,12 +49,12 @@ def smollm(tmp_path_factory):
     tiny.command(*common, "stage=export")
 
     chat = [{"role": "user", "content": "Repeat this twice: the quick brown fox jumps over the lazy dog."}]
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM_360M)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM_INSTRUCT)
     new_prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     training_prompt = Corpus(run / "corpus").examples("train")[0].prompt_ids
     prompts = [training_prompt, new_prompt]
 
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM_360M, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM_INSTRUCT, dtype=torch.float32)
     answers = [tiny.reference_answer(model, prompt, length=40) for prompt in prompts]
     return run, prompts, answers
 
@@ -66,7 +67,7 @@ def smollm(tmp_path_factory):
 def test_smollm2_output_equals_transformers(smollm, drafter, shape):
     run, prompts, expected_answers = smollm
     location = drafter if drafter in (None, "lookup") else run / "export" / drafter
-    decoder = SpeculativeDecoder.from_pretrained(SMOLLM_360M, drafter=location, draft_shape=shape, device="cpu")
+    decoder = SpeculativeDecoder.from_pretrained(SMOLLM_INSTRUCT, drafter=location, draft_shape=shape, device="cpu")
 
     results = [decoder.generate(prompt, max_new_tokens=40) for prompt in prompts]
     assert [result.token_ids for result in results] == expected_answers
@@ -74,6 +75,7 @@ def test_smollm2_output_equals_transformers(smollm, drafter, shape):
     assert accepted_a_draft == (drafter is not None)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_pipeline_outside_the_checkout(zoo, tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"
@@ -118,6 +120,7 @@ def test_the_oldest_supported_transformers(tmp_path, monkeypatch):
         "tests/drafters/test_alignment.py",
         "tests/drafters/test_exports.py",
         "tests/api/test_api.py",
+        "tests/target/test_layerless.py",
     ]
     # A method's variants make the same calls to transformers as the method does.
     skip_variants = ["-k", "not (dflash or medusa-own or eagle1)"]

@@ -57,12 +57,12 @@ class Timing:
 
 
 class Worker:
-    """Runs checkout_worker.py for one checkout. The process is stopped except during `call`."""
+    """Runs a worker script for one checkout. The process is stopped except during `call`."""
 
-    def __init__(self, checkout: Checkout) -> None:
+    def __init__(self, checkout: Checkout, script: str = "checkout_worker.py", arguments: Sequence[str] = ()) -> None:
         self.checkout = checkout
         self._process = subprocess.Popen(
-            [sys.executable, ROOT / "scripts" / "benchmarks" / "checkout_worker.py"],
+            [sys.executable, ROOT / "scripts" / "benchmarks" / script, *arguments],
             env=checkout.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

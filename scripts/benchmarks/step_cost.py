@@ -13,8 +13,11 @@ from typing import Any
 
 import torch
 from random_models import make_random_model, make_trainer, make_untrained_drafter
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedTokenizerFast
 
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
@@ -114,17 +117,22 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         target = make_random_model(Path(folder), args.size, args.device, layer_kernel="stock")
+        # DSpark looks for a mask token in the tokenizer.
+        words = Tokenizer(WordLevel({str(token_id): token_id for token_id in range(target.vocab_size)}, "0"))
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(target.source.folder)
+        _print_tables(target, args.examples, args.lengths)
 
-    print(f"| Method | Examples in {_PACKED_TOKENS} tokens | Operations | Reads of the device |\n|---|--:|--:|--:|")
+
+def _print_tables(target: ModelRunner, example_counts: Sequence[int], lengths: Sequence[int]) -> None:
+    print(f"| Method | Examples in {_PACKED_TOKENS} tokens | Operations |\n|---|--:|--:|")
     for method in _METHODS:
-        for num_examples in args.examples:
+        for num_examples in example_counts:
             counts = count_operations(*_prepare(method, target, _PACKED_TOKENS, num_examples))
-            num_reads = sum(counts[f"aten.{name}.default"] for name in ("_local_scalar_dense", "nonzero", "equal"))
-            print(f"| {method} | {num_examples} | {counts.total():,} | {num_reads} |", flush=True)
+            print(f"| {method} | {num_examples} | {counts.total():,} |", flush=True)
 
     print("\n| Method | Tokens in one row | Peak of the step's tensors (MB) |\n|---|--:|--:|")
     for method in _METHODS:
-        for length in args.lengths:
+        for length in lengths:
             peak_bytes = peak_step_bytes(*_prepare(method, target, length, num_examples=1))
             print(f"| {method} | {length:,} | {peak_bytes / 1e6:.0f} |", flush=True)
 

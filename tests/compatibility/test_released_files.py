@@ -15,6 +15,8 @@ import runs
 import yaml
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 RELEASED = HERE / "released" / "6742450"
 SETTINGS = json.loads((RELEASED / "expected" / "settings.json").read_text())

@@ -109,6 +109,7 @@ def test_it_beats_every_fixed_length(zoo, answers):
     assert speedup(AUTO) > best_fixed > 1.5
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("target_cost", [CPU, GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("accuracy", [0.5, 0.85])
 def test_its_forecast_alone_comes_close_to_the_best_fixed_length(zoo, answers, accuracy, target_cost):

@@ -50,6 +50,7 @@ def random_costs(rng, num_drafters):
     )
 
 
+@pytest.mark.sample(28)
 @pytest.mark.parametrize("seed", range(84))
 def test_any_mix_is_exact(zoo, seed):
     rng = random.Random(seed)

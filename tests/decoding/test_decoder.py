@@ -196,6 +196,7 @@ def test_hidden_recurrent_state_is_caught_on_load(zoo):
         ModelRunner.for_inference(model, zoo.target("llama").source, zoo.target("llama").placement)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("penalty", [1.0, 1.6])
 @pytest.mark.parametrize("accuracy", [0.0, 0.7, 1.0])
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=str)

@@ -152,6 +152,7 @@ def test_samples_follow_the_target_in_a_refilled_batch(request, layers, turn, in
     assert bench.p_value(decoder, sampling, batch_size=BATCH_SIZE) > SIGNIFICANCE
 
 
+@pytest.mark.sample(6)
 @pytest.mark.slow
 @pytest.mark.parametrize("index", range(len(CASES)), ids=["-".join(case) for case in CASES])
 @pytest.mark.parametrize("turn", [0, 1])

@@ -94,6 +94,7 @@ def test_replayed_drafters_take_the_same_rounds(zoo, recorded, drafter, shape):
     assert recorded["replays"] > 20
 
 
+@pytest.mark.sample(17)
 @pytest.mark.parametrize("sampling", [SamplingParams(), SAMPLED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize(("drafter", "shape"), CASES)
 def test_a_replayed_batch_is_exact_through_refills(zoo, recorded, drafter, shape, sampling):
@@ -119,6 +120,7 @@ def test_a_replayed_batch_is_exact_through_refills(zoo, recorded, drafter, shape
             assert (output.token_ids, output.rounds) == (alone.token_ids, alone.rounds)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("drafter", "shape", "max_graphs"), [(None, 3, 6), ("eagle3", "tree:8x3", 18), ("distill", 3, 12)]
 )
@@ -204,6 +206,7 @@ def compilations(monkeypatch):
     return graphs
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2"])
 def test_layers_compile_whole_and_never_again(zoo, compilations, family):
     """`fullgraph=True` makes a graph break an error."""

@@ -70,6 +70,7 @@ def run_rounds(decoder, batch_size, sampling, counter):
     return sequences
 
 
+@pytest.mark.sample(13)
 @BOTH_SAMPLINGS
 @pytest.mark.parametrize(("drafter", "shape"), [case for case in CASES if "auto" not in str(case[1])])
 def test_a_round_of_32_sequences_dispatches_about_as_many_operations_as_one_of_2(zoo, drafter, shape, sampling):

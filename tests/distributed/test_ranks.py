@@ -124,8 +124,8 @@ def test_accumulation_equals_the_whole_batch(base, reference_run, tmp_path):
 @pytest.mark.parametrize(
     ("strategy", "extra"),
     [
-        ("zero2", []),
-        ("zero3", []),
+        pytest.param("zero2", [], marks=pytest.mark.exhaustive),
+        pytest.param("zero3", [], marks=pytest.mark.exhaustive),
         ("zero2", ["train.offload_optimizer=true", "train.packing=true", "train.gradient_checkpointing=true"]),
         ("zero3", ["target.shard=true", "corpus.feature_cache_gb=0.0003", "train.gradient_checkpointing=true"]),
     ],
@@ -229,6 +229,7 @@ def launcher_command(launcher):
     return [BIN / "deepspeed", "--num_accelerators=2", f"--master_port={runs.free_port()}", "--module"]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "deepspeed"])
 def test_each_launcher_starts_two_ranks(base, reference_run, tmp_path, launcher):
     settings = [f"run_dir={tmp_path}", *base, *MICRO_BATCHES, "stage=export", "name=medusa", "train.strategy=zero2"]

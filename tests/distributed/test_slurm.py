@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import real_vllm
 import runs
 import tiny
 import torch
@@ -101,6 +102,24 @@ def test_a_job_that_times_out_and_is_pre_empted_finishes_as_an_unbroken_one(base
     assert list(runs.curve(run, "medusa")) == list(range(1, 801))
 
 
+@pytest.mark.exhaustive
+@real_vllm.needs_vllm
+def test_one_job_starts_vllm_and_two_ranks_and_saves_at_its_time_limit(base, tmp_path):
+    run = tmp_path / "run"
+    settings = [*base, f"target.model={real_vllm.make_target(tmp_path / 'target')}", *real_vllm.settings()]
+    settings += [f"run_dir={run}", "stage=medusa", "train.strategy=zero2", "corpus.feature_cache_gb=0", "tracker=none"]
+    settings += ["train.max_steps=1000", "train.save_every=5", "max_requeues=0", f"vllm.scratch={tmp_path}/scratch"]
+    job_id = execute("sbatch", "--parsable", *TWO_TASKS, ROOT / "scripts" / "job.sbatch", *settings).strip()
+
+    wait_for(lambda: runs.steps(run, "medusa") or job_state(job_id) == "FAILED", seconds=600)
+    execute("scancel", "--signal=USR1", job_id)
+    wait_for(lambda: job_state(job_id) not in ("RUNNING", "COMPLETING"))
+
+    assert "medusa is saved at step" in (tmp_path / f"specalign-{job_id}.log").read_text()
+    assert "on 2 rank(s)" in runs.manifest(run, "medusa")["strategy"]
+    assert not list(tmp_path.glob("scratch/*"))
+
+
 def test_a_sweep_shares_one_corpus(base, tmp_path):
     run = tmp_path / "run"
     sweep = ["stage=medusa", "medusa.num_heads=1,2", "name=m${medusa.num_heads}", "train.max_steps=2"]
@@ -113,6 +132,7 @@ def test_a_sweep_shares_one_corpus(base, tmp_path):
     assert printed.count("reusing the corpus") == 1
 
 
+@pytest.mark.exhaustive
 def test_submitit_requeues_a_two_task_job(base, tmp_path):
     run = tmp_path / "run"
     settings = [

@@ -41,6 +41,7 @@ def training_logits(trainer, examples):
     return logits.expand(DEPTH, -1, -1), token_ids
 
 
+@pytest.mark.sample(21)
 @torch.no_grad()
 @pytest.mark.parametrize("exported", [False, True], ids=["checkpoint", "export"])
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
@@ -105,6 +106,7 @@ def test_validation_acceptance_is_the_decoders(zoo, drafter):
     assert (replayed.accepted_length, replayed.acceptance_by_position) == (live.accepted_length, live.by_position)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 def test_an_overfitted_answer_is_drafted_almost_whole(zoo, tmp_path, drafter):
     target = zoo.target("qwen2")

@@ -9,6 +9,7 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 import runs
 import tiny
 from transformers import AutoModelForCausalLM
@@ -54,6 +55,7 @@ def copy_project_with(files, checkout):
         (checkout / path).write_text(text)
 
 
+@pytest.mark.slow
 def test_the_example_is_one_folder_and_one_yaml_and_is_trained_evaluated_and_exported(tmp_path):
     files = files_on_the_page()
     method_folder = Path("specalign/drafters/methods") / METHOD

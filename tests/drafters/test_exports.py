@@ -146,6 +146,7 @@ def test_dynamic_rope_is_refused_and_plain_rope_is_offered(tmp_path):
         rotary_frequencies(config | {"rope_parameters": rope})
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(("target_rows", "draft_rows"), [(288, 320), (320, 288)])
 def test_padding_may_differ_in_either_direction(tmp_path, target_rows, draft_rows, tied):

@@ -184,6 +184,7 @@ def test_what_cannot_be_imported_is_named(zoo, tmp_path, command, config, tensor
     assert not list(tmp_path.glob("run/checkpoints/*/*"))
 
 
+@pytest.mark.slow
 def test_an_import_is_evaluated_converted_and_trained_on(zoo, tmp_path, command, caplog):
     folder = tiny.with_published_features(zoo.trained("llama", "eagle3")[1], tmp_path / "published", 60)
     run = tmp_path / "run"

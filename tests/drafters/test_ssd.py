@@ -27,6 +27,7 @@ def worker_process(decoder):
     return decoder._remote.worker.process
 
 
+@pytest.mark.slow
 def test_ssd_takes_the_same_rounds_as_usual_and_survives_a_dead_worker(zoo, caplog):
     ssd = load_decoder(zoo, ssd=True)
     usual = load_decoder(zoo)

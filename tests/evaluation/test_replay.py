@@ -32,6 +32,7 @@ def assert_same_rounds(target, proposer, shape, prompts, sampling, stops):
     return [round_ for decoded in live for round_ in decoded.rounds]
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("drafter", [*tiny.DRAFTERS, "lookup"])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_every_round_is_the_live_decoders(zoo, family, drafter):

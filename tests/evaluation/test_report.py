@@ -66,6 +66,7 @@ def audit(zoo, sampling=WARM, count=400, verifier=None, greedy=(), dtype=torch.f
     return run_audit(audited, samples, transformers_reference(zoo.reference("llama")), dtype)
 
 
+@pytest.mark.slow
 def test_the_sampling_test_passes_our_decoder_and_has_the_power_that_it_claims(zoo):
     correct = audit(zoo, WARM, count=1200).sampling
     assert correct.passed and correct.num_tokens == 1200 and correct.power > 0.95

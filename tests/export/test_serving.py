@@ -232,6 +232,7 @@ def test_the_check_finds_each_fault(zoo, tmp_path, drafter, layout, tensor, faul
         check.check(trainer.target.source, checkpoint, [path.parent])
 
 
+@pytest.mark.slow
 def test_a_faulty_export_is_caught_in_a_new_process_and_not_kept(run, monkeypatch, check_in_new_process):
     shutil.rmtree(run / "export" / "medusa")
     monkeypatch.setattr(check, "check_in_new_process", check_in_new_process)

@@ -135,6 +135,7 @@ def padded_batch(cases, num_nodes=13):
     return batch, placements
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=SAMPLING_IDS)
 def test_fused_equals_reference(fused, kind, sampling):
@@ -164,6 +165,7 @@ def test_a_batch_row_equals_the_row_alone_and_unpadded(verifier, kind, sampling)
         assert row == [[nodes[node] if node >= 0 else -1 for node in path] + padding, tokens + padding]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sampling", SAMPLINGS[::2], ids=SAMPLING_IDS[::2])
 def test_fused_equals_reference_on_a_padded_batch(fused, kind, sampling):
@@ -259,6 +261,7 @@ def test_greedy_ties_go_to_the_first_token(fused):
     assert fused(inputs, 32).tolist() == verify_reference(inputs).tolist() == [[[0], [35]]]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.slow
 def test_kernels_compile_for(fused, architecture, tmp_path):

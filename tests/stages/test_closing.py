@@ -101,6 +101,7 @@ def test_other_ranks_print_nothing(settings, tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_the_closing_lines_come_after_the_log(settings, tmp_path):
     arguments = [f"run_dir={tmp_path}/run", "stage=generate", *settings, "tracker=wandb"]
     result = subprocess.run(

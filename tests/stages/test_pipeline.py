@@ -61,6 +61,7 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(ModelRunner, "load", lambda *_: pytest.fail("the target was loaded"))
 
 
+@pytest.mark.slow
 def test_the_run_folder(finished):
     run, result = finished
     assert sorted(path.name for path in run.parent.iterdir()) == ["data.jsonl", "run"]
@@ -77,6 +78,7 @@ def test_the_run_folder(finished):
     assert "step/s" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_report(finished):
     data = report(finished[0])
     chains = {(r["method"], r["step"]): r for r in data["results"] if not r["draft_shape"].startswith("tree")}
@@ -106,6 +108,7 @@ def test_the_report(finished):
     assert {prompt["row_id"] for prompt in data["prompts"]} == test_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_an_export_decodes_as_evaluation_measured(zoo, finished, name):
     run = finished[0]
@@ -128,6 +131,7 @@ def test_the_log_says_how_much_of_the_corpus_is_read(fresh, caplog):
     assert "medusa: 4 steps, or 0.4 epoch(s) of 20 rows" in caplog.text
 
 
+@pytest.mark.slow
 def test_adaptive_shapes_and_a_sweep_are_reported(run, capsys):
     shapes = "eval.shapes=[auto,auto+lookup,'chain:4@0.3']"
     grid = ["eval.batch_sizes=[3,1]", "eval.context_lengths=[40]"]
@@ -154,6 +158,7 @@ def test_a_tracker_failure_is_only_a_warning(tmp_path, monkeypatch, caplog):
     assert "wandb failed" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_second_command_needs_no_models_and_redoes_nothing(run, no_weights):
     before = snapshot(run)
     measured = report(run)
@@ -162,6 +167,7 @@ def test_a_second_command_needs_no_models_and_redoes_nothing(run, no_weights):
     assert report(run) == measured
 
 
+@pytest.mark.slow
 def test_a_variant_shares_the_run_and_the_old_report_is_kept(run):
     before = snapshot(run)
     old = report(run)
@@ -176,6 +182,7 @@ def test_a_variant_shares_the_run_and_the_old_report_is_kept(run):
     assert [json.loads(path.read_text()) for path in (run / "earlier-reports").iterdir()] == [old]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -210,6 +217,7 @@ def test_changed_content_under_the_same_path_is_noticed(fresh, tmp_path, what):
         tiny.command(*arguments)
 
 
+@pytest.mark.slow
 def test_overwrite_never_mixes_old_with_new(run, caplog):
     changed = [f"run_dir={run}", *SMALL, "generate.max_new_tokens=6", "train.max_steps=3", "train.save_every=3"]
     tiny.command(*changed, "stage=medusa", "overwrite=true")
@@ -223,6 +231,7 @@ def test_overwrite_never_mixes_old_with_new(run, caplog):
     assert json.loads((run / "export" / "medusa" / "specalign.json").read_text())["step"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["stage=evaluate", "stage=export"])
 def test_measuring_or_exporting_never_replaces_the_corpus(run, caplog, stage):
     before = snapshot(run)
@@ -253,6 +262,7 @@ def test_a_template_that_writes_the_time_cannot_hide_a_training_prompt(fresh, tm
     assert {prompt["row_id"] for prompt in report(tmp_path / "run")["prompts"]} == test_rows
 
 
+@pytest.mark.slow
 def test_evaluating_on_training_prompts_alone_is_refused_before_training(run, finished, tmp_path, no_weights):
     lines = (finished[0].parent / "data.jsonl").read_text().splitlines()
     (tmp_path / "seen.jsonl").write_text(lines[Corpus(run / "corpus").examples("train")[0].row_id])
@@ -260,6 +270,7 @@ def test_evaluating_on_training_prompts_alone_is_refused_before_training(run, fi
         tiny.command(f"run_dir={run}", "methods=[medusa]", "name=new", f"eval.path={tmp_path}/seen.jsonl")
 
 
+@pytest.mark.slow
 def test_a_corpus_is_shared_between_runs(finished, tmp_path):
     tiny.command(f"run_dir={tmp_path}", f"corpus.path={finished[0]}/corpus", "stage=medusa", "train.max_steps=1")
     assert (tmp_path / "checkpoints" / "medusa" / "step-1").exists()
@@ -292,6 +303,7 @@ def test_without_a_draft_distill_is_skipped_and_held_out_rows_never_train(fresh,
     assert report(tmp_path / "run")["results"][0]["dataset"] == "eval.jsonl"
 
 
+@pytest.mark.slow
 def test_training_prompts_are_left_out_of_a_later_evaluation(run, finished, caplog):
     tiny.command(
         f"run_dir={run}", "stage=evaluate", "name=medusa", f"eval.path={finished[0].parent}/data.jsonl", *SMALL
@@ -307,6 +319,7 @@ def test_an_untrained_pair_is_measured_without_a_corpus(zoo, fresh, tmp_path):
     assert data["recommendation"] is None
 
 
+@pytest.mark.slow
 def test_answers_of_one_token_are_reported_as_untimed(run):
     tiny.command(f"run_dir={run}", "stage=evaluate", "eval.max_new_tokens=1")
     assert {(r["tokens_per_second"], r["speedup"], r["accepted_length"]) for r in report(run)["results"]} == {
@@ -314,6 +327,7 @@ def test_answers_of_one_token_are_reported_as_untimed(run):
     }
 
 
+@pytest.mark.slow
 def test_acceptance_alone_equals_the_timed_and_claims_no_speed(run, capsys):
     timed = report(run)["results"]
     tiny.command(f"run_dir={run}", "stage=evaluate", *SMALL, "eval.timed=false")
@@ -327,6 +341,7 @@ def test_acceptance_alone_equals_the_timed_and_claims_no_speed(run, capsys):
     assert "Nothing was timed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_export_needs_no_corpus_and_never_deletes_the_users_files(run, no_weights):
     shutil.rmtree(run / "corpus")
     folder = run / "export" / "eagle"

@@ -125,6 +125,7 @@ def test_a_signal_saves_and_stops_the_process(base, tmp_path, number):
     assert f"saved at step {runs.steps(tmp_path, 'medusa')[-1]}." in printed
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
 @pytest.mark.parametrize("file", ["model.safetensors", "specalign.json", "checksums.json", "resume/state.safetensors"])
 def test_a_damaged_checkpoint_is_skipped(base, uninterrupted, tmp_path, caplog, file, damage):
@@ -226,6 +227,7 @@ def answers(monkeypatch):
 
 
 # Native layers repeat only the torn answer. Stock layers repeat its whole group of 4, of which 2 were done.
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("layers", "num_repeated"), [pytest.param("native", 1, marks=tiny.needs_x86), ("stock", 2)])
 @pytest.mark.parametrize("sampling", ["generate.temperature=0", "generate.temperature=1"])
 def test_generation_resumes_from_a_torn_line(base, tmp_path, answers, sampling, layers, num_repeated):
@@ -329,6 +331,7 @@ for helper in psutil.Process().children(recursive=True):
 """
 
 
+@pytest.mark.sample(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["working", "finishing", "between-stages"])
 def test_a_stopped_job_ends_quietly_when_wandbs_helper_is_killed_too(tmp_path, moment):

@@ -1,4 +1,4 @@
-"""What a training step costs: its operations, its reads of the device, and its memory."""
+"""What a training step costs: its operations and its memory."""
 
 from collections import Counter
 

@@ -138,6 +138,7 @@ def test_epochs_repeat_to_reach_max_steps(zoo, examples):
     assert max(rates) == 1e-3 and 0 < rates[-1] < 2e-4
 
 
+@pytest.mark.sample(7)
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_packing_checkpointing_and_attention_blocks_change_no_loss(zoo, family, drafter, monkeypatch):
