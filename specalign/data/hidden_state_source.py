@@ -36,6 +36,9 @@ class HiddenStateSource(ABC):
     def prefetch(self, rows: Rows, layer_ids: Sequence[int]) -> None:  # noqa: B027  (optional)
         """Announces one later `read` of these rows and layers, which the source may start on in the background."""
 
+    def wait(self, rows: Rows, layer_ids: Sequence[int]) -> None:  # noqa: B027  (optional)
+        """Waits for what `prefetch` has asked of a server, and raises `UserError` if that has failed."""
+
     def require_packing(self) -> None:  # noqa: B027  (optional)
         """Raises `UserError` if examples that share a row would attend to each other."""
 
@@ -133,6 +136,9 @@ class StoredHiddenStates(_WrappingSource):
         if not is_listed.all():
             self._inner.prefetch(_select(rows, ~is_listed), layer_ids)
 
+    def wait(self, rows: Rows, layer_ids: Sequence[int]) -> None:
+        self._inner.wait(_select(rows, ~self._is_listed(rows, layer_ids)), layer_ids)
+
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
         is_listed = self._is_listed(layout.rows, layer_ids)
         if not is_listed.any():
@@ -188,6 +194,9 @@ class SharedHiddenStates(_WrappingSource):
         if not self._num_awaited_reads[key]:
             self._inner.prefetch(rows, self._layer_ids)
         self._num_awaited_reads[key] += 1
+
+    def wait(self, rows: Rows, layer_ids: Sequence[int]) -> None:
+        self._inner.wait(rows, self._layer_ids)
 
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
         key = rows_key(layout.rows)

@@ -39,6 +39,11 @@ class Prefetcher:
             fetches = [self._fetching.submit(self._fetch, example, layer_ids) for example in examples_in(rows)]
             self._started[key] = self._joining.submit(self._join, rows, fetches)
 
+    def wait(self, rows: Rows, layer_ids: Sequence[int]) -> None:
+        """Waits for a batch if it has been started, and raises any error of its fetches."""
+        if started := self._started.get((rows_key(rows), tuple(layer_ids))):
+            started.result()
+
     def take(self, rows: Rows, layer_ids: Sequence[int]) -> FetchedBatch:
         """Starts a batch if need be, waits for it, and returns it on the device. A fetch's error is raised here."""
         self.start(rows, layer_ids)

@@ -22,6 +22,7 @@ from specalign.data.prompts import (
     Conversation,
     ConversationDigest,
     Encoded,
+    digest_conversations,
     encode_conversation,
     open_read_log,
     stream_conversations,
@@ -30,7 +31,7 @@ from specalign.data.prompts import (
 from specalign.data.readers.sources import stamp_files
 from specalign.data.settings import DatasetSpec
 from specalign.data.tokenization import PromptEncoder
-from specalign.utils.concurrency import map_on_processes, num_usable_cores
+from specalign.utils.concurrency import map_on_processes, usable_cores
 from specalign.utils.digests import checksum, digest
 from specalign.utils.errors import UserError, first_line
 from specalign.utils.files import read_versioned, staged_folder, write_json
@@ -78,8 +79,8 @@ class TokenisedPrompts:
 def tokenise(dataset_spec: DatasetSpec, encoder: PromptEncoder, folder: Path) -> TokenisedPrompts:
     """Returns the data set's prompts, from `folder` if it has them for the same files, settings and tokenizer."""
     reader = _Reader(dataset_spec, encoder)
-    table_folder = folder / digest([FORMAT_VERSION, asdict(dataset_spec), reader.files, encoder.fingerprint()])
-    if stored := _read_stored(table_folder):
+    table_folder = folder / digest([FORMAT_VERSION, reader.files or asdict(dataset_spec), encoder.fingerprint()])
+    if stored := _read_stored(table_folder, dataset_spec):
         return stored
 
     first = list(itertools.islice(reader.conversations, MAX_IN_MEMORY + 1))
@@ -90,7 +91,19 @@ def tokenise(dataset_spec: DatasetSpec, encoder: PromptEncoder, folder: Path) ->
     with Lock(folder / ".lock") as lock:
         lock.acquire(write=True, wait=True)
         # Another job of a sweep may have written it in the meantime.
-        return _read_stored(table_folder) or _write(reader, itertools.chain(first, reader.conversations), table_folder)
+        stored = _read_stored(table_folder, dataset_spec)
+        return stored or _write(reader, itertools.chain(first, reader.conversations), table_folder)
+
+
+def remove_other_tables(folder: Path, prompts: TokenisedPrompts) -> None:
+    """Deletes the tables that were made from other inputs. No other command may be generating from them."""
+    if not folder.exists():
+        return
+    with Lock(folder / ".lock") as lock:
+        lock.acquire(write=True, wait=True)
+        for table_folder in folder.iterdir():
+            if table_folder.is_dir() and table_folder / _TABLE != prompts.batches:
+                shutil.rmtree(table_folder)
 
 
 class _Reader:
@@ -121,12 +134,8 @@ def _encode_in_worker(encoder: PromptEncoder, conversations: list[Conversation])
 
 
 def _write(reader: _Reader, conversations: Iterator[Conversation], table_folder: Path) -> TokenisedPrompts:
-    """Writes the table, in place of any that was made from other inputs. The caller holds the lock."""
-    for outdated in table_folder.parent.iterdir():
-        if outdated.is_dir():
-            shutil.rmtree(outdated)
-
-    num_workers = min(num_usable_cores(), _MAX_WORKERS)
+    """Writes the table. The caller holds the lock."""
+    num_workers = min(len(usable_cores()) or os.cpu_count() or 1, _MAX_WORKERS)
     log.info("Tokenising the prompts on %d core(s), into %s.", num_workers, table_folder.parent)
     tasks = batched(conversations, _CONVERSATIONS_PER_TASK)
     outputs = map_on_processes(functools.partial(_encode_in_worker, reader.encoder), tasks, num_workers)
@@ -143,14 +152,18 @@ def _write(reader: _Reader, conversations: Iterator[Conversation], table_folder:
     return TokenisedPrompts(summary, table_folder / _TABLE)
 
 
-def _read_stored(table_folder: Path) -> TokenisedPrompts | None:
-    """Returns None if the table is missing or damaged."""
+def _read_stored(table_folder: Path, dataset_spec: DatasetSpec) -> TokenisedPrompts | None:
+    """Returns None if the table is missing, damaged or out of date."""
     try:
         stored = read_versioned(table_folder / _SUMMARY, FORMAT_VERSION)
         summary = from_json(PromptSummary, stored, table_folder / _SUMMARY)
         if checksum(table_folder / _TABLE) != stored.get("checksum"):
             return None
     except (UserError, OSError):
+        return None
+
+    # Only reading it shows whether a data set on the Hub has changed.
+    if summary.files is None and digest_conversations(stream_conversations(dataset_spec)) != summary.content:
         return None
 
     log.info("Reusing the tokenised prompts in %s.", table_folder.parent)

@@ -20,6 +20,7 @@ _RESERVED_VLLM_FLAGS = (
     "--api-key",
     "--served-model-name",
     "--speculative-config",
+    "-sc",
     "--kv-transfer-config",
 )
 
@@ -110,6 +111,7 @@ class VllmSettings:
         except ValueError as error:
             raise UserError(f"{section}.command or {section}.args cannot be read: {error}.") from None
 
+        require("--hf-token" not in self.flag_names, f"{section}.args is logged. Put the token in HF_TOKEN.")
         require(program, f"{section}.command is empty.")
         require(not reserved, f"specalign sets {' and '.join(reserved)} itself, so {section}.args must not.")
 

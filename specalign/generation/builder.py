@@ -18,7 +18,7 @@ from specalign.data.prompt_table import PromptTable, key_numbers
 from specalign.data.prompts import Prompt
 from specalign.data.recipe import Recipe
 from specalign.data.splits import TEST, TRAIN, VALIDATION, assign_splits
-from specalign.data.tokenised_prompts import tokenise
+from specalign.data.tokenised_prompts import remove_other_tables, tokenise
 from specalign.generation.answering import answer_locally
 from specalign.generation.caching import HiddenStateCaching
 from specalign.generation.partial_corpus import GenerationPlan, PartialCorpus
@@ -50,11 +50,11 @@ class CorpusBuilder:
         if not (data.path or data.mix):
             log.info("data.path is not set, so the bundled, model-written prompts are used.")
         encoder = run.encoder(data.thinking)
-        tokenised = run.process_group.on_main(
+        self._tokenised = run.process_group.on_main(
             lambda: tokenise(data.dataset_spec, encoder, self._partial.prompts_folder)
         )
-        self._summary = tokenised.summary
-        self.prompts = tokenised.open()
+        self._summary = self._tokenised.summary
+        self.prompts = self._tokenised.open()
 
         self.recipe = corpus_recipe(run) | {inputs.PROMPTS: self._summary.content}
         self._can_resume()  # raises now, before any work, if unfinished answers were made with other inputs
@@ -105,7 +105,10 @@ class CorpusBuilder:
     def _partial_recipe(self) -> Recipe:
         """Adds who answers to the recipe. A finished corpus is reused whoever answered, but two are never mixed."""
         server = self._run.config.generate.server
-        return self.recipe | {inputs.ANSWERED_BY: self._answerer, "generate.server.model": server.model}
+        recipe = self.recipe | {inputs.ANSWERED_BY: self._answerer, "generate.server.model": server.model}
+        if self._run.config.target.runs_in_vllm:
+            recipe["vllm.args"] = self._run.vllm.quantisation
+        return recipe
 
     @property
     def _answerer(self) -> str:
@@ -130,6 +133,7 @@ class CorpusBuilder:
 
     def _start(self, aux_layer_ids: Iterable[int], reserved_bytes: float) -> GenerationPlan:
         config = self._run.config
+        remove_other_tables(self._partial.prompts_folder, self._tokenised)
         if self._can_resume():
             plan = self._partial.read_plan()
         else:

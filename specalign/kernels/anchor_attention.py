@@ -7,6 +7,7 @@ None of the versions loops over examples, and none keeps a tensor of [anchors, c
 """
 
 import functools
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +17,9 @@ from torch import Tensor
 from specalign.kernels import anchor_attention_cpu, anchor_attention_flex, anchor_attention_reference
 from specalign.kernels.anchor_inputs import AnchorInputs, ContextRanges
 from specalign.kernels.path import KernelPath
-from specalign.utils.errors import first_line
+from specalign.utils.errors import first_line, is_out_of_memory
+
+log = logging.getLogger(__name__)
 
 AnchorAttention = Callable[[AnchorInputs, ContextRanges], Tensor]
 """Returns the attention's output, shaped like the queries."""
@@ -40,7 +43,24 @@ def choose_anchor_attention(
 
     if not agrees:
         return anchor_attention_reference.attend, KernelPath("reference", f"{name} disagrees with it on this device")
-    return fused, KernelPath(name)
+    return (fused if device.type == "cpu" else _UntilItFails(fused)), KernelPath(name)
+
+
+class _UntilItFails:
+    """Runs a kernel that is compiled again for each drafter's heads, and the reference from the first failure on."""
+
+    def __init__(self, fused: AnchorAttention) -> None:
+        self._attend = fused
+
+    def __call__(self, inputs: AnchorInputs, ranges: ContextRanges) -> Tensor:
+        try:
+            return self._attend(inputs, ranges)
+        except Exception as error:  # it may come from Dynamo, Inductor or Triton
+            if is_out_of_memory(error) or self._attend is anchor_attention_reference.attend:
+                raise
+            log.warning("Flex attention failed, so training goes on with the reference: %s", first_line(error))
+            self._attend = anchor_attention_reference.attend
+            return self._attend(inputs, ranges)
 
 
 def _agrees_with_reference(

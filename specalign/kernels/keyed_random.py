@@ -24,10 +24,11 @@ def keyed_bits(seeds: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArr
 def keyed_uniforms(seeds: NDArray[np.uint64], counters: NDArray, width: int, device: torch.device) -> Tensor:
     """Returns `width` numbers in [0, 1) for each seed and counter. Only one key for each row is made on the host."""
     keys = to_device((keyed_bits(seeds, counters.astype(np.uint64)) >> 32).astype(np.int64), device)
-    bits = (keys[:, None] + torch.arange(width, device=device) * _MULTIPLIERS[1]) & _LOW_32_BITS
+    # The steps are in place, since the tensor is twice the size of a batch's fp32 hidden states.
+    bits = (keys[:, None] + torch.arange(width, device=device) * _MULTIPLIERS[1]).bitwise_and_(_LOW_32_BITS)
     for multiplier in _MULTIPLIERS:
-        bits = ((bits ^ (bits >> 16)) * multiplier) & _LOW_32_BITS
-    return (bits >> (32 - UNIFORM_BITS)).float() * 2.0**-UNIFORM_BITS
+        bits.bitwise_xor_(bits >> 16).mul_(multiplier).bitwise_and_(_LOW_32_BITS)
+    return bits.bitwise_right_shift_(32 - UNIFORM_BITS).float().mul_(2.0**-UNIFORM_BITS)
 
 
 def _mix(values: NDArray[Any]) -> NDArray[Any]:

@@ -78,14 +78,16 @@ def export_bytes(run: PlannedRun) -> float:
     return sum((drafter.sizes.exported + drafter.sizes.other_layouts) * itemsize for drafter in run.drafters)
 
 
-def drafters_disk_use(run: PlannedRun, *, with_exports: bool) -> DiskUse:
+def drafters_disk_use(run: PlannedRun, *, with_exports: bool, together: bool = False) -> DiskUse:
     """Counts the checkpoints of all drafters, and their exports if asked."""
     checkpoints = [_checkpoints_disk_use(run, drafter) for drafter in run.drafters]
     trained = sum(use.final for use in checkpoints)
     exports = export_bytes(run) if with_exports else 0
 
-    # The drafters train one after another, and the exports come last, so only the largest of these adds to the peak.
+    # Unless the drafters train together, only the largest of these adds to the peak. The exports come last.
     temporary = [use.peak - use.final for use in checkpoints]
+    if together:
+        temporary = [sum(temporary)]
     return DiskUse(final=trained + exports, peak=trained + max([exports, *temporary]))
 
 

@@ -76,7 +76,13 @@ def fit_in_memory_together(run: PlannedRun, hardware: Hardware) -> bool:
     """Returns whether all the drafters can train at once. It errs on the safe side, as their passes never overlap."""
     base = _PROCESS_BYTES[hardware.device_type] + _target_memory(run, hardware).resident
     trainings = sum(_training_bytes(run, drafter, hardware) for drafter in run.drafters)
-    return base + trainings <= _MAX_SHARE_TOGETHER * hardware.memory_bytes
+
+    # A whole step's hidden states stay on the device until the last drafter has read them.
+    train = run.config.train
+    num_tokens = math.ceil(train.rows_per_step / hardware.num_ranks) * _example_length(run)
+    layer_ids = {FINAL_LAYER_ID}.union(*(drafter.aux_layer_ids for drafter in run.drafters))
+    shared = num_tokens * len(layer_ids) * run.target.text_config.hidden_size * hardware.dtype.itemsize
+    return base + trainings + shared <= _MAX_SHARE_TOGETHER * hardware.memory_bytes
 
 
 def is_sharded(run: PlannedRun, hardware: Hardware) -> bool:
@@ -161,8 +167,7 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
     weights = sizes.trained * _bytes_per_trained_weight(run, hardware, is_bf16) + num_frozen * itemsize
 
     batch_size = min(train.batch_size, math.ceil(train.rows_per_step / hardware.num_ranks))
-    example_length = min(train.max_length, run.corpus.max_prompt_length + run.corpus.answer_length)
-    num_tokens = batch_size * example_length
+    num_tokens = batch_size * _example_length(run)
 
     num_layers_read = len(drafter.aux_layer_ids) + 1  # the aux layers and the final one
     hidden_states = num_tokens * num_layers_read * run.target.text_config.hidden_size * itemsize
@@ -179,6 +184,10 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
         0 if run.config.target.runs_in_vllm else layer_activation_bytes(run.target, num_tokens, hardware.dtype)
     )
     return weights + hidden_states + max(drafter_pass, target_pass)
+
+
+def _example_length(run: PlannedRun) -> int:
+    return min(run.config.train.max_length, run.corpus.max_prompt_length + run.corpus.answer_length)
 
 
 def _trains_in_bf16(run: PlannedRun, hardware: Hardware) -> bool:

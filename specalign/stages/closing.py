@@ -89,7 +89,13 @@ def _after_report(command: FinishedCommand) -> list[str]:
     run = command.run
     report = read_report(run.report_file)
     assert report is not None  # the command has just written or reused it
-    closing = render_closing(report, run_dir=run.folder, page_file=run.page_file, exports_folder=run.exports_folder)
+    closing = render_closing(
+        report,
+        run_dir=run.folder,
+        page_file=run.page_file,
+        exports_folder=run.exports_folder,
+        repeated=[override for override in command.overrides if _key(override).startswith(_REPEATED_SECTION)],
+    )
     return closing.splitlines()
 
 

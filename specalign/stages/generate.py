@@ -21,6 +21,7 @@ class GenerateStage:
 
     def __init__(self, run: Run, will_train: bool) -> None:
         self._run = run
+        self._will_train = will_train
         corpus = run.corpus
         folder = run.corpus_folder
         require(
@@ -55,7 +56,10 @@ class GenerateStage:
                 PartialCorpus(run.corpus_folder).remove_if_finished()
             return
 
-        plan = self.builder.start([*aux_layer_ids, *_likely_aux_layer_ids(run)], reserved_bytes)
+        # The user's own vLLM need give only the layers that this command trains on.
+        if not (run.config.vllm.url and self._will_train):
+            aux_layer_ids = [*aux_layer_ids, *_likely_aux_layer_ids(run)]
+        plan = self.builder.start(aux_layer_ids, reserved_bytes)
         with run.tracker("generate", self.builder.recipe) as tracker:
             tokens_per_second = self.builder.answer_prompts(plan)
             self.builder.finish(plan)

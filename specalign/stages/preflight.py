@@ -107,8 +107,10 @@ def _find_pending_work(run: Run, methods_by_name: dict[str, str]) -> PendingWork
 def _check_vllm(run: Run, work: PendingWork) -> None:
     will_train = any(training.is_needed for training in work.trainings)
     will_evaluate = run.config.stage_spec.makes_report and run.config.evaluates_in_vllm
-    if will_train or will_evaluate or work.writes_corpus:
-        run.vllm.check(will_train)
+    will_answer = work.writes_corpus and not run.config.generate.server.url
+    needs_states = will_train or will_evaluate or (will_answer and run.config.corpus.feature_cache_gb > 0)
+    if needs_states or will_answer:
+        run.vllm.check(will_train, needs_states)
 
     methods = [training.method.name for training in work.trainings]
     if will_evaluate and methods and not run.config.name:
@@ -120,7 +122,7 @@ def _check_vllm(run: Run, work: PendingWork) -> None:
 
     model_type = run.source.text_config.model_type
     require(
-        not (will_train or will_evaluate) or model_type not in ENGINES["vllm"].targets_without_aux_states,
+        not needs_states or model_type not in ENGINES["vllm"].targets_without_aux_states,
         f"vLLM gives no hidden states of a {model_type} model. Use target.engine=vllm for stage=generate only, with "
         "corpus.feature_cache_gb=0, and then target.engine=transformers.",
     )

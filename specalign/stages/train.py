@@ -14,6 +14,7 @@ from specalign.drafters.formats.manifest import CheckpointManifest, WarmStart
 from specalign.drafters.registry import get_method
 from specalign.generation.builder import CorpusBuilder
 from specalign.kernels.divergence import choose_divergence
+from specalign.planning.disk import drafters_disk_use
 from specalign.planning.hardware import local_hardware
 from specalign.planning.memory import fit_in_memory_together
 from specalign.planning.planned_run import CorpusSize
@@ -26,6 +27,7 @@ from specalign.training.zero import import_deepspeed
 from specalign.utils.errors import require
 from specalign.utils.machine import describe_software
 from specalign.utils.memory import release_memory
+from specalign.utils.paths import free_bytes
 from specalign.workspace.recipes import training_recipe
 from specalign.workspace.reuse import find_existing_checkpoints
 from specalign.workspace.run import Run
@@ -71,8 +73,12 @@ def _should_train_together(run: Run, stages: Sequence["TrainStage"], inputs: Tra
         num_examples = len(inputs.examples)
         size = CorpusSize(num_examples=num_examples, num_train_examples=num_examples, max_prompt_length=inputs.longest)
         planned = planned_run(run, size, {stage.name: stage.method.name for stage in stages})
-        is_together = fit_in_memory_together(planned, local_hardware(run.config, run.source, run.process_group))
-        reason = "they may not fit in memory together (train.together=true tries)"
+        fits_on_disk = drafters_disk_use(planned, with_exports=False, together=True).peak <= free_bytes(run.folder)
+        hardware = local_hardware(run.config, run.source, run.process_group)
+        is_together = fits_on_disk and fit_in_memory_together(planned, hardware)
+        reason = (
+            f"they may not fit {'in memory' if fits_on_disk else 'on the disk'} together (train.together=true tries)"
+        )
 
     if is_together:
         log.info("%s train together, so one pass of the target feeds them all.", names)

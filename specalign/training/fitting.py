@@ -10,12 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from tqdm import tqdm
 
 from specalign.data.example import Example
-from specalign.distributed.process_group import ProcessGroup
 from specalign.drafters.formats.manifest import Validation
 from specalign.training.checkpoints import CheckpointWriter
-from specalign.training.loop import Trainer
+from specalign.training.loop import HiddenStatesLost, Trainer, TrainingDiverged
 from specalign.training.schedule import Schedule
 from specalign.training.tracking import Tracker
+from specalign.utils.errors import UserError
 from specalign.utils.signals import stop_when_ready
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,8 @@ class _SaveRequest:
 def fit(trainings: Sequence[Training]) -> None:
     """Trains each drafter from its present step. On a signal, it saves them all and raises `Stopped` on every rank.
 
+    It also saves them if the server of the hidden states fails between two steps, and the others if one diverges.
+
     The drafter that is furthest behind always goes next. A step's examples depend only on its number, so the drafters
     then read each batch one after another, and can share its hidden states.
     """
@@ -54,9 +56,23 @@ def fit(trainings: Sequence[Training]) -> None:
 
         while unfinished := [running for running in unfinished if not running.is_finished]:
             furthest_behind = min(unfinished, key=lambda running: running.step)
-            if stop_signals := furthest_behind.run_step(signals):
+            failure: UserError | None = None
+            try:
+                stop_signals = furthest_behind.run_step(signals)
+            except TrainingDiverged as error:
+                failure = error
+                stop_signals = []
+                unfinished.remove(furthest_behind)
+            except HiddenStatesLost as error:
+                # A pre-emption ends the server too, and is then the cause to report.
+                failure = error
+                stop_signals = furthest_behind.merge_across_ranks(signals).stop_signals
+
+            if failure or stop_signals:
                 for running in unfinished:
                     running.save_before_stopping()
+                if failure and not stop_signals:
+                    raise failure
                 signals[:] = stop_signals  # so that the ranks that received no signal stop too
                 break
 
@@ -96,8 +112,7 @@ class _RunningTraining:
         self._progress_bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
         self._progress_bar.update()
 
-        is_overdue = time.monotonic() - self._last_save_time > 60 * self._trainer.settings.save_minutes
-        request = _merge_across_ranks(_SaveRequest(signals[:1], is_overdue), self._trainer.process_group)
+        request = self.merge_across_ranks(signals)
         is_scheduled = self._training.schedule.saves_at(step)
         if not (is_scheduled or request.is_overdue):
             self._training.tracker.log({"train": metrics}, step)
@@ -110,6 +125,18 @@ class _RunningTraining:
         if self.is_finished:
             self._training.resources.close()
         return request.stop_signals
+
+    def merge_across_ranks(self, signals: list[int]) -> _SaveRequest:
+        """Combines the reasons of all ranks, which must save and stop after the same step.
+
+        A signal may reach only one rank, or each rank at a different moment.
+        """
+        is_overdue = time.monotonic() - self._last_save_time > 60 * self._trainer.settings.save_minutes
+        requests = self._trainer.process_group.gather(_SaveRequest(signals[:1], is_overdue))
+        return _SaveRequest(
+            stop_signals=[number for request in requests for number in request.stop_signals],
+            is_overdue=any(request.is_overdue for request in requests),
+        )
 
     def save_before_stopping(self) -> None:
         if self.step > self._last_saved_step:
@@ -139,15 +166,3 @@ class _RunningTraining:
 
         self._last_save_time = time.monotonic()
         self._last_saved_step = self.step
-
-
-def _merge_across_ranks(request: _SaveRequest, process_group: ProcessGroup) -> _SaveRequest:
-    """Combines the requests of all ranks, which must save and stop after the same step.
-
-    A signal may reach only one rank, or each rank at a different moment.
-    """
-    requests = process_group.gather(request)
-    return _SaveRequest(
-        stop_signals=[number for request in requests for number in request.stop_signals],
-        is_overdue=any(request.is_overdue for request in requests),
-    )

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from specalign.data.batches import Batch, layer_ids_to_read, make_batch
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
-from specalign.data.layout import arrange
+from specalign.data.layout import Rows, arrange
 from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.common.vocabulary_sampling import inclusion_probabilities, sample_vocabulary
@@ -37,6 +37,14 @@ from specalign.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 _STEPS_PER_ALLOWED_SKIP = 10  # a long training may skip one step in this many, even beyond `train.max_skipped_steps`
+
+
+class HiddenStatesLost(UserError):
+    """Every rank has stopped between two steps, so the trainer can still be saved."""
+
+
+class TrainingDiverged(UserError):
+    """Too many steps were skipped. Every rank raises it after the same step."""
 
 
 @dataclass
@@ -127,6 +135,7 @@ class Trainer:
             start_time = time.perf_counter()
             examples = next_examples
             next_examples = self._prefetch_step(rows, schedule, step + 1)
+            self._wait_for_hidden_states(examples)
 
             learning_rate = schedule.learning_rate(step)
             seed = derive_seed(schedule.seed, step)
@@ -150,8 +159,20 @@ class Trainer:
             return []
         examples = _sort_by_length([rows[index] for index in schedule.rows(step)])
         for micro_batch in self._micro_batches(examples):
-            self._prefetch(micro_batch or examples[:1])
+            self.source.prefetch(self._arrange(micro_batch or examples[:1]), self._layer_ids)
         return examples
+
+    def _wait_for_hidden_states(self, examples: list[Example]) -> None:
+        """Raises `HiddenStatesLost` on every rank if any rank's source has failed, before the step changes anything."""
+        failure = None
+        try:
+            for micro_batch in self._micro_batches(examples):
+                self.source.wait(self._arrange(micro_batch or examples[:1]), self._layer_ids)
+        except UserError as error:
+            failure = str(error)
+
+        if failures := list(filter(None, self.process_group.gather(failure))):
+            raise HiddenStatesLost(failures[0])
 
     def _step_context(self, examples: Sequence[Example], seed: int, fraction_done: float) -> LossContext:
         vocabulary_sample = None
@@ -202,14 +223,14 @@ class Trainer:
             self.progress.skipped_in_a_row = 0
 
     def _check_skipped_steps(self, limit: int) -> None:
-        """Raises `UserError` if `limit` steps in a row were skipped, or too many in all."""
+        """Raises `TrainingDiverged` if `limit` steps in a row were skipped, or too many in all."""
         progress = self.progress
         total_limit = max(limit, progress.step // _STEPS_PER_ALLOWED_SKIP)
         if progress.skipped_in_a_row >= limit or progress.skipped_steps > total_limit:
-            raise UserError(
-                f"{progress.skipped_steps} of {progress.step} steps, the last {progress.skipped_in_a_row} steps in a "
-                "row, had a loss or gradient that was not finite. Lower train.learning_rate, or use "
-                "target.dtype=float32 if the target's own states overflow."
+            raise TrainingDiverged(
+                f"{self.method.name}: {progress.skipped_steps} of {progress.step} steps, the last "
+                f"{progress.skipped_in_a_row} steps in a row, had a loss or gradient that was not finite. Lower "
+                "train.learning_rate, or use target.dtype=float32 if the target's own states overflow."
             )
 
     # Validation.
@@ -241,7 +262,7 @@ class Trainer:
         with self.source.independent_passes():
             for index, batch_examples in enumerate(batches):
                 if index + 1 < len(batches):
-                    self._prefetch(batches[index + 1])
+                    self.source.prefetch(self._arrange(batches[index + 1]), self._layer_ids)
                 batch = self._make_batch(batch_examples)
                 results.append(BatchResult.of(self._outcome(batch, context), batch))
         return results
@@ -281,8 +302,12 @@ class Trainer:
     def _pack_to(self) -> int | None:
         return self.settings.max_length if self.settings.packing else None
 
-    def _prefetch(self, examples: Sequence[Example]) -> None:
-        self.source.prefetch(arrange(examples, self._pack_to), layer_ids_to_read(self.module.aux_layer_ids))
+    @property
+    def _layer_ids(self) -> list[int]:
+        return layer_ids_to_read(self.module.aux_layer_ids)
+
+    def _arrange(self, examples: Sequence[Example]) -> Rows:
+        return arrange(examples, self._pack_to)
 
     def _make_batch(self, examples: Sequence[Example]) -> Batch:
         return make_batch(examples, self.module.aux_layer_ids, self.source, self._pack_to)

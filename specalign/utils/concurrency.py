@@ -60,11 +60,9 @@ def map_on_processes(
             yield future.result()
 
 
-def num_usable_cores() -> int:
-    """Returns the cores that this process may run on, which under SLURM are fewer than the node's."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def usable_cores() -> set[int]:
+    """Returns the cores that this process may run on, or none if the system does not say."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def _start_worker(function: Callable[[Any], Any]) -> None:

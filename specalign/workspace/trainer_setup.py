@@ -1,11 +1,11 @@
 """Builds the trainer of one drafter from a run's target and corpus, and restores it from a checkpoint."""
 
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from safetensors.torch import load_file
 
-from specalign.data.batches import make_batch
+from specalign.data.batches import Batch, make_batch
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.data.table import ExampleTable
@@ -33,8 +33,12 @@ def build_trainer(
     settings = run.config.method(method.name)
     draft = run.draft if settings.needs_draft_model else None
     warm_start = run.start_of(method.name)
-    make_sample_batch = partial(make_batch, _sample(examples), source=hidden_states)
     ranking = rank_tokens(examples.answer_tokens(), head.vocab_size)
+
+    def make_sample_batch(aux_layer_ids: Sequence[int]) -> Batch:
+        # One rank may find a stored record damaged, and run a sharded target alone.
+        with hidden_states.independent_passes():
+            return make_batch(_sample(examples), aux_layer_ids, hidden_states)
 
     context = BuildContext(
         target=head,

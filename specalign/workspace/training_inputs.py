@@ -1,5 +1,6 @@
 """Opens what the trainers of one command read: the corpus's examples, the target's head and its hidden states."""
 
+import logging
 from collections.abc import Sequence
 
 from specalign.data.batches import layer_ids_to_read
@@ -21,7 +22,10 @@ from specalign.engines.vllm.hidden_states import (
 )
 from specalign.engines.vllm.service import Purpose
 from specalign.target.head import TargetHead
+from specalign.utils.errors import UserError
 from specalign.workspace.run import Run
+
+log = logging.getLogger(__name__)
 
 
 class TrainingInputs:
@@ -64,7 +68,10 @@ class TrainingInputs:
         # An adapter is merged into the whole model, and the ranks can load a sharded one only together.
         needs_whole_model = run.source.adapter or run.placement.sharded_over or run.source.is_quantised
         if self.is_all_stored and not run.is_target_loaded and not needs_whole_model:
-            return run.layerless_target.head, UnloadedModelHiddenStates(lambda: run.target, run.placement)
+            try:
+                return run.layerless_target.head, UnloadedModelHiddenStates(lambda: run.target, run.placement)
+            except UserError as reason:
+                log.info("The whole target is loaded after all: %s", reason)
         return run.target.head, ModelHiddenStates(run.target)
 
     def _from_vllm(self) -> tuple[TargetHead, HiddenStateSource]:

@@ -10,7 +10,7 @@ from specalign.data import tokenised_prompts
 from specalign.data.corpus import Corpus
 from specalign.data.prompts import read_prompts
 from specalign.data.settings import DatasetSpec, DataSource
-from specalign.data.tokenised_prompts import tokenise
+from specalign.data.tokenised_prompts import remove_other_tables, tokenise
 from specalign.data.tokenization import PromptEncoder
 from specalign.generation.builder import CorpusBuilder
 from specalign.utils.digests import ListDigest, digest
@@ -61,6 +61,7 @@ def test_the_file_is_reused_until_an_input_changes_or_it_is_damaged(large, chats
     def is_tokenised(encoder=ENCODER):
         caplog.clear()
         stored = tokenise(spec_of(chats), encoder, tmp_path / "prompts")
+        remove_other_tables(tmp_path / "prompts", stored)
         assert list(tmp_path.glob("prompts/*/prompts.arrow")) == [stored.batches]
         return "Reading" in caplog.text
 
@@ -73,6 +74,13 @@ def test_the_file_is_reused_until_an_input_changes_or_it_is_damaged(large, chats
         file.write(b"damage")
     assert is_tokenised()
     assert is_tokenised(PromptEncoder(tiny.make_tokenizer(swap=True), ENCODER.context, ENCODER.stop_ids))
+
+
+def test_a_data_set_with_no_stamp_is_read_to_see_if_it_has_changed(large, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenised_prompts, "stamp_files", lambda _: None)  # as for one on the Hub
+    before = tokenise(spec_of(chats), ENCODER, tmp_path / "prompts").open()[0]
+    chats.write_text(chats.read_text().replace("Ask", "Say"))
+    assert tokenise(spec_of(chats), ENCODER, tmp_path / "prompts").open()[0].token_ids != before.token_ids
 
 
 def test_too_many_bad_rows_leave_no_table(large, chats, tmp_path):

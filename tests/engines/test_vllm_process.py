@@ -44,13 +44,14 @@ def state_of(endpoint):
 def test_a_server_is_reused_while_it_suits_and_leaves_nothing_behind(make_service, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     service = make_service(args="--dtype bfloat16 --chat-template 'a b'")
 
     first = state_of(service.provide(Purpose.ANSWER, [FINAL_LAYER_ID, 3, 1], num_tokens=100))
     arguments = " ".join(first["arguments"])
     assert '"eagle_aux_hidden_state_layer_ids": [1, 3, 4]' in arguments and "--host 127.0.0.1" in arguments
     assert "float32" not in arguments and "a b" in first["arguments"]
-    assert not {"RANK", "TORCHELASTIC_USE_AGENT_STORE"} & first["variables"].keys()
+    assert not {"RANK", "TORCHELASTIC_USE_AGENT_STORE", "PYTORCH_ALLOC_CONF"} & first["variables"].keys()
 
     # SLURM sends its warning to every process of the job.
     os.killpg(os.getpgid(first["pids"][0]), signal.SIGUSR1)
@@ -133,6 +134,8 @@ def test_a_reply_cannot_have_another_file_deleted(tmp_path):
         (["vllm.command=no-such-vllm"], "no-such-vllm is not a program"),
         (["vllm.args=[--port,80]"], "sets --port itself"),
         (["vllm.args='--speculative_config.method=ngram'"], "sets --speculative-config itself"),
+        (["vllm.args=[--hf-token,secret]"], "Put the token in HF_TOKEN"),
+        (["vllm.args=[-pp,2]"], "pipeline parallelism"),
         (["vllm.layer_ids=[1]"], "describes the server at vllm.url"),
         (["target.engine=transformers", "vllm.url=http://127.0.0.1:1"], "needs target.engine=vllm"),
         (["target.engine=sglang"], "Choose one of: transformers, vllm"),
@@ -159,24 +162,27 @@ def test_a_run_folder_cannot_name_the_program_to_run(zoo, tmp_path):
     ("num_gpus", "num_ranks", "weight_gb", "flags", "purpose", "expected"),
     [
         (8, 4, 141, "", Purpose.TRAIN, "4,5,6,7 --tensor-parallel-size 4"),
-        (8, 4, 141, "", Purpose.ANSWER, "0,1,2,3,4,5,6,7 --tensor-parallel-size 4 --data-parallel-size 2"),
-        (8, 4, 141, "", Purpose.MEASURE, "0,1,2,3 --tensor-parallel-size 4"),
+        (8, 4, 141, "", Purpose.ANSWER, "0,1,2,3,4,5,6,7 --tensor-parallel-size 4 --data-parallel-size 2 {idle}"),
+        (8, 4, 141, "", Purpose.MEASURE, "0,1,2,3 --tensor-parallel-size 4 {idle}"),
         (8, 5, 16, "", Purpose.TRAIN, "5,6,7 --tensor-parallel-size 1 --data-parallel-size 3"),
         (8, 2, 141, "-tp 2 --quantization fp8", Purpose.TRAIN, "2,3,4,5,6,7 --data-parallel-size 3"),
         (8, 4, 141, "--data-parallel-size=4 -tp 1 --enable-expert-parallel", Purpose.TRAIN, "4,5,6,7"),
         (1, 1, 16, "", Purpose.TRAIN, "0 --tensor-parallel-size 1 --gpu-memory-utilization 0.35"),
-        (1, 1, 16, "", Purpose.ANSWER, "0 --tensor-parallel-size 1"),
+        (1, 1, 16, "", Purpose.ANSWER, "0 --tensor-parallel-size 1 {idle}"),
     ],
 )
 def test_a_nodes_gpus_are_divided(num_gpus, num_ranks, weight_gb, flags, purpose, expected):
     node = NodeGpus([str(index) for index in range(num_gpus)], 80e9, used_by_ranks=range(num_ranks))
     options = {"ranks_train": purpose is Purpose.TRAIN, "replicate": purpose is not Purpose.MEASURE}
     gpus = choose_server_gpus(node, weight_gb * 1e9, flags.split(), **options)
-    assert " ".join([",".join(gpus.names), *(f"{name} {value}" for name, value in gpus.flags.items())]) == expected
+    assert " ".join(
+        [",".join(gpus.names), *(f"{name} {value}" for name, value in gpus.flags.items())]
+    ) == expected.format(idle="--gpu-memory-utilization 0.85")
     assert gpus.is_shared == ("--gpu-memory-utilization" in expected)
 
 
-def test_a_server_that_wants_the_ranks_gpus_is_refused():
-    node = NodeGpus(list("01234567"), 80e9, used_by_ranks=range(6))
-    with pytest.raises(UserError, match="asks for 4 GPUs, and vLLM has 2"):
-        choose_server_gpus(node, 141e9, ["-tp", "4"], ranks_train=True, replicate=True)
+@pytest.mark.parametrize(("flags", "message"), [(["-tp", "4"], "asks for 4 GPUs, and vLLM has 1"), ([], "do not fit")])
+def test_a_server_that_needs_the_ranks_gpus_is_refused(flags, message):
+    node = NodeGpus(list("01234567"), 80e9, used_by_ranks=range(7))
+    with pytest.raises(UserError, match=message):
+        choose_server_gpus(node, 141e9, flags, ranks_train=True, replicate=True)

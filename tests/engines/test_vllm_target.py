@@ -116,7 +116,7 @@ def test_two_ranks_train_as_with_transformers_through_the_servers_death(with_tra
     assert "error: vLLM has stopped" in log_path.read_text() and "Traceback" not in log_path.read_text()
     runs.wait_for(lambda: runs.have_ended(process.pid for process in processes), seconds=30)
 
-    assert "resuming from step 4" in finish(tmp_path, settings)
+    assert f"resuming from step {runs.steps(tmp_path, 'eagle')[-1]}" in finish(tmp_path, settings)
     assert "zero2 on 2 rank(s)" in runs.manifest(tmp_path, "eagle")["strategy"]
     assert_same_corpus_and_curve(tmp_path, with_transformers)
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from specalign.kernels import anchor_attention_cpu, anchor_attention_flex, anchor_attention_reference
-from specalign.kernels.anchor_attention import choose_anchor_attention
+from specalign.kernels.anchor_attention import _UntilItFails, choose_anchor_attention
 from specalign.kernels.anchor_inputs import AnchorInputs, ContextRanges
 
 # The columns and the anchors of each example.
@@ -107,6 +107,14 @@ def test_a_wrong_or_missing_kernel_gives_the_reference_and_the_reason(monkeypatc
     monkeypatch.setattr(anchor_attention_cpu, "attend", lambda *_: 1 / 0)
     attend, path = choose(CPU, torch.float32, 8)
     assert attend is anchor_attention_reference.attend and "division by zero" in path.reason
+
+
+def test_a_kernel_that_fails_later_gives_way_to_the_reference(caplog):
+    case = make_case(num_slots=1, num_own=1)
+    attend = _UntilItFails(lambda *_: 1 / 0)
+    for _ in range(2):
+        assert torch.equal(attend(*case), anchor_attention_reference.attend(*case))
+    assert caplog.text.count("division by zero") == 1
 
 
 @pytest.mark.gpu

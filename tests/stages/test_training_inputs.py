@@ -1,5 +1,6 @@
 """How often a command loads and runs the target to train its drafters."""
 
+import itertools
 import os
 import signal
 
@@ -8,6 +9,7 @@ import runs
 import tiny
 import torch
 
+from specalign import UserError
 from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.training.loop import Trainer
 from specalign.utils.signals import Stopped
@@ -69,6 +71,22 @@ def test_a_signal_saves_every_drafter_that_trains_together(settings, tmp_path, m
     tiny.command(f"run_dir={tmp_path}/stopped", *settings)
     resumed = runs.weights(tmp_path / "stopped")
     assert all(torch.equal(resumed[key], tensor) for key, tensor in runs.weights(tmp_path / "whole").items())
+
+
+@pytest.mark.parametrize("is_pre_empted", [False, True])
+def test_training_is_saved_when_its_server_fails(settings, tmp_path, monkeypatch, is_pre_empted):
+    waits = itertools.count(1)
+
+    def fail_in_the_third_step(*_):
+        if next(waits) == 3:
+            if is_pre_empted:
+                os.kill(os.getpid(), signal.SIGTERM)
+            raise UserError("the server has stopped")
+
+    monkeypatch.setattr(ModelHiddenStates, "wait", fail_in_the_third_step)
+    with pytest.raises(Stopped if is_pre_empted else UserError):
+        tiny.command(f"run_dir={tmp_path}", *settings, "stage=medusa", "corpus.feature_cache_gb=0")
+    assert runs.steps(tmp_path, "medusa") == [2]
 
 
 def test_with_every_state_stored_the_layers_are_loaded_only_after_damage(settings, tmp_path):

@@ -10,6 +10,8 @@ _MAX_WEIGHT_SHARE = 0.6  # of a GPU that the weights may take, so that the KV ca
 # On a GPU that it shares with a rank, the server takes its weights and this share more, up to the second share in all.
 _SHARED_CACHE_SHARE = 0.15
 _MAX_SHARED_SHARE = 0.8
+# On the GPU of a rank that does not train, the server leaves room for that rank's context and the target's head.
+_SHARE_BESIDE_IDLE_RANK = 0.85
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def choose_server_gpus(
     """
     spare = [name for index, name in enumerate(node.names) if not (ranks_train and index in node.used_by_ranks)]
     names = spare or list(node.names)
-    given = _parse_parallelism(user_flags)
+    given = parse_flags(user_flags)
 
     tensor_parallel = given.tensor or 1
     if not given.tensor:
@@ -63,22 +65,34 @@ def choose_server_gpus(
         "that trains takes one, so start fewer ranks on a node.",
     )
 
+    weight_share = weight_bytes / per_replica / node.memory_bytes
+    require(
+        weight_share < (1 if spare else _MAX_SHARED_SHARE) or given.quantization or given.cpu_offload_gb,
+        f"The target's {weight_bytes / 1e9:.0f} GB do not fit the {per_replica} GPU(s) that a vLLM replica can have "
+        f"here, of this node's {len(node.names)}. Start fewer ranks on a node, or give --quantization in vllm.args.",
+    )
+
     flags = {}
     if not given.tensor:
         flags["--tensor-parallel-size"] = str(tensor_parallel)
     if not given.data and data_parallel > 1:
         flags["--data-parallel-size"] = str(data_parallel)
     if not spare:
-        weight_share = weight_bytes / per_replica / node.memory_bytes
         flags["--gpu-memory-utilization"] = f"{min(weight_share + _SHARED_CACHE_SHARE, _MAX_SHARED_SHARE):.2f}"
+    elif not ranks_train:
+        flags["--gpu-memory-utilization"] = str(_SHARE_BESIDE_IDLE_RANK)
     return ServerGpus(names[:num_needed], flags, is_shared=not spare)
 
 
-def _parse_parallelism(flags: Sequence[str]) -> argparse.Namespace:
+def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
+    """Reads those of vLLM's flags that decide its GPUs or change its numbers."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--tensor-parallel-size", "--tensor_parallel_size", "-tp", dest="tensor", type=int)
     parser.add_argument("--data-parallel-size", "--data_parallel_size", "-dp", dest="data", type=int)
     parser.add_argument("--pipeline-parallel-size", "--pipeline_parallel_size", "-pp", dest="pipeline", type=int)
+    parser.add_argument("--quantization", "-q")
+    parser.add_argument("--kv-cache-dtype", "--kv_cache_dtype")
+    parser.add_argument("--cpu-offload-gb", "--cpu_offload_gb")
     parser.set_defaults(pipeline=1)
     try:
         return parser.parse_known_args(flags)[0]

@@ -21,7 +21,7 @@ from specalign.data.layout import BatchLayout, Rows
 from specalign.data.prefetch import Prefetcher
 from specalign.engines.completions import MALFORMED_REPLY_ERRORS
 from specalign.engines.settings import VllmSettings
-from specalign.engines.vllm.service import Endpoint, extraction_flags
+from specalign.engines.vllm.service import Endpoint, extraction_flags, vllm_layer_ids
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
 from specalign.target.layerless import LayerlessTarget
 from specalign.target.source import ModelSource
@@ -89,10 +89,12 @@ class HiddenStateClient:
         return {layer_id: states[: len(input_ids), served_ids.index(layer_id)] for layer_id in layer_ids}
 
     def _wrong_layers_error(self, problem: str, layer_ids: Sequence[int]) -> WrongLayers:
-        flags = shlex.join(extraction_flags(self._source, list({*self.endpoint.layer_ids, *layer_ids}), "FOLDER"))
+        all_ids = list({*self.endpoint.layer_ids, *layer_ids})
+        flags = shlex.join(extraction_flags(self._source, all_ids, "FOLDER"))
+        setting = f"vllm.layer_ids={vllm_layer_ids(self._source, all_ids)}".replace(" ", "")
         return WrongLayers(
             f"{self.endpoint.url} {problem}. Start it with these flags, where FOLDER is one that every rank sees:\n"
-            f"  {flags}\nIf it gives further layers, list them all in vllm.layer_ids."
+            f"  {flags}\nThen give {shlex.quote(setting)}, with any further layers that it extracts."
         )
 
     def _send(self, input_ids: list[int], **options: Any) -> Any:
@@ -112,6 +114,10 @@ class VllmHiddenStates(HiddenStateSource):
 
     def prefetch(self, rows: Rows, layer_ids: Sequence[int]) -> None:
         self._prefetcher.start(rows, layer_ids)
+
+    def wait(self, rows: Rows, layer_ids: Sequence[int]) -> None:
+        with self._client.endpoint.explaining_failure():
+            self._prefetcher.wait(rows, layer_ids)
 
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
         with self._client.endpoint.explaining_failure():

@@ -10,8 +10,9 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from specalign.engines.connection import Connection
@@ -26,17 +27,25 @@ _MAX_QUOTED_CHARACTERS = 300  # of one line
 
 # vLLM would take the launcher's variables for those of its own workers, and wait for ranks that never come.
 _LAUNCHER_VARIABLE = re.compile(r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
+# Trainers often set expandable segments here, with which vLLM refuses to hand over hidden states.
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception)\b:|\berror:")
 
 
 class VllmProcess:
     """Runs `arguments` under `supervisor.py`, with its output in `log_file`. It takes over the scratch folder.
 
-    The server listens on loopback only, and asks for a key that only this command has, since a node may be shared.
+    It runs on `cores`, or else on those of this process.
+    The server listens on loopback only. Its random key tells it from any other server that took the same port first.
     """
 
     def __init__(
-        self, arguments: Sequence[str], variables: Mapping[str, str], scratch: ScratchFolder, log_file: Path
+        self,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        scratch: ScratchFolder,
+        log_file: Path,
+        cores: Collection[int] = (),
     ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -47,6 +56,9 @@ class VllmProcess:
 
         arguments = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
         inherited = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
+        for name in _ALLOCATOR_VARIABLES:
+            inherited.pop(name, None)
+
         log_file.parent.mkdir(parents=True, exist_ok=True)
         with log_file.open("a") as output:
             print(shlex.join(arguments), file=output, flush=True)
@@ -57,6 +69,7 @@ class VllmProcess:
                 stderr=subprocess.STDOUT,
                 env={**inherited, **variables, "VLLM_API_KEY": self.key},
                 start_new_session=True,
+                preexec_fn=partial(os.sched_setaffinity, 0, cores) if cores else None,
             )
 
     def wait_until_ready(self, timeout_seconds: float) -> None:
@@ -82,7 +95,9 @@ class VllmProcess:
 
 def is_healthy(url: str, key: str | None) -> bool:
     try:
-        Connection(url, _PROBE_TIMEOUT_SECONDS, key=key).text("health")
+        connection = Connection(url, _PROBE_TIMEOUT_SECONDS, key=key)
+        connection.text("health")
+        connection.models()  # only this asks for the key
     except UserError:
         return False
     return True

@@ -18,13 +18,14 @@ import torch
 from specalign.distributed.process_group import ProcessGroup
 from specalign.engines.connection import Connection
 from specalign.engines.settings import VllmSettings
-from specalign.engines.vllm.gpus import NodeGpus, ServerGpus, choose_server_gpus
+from specalign.engines.vllm.gpus import NodeGpus, ServerGpus, choose_server_gpus, parse_flags
 from specalign.engines.vllm.process import VllmProcess, is_healthy, quote_log
 from specalign.engines.vllm.scratch import ScratchFolder
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.placement import Placement
 from specalign.target.sizes import weight_bytes
 from specalign.target.source import ModelSource
+from specalign.utils.concurrency import usable_cores
 from specalign.utils.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ class VllmService:
         self._process_group = process_group
         self._log_folder = log_folder
 
+        self._cores: set[int] = set()  # of all the node's ranks
         self._process: VllmProcess | None = None
         self._reusable: tuple[ServerGpus, Endpoint] | None = None
 
@@ -100,8 +102,14 @@ class VllmService:
         """The flags that every measured server gets, besides its drafter's."""
         return shlex.join(self._common_flags(self._choose_gpus(Purpose.MEASURE)))
 
-    def check(self, will_train: bool) -> None:
-        """Raises `UserError` for what would stop a server from starting, as far as that shows without starting one."""
+    @property
+    def quantisation(self) -> str:
+        """Says how `vllm.args` changes the target's numbers."""
+        given = parse_flags(self._settings.flags)
+        return f"--quantization {given.quantization or 'unset'} --kv-cache-dtype {given.kv_cache_dtype or 'auto'}"
+
+    def check(self, will_train: bool, needs_states: bool) -> None:
+        """Raises `UserError` for what would stop a server from starting. Every rank must call it, before any starts."""
         require(
             not self._source.adapter,
             f"{self._source.name} is an adapter, and vLLM gives no hidden states through one. Merge it into its base, "
@@ -117,7 +125,16 @@ class VllmService:
             f"target.engine=vllm needs vLLM, and {program} is not a program here. Install it, in any environment, and "
             "give its path as vllm.command. Or give a running server as vllm.url.",
         )
+        require(
+            not needs_states or parse_flags(self._settings.flags).pipeline == 1,
+            "vLLM gives no hidden states under pipeline parallelism. Use tensor parallelism in vllm.args.",
+        )
         self._choose_gpus(Purpose.TRAIN if will_train else Purpose.ANSWER)
+
+        # SLURM binds each rank to cores of its own, and the server's many processes would all inherit one rank's.
+        host = socket.gethostname()
+        cores_by_rank = self._process_group.gather((host, usable_cores()))
+        self._cores = {core for name, cores in cores_by_rank if name == host for core in cores}
 
     def provide(self, purpose: Purpose, layer_ids: Sequence[int], num_tokens: int) -> Endpoint:
         """Returns this rank's server, and first starts it unless a suitable one runs. Every rank must call it.
@@ -198,7 +215,7 @@ class VllmService:
         log_file = self._log_folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}.log"
         log.info("Starting vLLM %s, on %s. Its log is %s.", purpose.value, gpus, log_file)
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus.names)} if gpus.names else {}
-        self._process = VllmProcess(arguments, variables, scratch, log_file)
+        self._process = VllmProcess(arguments, variables, scratch, log_file, self._cores)
         self._process.wait_until_ready(60 * self._settings.startup_minutes)
 
         endpoint = self._describe(self._process.url, self._process.key, ordered_ids)
@@ -253,12 +270,10 @@ class VllmService:
 
 def extraction_flags(source: ModelSource, layer_ids: Sequence[int], folder: str) -> list[str]:
     """Returns the flags with which vLLM writes each request's hidden states to a file in `folder`."""
-    depth = source.text_config.num_hidden_layers
-    vllm_ids = sorted(depth if layer_id == FINAL_LAYER_ID else layer_id for layer_id in layer_ids)
     speculative_config = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
-        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": vllm_ids}},
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": vllm_layer_ids(source, layer_ids)}},
     }
     transfer_config = {
         "kv_connector": "ExampleHiddenStatesConnector",
@@ -266,6 +281,12 @@ def extraction_flags(source: ModelSource, layer_ids: Sequence[int], folder: str)
         "kv_connector_extra_config": {"shared_storage_path": folder},
     }
     return ["--speculative-config", json.dumps(speculative_config), "--kv-transfer-config", json.dumps(transfer_config)]
+
+
+def vllm_layer_ids(source: ModelSource, layer_ids: Sequence[int]) -> list[int]:
+    """Returns the ids in vLLM's numbering, where the target's depth stands for the output of its last layer."""
+    depth = source.text_config.num_hidden_layers
+    return sorted(depth if layer_id == FINAL_LAYER_ID else layer_id for layer_id in layer_ids)
 
 
 def _in_server_order(layer_ids: Sequence[int]) -> list[int]:

@@ -1,9 +1,11 @@
 """Renders the terminal's last lines: where the full report is, the verdict, and the next command to type."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from specalign.drafters.formats.manifest import MANIFEST, read_manifest
+from specalign.engines.registry import OWN_DECODER
 from specalign.evaluation.report import wording
 from specalign.evaluation.report.schema import Recommendation, Report
 from specalign.utils.command_line import command_line, quote_for_hydra
@@ -20,15 +22,20 @@ class _NextStep:
     overrides: list[str]  # all but run_dir
 
 
-def render_closing(report: Report, run_dir: Path, page_file: Path, exports_folder: Path) -> str:
-    """Returns three blocks of text. The last ends with the serve command or, with nothing to deploy, with a remedy."""
+def render_closing(
+    report: Report, run_dir: Path, page_file: Path, exports_folder: Path, repeated: Sequence[str] = ()
+) -> str:
+    """Returns three blocks of text. The last ends with the serve command or, with nothing to deploy, with a remedy.
+
+    A remedy's command ends with the settings in `repeated`.
+    """
     choice = report.recommendation
     if choice and choice.deploy:
         export_note = _export_note(report, choice, run_dir, exports_folder)
         next_lines = [line for line in (choice.serve_note, export_note, choice.serve_command) if line]
     else:
         step = _next_step(report)
-        next_lines = [step.purpose, command_line(run_dir, step.overrides)]
+        next_lines = [step.purpose, command_line(run_dir, [*step.overrides, *repeated])]
 
     blocks = [
         f"The full report is {page_file}. report.json beside it has every figure.",
@@ -87,7 +94,7 @@ def _after_failed_audit(report: Report) -> _NextStep:
         other_seed = (report.settings["seed"] + 1) % 2**32
         return _NextStep("Next, audit again with another seed:", ["stage=evaluate", f"seed={other_seed}"])
     return _NextStep(
-        "Next, audit again with the stock kernels:",
+        "Next, audit again with the stock kernels:" if report.backend == OWN_DECODER else "Next, audit without vLLM:",
         ["stage=evaluate", *wording.simpler_settings(report)],
     )
 

@@ -62,10 +62,10 @@ def _audit_failure(report: Report) -> str:
 
 
 def simpler_settings(report: Report) -> list[str]:
-    """Returns the settings that take the fastest kernels out of a decoder whose audit has failed."""
+    """Returns the settings with which to repeat a failed audit, to find which part is at fault."""
     if report.backend == OWN_DECODER:
         return ["target.layer_kernel=stock", "target.linear_kernel=stock"]
-    return ["vllm.args=[--enforce-eager]"]
+    return ["target.engine=transformers"]
 
 
 def condition_lines(report: Report) -> list[str]:
