@@ -24,7 +24,7 @@ def main() -> None:
     def update_and_pause(progress_bar: Any, count: int = 1) -> None:
         nonlocal start_time
         update(progress_bar, count)
-        if progress_bar.unit == "step":
+        if getattr(progress_bar, "unit", None) == "step":  # a disabled bar has no unit
             reply = {"seconds": time.perf_counter() - start_time, "loss": float(progress_bar.postfix.split("=")[1])}
             print(json.dumps(reply), file=replies, flush=True)
             sys.stdin.readline()

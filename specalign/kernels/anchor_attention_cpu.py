@@ -13,8 +13,10 @@ from specalign.kernels.anchor_inputs import AnchorInputs, Block, ContextRanges, 
 
 
 def attend(inputs: AnchorInputs, ranges: ContextRanges) -> Tensor:
+    # Even with bf16 instructions, the op and the merge take longer in 16 bits.
+    dtype = torch.promote_types(inputs.queries.dtype, torch.float32)
     with torch.autocast("cpu", enabled=False):
-        return _MergedAttention.apply(ranges, *inputs)
+        return _MergedAttention.apply(ranges, *[tensor.to(dtype) for tensor in inputs]).to(inputs.queries.dtype)
 
 
 class _MergedAttention(torch.autograd.Function):
@@ -90,8 +92,7 @@ def _context_gradients(
     folded = [layout.fold(tensor) for tensor in (output_gradient, inputs.queries, output, lse)]
 
     query_gradients = []
-    # A column's gradient is a sum over many blocks, so it is kept in the log-sum-exp's dtype, which is never 16-bit.
-    key_gradient = torch.zeros_like(inputs.context_keys, dtype=lse.dtype)
+    key_gradient = torch.zeros_like(inputs.context_keys)
     value_gradient = torch.zeros_like(key_gradient)
     for block in ranges.blocks():
         block_gradient, queries, block_output, block_lse = (tensor[:, :, block.anchors] for tensor in folded)
@@ -106,8 +107,9 @@ def _context_gradients(
             attn_mask=layout.mask(ranges, block),
         )
         query_gradients.append(of_queries)
-        key_gradient[block.columns] += of_keys.sum(0).transpose(0, 1)
-        value_gradient[block.columns] += of_values.sum(0).transpose(0, 1)
+        for total, by_entry in ((key_gradient, of_keys), (value_gradient, of_values)):
+            summed = by_entry.sum(0) if len(by_entry) > 1 else by_entry[0]
+            total[block.columns].add_(summed.transpose(0, 1))
 
     return [layout.unfold(torch.cat(query_gradients, dim=2)), key_gradient, value_gradient]
 
@@ -117,7 +119,7 @@ def _own_gradients(inputs: AnchorInputs, output: Tensor, lse: Tensor, output_gra
     queries, output, lse, output_gradient = (
         tensor.unflatten(2, (inputs.own_keys.shape[2], -1)) for tensor in (inputs.queries, output, lse, output_gradient)
     )
-    weights = (own_scores(inputs.queries, inputs.own_keys) - lse[..., None]).exp().to(queries.dtype)
+    weights = (own_scores(inputs.queries, inputs.own_keys) - lse[..., None]).exp()
 
     weight_gradient = torch.einsum("askgd,aokd->askgo", output_gradient, inputs.own_values)
     mean_weight_gradient = (output_gradient * output).sum(-1, keepdim=True)  # over the whole softmax

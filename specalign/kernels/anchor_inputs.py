@@ -16,6 +16,9 @@ from torch import Tensor
 from specalign.utils.tensors import to_device
 
 BLOCK_ANCHORS = 256  # the most anchors whose mask or scores are in memory at a time
+# A block computes the scores of every example that it touches, so a batch of few columns gets smaller blocks.
+_MIN_BLOCK_ANCHORS = 32
+_COLUMNS_PER_BLOCK_ANCHOR = 10
 
 
 class AnchorInputs(NamedTuple):
@@ -48,8 +51,10 @@ class ContextRanges:
     block_masks: dict[int, Any] = field(default_factory=dict)  # flex attention's, by the number of slots
 
     def blocks(self) -> Iterator[Block]:
-        for first in range(0, len(self.starts), BLOCK_ANCHORS):
-            anchors = slice(first, first + BLOCK_ANCHORS)
+        wanted_size = int(self.ends[-1]) // _COLUMNS_PER_BLOCK_ANCHOR
+        block_size = min(BLOCK_ANCHORS, _MIN_BLOCK_ANCHORS * max(1, wanted_size // _MIN_BLOCK_ANCHORS))
+        for first in range(0, len(self.starts), block_size):
+            anchors = slice(first, first + block_size)
             yield Block(anchors, columns=slice(int(self.starts[first]), int(self.ends[anchors][-1])))
 
     def is_masked(self, block: Block) -> Tensor:

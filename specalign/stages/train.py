@@ -26,7 +26,7 @@ from specalign.training.schedule import Schedule
 from specalign.training.zero import import_deepspeed
 from specalign.utils.errors import require
 from specalign.utils.machine import describe_software
-from specalign.utils.memory import release_memory
+from specalign.utils.memory import release_memory, reuse_freed_memory
 from specalign.utils.paths import free_bytes
 from specalign.workspace.recipes import training_recipe
 from specalign.workspace.reuse import find_existing_checkpoints
@@ -45,6 +45,8 @@ def train(run: Run, stages: Sequence["TrainStage"]) -> None:
     unfinished = [stage for stage in stages if stage.is_needed]
     if not unfinished:
         return
+    if run.placement.device.type == "cpu":
+        reuse_freed_memory()
 
     aux_layer_ids = [layer_id for stage in unfinished for layer_id in stage.aux_layer_ids]
     with closing(TrainingInputs(run, aux_layer_ids)) as inputs:
