@@ -47,8 +47,6 @@ class RememberedSettings:
 def read_run_file(path: Path) -> RememberedSettings:
     settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
     preset = settings.pop("preset", None)
-    # A run from before this key existed keeps its engine, even if its preset now names another.
-    settings.setdefault("target.engine", "transformers")
     return RememberedSettings(_rememberable(settings), preset)
 
 
@@ -61,7 +59,10 @@ def recall(run_dir: str, corpus_path: str | None) -> RememberedSettings:
     """Returns the settings of earlier commands on this run. A new run on a shared corpus gets those of the corpus."""
     run_file = _run_file(run_dir)
     if run_file.exists():
-        return read_run_file(run_file)
+        remembered = read_run_file(run_file)
+        # A run from before this key existed keeps its engine, even if its preset now names another.
+        remembered.settings.setdefault("target.engine", "transformers")
+        return remembered
 
     corpus = corpus_folder(run_dir, corpus_path)
     if (corpus / CORPUS_MANIFEST).exists():

@@ -1,5 +1,6 @@
 """Defines where a training batch gets the target's hidden states. `engines/vllm/` adds vLLM as a source."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -63,16 +64,39 @@ class ModelHiddenStates(HiddenStateSource):
         self.dtype = runner.placement.dtype
 
     def read(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
+        if self._runner.is_recurrent and layout.positions is not None:
+            return self._read_unpacked(layout, layer_ids)
+
         output = self._runner(
             layout.input_ids, aux_layer_ids=layer_ids, logits_at=NO_POSITIONS, positions=layout.positions
         )
         return output.hidden_states
 
     def require_packing(self) -> None:
-        probes.require_packing(self._runner)
+        if not self._runner.is_recurrent:
+            probes.require_packing(self._runner)
 
     def independent_passes(self) -> AbstractContextManager[None]:
         return self._runner.independent_passes()
+
+    def _read_unpacked(self, layout: BatchLayout, layer_ids: Sequence[int]) -> HiddenStates:
+        """Gives each example a row, since a recurrent state would run on from one example of a row into the next.
+
+        No pass has more padded tokens than the packed batch.
+        """
+        examples = layout.examples
+        lengths = np.array([example.num_inputs for example in examples])
+        longest_first = np.argsort(-lengths, kind="stable")
+
+        hidden_states: HiddenStates = {}
+        start = 0
+        while start < len(examples):
+            end = start + layout.input_ids.numel() // lengths[longest_first[start]]
+            is_wanted = np.isin(np.arange(len(examples)), longest_first[start:end])
+            rows = [[example] for example in itertools.compress(examples, is_wanted)]
+            _fill_in(hidden_states, layout, is_wanted, lay_out(rows, self.device), self, layer_ids)
+            start = end
+        return hidden_states
 
 
 class UnloadedModelHiddenStates(HiddenStateSource):
@@ -148,7 +172,8 @@ class StoredHiddenStates(_WrappingSource):
         # The unlisted examples are a batch of their own, because that is how they were prefetched.
         for is_wanted in (~is_listed, is_listed & ~was_found):
             if is_wanted.any():
-                self._fill_in(hidden_states, layout, is_wanted, layer_ids)
+                part = lay_out(_select(layout.rows, is_wanted), self.device)
+                _fill_in(hidden_states, layout, is_wanted, part, self._inner, layer_ids)
         return hidden_states
 
     def close(self) -> None:
@@ -160,20 +185,6 @@ class StoredHiddenStates(_WrappingSource):
 
     def _read_example(self, example: Example, layer_ids: Sequence[int]) -> HiddenStates | None:
         return self._store.read(example.row_id, example.input_ids[:-1], layer_ids)
-
-    def _fill_in(
-        self, hidden_states: HiddenStates, layout: BatchLayout, is_wanted: np.ndarray, layer_ids: Sequence[int]
-    ) -> None:
-        """Writes the fallback's states for the wanted examples into their columns of `hidden_states`."""
-        part = lay_out(_select(layout.rows, is_wanted), self.device)
-        sources = to_device(part.columns.padded_indices, self.device)
-        destinations = to_device(layout.columns.of_examples(is_wanted), self.device)
-
-        for layer_id, computed in self._inner.read(part, layer_ids).items():
-            if layer_id not in hidden_states:  # every listed example was damaged
-                hidden_states[layer_id] = computed.new_zeros(*layout.input_ids.shape, computed.shape[-1])
-            states = hidden_states[layer_id].flatten(0, 1)
-            states[destinations] = computed.flatten(0, 1)[sources].to(states.dtype)
 
 
 class SharedHiddenStates(_WrappingSource):
@@ -207,6 +218,25 @@ class SharedHiddenStates(_WrappingSource):
             self._num_awaited_reads[key] = num_awaited
             self._kept[key] = hidden_states
         return {layer_id: hidden_states[layer_id] for layer_id in layer_ids}
+
+
+def _fill_in(
+    hidden_states: HiddenStates,
+    layout: BatchLayout,
+    is_wanted: np.ndarray,
+    part: BatchLayout,
+    source: HiddenStateSource,
+    layer_ids: Sequence[int],
+) -> None:
+    """Reads `part`, which lays out the wanted examples of `layout`, into their columns of `hidden_states`."""
+    sources = to_device(part.columns.padded_indices, source.device)
+    destinations = to_device(layout.columns.of_examples(is_wanted), source.device)
+
+    for layer_id, computed in source.read(part, layer_ids).items():
+        if layer_id not in hidden_states:
+            hidden_states[layer_id] = computed.new_zeros(*layout.input_ids.shape, computed.shape[-1])
+        states = hidden_states[layer_id].flatten(0, 1)
+        states[destinations] = computed.flatten(0, 1)[sources].to(states.dtype)
 
 
 def _select(rows: Rows, is_wanted: np.ndarray) -> Rows:

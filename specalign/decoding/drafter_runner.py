@@ -19,6 +19,8 @@ from specalign.target.step import Slots
 # A captured round pads the new entries to one of these widths. A drafter that is further behind catches up first.
 _NEW_ENTRY_WIDTHS = (2, 8, 32)
 _MAX_NEW_ENTRIES = _NEW_ENTRY_WIDTHS[-1]
+# A recurrent draft model stores a state for each new entry. It has at most two, unless it has missed a round.
+_MAX_NEW_RECURRENT_ENTRIES = _NEW_ENTRY_WIDTHS[0]
 
 
 class DrafterCall(NamedTuple):
@@ -45,11 +47,16 @@ class DrafterRunner:
         self.index = index  # among the decoder's drafters
         self._history = history
         self._token_offset = 1 if proposer.aux_layer_ids else 0  # entry i has the token at i + this; see `NewEntries`
+        self._max_new_entries = _MAX_NEW_RECURRENT_ENTRIES if proposer.is_recurrent else _MAX_NEW_ENTRIES
         self._num_cached: dict[int, int] = {}  # valid entries in the drafter's cache, by slot
 
     def capacity_for(self, length: int, shape: DraftShape) -> int:
         """Returns the capacity that the drafter's cache needs for sequences of this length."""
         return length + _MAX_NEW_ENTRIES + self.proposer.max_draft_entries(shape)
+
+    def max_pass_tokens(self, shape: DraftShape) -> int:
+        """Returns how many tokens of a round the drafter's recurrent layers must be able to roll back."""
+        return self._max_new_entries + shape.depth if self.proposer.is_recurrent else 1
 
     def max_depth(self, sequence: Sequence) -> int:
         """Returns the depth of the deepest draft that the sequence has room for, which may be 0."""
@@ -69,7 +76,9 @@ class DrafterRunner:
         drafting = [sequence for sequence in sequences if self.max_depth(sequence) and not sequence.finish_reason]
         if drafting and self.proposer.cache is not None:
             self.proposer.cache.clear(self._batch_of(drafting).slots(0).indices, start=0)
-            self._catch_up(drafting)
+            # Padding after a prompt would enter a recurrent layer's state.
+            for group in [[sequence] for sequence in drafting] if self.proposer.is_recurrent else [drafting]:
+                self._catch_up(group)
 
     def prepare(self, batch: Batch, shape: DraftShape, is_chosen: abc.Sequence[bool] | None = None) -> DrafterCall:
         """Does the host's part of drafting. The drafter runs on every row, and only the chosen rows use its draft."""
@@ -78,7 +87,7 @@ class DrafterRunner:
         max_depths = []
         for row, sequence in enumerate(batch.sequences):
             max_depth = self.max_depth(sequence)
-            if max_depth and self.num_behind(sequence) >= _MAX_NEW_ENTRIES:
+            if max_depth and self.num_behind(sequence) >= self._max_new_entries:
                 self._catch_up([sequence])
 
             starts.append(self._first_unread(sequence))

@@ -38,7 +38,8 @@ class KnownTexts:
         history = SlotCache(target.device, num_slots=len(texts), capacity=longest)
         self.drafter = DrafterRunner(proposer, history)
         if proposer.cache is not None:
-            proposer.cache.prepare(len(texts), self.drafter.capacity_for(longest, largest_shape))
+            capacity = self.drafter.capacity_for(longest, largest_shape)
+            proposer.cache.prepare(len(texts), capacity, self.drafter.max_pass_tokens(largest_shape))
 
         self.sequences = []
         for slot, (request, text, states) in enumerate(zip(requests, texts, hidden_states, strict=True)):

@@ -73,7 +73,7 @@ class Decoder:
         self.policy = make_policy(target, proposers, shape, costs)
         self.rejection_sampler = RejectionSampler(target, rule)
         self.round_runner = RoundRunner(target, self.policy, self.rejection_sampler, self.graphs)
-        self._reservation = CacheReservation(target.cache, self.policy, self.graphs)
+        self._reservation = CacheReservation(target, self.policy, self.graphs)
 
     @property
     def kernel_path(self) -> dict[str, str]:
@@ -96,7 +96,7 @@ class Decoder:
             return None
         # Drafts are padded to one length, which a model that takes positions from its cache cannot ignore.
         reasons = [proposer.batch_unsupported_reason for proposer in self.policy.proposers]
-        return next(filter(None, [*reasons, self.target.tree_unsupported_reason]), None)
+        return next(filter(None, [*reasons, self.target.padding_unsupported_reason]), None)
 
     def decode(
         self,
@@ -130,7 +130,9 @@ class Decoder:
         """
         if not requests:
             return
-        scheduler = Scheduler(requests, batch_size, self.target.context_length, self.target.device)
+        # Padding after a prompt would enter a recurrent layer's state.
+        pads_prompts = not self.target.is_recurrent
+        scheduler = Scheduler(requests, batch_size, self.target.context_length, self.target.device, pads_prompts)
         reason = self.batch_unsupported_reason if scheduler.num_slots > 1 else None
         require(reason is None, f"This decoder answers one prompt at a time, because {reason}.")
 

@@ -96,6 +96,9 @@ class Proposer(ABC):
     # states that it predicted, so it is given those entries again, with the target's.
     keeps_draft_entries: bool = False
 
+    # Whether its cache holds the states of recurrent layers.
+    is_recurrent: bool = False
+
     max_depth: int = NO_LIMIT  # the most tokens that it can draft ahead
     context_length: int = NO_LIMIT  # it drafts no token beyond this position
 

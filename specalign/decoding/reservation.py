@@ -1,15 +1,23 @@
 """Sizes the caches of a decoder's target and drafters, and drops the decoder's graphs whenever one of them moves."""
 
 from collections import abc
+from typing import NamedTuple
 
 from specalign.decoding.policies.base import DraftPolicy
 from specalign.decoding.request import Request
 from specalign.decoding.sequence import Sequence
 from specalign.kernels.graphs import Graphs
 from specalign.target.cache import SlotCache
+from specalign.target.runner import ModelRunner
 
 # Room for this much of each answer is reserved at once. A caller may allow far more tokens than any answer takes.
 _FIRST_ANSWER_TOKENS = 1024
+
+
+class _Need(NamedTuple):
+    cache: SlotCache
+    capacity: int
+    max_pass_tokens: int  # that recurrent layers must be able to roll back
 
 
 class CacheReservation:
@@ -18,8 +26,8 @@ class CacheReservation:
     A cache is shared with other decoders, and keeps its memory from call to call, so that graphs can be reused.
     """
 
-    def __init__(self, target_cache: SlotCache, policy: DraftPolicy, graphs: Graphs) -> None:
-        self._target_cache = target_cache
+    def __init__(self, target: ModelRunner, policy: DraftPolicy, graphs: Graphs) -> None:
+        self._target = target
         self._policy = policy
         self._graphs = graphs
         self._length = 0  # of the longest sequence that there is room for
@@ -33,8 +41,8 @@ class CacheReservation:
         self._max_length = min(longest_sequence, context_length)
         self._length = min(self._max_length, longest_prompt + _FIRST_ANSWER_TOKENS)
 
-        for cache, capacity in self._capacities():
-            cache.prepare(num_slots, capacity)
+        for need in self._needs():
+            need.cache.prepare(num_slots, need.capacity, need.max_pass_tokens)
         self._drop_stale_graphs()
 
     def extend(self, sequences: list[Sequence]) -> None:
@@ -43,20 +51,21 @@ class CacheReservation:
             return
 
         self._length = min(self._max_length, 2 * self._length)
-        for cache, capacity in self._capacities():
-            cache.grow(capacity)
+        for need in self._needs():
+            need.cache.grow(need.capacity)
         self._drop_stale_graphs()
 
-    def _capacities(self) -> list[tuple[SlotCache, int]]:
+    def _needs(self) -> list[_Need]:
         shape = self._policy.largest_shape
-        capacities = [(self._target_cache, self._length + shape.num_nodes)]
+        max_pass_tokens = 1 + shape.num_nodes if self._target.is_recurrent else 1
+        needs = [_Need(self._target.cache, self._length + shape.num_nodes, max_pass_tokens)]
         for drafter in self._policy.drafters:
-            if drafter.proposer.cache is not None:
-                capacities.append((drafter.proposer.cache, drafter.capacity_for(self._length, shape)))
-        return capacities
+            if (cache := drafter.proposer.cache) is not None:
+                needs.append(_Need(cache, drafter.capacity_for(self._length, shape), drafter.max_pass_tokens(shape)))
+        return needs
 
     def _drop_stale_graphs(self) -> None:
-        versions = [cache.version for cache, _ in self._capacities()]
+        versions = [need.cache.version for need in self._needs()]
         if versions != self._versions:
             self._graphs.clear()
             self._versions = versions

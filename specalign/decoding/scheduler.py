@@ -28,8 +28,14 @@ class Scheduler:
     """Runs requests in their order, with at most `batch_size` at a time."""
 
     def __init__(
-        self, requests: abc.Sequence[Request], batch_size: int, context_length: int, device: torch.device
+        self,
+        requests: abc.Sequence[Request],
+        batch_size: int,
+        context_length: int,
+        device: torch.device,
+        pads_prompts: bool = True,
     ) -> None:
+        """Unless `pads_prompts`, only prompts of one length share a prefill."""
         self.num_slots = min(batch_size, len(requests))
         self.running: list[Sequence] = []  # in the order of their slots
 
@@ -41,6 +47,7 @@ class Scheduler:
         self._free_slots = list(range(self.num_slots))
         self._context_length = context_length
         self._device = device
+        self._min_length_ratio = _MIN_LENGTH_RATIO if pads_prompts else 1.0
         self._is_refilling = True
 
     @property
@@ -92,7 +99,7 @@ class Scheduler:
         prompts = [request.prompt, *(sequence.request.prompt for sequence in admitted)]
         lengths = [len(prompt) - len(self.shared_prefix) for prompt in prompts]
         fits_one_pass = len(lengths) * max(lengths) <= prefill_chunk_size(self._device.type)
-        return fits_one_pass and min(lengths) >= _MIN_LENGTH_RATIO * max(lengths)
+        return fits_one_pass and min(lengths) >= self._min_length_ratio * max(lengths)
 
 
 def _common_prefix(token_lists: list[list[int]]) -> list[int]:

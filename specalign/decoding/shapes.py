@@ -87,4 +87,6 @@ AUTO = DraftShape(depth=24, num_nodes=24, is_adaptive=True)
 
 # The largest drafts that the adaptive policy asks a drafter for.
 LONGEST_CHAIN = DraftShape.chain(AUTO.depth)
+# A recurrent layer stores a state for each token of a chain, and one state may take a hundred megabytes in all.
+LONGEST_RECURRENT_CHAIN = DraftShape.chain(8)
 LARGEST_TREE = DraftShape(depth=AUTO.depth, num_nodes=32)

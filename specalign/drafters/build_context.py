@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -20,3 +21,4 @@ class BuildContext:
     ranking: Tensor  # [vocabulary]: every token id, the most frequent in the training answers first
     sample: Callable[[Sequence[int]], Batch]  # returns a few training examples, with hidden states at these layer ids
     start: Path | None = None  # the checkpoint or export of a warm start, checked by `Method.warm_start_settings`
+    resumed_config: dict[str, Any] | None = None  # the config.json of the checkpoint that will be restored

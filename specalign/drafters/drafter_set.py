@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.first_layers import FirstLayersProposer
 from specalign.drafters.method import DraftModelMethod
-from specalign.drafters.registry import get_method
+from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.drafters.stored import StoredDrafter
 from specalign.target.placement import Placement
@@ -59,7 +60,17 @@ class _FirstLayersDrafter:
         return FirstLayersProposer(target, self.num_layers)
 
 
-_Drafter = StoredDrafter | _LookupDrafter | _FirstLayersDrafter
+@dataclass(frozen=True)
+class _ShippedDrafter:
+    """Stands for the name of a method whose drafter the target ships with."""
+
+    method: str
+
+    def load(self, target: ModelRunner) -> Proposer:
+        return get_method(self.method).load_proposer(target.source.folder, target)
+
+
+_Drafter = StoredDrafter | _LookupDrafter | _FirstLayersDrafter | _ShippedDrafter
 
 
 class DrafterSet:
@@ -147,11 +158,13 @@ def _distinct_names(given: NameOrPath | Sequence[NameOrPath] | None) -> list[str
 
 
 def _find_drafter(name: str, target: ModelSource) -> _Drafter:
-    """Resolves `lookup`, `layers:N`, a folder or a Hub id."""
+    """Resolves `lookup`, `layers:N`, the name of a drafter that the target ships with, a folder or a Hub id."""
     if name == LOOKUP:
         return _LookupDrafter()
     if name.startswith("layers:"):
         return _parse_first_layers(name, target)
+    if name in method_names() and get_method(name).starts_trained and not Path(name).is_dir():
+        return _ShippedDrafter(name)
     return StoredDrafter.find(name)
 
 

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from specalign.data.batches import Batch
 from specalign.decoding.proposer import Proposer
@@ -34,10 +34,18 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     settings have `needs_draft_model`.
     """
 
+    # Whether training starts from weights that the target ships with. They are measured as step 0, and the method's
+    # name then stands for them in specalign's decoder.
+    starts_trained: ClassVar[bool] = False
+
     def __init__(self, name: str) -> None:
         self.name = name  # the name of the method's folder, which is also its stage and its config section
 
     # Before any weights are loaded.
+
+    def unsupported_reason(self, settings: SettingsT, target: ModelSource) -> str | None:
+        """Returns why the method does not apply to this target at all. `stage=all` then leaves it out."""
+        return None
 
     @abstractmethod
     def prepare(self, settings: SettingsT, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:

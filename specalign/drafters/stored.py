@@ -121,7 +121,8 @@ class StoredDrafter:
     def warn_if_trained_for_another(self, target: ModelSource) -> None:
         """Logs a warning if the manifest names a target whose weights differ from this one's."""
         trained_for = self.manifest.target
-        if trained_for and trained_for.fingerprint != target.fingerprint:
+        is_the_target = self.folder == target.folder  # an export may hold its target
+        if trained_for and trained_for.fingerprint != target.fingerprint and not is_the_target:
             log.warning(
                 "%s was trained for %s, and %s has other weights. Output stays exact, but it may be slower.",
                 self.folder,

@@ -6,32 +6,13 @@ The config is built without torch and needs the engines' names, so neither this 
 import shlex
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from specalign.decoding.shapes import DraftShape
+from specalign.engines.aux_states import AuxStates
 from specalign.engines.connection import Connection
-from specalign.engines.support import Support, Supported, Unsupported
-
-# The model types for which every engine has been checked for whether it gives a drafter aux hidden states.
-_CHECKED_TARGETS = frozenset(
-    {
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_oss",
-        "granite",
-        "llama",
-        "mistral",
-        "mixtral",
-        "phi3",
-        "qwen2",
-        "qwen2_moe",
-        "qwen3",
-        "qwen3_moe",
-    }
-)
+from specalign.engines.support import Supported
 
 
 @dataclass(frozen=True)
@@ -68,8 +49,8 @@ class Engine(ABC):
     name: ClassVar[str]
     # The name in messages and model cards.
     title: ClassVar[str]
-    # The model types whose aux hidden states the engine cannot give to a drafter. Engines add that model by model.
-    targets_without_aux_states: ClassVar[frozenset[str]]
+    # The targets whose aux hidden states the engine can give to a drafter.
+    aux_states: ClassVar[AuxStates]
 
     # For the model card: tips for serving, the metric that shows acceptance, and how far the command has been tested.
     advice: ClassVar[tuple[str, ...]]
@@ -91,16 +72,6 @@ class Engine(ABC):
     def command(self, launch: Launch) -> str:
         """Returns the serve command, quoted for a shell."""
         return shlex.join([*self.serve_arguments(launch), *launch.support.flags])
-
-    def support_with_aux_hidden_states(self, support: Support, model_type: str) -> Support:
-        """Narrows `support` for a drafter that reads aux hidden states from a target of this model type."""
-        if model_type in self.targets_without_aux_states:
-            return Unsupported(f"it cannot read the inner layers of a {model_type} target")
-
-        if model_type not in _CHECKED_TARGETS and isinstance(support, Supported):
-            warning = f"Whether it can read the inner layers of a {model_type} target has not been checked."
-            return replace(support, note=f"{support.note} {warning}".strip())
-        return support
 
 
 def caching_advice(no_chunked_prefill: str, no_prefix_cache: str) -> str:

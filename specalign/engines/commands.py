@@ -15,9 +15,10 @@ def engine_command(engine: str, target: ModelSource, place: str, support: Suppor
     """Returns the shell command that serves the target in `engine`, with the export in the folder `place`."""
     # With no path, the export lacks the engine's file, and the command names a GGUF that the user must make.
     drafter_path = f"{place}.gguf" if support.path is None else str(PurePosixPath(place, support.path))
+    served = place if support.holds_target else "MERGED_TARGET" if target.adapter else target.name
     launch = Launch(
-        target="MERGED_TARGET" if target.adapter else target.name,
-        revision=None if target.adapter else target.revision,
+        target=served,
+        revision=target.revision if served == target.name else None,
         drafter=drafter_path,
         support=support,
         shape=shape,

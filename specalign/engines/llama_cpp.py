@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from specalign.decoding.shapes import DraftShape
+from specalign.engines.aux_states import IN_LLAMA_CPP
 from specalign.engines.base import Engine, EngineAnswer, Launch
 from specalign.engines.connection import Connection
 
@@ -16,9 +17,7 @@ class LlamaCppEngine(Engine):
 
     name = "llamacpp"
     title = "llama.cpp"
-    targets_without_aux_states = frozenset(
-        {"qwen2", "qwen2_moe", "gemma", "gemma2", "gemma3_text", "granite", "phi3", "gpt2"}
-    )
+    aux_states = IN_LLAMA_CPP
 
     advice = (
         "`target.gguf` stands for your GGUF file of the target. A quantised one may accept fewer drafts.",

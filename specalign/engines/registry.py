@@ -16,7 +16,4 @@ ENGINES: dict[str, Engine] = {engine.name: engine for engine in (VllmEngine(), S
 
 def require_aux_hidden_states_support(support_by_engine: SupportByEngine, model_type: str) -> SupportByEngine:
     """Narrows each engine's support for a drafter that reads aux hidden states from a target of this model type."""
-    return {
-        name: ENGINES[name].support_with_aux_hidden_states(support, model_type)
-        for name, support in support_by_engine.items()
-    }
+    return {name: ENGINES[name].aux_states.narrow(support, model_type) for name, support in support_by_engine.items()}

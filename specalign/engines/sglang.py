@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from specalign.decoding.shapes import MAX_BRANCHING, DraftShape
+from specalign.engines.aux_states import IN_SGLANG
 from specalign.engines.base import Engine, EngineAnswer, Launch, caching_advice, with_cache_salt
 from specalign.engines.connection import Connection
 from specalign.utils.errors import require
@@ -17,7 +18,7 @@ class SglangEngine(Engine):
 
     name = "sglang"
     title = "SGLang"
-    targets_without_aux_states = frozenset({"mixtral", "gemma", "gemma2", "granite", "gpt2"})
+    aux_states = IN_SGLANG
 
     advice = (
         "An unsharded draft: SGLang has no such setting. Under `--tp-size` the drafter is split like the target, "

@@ -15,6 +15,8 @@ class Supported:
     algorithm: str
     # What the engine loads, relative to the export. None if the user must make that file, as `note` explains.
     path: str | None = ""
+    # The export is a copy of the target with the drafter in it, and is served in the target's place.
+    holds_target: bool = False
     drafts_trees: bool = False
     max_depth: int = _NO_DEPTH_LIMIT
     # The draft length of a block drafter. A shorter draft would give it a block size that it was never trained on.

@@ -149,7 +149,7 @@ class Result(Figures, Setup):
     estimated_tokens_per_second: float | None = None
     estimated_speedup: float | None = None
 
-    # Only for a draft model whose untrained form was measured too.
+    # Only for a drafter whose start was measured too.
     accepted_length_gain: float | None = None
     accepted_length_gain_interval: list[float] | None = None
 

@@ -21,7 +21,7 @@ class Candidate:
     step: int | None
     load: Callable[[ModelRunner], Proposer | None]  # takes the target
     shapes: Sequence[DraftShape]  # the first is the chain at which all candidates are compared
-    untrained: "Candidate | None" = None  # the draft model that it was trained from
+    untrained: "Candidate | None" = None  # the draft model, or the step 0, that it was trained from
     is_replayed: bool = False  # drafts along recorded answers of the target, and is not timed
     trained_length: int | None = None  # tokens in its longest training example
 

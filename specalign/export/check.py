@@ -1,6 +1,7 @@
 """Checks an export in a new process: its safetensors must draft exactly what the checkpoint drafts.
 
-The inputs are random and the target's layers are never loaded, so the check costs little and needs no GPU.
+The inputs are random and the target's layers are never loaded, so the check costs little and needs no GPU. Each config
+is also loaded as engines load it.
 """
 
 import json
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from specalign.decoding.draft import Draft
 from specalign.decoding.known_texts import KnownTexts
@@ -18,6 +20,7 @@ from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.stored import StoredDrafter
+from specalign.engines.support import Supported
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
@@ -35,12 +38,29 @@ _QUOTED_CHARACTERS = 2000  # of the new process's stderr, if it crashes
 
 def check(source: ModelSource, checkpoint: Path, layouts: Sequence[Path]) -> None:
     """Raises a `UserError` unless the drafter in each folder of `layouts` gives the checkpoint's drafts."""
+    for folder in layouts:
+        _require_readable_config(folder, source)
+
     target = WeightlessTarget(source)
     expected = _draft_on_random_inputs(checkpoint, target)
     for folder in layouts:
         release_memory()
         drafts = _draft_on_random_inputs(folder, target)
         require(all(map(_are_equal, drafts, expected)), f"{folder} drafts differently from {checkpoint}.")
+
+
+def _require_readable_config(folder: Path, source: ModelSource) -> None:
+    """Loads a layout's config as vLLM and SGLang do, if either is to serve the drafter."""
+    stored = StoredDrafter.open(folder)
+    if stored.is_published or stored.config.get("model_type") not in CONFIG_MAPPING:
+        return  # the engines have config classes of their own for these
+
+    support = stored.engine_support(source)
+    if any(isinstance(support.get(engine), Supported) for engine in ("vllm", "sglang")):
+        try:
+            AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        except Exception as error:  # config classes raise many types of validation error
+            raise UserError(f"Engines could not read the config of {folder}: {' '.join(str(error).split())}") from error
 
 
 def check_in_new_process(source: ModelSource, checkpoint: Path, layouts: Sequence[Path]) -> None:

@@ -30,7 +30,7 @@ def split_by_batch_size(target: ModelRunner, requests: Sequence[Request]) -> Ite
         return
 
     lengths = [min(len(request.prompt) + request.max_new_tokens, target.context_length) for request in requests]
-    bytes_per_token = probes.cache_bytes_per_token(target)
+    cache_sizes = probes.cache_sizes(target)
 
     reserved_bytes = target.shards.gathered_bytes if target.shards else 0
 
@@ -45,7 +45,7 @@ def split_by_batch_size(target: ModelRunner, requests: Sequence[Request]) -> Ite
             free_bytes=(free_gpu_bytes(target.device) or 0) - reserved_bytes,
             length=lengths[start],
             num_stored_layers=max(len(request.aux_layer_ids) for request in requests[start:end]),
-            cache_bytes_per_token=bytes_per_token,
+            cache_sizes=cache_sizes,
         )
         yield range(start, end), batch_size
         start = end

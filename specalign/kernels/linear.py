@@ -153,8 +153,9 @@ class LinearPath(KernelPath):
 
         arena = arena or Arena()
         for name, child in module.named_children():
-            # A subclass is not replaced, since it may override `forward`.
-            if type(child) in (nn.Linear, Conv1D):
+            # A subclass is not replaced, since it may override `forward`. Nor is a layer that a quantiser has changed.
+            is_plain = {name for name, _ in child.named_parameters()} - {"bias"} == {"weight"}
+            if type(child) in (nn.Linear, Conv1D) and is_plain:
                 setattr(module, name, self._pack_layer(child, arena))
             else:
                 self.pack(child, arena)

@@ -5,7 +5,7 @@ import torch
 from specalign.decoding.scheduler import prefill_chunk_size
 from specalign.target.architecture import layer_sizes
 from specalign.target.cache import round_capacity
-from specalign.target.sizes import cache_numbers
+from specalign.target.sizes import CacheSizes, estimate_cache_sizes
 from specalign.target.source import ModelSource
 
 # A CPU is limited by arithmetic at this batch size, and a GPU at this one, so more would be no faster.
@@ -24,17 +24,17 @@ def sequence_bytes(
     dtype: torch.dtype,
     length: int,
     num_stored_layers: int,
-    cache_bytes_per_token: int | None = None,
+    cache_sizes: CacheSizes | None = None,
 ) -> int:
     """Counts one slot of the cache, with the hidden states of this many layers, and its sequence's logits.
 
-    `cache_bytes_per_token` is for keys and values that have been measured. By default they are taken from the config.
+    `cache_sizes` is for sizes that have been measured. By default they are estimated from the config.
     """
     config = target.text_config
-    keys_and_values = cache_bytes_per_token or cache_numbers(target) * dtype.itemsize
+    cache_sizes = cache_sizes or estimate_cache_sizes(target, dtype)
     hidden_states = num_stored_layers * config.hidden_size * dtype.itemsize
     logits = _SAMPLING_LOGIT_COPIES * torch.float32.itemsize * config.vocab_size
-    return round_capacity(length) * (keys_and_values + hidden_states) + logits
+    return round_capacity(length) * (cache_sizes.per_token + hidden_states) + cache_sizes.recurrent + logits
 
 
 def layer_activation_bytes(target: ModelSource, num_tokens: int, dtype: torch.dtype) -> int:
@@ -51,9 +51,9 @@ def batch_size_that_fits(
     free_bytes: float,
     length: int,
     num_stored_layers: int,
-    cache_bytes_per_token: int | None = None,
+    cache_sizes: CacheSizes | None = None,
 ) -> int:
     """Returns how many sequences of `length` tokens fit in a GPU's free memory, and at least 1."""
     prefill = layer_activation_bytes(target, prefill_chunk_size("cuda"), dtype)
-    per_sequence = sequence_bytes(target, dtype, length, num_stored_layers, cache_bytes_per_token)
+    per_sequence = sequence_bytes(target, dtype, length, num_stored_layers, cache_sizes)
     return max(1, min(MAX_GPU_BATCH_SIZE, int((_USABLE_SHARE * free_bytes - prefill) // per_sequence)))

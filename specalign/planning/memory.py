@@ -105,7 +105,7 @@ class _TargetMemory:
 
 def _target_memory(run: PlannedRun, hardware: Hardware) -> _TargetMemory:
     counts = count_weights(run.target)
-    whole = weight_bytes(run.target, hardware.dtype)
+    whole = weight_bytes(run.target, hardware.dtype, loaded_on=torch.device(hardware.device_type))
 
     if run.config.target.runs_in_vllm:
         return _TargetMemory(resident=(counts.embedding + counts.head) * hardware.dtype.itemsize)

@@ -1,5 +1,7 @@
 """Writes the text that `stage=plan` prints: tokens, memory, disk, and then whether the run fits."""
 
+import torch
+
 from specalign.planning.disk import (
     OutputFolders,
     corpus_bytes,
@@ -12,6 +14,7 @@ from specalign.planning.hardware import Hardware
 from specalign.planning.memory import estimate_memory, is_sharded
 from specalign.planning.planned_run import PlannedRun
 from specalign.planning.remedies import advise_on_memory
+from specalign.target.quantisation import is_dequantised
 from specalign.target.sizes import count_weights, weight_bytes
 
 
@@ -32,6 +35,8 @@ def _heading(run: PlannedRun, hardware: Hardware) -> list[str]:
     devices = f"{hardware.num_ranks} x {device} of {format_gb(hardware.memory_bytes)}"
     billions = count_weights(run.target).total / 1e9
     layout = "sharded" if is_sharded(run, hardware) else "whole on each rank"
+    if run.target.is_quantised and is_dequantised(run.target, torch.device(hardware.device_type)):
+        layout += ", where transformers dequantises it"
     if run.config.target.runs_in_vllm:
         weights = format_gb(weight_bytes(run.target, hardware.dtype))
         layout = f"in vLLM, which needs {weights} and a KV cache besides the ranks' memory below"

@@ -6,6 +6,7 @@ from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.readers.sources import download_rows
 from specalign.data.settings import DatasetSpec
 from specalign.drafters.stored import StoredDrafter
+from specalign.target.quantisation import fetch_hub_kernels
 from specalign.target.source import ModelSource
 from specalign.workspace.run import Run
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 def download(run: Run) -> None:
     """Fetches the drafters and the data sets. Constructing the `Run` has already fetched the target and draft model."""
     _log_model(run.source)
+    for repository in fetch_hub_kernels(run.source):
+        log.info("download: the kernels of %s.", repository)
     if run.draft:
         _log_model(run.draft)
 

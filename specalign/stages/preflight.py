@@ -16,7 +16,7 @@ from specalign.stages.export import require_one_if_needed
 from specalign.stages.generate import GenerateStage
 from specalign.stages.plan import planned_run
 from specalign.stages.train import TrainStage
-from specalign.target.architecture import require_attention_only
+from specalign.target.layer_kinds import require_rewindable
 from specalign.utils.errors import UserError, require
 from specalign.workspace.drafter_selection import has_trained_drafter
 from specalign.workspace.evaluation.prompts import unseen_prompts
@@ -122,7 +122,7 @@ def _check_vllm(run: Run, work: PendingWork) -> None:
 
     model_type = run.source.text_config.model_type
     require(
-        not needs_states or model_type not in ENGINES["vllm"].targets_without_aux_states,
+        not needs_states or model_type not in ENGINES["vllm"].aux_states.lacking,
         f"vLLM gives no hidden states of a {model_type} model. Use target.engine=vllm for stage=generate only, with "
         "corpus.feature_cache_gb=0, and then target.engine=transformers.",
     )
@@ -157,7 +157,7 @@ def _check_evaluation(run: Run, generation: GenerateStage | None) -> None:
         )
 
     if run.draft:
-        require_attention_only(run.draft.name, run.draft.config)
+        require_rewindable(run.draft.name, run.draft.config)
         # This raises if the draft model's tokenizer does not match the target's.
         VocabularyAlignment.between(run.source, run.draft, run.source.text_config.vocab_size)
 

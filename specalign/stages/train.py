@@ -12,6 +12,7 @@ from specalign.data.splits import TRAIN, VALIDATION
 from specalign.data.table import ExampleTable
 from specalign.drafters.formats.manifest import CheckpointManifest, WarmStart
 from specalign.drafters.registry import get_method
+from specalign.drafters.stored import StoredDrafter
 from specalign.generation.builder import CorpusBuilder
 from specalign.kernels.divergence import choose_divergence
 from specalign.planning.disk import drafters_disk_use
@@ -129,7 +130,8 @@ class TrainStage:
         examples = inputs.examples
         validation_examples = inputs.validation_examples
 
-        trainer = build_trainer(run, self.method, examples, inputs.head, hidden_states)
+        resumed = run.process_group.on_main(lambda: resume_point(self.existing.current))
+        trainer = build_trainer(run, self.method, examples, inputs.head, hidden_states, resumed)
         if trainer.module.max_length < config.train.max_length:
             examples = examples.usable(trainer.module.max_length)
             validation_examples = validation_examples.usable(trainer.module.max_length)
@@ -137,7 +139,7 @@ class TrainStage:
 
         # Counted before the optimiser exists, since ZeRO-3 leaves each rank only a shard of the weights.
         num_weights = sum(parameter.numel() for parameter in trainer.parameters.values())
-        self._resume(trainer)
+        self._resume(trainer, resumed)
         resources.enter_context(closing(trainer.optimiser))
 
         manifest = self._manifest(inputs.corpus, examples, schedule, trainer)
@@ -151,10 +153,10 @@ class TrainStage:
             tracker=resources.enter_context(run.tracker(self.name, manifest.recipe)),
             writer=self._checkpoint_writer(manifest, trainer.progress.step),
             resources=resources,
+            measures_start=self.method.starts_trained and not self.existing.current,
         )
 
-    def _resume(self, trainer: Trainer) -> None:
-        checkpoint = self._run.process_group.on_main(lambda: resume_point(self.existing.current))
+    def _resume(self, trainer: Trainer, checkpoint: StoredDrafter | None) -> None:
         if checkpoint:
             log.info("%s: resuming from step %d.", self.name, checkpoint.step)
             restore_trainer(trainer, checkpoint)

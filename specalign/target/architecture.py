@@ -3,40 +3,17 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, LlamaConfig
+from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from specalign.utils.errors import UserError, require
-
-# The values of `layer_types` whose only state is the KV cache.
-_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
-
-# Config keys that only models with recurrent state set.
-_RECURRENT_KEYS = ("state_size", "mamba_d_state", "conv_kernel", "lru_width", "rescale_every", "chunkwise_kernel")
+from specalign.target.layer_kinds import LayerState, layer_states
+from specalign.utils.errors import UserError
 
 # The context length of a model whose config gives no limit.
 _UNLIMITED_CONTEXT = 1 << 30
 
-
-def require_attention_only(name: str, config: Any) -> None:
-    """Raises `UserError` unless the config is that of a decoder-only model whose only state is its KV cache."""
-    text_config = config.get_text_config(decoder=True)
-
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    require(
-        is_causal and not getattr(config, "is_encoder_decoder", False),
-        f"{name} ({config.model_type}) is not a decoder-only causal language model, which specalign needs.",
-    )
-
-    layer_types = getattr(text_config, "layer_types", None) or ()
-    other_layer_types = sorted(set(layer_types) - _ATTENTION_LAYER_TYPES)
-    recurrent_keys = [key for key in _RECURRENT_KEYS if getattr(text_config, key, None) is not None]
-    signs_of_state = other_layer_types or recurrent_keys
-    require(
-        not signs_of_state,
-        f"{name} ({config.model_type}) keeps recurrent or compressed state ({', '.join(signs_of_state)}), "
-        "which cannot be rolled back after a rejected draft. Use an attention-only model.",
-    )
+# For a model with no attention, whose drafters still need heads.
+_DEFAULT_HEAD_SIZE = 64
 
 
 def decoder_layers(model: Any, name: str) -> nn.ModuleList:
@@ -48,9 +25,12 @@ def decoder_layers(model: Any, name: str) -> nn.ModuleList:
     raise UserError(f"Cannot find the decoder layers of {name}, so its hidden states cannot be read.")
 
 
-def layer_sizes(config: Any, width: int) -> dict[str, int]:
-    """Returns the `LlamaConfig` sizes of a layer that resembles this model's, with a hidden size of `width`."""
-    num_heads = config.num_attention_heads
+def layer_sizes(config: Any, width: int, layer_index: int = 0) -> dict[str, int]:
+    """Returns the `LlamaConfig` sizes of a layer that resembles one of this model's, with a hidden size of `width`."""
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[layer_index]
+
+    num_heads = getattr(config, "num_attention_heads", None) or max(1, width // _DEFAULT_HEAD_SIZE)
     num_key_value_heads = getattr(config, "num_key_value_heads", None) or num_heads
     head_dim = getattr(config, "head_dim", None) or width // num_heads
 
@@ -79,10 +59,13 @@ def attention_kinds(config: Any) -> set[str]:
 
 
 def layer_windows(config: Any, applies_window: bool) -> list[int | None]:
-    """Returns each layer's sliding window, or None for a layer that attends to its whole sequence."""
+    """Returns the sliding window of each layer that has attention, or None for one that sees its whole sequence."""
     window = getattr(config, "sliding_window", None) if applies_window else None
     if layer_types := getattr(config, "layer_types", None):
-        return [window if kind == "sliding_attention" else None for kind in layer_types]
+        kinds = [
+            kind for kind, state in zip(layer_types, layer_states(config), strict=True) if LayerState.KEYS in state
+        ]
+        return [window if "sliding" in kind else None for kind in kinds]
     return [window or None] * config.num_hidden_layers
 
 

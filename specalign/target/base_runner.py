@@ -1,4 +1,4 @@
-"""Runs the forward pass of any attention-only causal model from transformers."""
+"""Runs the forward pass of any causal language model from transformers."""
 
 import functools
 import inspect
@@ -14,6 +14,7 @@ from specalign.target.architecture import context_length, decoder_layers, layer_
 from specalign.target.cache import SlotCache
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
+from specalign.target.layer_kinds import LayerState, is_recurrent, layer_states
 from specalign.target.model_output import ALL_POSITIONS, ModelOutput
 from specalign.target.native_model import NativeModel
 from specalign.target.own_attention import PaddedView
@@ -44,6 +45,7 @@ class BaseRunner:
         self.config = model.config.get_text_config(decoder=True)
         self.context_length = context_length(self.config)
         self.vocab_size = self.head.vocab_size
+        self.is_recurrent = is_recurrent(self.config)  # whether any layer is linear attention, Mamba or a convolution
 
         forward_parameters = inspect.signature(model.forward).parameters
         self.takes_positions = "position_ids" in forward_parameters
@@ -51,7 +53,7 @@ class BaseRunner:
         self._cache_argument = "cache" if "cache" in forward_parameters else "past_key_values"
         require(
             self._cache_argument in forward_parameters,
-            f"{source.name} has no KV cache that can be rolled back. Recurrent models are not supported.",
+            f"{source.name} does not take transformers' cache, so it cannot roll back a rejected draft.",
         )
 
         # While both are None, `forward_step` uses the model's own attention. `ModelRunner` sets one after a trial.
@@ -64,6 +66,10 @@ class BaseRunner:
     def layers(self) -> nn.ModuleList:
         """The model's decoder layers."""
         return decoder_layers(self.model, self.source.name)
+
+    @functools.cached_property
+    def _layer_states(self) -> list[LayerState]:
+        return layer_states(self.config)
 
     @property
     def has_slot_attention(self) -> bool:
@@ -106,16 +112,18 @@ class BaseRunner:
             output = self._forward(tokens, aux_layer_ids, logits_at, positions, view, mask)
         else:
             active = ActiveStep(cache, step, windows)
+            rows = tokens.shape if self.is_recurrent else (1, -1)
             with attending_to_slots(self.config, active):
                 output = self._forward(
-                    tokens.reshape(1, -1),
+                    tokens.reshape(rows),
                     aux_layer_ids,
                     logits_at,
-                    positions.view(1, -1),
+                    positions.view(rows),
                     self.pass_through_cache,
                     None,
                 )
-            if active.num_layers_run != len(self.layers):
+            states = self._layer_states[: len(self.layers)]
+            if active.num_layers_run != sum(LayerState.KEYS in state for state in states):
                 raise ValueError("its layers do not each call transformers' attention interface once")
             self.attention_op = active.kernel_path
 

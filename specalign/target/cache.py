@@ -2,7 +2,7 @@
 
 A running sequence owns a slot, and its token at position i is entry i of that slot. (In vLLM a slot is one token's
 place.) The cache holds no lengths. Each pass is given them as a tensor (`step.py`), so a rejected chain is rolled back
-just by passing a shorter length.
+just by passing a shorter length. A hybrid model's recurrent states have slots too (`recurrent_states.py`).
 """
 
 import math
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specalign.target.hidden_states import HiddenStates
+from specalign.target.recurrent_states import RecurrentStates
 from specalign.target.step import Step
 
 # The capacity is rounded up, so that requests of similar lengths reuse the memory and its graphs. It goes in steps of
@@ -39,7 +40,8 @@ class SlotCache:
     A sliding-window layer keeps its whole history too. A ring buffer would overwrite entries that a rollback needs.
     """
 
-    def __init__(self, device: torch.device, num_slots: int = 0, capacity: int = 0) -> None:
+    def __init__(self, device: torch.device, num_slots: int = 0, capacity: int = 0, max_pass_tokens: int = 1) -> None:
+        """`max_pass_tokens` is the longest pass that recurrent layers can roll back. Attention has no such limit."""
         self.device = device
         self.num_slots = num_slots
         self.capacity = capacity
@@ -47,17 +49,20 @@ class SlotCache:
         # PyTorch's attention multiplies unfilled entries by a weight of 0, so a NaN there would reach its output.
         self.needs_finite_padding = True
         self._buffers: dict[Hashable, Tensor] = {}
+        self.recurrent = RecurrentStates(num_slots, max_pass_tokens)
 
     @property
     def num_bytes(self) -> int:
+        """The size of all that is stored for each token, which leaves out the recurrent states."""
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
-    def prepare(self, num_slots: int, capacity: int) -> None:
+    def prepare(self, num_slots: int, capacity: int, max_pass_tokens: int = 1) -> None:
         """Makes room for a new set of sequences. The contents are lost, but the memory is kept if it is enough."""
-        if num_slots > self.num_slots or capacity > self.capacity:
+        if num_slots > self.num_slots or capacity > self.capacity or max_pass_tokens > self.recurrent.max_pass_tokens:
             self.release()
             self.num_slots = num_slots
             self.capacity = round_capacity(capacity)
+            self.recurrent = RecurrentStates(num_slots, max_pass_tokens)
 
     def grow(self, capacity: int) -> None:
         """Raises the capacity of every slot to at least `capacity`, and keeps the contents."""
@@ -75,18 +80,21 @@ class SlotCache:
     def release(self) -> None:
         """Frees all the memory."""
         self._buffers = {}
+        self.recurrent = RecurrentStates(num_slots=0, max_pass_tokens=1)
         self.num_slots = 0
         self.capacity = 0
         self.version += 1
 
     def clear(self, slots: Tensor, start: int) -> None:
-        """Removes what an earlier sequence left in these slots from entry `start` on, if attention could read it."""
+        """Removes what an earlier sequence left in these slots from entry `start` on, if a layer could read it."""
+        self.recurrent.restart(slots, start)
         if self.needs_finite_padding:
             for buffer in self._buffers.values():
                 buffer[:, :, start:].index_fill_(0, slots, 0)
 
     def share_prefix(self, length: int, num_slots: int) -> None:
         """Copies the first `length` entries of slot 0 to the other slots below `num_slots`."""
+        self.recurrent.keep_prefix(length)
         for buffer in self._buffers.values():
             buffer[1:num_slots, :, :length] = buffer[:1, :, :length]
 

@@ -1,7 +1,7 @@
 """Compiles a model's decoder layers for passes over a slot cache. Training still runs them eagerly.
 
 One layer is compiled, not the whole model. So compiling takes seconds, and the hooks that read hidden states stay
-outside the compiled code.
+outside the compiled code. A recurrent layer is not compiled, but its kernels are captured in the graphs like the rest.
 """
 
 import functools
@@ -13,6 +13,7 @@ from torch import nn
 
 from specalign.kernels.graphs import Capture, Graphs, choose_capture
 from specalign.target.base_runner import BaseRunner
+from specalign.target.layer_kinds import LayerState, layer_states
 from specalign.target.placement import Placement
 from specalign.target.probes import StepTrial, UnsupportedLayersError
 from specalign.target.slot_attention import active_step
@@ -40,8 +41,9 @@ def compile_layers(runner: BaseRunner) -> Capture:
     try:
         compiled_forward = _compile_layer_forward()
         capture = choose_capture(runner.device)
-        for layer in runner.layers:
-            layer.forward = functools.partial(_dispatch_forward, layer.forward, compiled_forward, layer)
+        for layer, state in zip(runner.layers, layer_states(runner.config), strict=True):
+            if LayerState.RECURRENT not in state:
+                layer.forward = functools.partial(_dispatch_forward, layer.forward, compiled_forward, layer)
         if trial.passes(Graphs(capture, on_failure=_raise_failure)):
             return capture
         reason = "compiled layers disagree with the model's own"

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin
 
 from specalign.target.architecture import attention_kinds
 from specalign.target.cache import SlotCache
 from specalign.target.step import Step
+from specalign.target.step_cache import StepCache
 
 
-class PaddedView(Cache):
+class PaddedView(StepCache):
     """Presents each row's entries so that the new tokens of all rows are in the last columns."""
 
     def __init__(self, cache: SlotCache, step: Step, num_layers: int) -> None:
@@ -35,6 +36,9 @@ class PaddedView(Cache):
         # [batch, width]: the entry that each column shows, which is negative in the padding.
         self._entries = torch.arange(self.width, device=cache.device) - (self._longest - layout.lengths[:, None])
         super().__init__(layers=[_LayerView(self, index) for index in range(num_layers)])
+
+    def current_pass(self) -> tuple[SlotCache, Step]:
+        return self.cache, self.step
 
     def attention_mask(self, config: Any, dtype: torch.dtype) -> Any:
         """Returns transformers' `attention_mask`: a 2D padding mask for chains, and additive 4D masks for trees."""

@@ -8,6 +8,7 @@ from specalign.distributed.process_group import ProcessGroup
 from specalign.kernels.linear import LinearPath, choose_linear_path
 from specalign.target.settings import DTYPES, LAYER_KERNELS
 from specalign.target.source import ModelSource
+from specalign.target.weight_files import commonest_float_dtype
 from specalign.utils.errors import require_choice
 
 
@@ -40,9 +41,13 @@ class Placement:
 
 
 def stored_dtype(source: ModelSource) -> torch.dtype:
-    """Returns the dtype in which the config says that the weights are saved, or float32 if it does not say."""
-    dtype = source.config.dtype
-    return dtype if isinstance(dtype, torch.dtype) else torch.float32
+    """Returns the dtype in which the weights are saved: the config's or, where it names none, the files' own."""
+    for config in (source.config, source.text_config):
+        if isinstance(config.dtype, torch.dtype):
+            return config.dtype
+
+    # `stage=plan` may have no files. The unquantised tensors of a quantised model are then taken to be bf16.
+    return commonest_float_dtype(source.folder) or (torch.bfloat16 if source.is_quantised else torch.float32)
 
 
 def _choose_device(requested: str) -> torch.device:

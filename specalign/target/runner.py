@@ -92,6 +92,11 @@ class ModelRunner(BaseRunner):
         return probes.tree_unsupported_reason(self)
 
     @functools.cached_property
+    def padding_unsupported_reason(self) -> str | None:
+        """Why this model can verify the drafts of only one sequence at a time, or None if it takes batches."""
+        return probes.padding_unsupported_reason(self)
+
+    @functools.cached_property
     def capture(self) -> Capture | None:
         """The function that captures a decoding step as a graph, or None if steps run eagerly.
 

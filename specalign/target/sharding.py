@@ -14,10 +14,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from specalign.distributed.process_group import ProcessGroup
 from specalign.target.architecture import decoder_layers
+from specalign.target.model_class import auto_class
 from specalign.target.placement import Placement, stored_dtype
 from specalign.target.source import ModelSource
 from specalign.target.weights import load_weights
@@ -156,7 +156,7 @@ def _recompute_buffers(model: Any, source: ModelSource, dtype: torch.dtype) -> N
     Constants such as Gemma's embedding scale were rounded to the stored dtype, and a cast would not undo that.
     """
     with init_empty_weights(include_buffers=False):
-        fresh_model = AutoModelForCausalLM.from_config(
+        fresh_model = auto_class(source.config).from_config(
             copy.deepcopy(source.config), dtype=dtype, trust_remote_code=source.trust_remote_code
         )
 

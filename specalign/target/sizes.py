@@ -7,14 +7,13 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from specalign.target.adapters import adapter_vocab_size
 from specalign.target.architecture import layer_sizes
+from specalign.target.layer_kinds import LayerState, is_recurrent, layer_states
+from specalign.target.model_class import auto_class
+from specalign.target.quantisation import bytes_per_weight, is_dequantised
 from specalign.target.source import ModelSource
-
-# Quantised weights are stored with their scales, which add about a tenth.
-_QUANTISATION_OVERHEAD = 1.1
 
 # The share of a device's memory that a whole target may take. The KV cache, drafter and optimiser need the rest.
 _MAX_UNSHARDED_SHARE = 0.6
@@ -34,11 +33,19 @@ class WeightCounts:
         return self.total - self.embedding - self.head
 
 
+@dataclass(frozen=True)
+class CacheSizes:
+    """Gives the bytes that one sequence stores in plain decoding."""
+
+    per_token: int  # keys and values
+    recurrent: int  # whatever its length
+
+
 def skeleton(source: ModelSource) -> Any:
     """Builds the transformers model on the meta device, so that it has modules and shapes but no weights."""
     config = copy.deepcopy(source.config)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+        return auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
 
 
 def head_shape(source: ModelSource) -> tuple[int, int]:
@@ -68,24 +75,16 @@ def _count_weights(source: ModelSource, config_json: str) -> WeightCounts:
     )
 
 
-def weight_bytes(source: ModelSource, dtype: torch.dtype) -> float:
-    """Estimates the memory of the model's weights in `dtype`. Of a quantised model, only the layers are quantised."""
+def weight_bytes(source: ModelSource, dtype: torch.dtype, loaded_on: torch.device | None = None) -> float:
+    """Estimates the memory of the model's weights in `dtype`. Of a quantised model, only the layers are quantised.
+
+    With `loaded_on`, it allows for transformers dequantising them on that device.
+    """
     counts = count_weights(source)
-    in_layers = counts.layers * _bytes_per_layer_weight(source, dtype)
+    stays_quantised = source.is_quantised and not (loaded_on and is_dequantised(source, loaded_on))
+    in_layers = counts.layers * (bytes_per_weight(source) if stays_quantised else dtype.itemsize)
     in_embedding_and_head = (counts.embedding + counts.head) * dtype.itemsize
     return in_layers + in_embedding_and_head
-
-
-def _bytes_per_layer_weight(source: ModelSource, dtype: torch.dtype) -> float:
-    if not source.is_quantised:
-        return dtype.itemsize
-
-    quantisation = source.config.quantization_config
-    num_bits = quantisation.get("bits")
-    if not num_bits:
-        is_four_bit = quantisation.get("load_in_4bit") or "4" in str(quantisation.get("quant_method"))
-        num_bits = 4 if is_four_bit else 8
-    return _QUANTISATION_OVERHEAD * num_bits / 8
 
 
 def should_shard(source: ModelSource, dtype: torch.dtype, memory: float) -> bool:
@@ -93,11 +92,31 @@ def should_shard(source: ModelSource, dtype: torch.dtype, memory: float) -> bool
     return not source.is_quantised and weight_bytes(source, dtype) > _MAX_UNSHARDED_SHARE * memory
 
 
-def cache_numbers(source: ModelSource) -> int:
-    """Returns how many elements the KV cache holds for one token, over the keys and values of all layers."""
+def estimate_cache_sizes(source: ModelSource, dtype: torch.dtype) -> CacheSizes:
+    """Works out keys and values from the config, and recurrent states from a pass on the meta device."""
     config = source.text_config
-    sizes = layer_sizes(config, config.hidden_size)
-    return 2 * config.num_hidden_layers * sizes["num_key_value_heads"] * sizes["head_dim"]
+    num_elements = 0
+    for index, state in enumerate(layer_states(config)):
+        if state & (LayerState.KEYS | LayerState.OTHER):
+            sizes = layer_sizes(config, config.hidden_size, index)
+            num_elements += 2 * sizes["num_key_value_heads"] * sizes["head_dim"]
+
+    recurrent = _recurrent_bytes(source, config.to_json_string()) if is_recurrent(config) else 0
+    return CacheSizes(per_token=num_elements * dtype.itemsize, recurrent=recurrent)
+
+
+@functools.cache
+def _recurrent_bytes(source: ModelSource, config_json: str) -> int:
+    """Counts the two states that plain decoding keeps of each recurrent layer, in fp32."""
+    model = skeleton(source)
+    model.set_experts_implementation("batched_mm")  # the others read the router's choices, which have no values here
+    cache = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device="meta"), use_cache=True).cache
+
+    num_bytes = 0
+    for layer in cache.layers:
+        for states in (getattr(layer, "conv_states", {}), getattr(layer, "recurrent_states", {})):
+            num_bytes += sum(state.numel() * torch.float32.itemsize for state in states.values() if state is not None)
+    return 2 * num_bytes
 
 
 def device_bytes(device: torch.device, num_local_ranks: int) -> int:

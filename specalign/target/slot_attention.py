@@ -3,6 +3,8 @@
 The model is given the batch as one row of tokens, with their positions and with no mask. Its attention layers call
 `_attention_forward`, which finds the cache and the step in a context variable, as vLLM's attention does. So a compiled
 layer sees none of them, and one compilation serves every layer, batch size and context length.
+
+A model with recurrent layers is given one row for each sequence instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers.cache_utils import Cache
 
 from specalign.kernels.attention import choose_attention
 from specalign.kernels.attention_inputs import AttentionOptions
 from specalign.kernels.path import KernelPath
 from specalign.target.cache import SlotCache
 from specalign.target.step import Step
+from specalign.target.step_cache import StepCache
 
 _IMPLEMENTATION = "specalign_slots"
 
@@ -28,12 +30,17 @@ _IMPLEMENTATION = "specalign_slots"
 _IGNORED_ARGUMENTS = ("position_ids", "cache_position", "sliding_window")
 
 
-class PassThroughCache(Cache):
+class PassThroughCache(StepCache):
     """Stands in for the model's KV cache, and stores nothing. The attention function stores the keys and values."""
 
     def __init__(self, reported_length: int = 0) -> None:
         super().__init__(layers=[])
         self._reported_length = reported_length
+
+    def current_pass(self) -> tuple[SlotCache, Step]:
+        active = active_step()
+        assert active is not None
+        return active.cache, active.step
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values
@@ -49,7 +56,7 @@ class ActiveStep:
 
     cache: SlotCache
     step: Step
-    windows: Sequence[int | None]  # each layer's sliding window
+    windows: Sequence[int | None]  # the sliding window of each layer that has attention
     num_layers_run: int = 0
     kernel_path: KernelPath | None = None  # of the attention op, once a layer has called it
 
@@ -86,7 +93,7 @@ def _attention_forward(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Implements transformers' attention interface. The inputs are [1, heads, batch * tokens, head size]."""
+    """Implements transformers' attention interface. The inputs are [rows, heads, columns, head size]."""
     unknown = [name for name, item in kwargs.items() if name not in _IGNORED_ARGUMENTS and isinstance(item, Tensor)]
     if attention_mask is not None or unknown:
         raise ValueError(f"its attention also takes {', '.join(unknown) or 'a mask that the model builds itself'}")
@@ -99,14 +106,14 @@ def _attention_forward(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, soft_cap: float | None
 ) -> Tensor:
-    """Stores the next layer's keys and values, and returns its attention output [1, batch * tokens, heads, size]."""
+    """Stores the next layer's keys and values, and returns its attention output [rows, columns, heads, size]."""
     active = active_step()
     assert active is not None
     layer_index = active.num_layers_run
     active.num_layers_run += 1
 
     def by_sequence(heads: Tensor) -> Tensor:
-        return heads[0].transpose(0, 1).unflatten(0, active.step.entries.shape)
+        return heads.transpose(1, 2).reshape(*active.step.entries.shape, heads.shape[1], heads.shape[3])
 
     keys, values = active.cache.write_layer(layer_index, active.step, by_sequence(key), by_sequence(value))
 
@@ -114,7 +121,7 @@ def _attend(
     attention, active.kernel_path = choose_attention(query.device, query.dtype, query.shape[-1], group_size)
     options = AttentionOptions(scale=scale, window=active.windows[layer_index], soft_cap=soft_cap, sinks=sinks)
     attended = attention(by_sequence(query), keys, values, active.step.layout, options)
-    return attended.flatten(0, 1)[None].contiguous()
+    return attended.reshape(len(query), -1, *attended.shape[2:]).contiguous()
 
 
 # The op's write to the cache is hidden from the compiler, which would otherwise be free to copy the cache.
@@ -125,7 +132,7 @@ _opaque_attend = torch.library.custom_op("specalign::slot_attention", _attend, m
 def _attend_shape(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, scale: float, soft_cap: float | None
 ) -> Tensor:
-    return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3]))
+    return query.new_empty((query.shape[0], query.shape[2], query.shape[1], value.shape[3]))
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention_forward)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
 
 from specalign.target.adapters import merge_adapter
-from specalign.target.architecture import require_attention_only
+from specalign.target.layer_kinds import require_rewindable
+from specalign.target.model_class import auto_class
 from specalign.target.source import ModelSource
 from specalign.utils.errors import UserError, first_line, is_out_of_memory, require
 
@@ -20,7 +20,7 @@ def load_weights(
     A missing tensor is an error. An unused one is an error only if `is_strict`, since published models often have some.
     A `config` replaces the model's own.
     """
-    require_attention_only(source.name, source.config)
+    require_rewindable(source.name, config or source.config)
     model, loading_info = _from_pretrained(source, device, dtype, config)
 
     missing = sorted(loading_info["missing_keys"])
@@ -50,7 +50,7 @@ def _from_pretrained(
         attention_options["attn_implementation"] = "eager"
 
     try:
-        return AutoModelForCausalLM.from_pretrained(
+        return auto_class(source.config).from_pretrained(
             source.folder,
             config=config,
             dtype=dtype,

@@ -155,9 +155,9 @@ class CheckpointWriter:
         """Deletes what these retention rules do not keep:
 
         1. The latest `num_kept` validated checkpoints are kept.
-        2. The best validated checkpoint is kept, however old it is.
+        2. The best validated checkpoint is kept, however old it is, and so is step 0.
         3. Until training has finished, the latest `NUM_RESUMABLE` checkpoints are kept, even interim ones.
-        4. Superseded checkpoints are kept until this training has a validated checkpoint to replace them.
+        4. Superseded checkpoints are kept until this training has a validated one after step 0 to replace them.
         5. Of the checkpoints that are kept, only the latest `NUM_RESUMABLE` keep their resume state. That holds after
            training too, so that a damaged final checkpoint can be trained again from the one before it.
         """
@@ -166,7 +166,7 @@ class CheckpointWriter:
         self.current = [checkpoint for checkpoint in self.current if checkpoint in retained]
 
         # Rule 4.
-        if _only_validated(self.current):
+        if any(checkpoint.step for checkpoint in _only_validated(self.current)):
             to_delete += self.superseded
             self.superseded = []
 
@@ -184,6 +184,7 @@ class CheckpointWriter:
         if validated := _only_validated(self.current):
             retained += validated[-self.num_kept :] if self.num_kept else validated
             retained.append(best_checkpoint(validated))
+            retained += [checkpoint for checkpoint in validated if checkpoint.step == 0]
 
         latest = self.current[-1]
         if latest.step != latest.manifest.num_steps:

@@ -33,6 +33,7 @@ class Training:
     tracker: Tracker
     writer: CheckpointWriter
     resources: ExitStack  # closed when this training finishes, since others may go on
+    measures_start: bool = False  # whether the drafter is validated and saved as step 0, before it is trained
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,12 @@ class _RunningTraining:
             disable=not self._trainer.process_group.is_main,
         )
         self._progress_bar = training.resources.enter_context(progress_bar)
+
+        if training.measures_start:
+            with self._trainer.optimiser.gathered_weights():
+                validation = self._validate()
+                training.tracker.log({"validation": asdict(validation)}, step=0)
+                self._save(validation)
 
     @property
     def step(self) -> int:

@@ -55,7 +55,8 @@ def replace_folder(path: Path, finished: Path) -> None:
     """Syncs the folder `finished` to disk and renames it to `path`. Any folder that was there is deleted."""
     path = path.resolve()
     for entry in finished.rglob("*"):
-        if entry.is_file():
+        # A link's data is on disk already, and may be read-only.
+        if entry.is_file() and not entry.is_symlink() and entry.stat().st_nlink == 1:
             _sync_to_disk(entry)
 
     # A rename cannot overwrite a folder that has files, so the old one is moved aside first.

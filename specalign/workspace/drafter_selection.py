@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from specalign.config.schema import Config
 from specalign.config.stage_table import Trains
 from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.stored import StoredDrafter
@@ -67,7 +66,7 @@ def _requested_drafters(run: Run) -> dict[str, str]:
     if trains is Trains.ITS_METHOD:
         return {config.name or config.stage: config.stage}
     if trains is Trains.ALL_METHODS:
-        return _drafter_for_each_method(config)
+        return _drafter_for_each_method(run)
 
     # The remaining stages train only what is missing.
     if _checkpoints(run):
@@ -77,12 +76,13 @@ def _requested_drafters(run: Run) -> dict[str, str]:
         require(config.name in method_names(), f"{run.folder} has no drafter named {config.name}. It has: {existing}.")
         return {config.name: config.name}
     if trains is Trains.ALL_IF_MISSING:
-        return _drafter_for_each_method(config)
+        return _drafter_for_each_method(run)
     return {}
 
 
-def _drafter_for_each_method(config: Config) -> dict[str, str]:
-    methods = config.chosen_methods
+def _drafter_for_each_method(run: Run) -> dict[str, str]:
+    config = run.config
+    methods = [method for method in config.chosen_methods if config.methods is not None or _applies(run, method)]
     has_draft_to_train = bool(config.draft.model or config.draft.layers or config.draft.num_layers)
 
     if config.methods is None and not has_draft_to_train:
@@ -99,6 +99,13 @@ def _drafter_for_each_method(config: Config) -> dict[str, str]:
         "name is for one drafter, and stage=all trains several. Give a method as the stage, or methods=[one].",
     )
     return {config.name or method: method for method in methods}
+
+
+def _applies(run: Run, method: str) -> bool:
+    reason = get_method(method).unsupported_reason(run.config.method(method), run.source)
+    if reason:
+        log.info("Skipping %s: %s.", method, reason)
+    return reason is None
 
 
 def _apply_warm_start(run: Run, warm_start: StoredDrafter, methods_by_name: dict[str, str]) -> None:

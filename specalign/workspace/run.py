@@ -17,8 +17,9 @@ from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from specalign.drafters.formats.manifest import ADAPTER, MANIFEST
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.vllm.service import VllmService
-from specalign.target.architecture import context_length, require_attention_only
+from specalign.target.architecture import context_length
 from specalign.target.hub import hub_revision, locate
+from specalign.target.layer_kinds import require_rewindable, require_text_generator
 from specalign.target.layerless import LayerlessTarget
 from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
@@ -213,6 +214,8 @@ def _find_target(config: Config) -> ModelSource:
         trust_remote_code=settings.trust_remote_code,
         with_weights=config.stage_spec.needs_weights,
     )
-    require_attention_only(source.name, source.config)
+    require_text_generator(source.name, source.config)
+    if not settings.runs_in_vllm:
+        require_rewindable(source.name, source.config, remedy="If vLLM serves it, use target.engine=vllm.")
     warn_about_defaults(source)
     return source

@@ -4,6 +4,7 @@ import logging
 
 from specalign.distributed.process_group import ProcessGroup
 from specalign.target.placement import Placement
+from specalign.target.quantisation import is_dequantised
 from specalign.target.runner import ModelRunner
 from specalign.target.settings import TargetSettings
 from specalign.target.sizes import device_bytes, should_shard, weight_bytes
@@ -64,7 +65,7 @@ def dtype_name(placement: Placement) -> str:
 
 def _require_memory(source: ModelSource, placement: Placement, process_group: ProcessGroup) -> None:
     """Refuses a target that cannot fit. On a CPU, the system would otherwise kill the process with no message."""
-    needed = weight_bytes(source, placement.dtype)
+    needed = weight_bytes(source, placement.dtype, loaded_on=placement.device)
     available = device_bytes(placement.device, process_group.local_size)
     require(
         needed < available,
@@ -77,7 +78,8 @@ def _require_memory(source: ModelSource, placement: Placement, process_group: Pr
 def _describe_placement(source: ModelSource, placement: Placement, process_group: ProcessGroup) -> str:
     description = f"on {placement.device} in {dtype_name(placement)}"
     if source.is_quantised:
-        description += " around its own quantised layers"
+        is_expanded = is_dequantised(source, placement.device)
+        description += ", dequantised by transformers" if is_expanded else " around its own quantised layers"
     if process_group.size > 1:
         layout = "sharded over" if placement.sharded_over else "whole on each of"
         description += f", {layout} {process_group.size} ranks"

@@ -26,9 +26,14 @@ _MAX_SAMPLE_TOKENS = 65536  # with the padding, since the sample is one batch
 
 
 def build_trainer(
-    run: Run, method: Method, examples: ExampleTable, head: TargetHead, hidden_states: HiddenStateSource
+    run: Run,
+    method: Method,
+    examples: ExampleTable,
+    head: TargetHead,
+    hidden_states: HiddenStateSource,
+    resumed: StoredDrafter | None = None,
 ) -> Trainer:
-    """Builds a new drafter of this method, and its trainer. Every rank must call it."""
+    """Builds a new drafter of this method, in the shape of any `resumed` one, and its trainer. Every rank calls it."""
     torch.manual_seed(run.config.seed)
     settings = run.config.method(method.name)
     draft = run.draft if settings.needs_draft_model else None
@@ -46,6 +51,7 @@ def build_trainer(
         ranking=ranking,
         sample=make_sample_batch,
         start=warm_start.folder if warm_start else None,
+        resumed_config=resumed.config if resumed else None,
     )
     module = method.build(settings, context)
     return Trainer(method, module, head, hidden_states, run.config.train, ranking, run.process_group)

@@ -8,11 +8,8 @@ import real_vllm
 import runs
 import tiny
 
-from specalign import SpeculativeDecoder
 from specalign.data.corpus import Corpus
-from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.shapes import NO_DRAFT, DraftShape
-from specalign.engines.meters import MetricsClient
+from specalign.decoding.shapes import NO_DRAFT
 
 pytestmark = [pytest.mark.slow, real_vllm.needs_vllm]
 
@@ -28,27 +25,15 @@ def exported(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_cards_command_takes_the_rounds_of_our_decoder(exported, tmp_path, monkeypatch, name):
+def test_the_cards_command_takes_the_rounds_of_our_decoder(exported, name):
     run, target = exported
-    export = run / "export" / name
-    program, *arguments = runs.card_command(export, "vLLM")
-    assert program == "vllm"
-    shape = DraftShape.chain(int(re.search(r'"num_speculative_tokens": (\d+)', " ".join(arguments))[1]))
-
     # The answers to these are drafted well for the 16 tokens that were trained on, and badly after them.
     prompts = [example.prompt_ids for example in Corpus(run / "corpus").examples("train")[:3]]
-    with real_vllm.serving(arguments, tmp_path) as server:
-        monkeypatch.setenv("SPECALIGN_API_KEY", server.key)
-        client = MetricsClient(server.url, model=None, timeout_seconds=300)
-        in_vllm = [client.answer(prompt, ANSWER_LENGTH, SamplingParams(), [tiny.EOS], 0, shape) for prompt in prompts]
+    in_vllm, ours = real_vllm.answers_and_ours(target, run / "export" / name, prompts, ANSWER_LENGTH)
 
-    decoder = SpeculativeDecoder.from_pretrained(target, drafter=export, draft_shape=shape.depth, device="cpu")
-    ours = [decoder.generate(prompt, max_new_tokens=ANSWER_LENGTH) for prompt in prompts]
-    assert [answer.token_ids for answer in in_vllm] == [result.token_ids for result in ours]
-    assert [answer.num_rounds for answer in in_vllm] == [
-        round((len(result.token_ids) - 1) / result.accepted_length) for result in ours
-    ]
-    assert 0.15 < sum(answer.accepted for answer in in_vllm) / sum(answer.offered for answer in in_vllm) < 0.95
+    assert in_vllm == ours
+    num_tokens = sum(len(token_ids) - 1 for token_ids, _ in ours)
+    assert num_tokens / sum(num_rounds for _, num_rounds in ours) > 1.4
 
 
 def test_evaluate_recommends_from_vllms_own_figures(exported, tmp_path, capsys):

@@ -19,6 +19,7 @@ template: |
     stage=eagle                  trains an EAGLE drafter on the target's hidden states
     stage=medusa                 trains Medusa heads on the target's last hidden state
     stage=dspark                 trains a DSpark or DFlash drafter, which drafts a block in one pass
+    stage=mtp                    tunes the multi-token-prediction head that the target ships with
     stage=distill                distils the target into a small draft model
     stage=import                 adds a published drafter to the run
     stage=evaluate               measures acceptance and speed, audits exactness, and recommends a drafter

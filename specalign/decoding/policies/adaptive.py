@@ -59,7 +59,7 @@ from specalign.decoding.policies.speed_stats import DrafterStats, SpeedStats
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.request import Request
 from specalign.decoding.sequence import Sequence
-from specalign.decoding.shapes import AUTO, LARGEST_TREE, LONGEST_CHAIN, DraftShape
+from specalign.decoding.shapes import AUTO, LARGEST_TREE, LONGEST_CHAIN, LONGEST_RECURRENT_CHAIN, DraftShape
 from specalign.target.runner import ModelRunner
 from specalign.utils.tensors import to_device
 
@@ -93,7 +93,8 @@ class AdaptiveDraftPolicy(DraftPolicy):
     """Drafts and verifies only what is expected to raise the decoder's tokens per second."""
 
     def __init__(self, target: ModelRunner, proposers: list[Proposer], costs: CostModel, use_lookup: bool) -> None:
-        super().__init__(target, proposers, LARGEST_TREE)
+        is_recurrent = target.is_recurrent or any(proposer.is_recurrent for proposer in proposers)
+        super().__init__(target, proposers, LONGEST_RECURRENT_CHAIN if is_recurrent else LARGEST_TREE)
         self._cost_model = costs
         self._verifies_trees = target.tree_unsupported_reason is None
         self._lookup = LookupTrees(LARGEST_TREE if self._verifies_trees else LONGEST_CHAIN) if use_lookup else None
@@ -129,7 +130,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
 
     def plan(self, batch: Batch) -> DraftPlan:
         # Step 1.
-        max_nodes = LARGEST_TREE.num_nodes
+        max_nodes = self.largest_shape.num_nodes
         if self._verification_budget:
             # Each sequence's anchor token counts towards the budget.
             max_nodes = min(max_nodes, self._verification_budget // batch.size - 1)

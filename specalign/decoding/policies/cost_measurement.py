@@ -21,7 +21,7 @@ from specalign.decoding.policies.cost_model import DraftCost, TargetCost
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN
+from specalign.decoding.shapes import LARGEST_TREE, LONGEST_CHAIN, LONGEST_RECURRENT_CHAIN
 from specalign.kernels.graphs import Graphs
 from specalign.target.cache import SlotCache
 from specalign.target.model_output import NO_POSITIONS
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # The numbers of tokens with which a forward pass is timed.
 _PASS_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 24, 32, 64, 128, 256, 512, 1024)
+# A recurrent model stores a state for each token of a pass, so it is timed only up to this size.
+_MAX_RECURRENT_PASS_SIZE = 16
 # Every size up to this one is always timed. It is also the larger of the two sizes that are timed with a long context.
 _WIDE_PASS_SIZE = 8
 # Once a pass takes this many times as long as the fastest, larger ones are not timed, but extrapolated linearly.
@@ -57,7 +59,8 @@ def measure_target_cost(target: ModelRunner) -> TargetCost:
     max_length = target.context_length // 2
     long_context = min(_LONG_CONTEXT_LENGTH, max_length)
     # Attention takes the same time whatever the cache holds, so it is never filled.
-    cache = SlotCache(target.device, num_slots=1, capacity=long_context + max(_PASS_SIZES))
+    pass_sizes = [size for size in _PASS_SIZES if size <= _MAX_RECURRENT_PASS_SIZE or not target.is_recurrent]
+    cache = SlotCache(target.device, 1, capacity=long_context + max(pass_sizes), max_pass_tokens=max(pass_sizes))
     graphs = Graphs(target.capture)
 
     def greedy_tokens(tokens: Tensor, slots: Slots, lengths: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ def measure_target_cost(target: ModelRunner) -> TargetCost:
     num_rough_trials = 2 if target.capture else 1
     sizes: list[int] = []
     rough_seconds: list[float] = []
-    for size in _PASS_SIZES:
+    for size in pass_sizes:
         if size > max_length:
             break
         if size > _WIDE_PASS_SIZE and rough_seconds[-1] >= _MAX_SLOWDOWN * min(rough_seconds):
@@ -113,6 +116,8 @@ def measure_draft_cost(target: ModelRunner, proposer: Proposer) -> DraftCost:
     """Times a drafter's prefill, the first level of its draft and each further level, and then a batch."""
     depth = min(1 + _NUM_FURTHER_LEVELS, proposer.max_depth)
     largest = LARGEST_TREE if proposer.drafts_trees and target.reads_are_free else LONGEST_CHAIN
+    if target.is_recurrent or proposer.is_recurrent:
+        largest = LONGEST_RECURRENT_CHAIN
     length = max(2, min(_DRAFT_PROMPT_LENGTH, target.context_length - depth - 1))
     text = _dummy_tokens(target, length)  # its last token stands for the first generated one
     num_sequences = 1 if proposer.batch_unsupported_reason else _DRAFT_BATCH_SIZE
@@ -121,7 +126,7 @@ def measure_draft_cost(target: ModelRunner, proposer: Proposer) -> DraftCost:
     hidden_states = {layer_id: states[0] for layer_id, states in output.hidden_states.items()}
     request = Request(text[:-1], max_new_tokens=depth + 2, sampling=SamplingParams())
     # A drafter may share the target's cache.
-    target.cache.prepare(num_sequences, length + depth)
+    target.cache.prepare(num_sequences, length + depth, max_pass_tokens=depth)
     requests = [*[request] * num_sequences, replace(request, prompt=text[:1])]
     known = KnownTexts(target, proposer, requests, [text] * len(requests), [hidden_states] * len(requests), largest)
     drafter = known.drafter

@@ -23,13 +23,14 @@ class DraftModelProposer(Proposer):
         self.draft = draft
         self.cache = draft.cache
         self.context_length = draft.context_length
+        self.is_recurrent = draft.is_recurrent
 
         # Asking for the capture compiles the model's layers.
         if draft.capture is None and not draft.has_slot_attention:
             self.capture_unsupported_reason = f"{draft.source.name} keeps its own attention"
-        if draft.tree_unsupported_reason:
+        if draft.padding_unsupported_reason:
             self.batch_unsupported_reason = (
-                f"{draft.source.name} takes no padded drafts: {draft.tree_unsupported_reason}"
+                f"{draft.source.name} takes no padded drafts: {draft.padding_unsupported_reason}"
             )
         self.cost_key = (draft.config.to_dict(), draft.placement.linear, draft.layer_path)
 

@@ -33,6 +33,7 @@ _LAYER_KEYS = (
     "layer_types",
     "sliding_window",
     "use_sliding_window",
+    "num_aux_hidden_states",  # vLLM reads it only here, and otherwise assumes three
 )
 
 

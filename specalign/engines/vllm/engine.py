@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from specalign.decoding.shapes import DraftShape
+from specalign.engines.aux_states import IN_VLLM
 from specalign.engines.base import Engine, EngineAnswer, Launch, caching_advice, with_cache_salt
 from specalign.engines.connection import Connection
 from specalign.utils.errors import require
@@ -25,7 +26,7 @@ class VllmEngine(Engine):
 
     name = "vllm"
     title = "vLLM"
-    targets_without_aux_states = frozenset({"mixtral", "gemma2", "gemma3_text", "gpt2"})
+    aux_states = IN_VLLM
 
     advice = (
         "An unsharded draft: under `--tensor-parallel-size`, vLLM 0.35 splits the drafter like the target, so its "
@@ -77,6 +78,8 @@ def speculative_flags(launch: Launch) -> list[str]:
         "model": launch.drafter,
         "num_speculative_tokens": launch.shape.depth,
     }
+    if launch.drafter == launch.target:
+        del speculative_config["model"]
     return ["--speculative-config", json.dumps(speculative_config)]
 
 

@@ -65,7 +65,8 @@ def choose_server_gpus(
         "that trains takes one, so start fewer ranks on a node.",
     )
 
-    weight_share = weight_bytes / per_replica / node.memory_bytes
+    # Expert parallelism divides nearly all the weights over the data-parallel ranks too.
+    weight_share = weight_bytes / (num_needed if given.divides_experts else per_replica) / node.memory_bytes
     require(
         weight_share < (1 if spare else _MAX_SHARED_SHARE) or given.quantization or given.cpu_offload_gb,
         f"The target's {weight_bytes / 1e9:.0f} GB do not fit the {per_replica} GPU(s) that a vLLM replica can have "
@@ -90,6 +91,7 @@ def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--tensor-parallel-size", "--tensor_parallel_size", "-tp", dest="tensor", type=int)
     parser.add_argument("--data-parallel-size", "--data_parallel_size", "-dp", dest="data", type=int)
     parser.add_argument("--pipeline-parallel-size", "--pipeline_parallel_size", "-pp", dest="pipeline", type=int)
+    parser.add_argument("--enable-expert-parallel", "-ep", dest="divides_experts", action="store_true")
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--kv-cache-dtype", "--kv_cache_dtype")
     parser.add_argument("--cpu-offload-gb", "--cpu_offload_gb")

@@ -15,7 +15,7 @@ DEFINITIONS = {
     "end_to_end_speedup": "the same with the prefill included, the drafter's too",
     "replayed": "acceptance comes from drafting along one stored pass of the target, and nothing was timed",
     "estimated_*": "not measured: a timed checkpoint of the same drafter and shape, scaled by accepted length",
-    "accepted_length_gain": "accepted_length minus the untrained draft's, on the same prompts",
+    "accepted_length_gain": "accepted_length minus that of the drafter's start, on the same prompts",
     "matches_plain": "greedy only: the share of answers equal to plain decoding's, token for token",
     "differences": "greedy only: where each other answer first differs, and the gap between the two tokens' logits",
     "by_*": "accepted_length and speedup over the rounds of one category, or one range of context lengths",

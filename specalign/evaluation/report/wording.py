@@ -127,7 +127,7 @@ def result_notes(results: Sequence[Result]) -> list[str]:
 
 def _gain_notes(results: Sequence[Result]) -> list[str]:
     return [
-        f"{result.label} changes the untrained draft's accepted length by "
+        f"{result.label} changes its start's accepted length by "
         f"{with_interval(result, 'accepted_length_gain', '+.2f')}."
         for result in results
         if result.accepted_length_gain is not None

@@ -74,6 +74,7 @@ def choose_candidates(
     for checkpoints in drafters.values():
         servable_shapes = _servable_shapes(shapes, serving_support(run, checkpoints[-1]))
         best = best_checkpoint(checkpoints)
+        start = None
         for checkpoint in checkpoints:
             is_best = checkpoint is best
             checkpoint_shapes = servable_shapes if is_best else servable_shapes[:1]
@@ -87,11 +88,13 @@ def choose_candidates(
                 step=checkpoint.step,
                 load=checkpoint.load,
                 shapes=checkpoint_shapes,
-                untrained=untrained_by_fingerprint.get(trained_from.fingerprint) if trained_from else None,
+                untrained=untrained_by_fingerprint.get(trained_from.fingerprint) if trained_from else start,
                 is_replayed=replay_all if is_best else replay,
                 trained_length=checkpoint.manifest.longest_row,
             )
             candidates.add(candidate, is_recommendable=is_best)
+            if checkpoint.step == 0:
+                start = candidate
     return candidates
 
 

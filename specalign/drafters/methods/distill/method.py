@@ -27,7 +27,7 @@ from specalign.drafters.methods.distill.model import LoraDraft
 from specalign.drafters.methods.distill.serving import support_by_engine, write_engine_layouts
 from specalign.drafters.methods.distill.settings import Settings
 from specalign.engines.registry import SupportByEngine
-from specalign.target.architecture import require_attention_only
+from specalign.target.layer_kinds import require_rewindable
 from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.sizes import head_shape
@@ -49,7 +49,7 @@ class DistillMethod(DraftModelMethod[Settings, LoraDraft]):
             "Merge it into its base first.",
         )
         require(not draft.is_quantised, f"The draft {draft.name} is quantised, so an adapter cannot be merged into it.")
-        require_attention_only(draft.name, draft.config)
+        require_rewindable(draft.name, draft.config)
         VocabularyAlignment.between(target, draft, target.text_config.vocab_size)  # raises if the tokenizers differ
         require_known_modules(settings, draft)
 

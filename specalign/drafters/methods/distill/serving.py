@@ -28,7 +28,7 @@ def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByE
     note = _context_length_note(config, target)
     sglang_flags = sglang_context_flags(config, target.text_config.to_dict())
     support: SupportByEngine = {
-        "vllm": Supported("draft_model", note=note),
+        "vllm": Supported("draft_model", note=f"{note} vLLM lowers the server's to the draft's." if note else ""),
         "sglang": Supported("STANDALONE", flags=sglang_flags, note=note),
         "llamacpp": gguf_support("draft-simple", config, target, note) if config else Supported("draft-simple"),
         "transformers": Supported("assisted", note=note),

@@ -39,7 +39,7 @@ def _new_drafter(settings: Settings, context: BuildContext) -> DSpark:
     target = context.target
     draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
 
-    config = layer_config_like_target("dspark", settings, target)
+    config = layer_config_like_target("dspark", settings, context)
     config |= block_keys_from_settings(settings, target.config, _choose_mask_token(target, context.ranking))
     if draft_token_ids is not None:
         config["draft_vocab_size"] = len(draft_token_ids)

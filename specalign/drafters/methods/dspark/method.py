@@ -52,8 +52,6 @@ class DSparkMethod(PortableMethod[Settings, DSpark]):
     """Trains, loads and exports DSpark and DFlash drafters."""
 
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
-        choose_rope("dspark", settings.rope, target.text_config)  # raises if the drafter cannot use the target's RoPE
-
         _, lm_head_input_size = head_shape(target)
         require(
             lm_head_input_size == target.text_config.hidden_size,
@@ -110,7 +108,7 @@ class DSparkMethod(PortableMethod[Settings, DSpark]):
         target_config = target.text_config
         config = {
             "hidden_act": "silu",
-            "rope_parameters": choose_rope("dspark", settings.rope, target_config),
+            "rope_parameters": choose_rope(settings.rope, target_config),
             # The mask token is chosen when training starts, and no engine's support depends on it.
             **block_keys_from_settings(settings, target_config, mask_token_id=0),
         }

@@ -11,6 +11,7 @@ from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gg
 from specalign.drafters.formats.portable import read_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
 from specalign.drafters.methods.dspark.config import aux_layer_ids_of, num_speculative_tokens, variant_of
+from specalign.engines.aux_states import FOR_BLOCKS_IN_SGLANG
 from specalign.engines.registry import SupportByEngine, require_aux_hidden_states_support
 from specalign.engines.sglang import sglang_context_flags
 from specalign.engines.support import Supported, Unsupported
@@ -23,6 +24,10 @@ _GGUF_TENSOR_NAMES = {
     "confidence_head.proj": "conf_proj",
 }
 _LLAMA_CPP_NOTE = "It needs llama.cpp b10467 or later."
+_LLAMA_3_ROPE_NOTE = (
+    "It needs llama.cpp of commit f5e6915c2 or later. Earlier builds may ignore the drafter's Llama 3 RoPE in silence, "
+    "and need one that was trained with dspark.rope=plain."
+)
 
 # The config keys that the speculators layout takes unchanged.
 _SPECULATORS_KEYS = (
@@ -41,9 +46,8 @@ def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByE
     """Returns how each engine runs the drafter with this config, or why it cannot."""
     variant = variant_of(config)
     sglang_flags = sglang_context_flags(config, target.text_config.to_dict())
-    llama_cpp = gguf_support(
-        f"draft-{variant}", config, target, note=_LLAMA_CPP_NOTE, options="--target-model-dir TARGET "
-    )
+    note = _LLAMA_3_ROPE_NOTE if config["rope_parameters"]["rope_type"] == "llama3" else _LLAMA_CPP_NOTE
+    llama_cpp = gguf_support(f"draft-{variant}", config, target, note=note, options="--target-model-dir TARGET ")
 
     # An engine that is asked for fewer tokens would run a shorter block than the drafter was trained on.
     block = num_speculative_tokens(config)
@@ -53,11 +57,15 @@ def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByE
         "llamacpp": replace(llama_cpp, block=block),
     }
 
+    model_type = target.text_config.model_type
+    if model_type == "gemma4_text" and variant == "dspark":
+        support["sglang"] = Unsupported("it would scale Gemma's embedding for DSpark (dspark.variant=dflash)", True)
     if "draft_vocab_size" in config:
         support["sglang"] = Unsupported("it has no reduced vocabulary for block drafters (dspark.vocab_size=null)")
-    if config["rope_parameters"]["rope_type"] == "llama3":
-        support["llamacpp"] = Unsupported.would_ignore("the drafter's Llama 3 RoPE (dspark.rope=plain)")
-    return require_aux_hidden_states_support(support, target.text_config.model_type)
+
+    # SGLang has a hook of its own for the hidden states of block drafters.
+    for_sglang = FOR_BLOCKS_IN_SGLANG.narrow(support["sglang"], model_type)
+    return require_aux_hidden_states_support(support, model_type) | {"sglang": for_sglang}
 
 
 def write_engine_layouts(folder: Path, target: ModelSource) -> dict[str, str]:

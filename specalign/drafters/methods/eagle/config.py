@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY, layer_config_like_target, resolve_aux_layer_ids
 from specalign.drafters.common.weight_loading import require_target_shape
 from specalign.drafters.methods.eagle.settings import Settings
@@ -44,9 +45,10 @@ def enabled_norm_flags(settings: Settings) -> dict[str, bool]:
     return {flag: True for flag in TRAINABLE_NORM_FLAGS if getattr(settings, flag)}
 
 
-def make_config(settings: Settings, target: TargetHead, draft_vocab_size: int) -> dict[str, Any]:
+def make_config(settings: Settings, context: BuildContext, draft_vocab_size: int) -> dict[str, Any]:
     """Returns the config of a new drafter. EAGLE-1's is just that of a one-layer Llama."""
-    config = layer_config_like_target("eagle", settings, target)
+    target = context.target
+    config = layer_config_like_target("eagle", settings, context)
     if settings.variant == "eagle1":
         return config
 

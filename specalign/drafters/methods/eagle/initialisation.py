@@ -39,7 +39,7 @@ def _new_drafter(settings: Settings, context: BuildContext) -> Eagle:
     draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
     draft_vocab_size = target.vocab_size if draft_token_ids is None else len(draft_token_ids)
 
-    module = module_from_config(make_config(settings, target, draft_vocab_size), target)
+    module = module_from_config(make_config(settings, context, draft_vocab_size), target)
     sample = context.sample(module.aux_layer_ids)
     module.input_scale = _measure_input_scale(module, sample)
     if not isinstance(module, Eagle3):

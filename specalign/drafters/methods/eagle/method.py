@@ -52,7 +52,6 @@ class EagleMethod(PortableMethod[Settings, Eagle]):
     """Trains, loads and exports EAGLE-3 and EAGLE-1 drafters."""
 
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
-        choose_rope("eagle", settings.rope, target.text_config)  # raises if the drafter cannot use the target's RoPE
         return choose_aux_layer_ids(settings, target.text_config)
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
@@ -102,7 +101,7 @@ class EagleMethod(PortableMethod[Settings, Eagle]):
         config = {
             "model_type": "llama",
             "hidden_act": "silu",
-            "rope_parameters": choose_rope("eagle", settings.rope, target.text_config),
+            "rope_parameters": choose_rope(settings.rope, target.text_config),
             **enabled_norm_flags(settings),
         }
         if settings.variant == "eagle3":

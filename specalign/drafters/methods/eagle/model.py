@@ -1,28 +1,23 @@
 """Defines the EAGLE-3 and EAGLE-1 modules, under the tensor names that serving engines read.
 
-The drafter's position t pairs the target's hidden state at t with token t + 1, and predicts token t + 2. Training and
-drafting call the same `forward`, and differ only in the attention function that they pass to it.
+Both implement `AutoregressiveDrafter`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from specalign.drafters.common.autoregressive import Attend
 from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter
 from specalign.drafters.common.layer_config import sliding_window_of
-from specalign.drafters.common.layers import DecoderLayer, KeysAndValues, norm_if
+from specalign.drafters.common.layers import DecoderLayer, norm_if
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, is_eagle3
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID, HiddenStates
 from specalign.target.model_output import ALL_POSITIONS
-
-# Takes the queries [outputs, heads, head size], and the keys and values [tokens, key heads, head size] of every token
-# in the pass. Returns the attention's output, shaped like the queries.
-Attend = Callable[[Tensor, KeysAndValues], Tensor]
 
 
 class Eagle(HiddenStateDrafter):
@@ -43,11 +38,6 @@ class Eagle(HiddenStateDrafter):
         attend: Attend,
         outputs_at: Tensor | slice = ALL_POSITIONS,
     ) -> Tensor:
-        """Maps states [tokens, hidden] to the next step's states [outputs, hidden].
-
-        `states` come from `initial_states` or from an earlier step. `tokens` [tokens] are the ones that follow them,
-        and `positions` [tokens] are the states' positions. Tokens outside `outputs_at` give only keys and values.
-        """
         layer = self.decoder_layer
         embeddings = self.embed(tokens, states)
         residual, attention_input = self._layer_inputs(states, embeddings)

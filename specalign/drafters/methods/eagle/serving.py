@@ -11,7 +11,8 @@ from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gg
 from specalign.drafters.formats.portable import read_portable, write_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
 from specalign.drafters.methods.eagle.config import AUX_LAYER_IDS_KEY, NORM_FLAGS, is_eagle3
-from specalign.engines.registry import ENGINES, SupportByEngine, require_aux_hidden_states_support
+from specalign.engines.aux_states import SGLANG_WITHOUT_SHARED_HEAD
+from specalign.engines.registry import SupportByEngine, require_aux_hidden_states_support
 from specalign.engines.sglang import sglang_context_flags
 from specalign.engines.support import Supported, Unsupported
 from specalign.target.embeddings import read_embedding
@@ -26,9 +27,13 @@ _LLAMA_CPP_NOTE = "EAGLE-3 needs llama.cpp b9606 or later."
 
 def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     """Returns how each engine runs the drafter with this config, or why it cannot."""
-    if is_eagle3(config):
-        return _eagle3_support(config, target)
-    return _eagle1_support(config, target)
+    support = _eagle3_support(config, target) if is_eagle3(config) else _eagle1_support(config, target)
+
+    # Release 6742450 trained such drafters.
+    if config["model_type"] == "llama" and config.get("hidden_size", 0) % config.get("num_attention_heads", 1):
+        unreadable = Unsupported("it cannot read a config whose heads do not divide its width; train the drafter again")
+        support |= {"vllm": unreadable, "sglang": unreadable}
+    return support
 
 
 def _eagle3_support(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
@@ -40,7 +45,7 @@ def _eagle3_support(config: dict[str, Any], target: ModelSource) -> SupportByEng
         "vllm": Supported("eagle3"),
         "sglang": Supported("EAGLE3", drafts_trees=True, flags=sglang_flags),
     }
-    if unsupported := _sglang_unsupported(config):
+    if unsupported := _sglang_unsupported(config) or _sglang_layers_unsupported(config, target):
         support["sglang"] = unsupported
 
     if unsupported := _llama_cpp_unsupported(config):
@@ -62,9 +67,8 @@ def _eagle1_support(config: dict[str, Any], target: ModelSource) -> SupportByEng
     if config.get("bias"):
         support["vllm"] = Unsupported.would_ignore("the bias of fc")
 
-    # The SGLang models that give out no aux hidden states do not share their embedding and LM head either.
     model_type = target.text_config.model_type
-    if model_type in ENGINES["sglang"].targets_without_aux_states:
+    if model_type in SGLANG_WITHOUT_SHARED_HEAD:
         support["sglang"] = Unsupported(f"it runs no EAGLE with a {model_type} target")
     elif unsupported := _sglang_unsupported(config):
         support["sglang"] = unsupported
@@ -83,6 +87,13 @@ def _sglang_unsupported(config: dict[str, Any]) -> Unsupported | None:
     if config["model_type"] == "qwen3":
         ignored.append("the q and k norms")
     return _unsupported_if_any(ignored)
+
+
+def _sglang_layers_unsupported(config: dict[str, Any], target: ModelSource) -> Unsupported | None:
+    # SGLang's DeepSeek models read the ids as layer outputs only if the first of them is 1, which is our 2.
+    if target.text_config.model_type.startswith("deepseek") and config[AUX_LAYER_IDS_KEY][0] != 2:
+        return Unsupported("it would read other layers of a DeepSeek target, unless eagle.layers starts with 2", True)
+    return None
 
 
 def _llama_cpp_unsupported(config: dict[str, Any]) -> Unsupported | None:

@@ -1,0 +1,1 @@
+"""The multi-token-prediction head that a target ships with. `method.py` explains it."""
