@@ -9,6 +9,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_CPU_KVCACHE_SPACE="1",  # GB
+    VLLM_MLA_DISABLE="1",  # the CPU's kernel for latent attention takes only DeepSeek's own sizes
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     # A forked engine need not import vLLM again, and keeps the changes below.
     VLLM_WORKER_MULTIPROC_METHOD="fork",

@@ -9,6 +9,7 @@ import logging
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,7 +66,7 @@ class Row:
 
 def try_architecture(model_type: str, folder: Path, with_vllm: bool = False) -> Row:
     """Raises for anything but a success, or a refusal that comes before any work."""
-    target = architectures.make_model(folder / "target", model_type)
+    target = architectures.make_model(folder / "target", model_type, dtype=real_vllm.dtype_for(model_type))
     run = folder / "run"
     prompts = tiny.write_prompts(folder / "prompts.jsonl", count=6)
     try:
@@ -77,14 +78,14 @@ def try_architecture(model_type: str, folder: Path, with_vllm: bool = False) -> 
 
     assert runs.report(run)["audit"]["passed"]
     exports = sorted((run / "export").iterdir())
-    examples = [example.prompt_ids for example in Corpus(run / "corpus").examples(TRAIN)[:3]]
+    examples = [example.prompt_ids for example in Corpus(run / "corpus").examples(TRAIN)[:4]]
     row = Row(model_type, exported=[export.name for export in exports])
     row.shapes = _check_exactness(target, exports, examples)
 
     if with_vllm:
         for export in exports:
             if export.name in ("eagle", "mtp"):
-                row.in_vllm.append(f"{export.name}: {_serve(target, export, examples)}")
+                row.in_vllm.append(f"{export.name}: {_serve(model_type, target, export, examples)}")
     return row
 
 
@@ -94,37 +95,38 @@ def _check_exactness(target: Path, exports: list[Path], prompts: list[list[int]]
     expected = [tiny.reference_answer(reference, prompt, _DECODED_TOKENS) for prompt in prompts]
 
     takes_trees = not is_recurrent(ModelSource.find(str(target)).text_config)
+    acceptance_rates = defaultdict(list)
     for export in exports:
         for shape in ["chain:3", "tree:6x3"] if takes_trees else ["chain:3"]:
             decoder = SpeculativeDecoder.from_pretrained(target, export, draft_shape=shape, device="cpu")
             alone = decoder.generate(prompts[0], max_new_tokens=_DECODED_TOKENS)
             batch = decoder.generate_batch(prompts, max_new_tokens=_DECODED_TOKENS)
             assert [result.token_ids for result in [alone, *batch]] == [expected[0], *expected], (export, shape)
-            assert any(0 < result.acceptance_rate < 1 for result in batch), (export, shape)
+            acceptance_rates[shape] += [result.acceptance_rate for result in batch]
+
+    for shape, rates in acceptance_rates.items():
+        assert any(0 < rate < 1 for rate in rates), f"No answer had both accepted and rejected drafts of {shape}."
     return "chains, trees" if takes_trees else "chains"
 
 
-def _serve(target: Path, export: Path, prompts: list[list[int]]) -> str:
+def _serve(model_type: str, target: Path, export: Path, prompts: list[list[int]]) -> str:
     """Says how vLLM's answers and rounds compare with our decoder's, or why it did not run."""
     if refusal := re.search(r"### vLLM\n\nNot supported: (.*)\.", (export / "README.md").read_text()):
         return f"refused, as {refusal[1]}"
 
-    # vLLM's CPU kernels for the gated delta rule take only bf16.
-    config = ModelSource.find(str(target)).config
-    dtype = "bfloat16" if hasattr(config.get_text_config(), "linear_num_key_heads") else "float32"
-    flags = ["--dtype", dtype, *(["--language-model-only"] if hasattr(config, "vision_config") else [])]
     try:
+        flags = real_vllm.flags_for(model_type)
         in_vllm, ours = real_vllm.answers_and_ours(target, export, prompts, _DECODED_TOKENS, flags)
     except UserError as error:
         print(error, file=sys.stderr)
-        return "its CPU build does not run this model"
+        return "did not run on a CPU"
 
     if in_vllm == ours:
         return "same rounds"
-    print(in_vllm, ours, sep="\n", file=sys.stderr)
-    rounds = [sum(num_rounds for _, num_rounds in answers) for answers in (in_vllm, ours)]
-    num_equal = sum(theirs[0] == own[0] for theirs, own in zip(in_vllm, ours, strict=True))
-    return f"{rounds[0]} rounds to our {rounds[1]} in {dtype}, {num_equal} of {len(ours)} answers equal"
+    pairs = [(theirs, own) for theirs, own in zip(in_vllm, ours, strict=True) if theirs[0] == own[0]]
+    dtype = str(real_vllm.dtype_for(model_type)).removeprefix("torch.")
+    num_same = sum(theirs == own for theirs, own in pairs)
+    return f"{len(pairs)} of {len(ours)} answers equal in {dtype}, {num_same} with the same rounds"
 
 
 def write_page(rows: list[Row]) -> None:

@@ -95,6 +95,7 @@ class PanelLinear(nn.Module):
         return (_NUM_SLABS, num_panels, num_stripes, _RUN_LINES, *line_shape)
 
     @functools.cached_property
+    @torch.inference_mode(False)  # a model may read it while it decodes, and a trainer later
     def weight(self) -> Tensor:
         """The weight [outputs, inputs] in fp32, unpacked on first use."""
         panels = self._panels.transpose(4, 5) if self.dtype is torch.bfloat16 else self._panels
@@ -129,6 +130,7 @@ class OneDnnLinear(nn.Module):
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _ONEDNN_BATCH_SIZE)
 
     @functools.cached_property
+    @torch.inference_mode(False)  # a model may read it while it decodes, and a trainer later
     def weight(self) -> Tensor:
         """The weight [outputs, inputs], unpacked on first use."""
         return self._packed.to_dense()

@@ -60,6 +60,7 @@ class BaseRunner:
         self.native_model: NativeModel | None = None
         self.pass_through_cache: PassThroughCache | None = None
         self.applies_window = True  # false if the config names a sliding window that the model's code never reads
+        self.avoids_scan = False  # true if its recurrent layers must run a prompt token by token
         self.attention_op: KernelPath | None = None  # the version of slot attention that the last step ran
 
     @functools.cached_property
@@ -108,10 +109,12 @@ class BaseRunner:
 
         if self.pass_through_cache is None:
             view = PaddedView(cache, step, num_layers=self.config.num_hidden_layers)
+            view.avoids_scan = self.avoids_scan
             mask = view.attention_mask(self.config, self.placement.dtype)
             output = self._forward(tokens, aux_layer_ids, logits_at, positions, view, mask)
         else:
             active = ActiveStep(cache, step, windows)
+            self.pass_through_cache.avoids_scan = self.avoids_scan
             rows = tokens.shape if self.is_recurrent else (1, -1)
             with attending_to_slots(self.config, active):
                 output = self._forward(

@@ -23,6 +23,9 @@ from specalign.target.source import ModelSource
 from specalign.target.weights import load_weights
 from specalign.utils.errors import UserError, first_line, is_out_of_memory
 
+# Config keys that count layers, or that size tensors with a part for each layer, as in Gemma 4.
+_PER_LAYER_SIZES = ("hidden_size_per_layer_input", "num_kv_shared_layers")
+
 
 @dataclass(frozen=True)
 class LayerlessTarget:
@@ -68,6 +71,9 @@ def _without_layers(config: Any) -> Any:
     text_config.num_hidden_layers = 0
     if getattr(text_config, "layer_types", None):
         text_config.layer_types = []
+    for key in _PER_LAYER_SIZES:
+        if getattr(text_config, key, None):
+            setattr(text_config, key, 0)
 
     # Only layers are quantised, so the library that runs them need not be installed.
     vars(config).pop("quantization_config", None)

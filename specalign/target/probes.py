@@ -13,6 +13,7 @@ from specalign.target.cache import SlotCache
 from specalign.target.layer_kinds import LayerState, layer_states
 from specalign.target.model_output import NO_POSITIONS
 from specalign.target.numerics import logits_agree, probe_tokens
+from specalign.target.recurrent_states import RECURRENT
 from specalign.target.sizes import CacheSizes
 from specalign.target.slot_attention import PassThroughCache
 from specalign.target.step import Slots, chain_step, tree_step
@@ -131,6 +132,28 @@ def require_rollback(model: BaseRunner) -> None:
         logits_agree(after_rollback, expected, model.placement.dtype),
         f"{refusal}: it is not causal, or it keeps state outside transformers' cache.",
     )
+
+
+@torch.inference_mode()
+def scan_ignores_state(model: BaseRunner) -> bool:
+    """Returns whether the recurrent layers' parallel scan starts from zero, whatever state it is given.
+
+    This looks for any change at all. In 16 bits, a lost state may change the logits less than rounding could.
+    """
+    input_ids = probe_tokens(model.vocab_size, model.device)[None]
+    slots = Slots(model.tensor([0]))
+    cache = SlotCache(model.device, num_slots=1, capacity=_TRIAL_CAPACITY)
+    model.forward_step(input_ids[:, :3], cache, chain_step(slots, model.tensor([0]), 3))
+
+    # Three tokens are too many for this cache to keep each state, so they are scanned.
+    second_chunk = chain_step(slots, model.tensor([3]), 3)
+    usual_logits = model.forward_step(input_ids[:, 3:], cache, second_chunk).logits
+
+    scanned_rings = [ring for name, ring in cache.recurrent.rings.items() if name.kind == RECURRENT]
+    for ring in scanned_rings:
+        ring.add_(1)
+    changed_logits = model.forward_step(input_ids[:, 3:], cache, second_chunk).logits
+    return bool(scanned_rings) and torch.equal(changed_logits, usual_logits)
 
 
 @torch.no_grad()

@@ -4,12 +4,21 @@ A slot keeps its last few states in a ring, where the state after n tokens is at
 rejected chain is rolled back as it is in the KV cache, just by passing a shorter length.
 """
 
-from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from specalign.target.step import Step
+
+RECURRENT = "recurrent"
+CONVOLUTION = "convolution"
+
+
+class StateName(NamedTuple):
+    kind: str
+    layer_index: int
+    state_index: int  # a layer may have several of one kind
 
 
 class RecurrentStates:
@@ -20,39 +29,39 @@ class RecurrentStates:
         self.max_pass_tokens = max_pass_tokens
         self._num_slots = num_slots
         self._ring_size = max_pass_tokens + 1
-        self._rings: dict[Hashable, Tensor] = {}
-        self._after_prefix: dict[Hashable, Tensor] = {}
+        self.rings: dict[StateName, Tensor] = {}
+        self._after_prefix: dict[StateName, Tensor] = {}
 
     @property
     def num_bytes(self) -> int:
-        return sum(ring.nbytes for ring in self._rings.values())
+        return sum(ring.nbytes for ring in self.rings.values())
 
     def num_kept(self, step: Step) -> int:
         """Returns after how many of a pass's last tokens the state is kept. A long pass is a prefill, and keeps one."""
         num_tokens = step.entries.shape[1]
         return num_tokens if num_tokens <= self.max_pass_tokens else 1
 
-    def read(self, name: Hashable, step: Step) -> Tensor | None:
+    def read(self, name: StateName, step: Step) -> Tensor | None:
         """Returns a copy of each row's state before the pass, or None if no pass has written this state yet."""
-        if name not in self._rings:
+        if name not in self.rings:
             return None
-        return self._rings[name][step.layout.slots, step.layout.lengths % self._ring_size]
+        return self.rings[name][step.layout.slots, step.layout.lengths % self._ring_size]
 
-    def write(self, name: Hashable, step: Step, states: Tensor) -> None:
+    def write(self, name: StateName, step: Step, states: Tensor) -> None:
         """Stores the states [batch, kept, ...] that follow each of the pass's last tokens."""
-        if name not in self._rings:
-            self._rings[name] = states.new_zeros(self._num_slots, self._ring_size, *states.shape[2:])
+        if name not in self.rings:
+            self.rings[name] = states.new_zeros(self._num_slots, self._ring_size, *states.shape[2:])
 
         lengths = step.entries[:, -states.shape[1] :] + 1
-        ring = self._rings[name]
+        ring = self.rings[name]
         ring[step.layout.slots[:, None], lengths % self._ring_size] = states.to(ring.dtype)
 
     def keep_prefix(self, length: int) -> None:
         """Remembers the states of slot 0, which has just read the `length` tokens that all prompts start with."""
-        self._after_prefix = {name: ring[0, length % self._ring_size].clone() for name, ring in self._rings.items()}
+        self._after_prefix = {name: ring[0, length % self._ring_size].clone() for name, ring in self.rings.items()}
 
     def restart(self, slots: Tensor, length: int) -> None:
         """Gives these slots the states of a new sequence, which has read nothing or else the shared prefix."""
-        for name, ring in self._rings.items():
+        for name, ring in self.rings.items():
             state = self._after_prefix[name] if length else torch.zeros_like(ring[0, 0])
             ring[slots, length % self._ring_size] = state

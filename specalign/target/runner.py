@@ -131,6 +131,9 @@ class ModelRunner(BaseRunner):
             self._choose_attention(self._make_trial())
 
     def _make_trial(self) -> StepTrial:
+        if self.is_recurrent and probes.scan_ignores_state(self):
+            log.info("%s reads prompts token by token: its layers' scan cannot continue a sequence.", self.source.name)
+            self.avoids_scan = True
         self.applies_window = not probes.ignores_sliding_window(self)
         return StepTrial(self)
 

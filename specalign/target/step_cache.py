@@ -8,11 +8,15 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from specalign.target.cache import SlotCache
+from specalign.target.recurrent_states import CONVOLUTION, RECURRENT, StateName
 from specalign.target.step import Step
 
 
 class StepCache(Cache):
     """Reads and writes the `RecurrentStates` of one pass over a `SlotCache`. A subclass handles keys and values."""
+
+    # Set for a model whose parallel scan always starts from zero, as Mamba-1's does, and so cannot continue a sequence.
+    avoids_scan = False
 
     @abstractmethod
     def current_pass(self) -> tuple[SlotCache, Step]:
@@ -27,13 +31,13 @@ class StepCache(Cache):
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         cache, step = self.current_pass()
-        num_kept = cache.recurrent.num_kept(step)
-        # A layer runs this many tokens one at a time. It returns the last state in any case.
-        return num_kept if num_kept > 1 else 0
+        # A layer runs this many tokens one at a time, and scans the others. It returns the last state in any case.
+        num_stepped = step.entries.shape[1] if self.avoids_scan else cache.recurrent.num_kept(step)
+        return num_stepped if num_stepped > 1 else 0
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         cache, step = self.current_pass()
-        return cache.recurrent.read(("recurrent", layer_idx, state_idx), step)
+        return cache.recurrent.read(StateName(RECURRENT, layer_idx, state_idx), step)
 
     def update_recurrent_state(
         self, recurrent_states: Tensor | list[Tensor], layer_idx: int, state_idx: int = 0, **_: Any
@@ -44,12 +48,12 @@ class StepCache(Cache):
         if len(states) < num_kept:
             raise ValueError("its recurrent layers do not give their state after each token of a pass")
 
-        cache.recurrent.write(("recurrent", layer_idx, state_idx), step, torch.stack(states[-num_kept:], dim=1))
+        cache.recurrent.write(StateName(RECURRENT, layer_idx, state_idx), step, torch.stack(states[-num_kept:], dim=1))
         return states[-1]
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         cache, step = self.current_pass()
-        return cache.recurrent.read(("convolution", layer_idx, state_idx), step)
+        return cache.recurrent.read(StateName(CONVOLUTION, layer_idx, state_idx), step)
 
     def update_conv_state(
         self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, conv_kernel_size: int | None = None, **_: Any
@@ -65,5 +69,5 @@ class StepCache(Cache):
 
         # A convolution's state after a token is the window of inputs that ends there.
         windows = inputs.unfold(-1, earlier.shape[-1], 1)[:, :, -cache.recurrent.num_kept(step) :]
-        cache.recurrent.write(("convolution", layer_idx, state_idx), step, windows.transpose(1, 2))
+        cache.recurrent.write(StateName(CONVOLUTION, layer_idx, state_idx), step, windows.transpose(1, 2))
         return inputs

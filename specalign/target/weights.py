@@ -18,9 +18,10 @@ def load_weights(
     """Returns the frozen transformers model, with any adapter merged in.
 
     A missing tensor is an error. An unused one is an error only if `is_strict`, since published models often have some.
-    A `config` replaces the model's own.
+    A `config` replaces the model's own, and is not checked for whether it can decode.
     """
-    require_rewindable(source.name, config or source.config)
+    if config is None:
+        require_rewindable(source.name, source.config)
     model, loading_info = _from_pretrained(source, device, dtype, config)
 
     missing = sorted(loading_info["missing_keys"])

@@ -17,7 +17,6 @@ from specalign.decoding.proposer import HostProposer
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
 from specalign.kernels.attention import attention_reference
-from specalign.target.architecture import require_attention_only
 from specalign.target.cache import SlotCache
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.runner import ModelRunner
@@ -172,15 +171,6 @@ def test_a_model_that_fails_the_trial_of_slot_attention_keeps_its_own(zoo, monke
     target = tiny.load(zoo.folder("gemma3_text"))
     assert Decoder(target).kernel_path["attention"] == "own (slot attention disagrees with the model's own)"
     assert_exact(target, zoo.reference("gemma3_text"), TREE)
-
-
-@pytest.mark.parametrize(
-    "family", ["mamba", "mamba2", "falcon_mamba", "jamba", "rwkv", "recurrent_gemma", "qwen3_next", "lfm2", "xlstm"]
-)
-def test_recurrent_models_are_refused_from_their_config(family):
-    options = {"num_hidden_layers": 2, "full_attn_idxs": [1]} if family == "lfm2" else {}
-    with pytest.raises(UserError, match="recurrent"):
-        require_attention_only(family, AutoConfig.for_model(family, **options))
 
 
 def test_hidden_recurrent_state_is_caught_on_load(zoo):

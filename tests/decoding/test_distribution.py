@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -56,19 +57,27 @@ COSTS = CostModel(TargetCost([1, 2, 3, 8], [1, 1.05, 1.35, 2.5]), [DraftCost(0.0
 BATCH_SIZE = 100
 NUM_BATCHED_SAMPLES = 2000
 BATCH_COSTS = CostModel(TargetCost([1, 100, 200, 300, 800], [1, 1, 1.02, 1.05, 2.5]), COSTS.drafters)
+# A narrow model has a flat enough distribution. Each family reads only its own keys.
+SMALL_HYBRID = {"hidden_size": 16, "initializer_range": 0.07, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 
 
 class Bench:
     """Holds a target with a tiny vocabulary, builds drafters for it, and tests a decoder's samples against it."""
 
-    def __init__(self, root, layers):
+    def __init__(self, root, layers, model_type=None):
         words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "0"))
         options = {"vocab_size": VOCAB, "hidden_size": 16, "head_dim": 4, "eos_token_id": None}
         options |= {"tie_word_embeddings": False, "initializer_range": 0.25, "sharpness": 1}
         options["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
         self.root = root
-        self.target = tiny.load(tiny.make_model(root / "target", num_hidden_layers=2, **options), layers=layers)
-        self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)
+        if model_type:
+            options = {"vocab_size": VOCAB, "eos_token_id": None, "tokenizer": options["tokenizer"], **SMALL_HYBRID}
+            target = architectures.make_model(root / "target", model_type, **options)
+            self.draft = architectures.make_model(root / "draft", model_type, seed=5, **options)
+        else:
+            target = tiny.make_model(root / "target", num_hidden_layers=2, **options)
+            self.draft = tiny.make_model(root / "draft", seed=5, num_hidden_layers=1, **options)
+        self.target = tiny.load(target, layers=layers)
         self.proposer = cache(self.proposer)
         self.exact = cache(self.exact)
 
@@ -161,6 +170,23 @@ def test_samples_follow_the_target_alone(bench, stock_bench, index, turn):
     sampling = TRUNCATED if (index + turn) % 2 else FULL
     chosen = stock_bench if turn else bench
     assert chosen.p_value(chosen.decoder(drafter, shape), sampling) > SIGNIFICANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "drafter", "shape"),
+    [
+        ("qwen3_5", "mtp", "chain:2"),
+        ("qwen3_5_moe", "mtp", "auto+lookup"),
+        ("qwen3_next", "distill", "chain:2"),
+        ("nemotron_h", "eagle3", "chain:2"),
+        ("glm4_moe", "mtp", "tree:4x2"),
+    ],
+)
+@pytest.mark.parametrize("batch_size", [BATCH_SIZE, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_samples_follow_a_hybrid_target_or_one_with_an_mtp_head(tmp_path, model_type, drafter, shape, batch_size):
+    bench = Bench(tmp_path, "auto", model_type)
+    decoder = bench.decoder(drafter, shape, costs=BATCH_COSTS if batch_size > 1 else COSTS)
+    assert bench.p_value(decoder, FULL, batch_size) > SIGNIFICANCE
 
 
 def test_plain_samples_follow_the_target(bench):

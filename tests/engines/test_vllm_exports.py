@@ -3,10 +3,12 @@
 import re
 import shutil
 
+import architectures
 import pytest
 import real_vllm
 import runs
 import tiny
+import torch
 
 from specalign.data.corpus import Corpus
 from specalign.decoding.shapes import NO_DRAFT
@@ -34,6 +36,33 @@ def test_the_cards_command_takes_the_rounds_of_our_decoder(exported, name):
     assert in_vllm == ours
     num_tokens = sum(len(token_ids) - 1 for token_ids, _ in ours)
     assert num_tokens / sum(num_rounds for _, num_rounds in ours) > 1.4
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_5",
+        "deepseek_v3",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("qwen3_next", "glm4_moe")),
+    ],
+)
+def test_a_tuned_mtp_head_takes_the_rounds_of_our_decoder(tmp_path, model_type):
+    dtype = real_vllm.dtype_for(model_type)
+    target = architectures.make_model(tmp_path / "target", model_type, dtype=dtype)
+    run = tmp_path / "run"
+    settings = [f"run_dir={run}", f"target.model={target}", f"data.path={tiny.write_prompts(tmp_path / 'p.jsonl', 10)}"]
+    settings += ["generate.max_new_tokens=8", "train.max_steps=30", "mtp.learning_rate=3e-3", "train.precision=fp32"]
+    tiny.command(*settings, "stage=mtp")
+    tiny.command(*settings, "stage=export", "export.step=30")
+
+    prompts = [example.prompt_ids for example in Corpus(run / "corpus").examples("train")]
+    in_vllm, ours = real_vllm.answers_and_ours(target, run / "export/mtp", prompts, 12, real_vllm.flags_for(model_type))
+    assert sum(num_rounds for _, num_rounds in ours) < 0.7 * sum(len(token_ids) - 1 for token_ids, _ in ours)
+
+    num_same = sum(theirs == own for theirs, own in zip(in_vllm, ours, strict=True))
+    print(f"{model_type}: {num_same} of {len(ours)} answers have the same tokens and rounds")
+    # In bf16, rounding breaks a near-tie the other way in some answers of a random model.
+    assert num_same == len(ours) or (dtype is torch.bfloat16 and num_same >= len(ours) / 2)
 
 
 def test_evaluate_recommends_from_vllms_own_figures(exported, tmp_path, capsys):

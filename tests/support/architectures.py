@@ -50,6 +50,7 @@ _ROUTED_EXPERTS = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+_SIGMOID_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # only vLLM reads these
 _LATENT = {
     "num_key_value_heads": 2,
     "head_dim": DROP,
@@ -137,7 +138,7 @@ ARCHITECTURES = {
     "deepseek_v2": Architecture("DeepSeek-V2", _LATENT | _ROUTED_EXPERTS),
     "deepseek_v3": Architecture(
         "DeepSeek-V3 and R1, Kimi K2",
-        _LATENT | _ROUTED_EXPERTS | {"rope_parameters": _DEEPSEEK_YARN},
+        _LATENT | _ROUTED_EXPERTS | _SIGMOID_ROUTER | {"rope_parameters": _DEEPSEEK_YARN},
         has_mtp_head=True,
     ),
     "deepseek_v32": Architecture("DeepSeek-V3.2", _LATENT | _ROUTED_EXPERTS),
@@ -178,7 +179,9 @@ ARCHITECTURES = {
     "cohere2": Architecture("Command A", _SLIDING | {"head_dim": DROP, "logit_scale": 0.5}),
     "seed_oss": Architecture("Seed-OSS", {"attention_dropout": 0.0, "residual_dropout": 0.0}),
     "gpt_neox": Architecture("Pythia", _NO_GROUPS),
-    "gpt2": Architecture("GPT-2", _NO_GROUPS | {"intermediate_size": DROP, "tie_word_embeddings": True}),
+    "gpt2": Architecture(
+        "GPT-2", _NO_GROUPS | {"intermediate_size": DROP, "tie_word_embeddings": True, "initializer_range": 0.3}
+    ),
     "rwkv": Architecture("RWKV-4", _NO_GROUPS | {"num_attention_heads": DROP}),
 }
 
@@ -199,6 +202,8 @@ def make_model(folder, model_type, seed=0, tokenizer=None, dtype=torch.float32, 
     torch.manual_seed(seed)
     _random_model(make_config(model_type, **overrides)).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or tiny.make_ascii_tokenizer()).save_pretrained(folder)
+    if model_type == "gemma3":
+        _add_gemma_processor(folder)
     if ARCHITECTURES[model_type].has_mtp_head:
         _add_mtp_head(folder, model_type, dtype, overrides)
     return folder
@@ -228,6 +233,14 @@ def _random_model(config):
     if not model.config.tie_word_embeddings:
         model.get_output_embeddings().weight.mul_(3)
     return model
+
+
+def _add_gemma_processor(folder):
+    """vLLM's transformers backend builds the processor even for text alone."""
+    classes = {"image_processor_type": "Gemma3ImageProcessor", "processor_class": "Gemma3Processor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(classes))
+    tokens = dict.fromkeys(["boi_token", "eoi_token", "image_token"], "<|im_start|>")
+    tiny.edit_json(folder / "tokenizer_config.json", **tokens)
 
 
 def _add_mtp_head(folder, model_type, dtype, overrides):

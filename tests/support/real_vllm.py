@@ -6,9 +6,11 @@ import shlex
 from contextlib import contextmanager
 from unittest import mock
 
+import architectures
 import pytest
 import runs
 import tiny
+import torch
 
 from specalign import SpeculativeDecoder
 from specalign.decoding.sampling import SamplingParams
@@ -35,6 +37,18 @@ def settings(*further_flags):
 def make_target(folder):
     """Saves a tiny model with a head size that vLLM's CPU kernels take."""
     return tiny.make_model(folder, tokenizer=tiny.make_ascii_tokenizer(), head_dim=64)
+
+
+def dtype_for(model_type):
+    """Returns the dtype for a model of `architectures`. vLLM's CPU kernels for the gated delta rule take only bf16."""
+    is_gated_delta = "linear_num_key_heads" in architectures.ARCHITECTURES[model_type].text
+    return torch.bfloat16 if is_gated_delta else torch.float32
+
+
+def flags_for(model_type):
+    """Returns the further flags for a model of `architectures`, which has no image processor."""
+    flags = ["--dtype", str(dtype_for(model_type)).removeprefix("torch.")]
+    return [*flags, "--language-model-only"] if architectures.ARCHITECTURES[model_type].wrapper else flags
 
 
 @contextmanager

@@ -110,6 +110,8 @@ DRAFTERS = {
     ),
     "dflash": ("dspark", {"learning_rate": 1e-2, "variant": "dflash", "block_size": 5}),
 }
+# These need a target of `architectures.py` that ships with one.
+SHIPPED_DRAFTERS = {"mtp": ("mtp", {"learning_rate": 3e-3})}
 
 
 # Tokenizers and models.
@@ -314,7 +316,7 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
     `rows` are the training examples, `draft` is the folder of a draft model, `start` is a checkpoint to warm-start
     from, and `train` overrides the `train.*` settings.
     """
-    method_name, drafter_options = DRAFTERS[drafter]
+    method_name, drafter_options = (DRAFTERS | SHIPPED_DRAFTERS)[drafter]
     method = get_method(method_name)
     method_values = defaults(f"method/{method_name}.yaml") | drafter_options | dict(method_options)
     settings = settings_class(method_name)(**method_values)

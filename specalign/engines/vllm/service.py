@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from specalign.distributed.process_group import ProcessGroup
+from specalign.engines.aux_states import IN_VLLM
 from specalign.engines.connection import Connection
 from specalign.engines.settings import VllmSettings
 from specalign.engines.vllm.gpus import NodeGpus, ServerGpus, choose_server_gpus, parse_flags
@@ -280,7 +281,13 @@ def extraction_flags(source: ModelSource, layer_ids: Sequence[int], folder: str)
         "kv_role": "kv_producer",
         "kv_connector_extra_config": {"shared_storage_path": folder},
     }
-    return ["--speculative-config", json.dumps(speculative_config), "--kv-transfer-config", json.dumps(transfer_config)]
+    flags = [
+        "--speculative-config",
+        json.dumps(speculative_config),
+        "--kv-transfer-config",
+        json.dumps(transfer_config),
+    ]
+    return [*flags, *IN_VLLM.flags_for(source.text_config.model_type)]
 
 
 def vllm_layer_ids(source: ModelSource, layer_ids: Sequence[int]) -> list[int]:
