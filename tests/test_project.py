@@ -40,7 +40,7 @@ methods = [get_method(name) for name in method_names()]
 print(len(methods))
 """
     result = run_python(code, blocked_modules=["hydra", "omegaconf", "datasets", "wandb", "pyarrow", "gguf"])
-    assert result.stdout == "4\n", result.stderr
+    assert result.stdout == "5\n", result.stderr
 
 
 @pytest.mark.slow

@@ -43,6 +43,8 @@ class Unsupported:
     reason: str
     # The engine would load the drafter, and run it wrongly with no error.
     is_silent: bool = False
+    # No setting would help, so `stage=all` skips the method as one that the engine lacks.
+    is_whole_method: bool = False
 
     @classmethod
     def would_ignore(cls, what: str) -> "Unsupported":

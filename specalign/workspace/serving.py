@@ -68,7 +68,8 @@ def worth_training(run: Run, names: dict[str, str]) -> dict[str, str]:
             kept[name] = method
             continue
 
-        are_settings_at_fault = isinstance(support_by_engine.get(run.config.serve), Unsupported)
+        own_entry = support_by_engine.get(run.config.serve)
+        are_settings_at_fault = isinstance(own_entry, Unsupported) and not own_entry.is_whole_method
         require(
             not _is_asked_for(run, method) and not are_settings_at_fault,
             f"{_cannot_run(run, name, support)}\nChange that, train another method, or set serve={OWN_DECODER}.",

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import architectures
 import pytest
 import rank_worker
 import runs
@@ -152,6 +153,18 @@ def test_two_ranks_equal_one(base, reference_run, tmp_path, strategy, extra):
         expected = [result for result in expected if result["draft_shape"] != "auto"]
     assert list(map(deterministic_fields, results)) == list(map(deterministic_fields, expected))
     assert {result["speedup"] is None for result in results} == {is_sharded}
+
+
+@pytest.mark.parametrize("strategy", [pytest.param("zero2", marks=pytest.mark.exhaustive), "zero3"])
+def test_two_ranks_tune_a_hybrids_mtp_head_as_one_does(base, tmp_path, strategy):
+    target = architectures.make_model(tmp_path / "target", "qwen3_next")
+    settings = [*base, *MICRO_BATCHES, "stage=mtp", f"target.model={target}", "draft.model=null"]
+    settings += ["mtp.train_experts=true", "train.packing=true", "corpus.feature_cache_gb=0"]
+    run_in_this_process([f"run_dir={tmp_path}/one", *settings])
+    run_on_ranks(2, [f"run_dir={tmp_path}/two", *settings, f"train.strategy={strategy}", "target.shard=true"])
+
+    assert runs.steps(tmp_path / "two", "mtp") == [0, 3, 6]
+    assert_same_training(tmp_path / "two", tmp_path / "one", ["mtp"])
 
 
 def test_checkpoints_load_without_deepspeed(zoo, base, tmp_path):

@@ -59,7 +59,8 @@ def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByE
 
     model_type = target.text_config.model_type
     if model_type == "gemma4_text" and variant == "dspark":
-        support["sglang"] = Unsupported("it would scale Gemma's embedding for DSpark (dspark.variant=dflash)", True)
+        reason = "it would scale Gemma's embedding for DSpark (dspark.variant=dflash)"
+        support["sglang"] = Unsupported(reason, is_silent=True)
     if "draft_vocab_size" in config:
         support["sglang"] = Unsupported("it has no reduced vocabulary for block drafters (dspark.vocab_size=null)")
 

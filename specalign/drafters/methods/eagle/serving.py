@@ -92,7 +92,8 @@ def _sglang_unsupported(config: dict[str, Any]) -> Unsupported | None:
 def _sglang_layers_unsupported(config: dict[str, Any], target: ModelSource) -> Unsupported | None:
     # SGLang's DeepSeek models read the ids as layer outputs only if the first of them is 1, which is our 2.
     if target.text_config.model_type.startswith("deepseek") and config[AUX_LAYER_IDS_KEY][0] != 2:
-        return Unsupported("it would read other layers of a DeepSeek target, unless eagle.layers starts with 2", True)
+        reason = "it would read other layers of a DeepSeek target, unless eagle.layers starts with 2"
+        return Unsupported(reason, is_silent=True)
     return None
 
 

@@ -105,7 +105,7 @@ class MtpMethod(Method[Settings, MtpHead]):
         return {
             "vllm": Supported("mtp", holds_target=True),
             "sglang": Supported("EAGLE", holds_target=True),
-            "llamacpp": Unsupported("it would need a GGUF of the whole export, and that has not been checked"),
+            "llamacpp": Unsupported("it needs a GGUF of the whole target, which is not written", is_whole_method=True),
         }
 
 
