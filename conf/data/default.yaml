@@ -5,10 +5,12 @@ split: train
 column: null
 encoding: null
 text_rows: lines
+apply_template: null
 max_rows: null
 max_skipped: 0.2
 answers: regenerate
 turns: null
 thinking: null
+template_kwargs: {}
 held_out_fraction: 0.08
 max_held_out: 256

@@ -4,8 +4,10 @@ split: train
 column: null
 encoding: null
 text_rows: lines
+apply_template: null
 max_skipped: 0.2
 thinking: null
+template_kwargs: {}
 max_rows: 32
 max_new_tokens: 128
 temperature: 0.0

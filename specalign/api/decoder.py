@@ -3,12 +3,20 @@
 import logging
 import os
 import threading
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from specalign.api.arguments import Prompt, make_request, make_sampling_params, parse_stop_strings, require_count
+from specalign.api.arguments import (
+    Prompt,
+    make_request,
+    make_sampling_params,
+    make_template_options,
+    parse_stop_strings,
+    to_count,
+)
 from specalign.api.results import GenerationResult
 from specalign.api.stream import TextStream
 from specalign.decoding.defaults import warn_about_defaults
@@ -117,7 +125,7 @@ class SpeculativeDecoder:
         self,
         prompt: Prompt,
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -125,11 +133,14 @@ class SpeculativeDecoder:
         stop: str | Sequence[str] = (),
         stop_token_ids: Collection[int] | None = None,
         repetition_penalty: float | None = None,
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> GenerationResult:
         """Generates the answer to one user message or a list of chat messages, or continues a list of token ids.
 
         The stop tokens and the repetition penalty default to those in the target's generation config. The output also
-        ends when the target's context is full.
+        ends when the target's context is full. `tools`, `thinking` and `template_kwargs` go to the chat template.
         """
         (result,) = self.generate_batch(
             [prompt],
@@ -141,6 +152,9 @@ class SpeculativeDecoder:
             stop=stop,
             stop_token_ids=stop_token_ids,
             repetition_penalty=repetition_penalty,
+            tools=tools,
+            thinking=thinking,
+            template_kwargs=template_kwargs,
         )
         return result
 
@@ -148,7 +162,7 @@ class SpeculativeDecoder:
         self,
         prompts: Sequence[Prompt],
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -156,6 +170,9 @@ class SpeculativeDecoder:
         stop: str | Sequence[str] = (),
         stop_token_ids: Collection[int] | None = None,
         repetition_penalty: float | None = None,
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         batch_size: int = 8,
         verification_budget: int | None = None,
     ) -> list[GenerationResult]:
@@ -168,6 +185,7 @@ class SpeculativeDecoder:
         require(is_list, "generate_batch takes a list of prompts.")
         batch_size = self._usable_batch_size(batch_size, len(prompts), verification_budget)
         sampling = make_sampling_params(self._target, temperature, top_k, top_p, repetition_penalty)
+        template = make_template_options(self._target, tools, thinking, template_kwargs)
         stop_strings = parse_stop_strings(stop)
 
         requests = []
@@ -180,6 +198,7 @@ class SpeculativeDecoder:
                 prompt,
                 max_new_tokens,
                 sampling,
+                template=template,
                 stop_token_ids=stop_token_ids,
                 seed=seed,
                 seed_offset=index,
@@ -201,7 +220,7 @@ class SpeculativeDecoder:
         self,
         prompt: Prompt,
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -209,15 +228,20 @@ class SpeculativeDecoder:
         stop: str | Sequence[str] = (),
         stop_token_ids: Collection[int] | None = None,
         repetition_penalty: float | None = None,
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> TextStream:
         """Streams the text that `generate` would return. The decoder is busy from the first piece to the last."""
         sampling = make_sampling_params(self._target, temperature, top_k, top_p, repetition_penalty)
+        template = make_template_options(self._target, tools, thinking, template_kwargs)
         detokenizer = IncrementalDetokenizer(self._target.source.tokenizer, parse_stop_strings(stop))
         request = make_request(
             self._target,
             prompt,
             max_new_tokens,
             sampling,
+            template=template,
             stop_token_ids=stop_token_ids,
             seed=seed,
             detokenizer=detokenizer,
@@ -251,11 +275,10 @@ class SpeculativeDecoder:
 
     def _usable_batch_size(self, batch_size: int, num_prompts: int, verification_budget: int | None) -> int:
         """Checks the batching arguments, and returns the batch size to use, which is 1 if batching is unsupported."""
-        require_count("batch_size", batch_size)
-        batch_size = min(batch_size, num_prompts)
+        batch_size = min(to_count("batch_size", batch_size), num_prompts)
         if verification_budget is not None:
             require(self._decoder.shape.is_adaptive, "verification_budget needs a drafter, and draft_shape unset.")
-            require_count("verification_budget", verification_budget, minimum=max(1, batch_size))
+            to_count("verification_budget", verification_budget, minimum=max(1, batch_size))
 
         if batch_size > 1 and (reason := self._decoder.batch_unsupported_reason):
             log.warning("%s answers one prompt at a time, because %s.", self._target.source.name, reason)

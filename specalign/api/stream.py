@@ -28,12 +28,13 @@ class TextStream(Iterator[str]):
         self._sequence: Sequence | None = None  # None until the prefill
         self._lock = threading.Lock()
         self._is_cancelled = False
+        self._error: Exception | None = None
 
     def __next__(self) -> str:
         with self._lock:
             # A round may give no text, such as when it ends inside a character.
             while self.result is None and not self._is_cancelled:
-                self._sequence = next(self._decode_loop)
+                self._sequence = self._advance()
                 if self._sequence.finish_reason:
                     self._finish()
                 if text := self._detokenizer.take_new_text():
@@ -54,6 +55,16 @@ class TextStream(Iterator[str]):
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
+
+    def _advance(self) -> Sequence:
+        """Runs one round. A generator that has raised is exhausted, which must not look like the end of the text."""
+        if self._error:
+            raise self._error
+        try:
+            return next(self._decode_loop)
+        except Exception as error:
+            self._error = error
+            raise
 
     def _finish(self) -> None:
         if self._sequence is None:

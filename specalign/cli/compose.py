@@ -13,10 +13,12 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from specalign.cli.arguments import for_hydra
 from specalign.cli.errors import config_error
 from specalign.config.remembered import FILE_OPTIONS, LOCATION_KEYS, absolute_location, recall
 from specalign.config.schema import Config, full_schema
 from specalign.drafters.registry import method_names
+from specalign.utils.command_line import escape_interpolation
 from specalign.utils.nested import flatten
 from specalign.utils.paths import bundled
 
@@ -36,11 +38,15 @@ def register_schema() -> None:
 
 def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
     """Returns the checked config for these `key=value` arguments, and the name of the preset that it builds on."""
+    overrides = for_hydra(overrides)
     given = _parse_overrides(overrides)
     composed = _compose(overrides)
-    remembered = recall(composed.run_dir, composed.corpus.path)
+    try:
+        remembered = recall(composed.run_dir, composed.corpus.path)
+        changed_locations = _changed_locations(composed, given, remembered.settings)
+    except OmegaConfBaseException as error:  # from a ${...} in a path
+        raise config_error(error) from error
     settings = remembered.settings
-    changed_locations = _changed_locations(composed, given, settings)
 
     if "preset" in given:
         preset = given["preset"]
@@ -62,7 +68,7 @@ def build_config(overrides: Sequence[str]) -> tuple[Config, str | None]:
 
     settings = settings | _cleared_data_source(composed, given)
     ignored = given.keys() | _stale_keys(changed_locations, given)
-    config = _merge(composed, {key: value for key, value in settings.items() if key not in ignored})
+    config = _merge(composed, {key: value for key, value in settings.items() if not _is_among(key, ignored)})
     config.check()
     return config, preset
 
@@ -74,6 +80,11 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, str]:
         key, _, value = override.partition("=")
         given[key.lstrip("+~")] = value
     return given
+
+
+def _is_among(key: str, keys: Collection[str]) -> bool:
+    """A mapping such as `data.template_kwargs` is remembered entry by entry, and may be given whole."""
+    return any(key == other or key.startswith(f"{other}.") for other in keys)
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:
@@ -103,7 +114,7 @@ def _preset_settings(preset: str | None) -> dict[str, Any]:
         return {}
     defaults = _flat_config([])
     with_preset = _flat_config([f"preset={preset}"])
-    return {key: value for key, value in with_preset.items() if value != defaults[key]}
+    return {key: value for key, value in with_preset.items() if value != defaults.get(key)}
 
 
 def _flat_config(overrides: Sequence[str]) -> dict[str, Any]:
@@ -153,12 +164,19 @@ def _merge(composed: DictConfig, remembered: dict[str, Any]) -> Config:
     try:
         # Merging into the schema again refuses the keys that a leading + has added.
         schema = OmegaConf.structured(full_schema())
-        typed = OmegaConf.merge(schema, OmegaConf.to_container(composed, resolve=True))
+        typed = OmegaConf.merge(schema, _as_plain_text(OmegaConf.to_container(composed, resolve=True)))
 
         for key, value in remembered.items():
-            if isinstance(value, str):
-                value = value.replace("${", "\\${")  # a remembered value is plain text, never an interpolation
-            OmegaConf.update(typed, key, value)
+            OmegaConf.update(typed, key, _as_plain_text(value))
         return cast(Config, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
         raise config_error(error) from error
+
+
+def _as_plain_text(value: Any) -> Any:
+    """Escapes every string in a value that is remembered or already resolved, so that none is an interpolation."""
+    if isinstance(value, dict):
+        return {key: _as_plain_text(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_as_plain_text(member) for member in value]
+    return escape_interpolation(value) if isinstance(value, str) else value

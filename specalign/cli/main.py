@@ -5,15 +5,16 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
+from specalign.cli.arguments import for_hydra
 from specalign.cli.compose import HYDRA_VERSION, build_config, register_schema
 from specalign.cli.errors import config_error, explain
 from specalign.config.schema import Config
@@ -46,6 +47,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # DeepSpeed's launcher adds this argument, and sets LOCAL_RANK too.
     sys.argv[:] = [argument for argument in sys.argv if not argument.startswith("--local_rank=")]
+    sys.argv[1:] = for_hydra(sys.argv[1:], is_sweep=not {"-m", "--multirun"}.isdisjoint(sys.argv))
     register_schema()
 
     with_hydra = hydra.main(config_path=str(bundled("conf")), config_name="config", version_base=HYDRA_VERSION)
@@ -64,7 +66,8 @@ def main() -> None:
 def _job(_: DictConfig) -> None:
     """Runs one job. Hydra's config lacks what the run folder remembers, so the config is built again."""
     try:
-        overrides = list(HydraConfig.get().overrides.task)
+        # Reading them one by one would resolve any ${...}, and undo its escape.
+        overrides = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
         config, preset = build_config(overrides)
         _run(config, preset, overrides)
     except Exception as error:

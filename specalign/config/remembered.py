@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 # The keys whose value is a path or a Hub id.
 LOCATION_KEYS = ("target.model", "draft.model", "data.path", "eval.path", "corpus.path")
 # The keys of `data` and `eval` that say how to read the file at their `path`.
-FILE_OPTIONS = ("subset", "split", "column", "encoding", "text_rows")
+FILE_OPTIONS = ("subset", "split", "column", "encoding", "text_rows", "apply_template")
 
 # Settings are chosen by the start of their dotted key.
 _CORPUS_PREFIXES = ("target", "data", "generate")

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -29,6 +30,7 @@ from specalign.utils.iterables import batched
 HIDDEN_STATES_FOLDER = "features"
 
 _ARROW_COPY = "rows.arrow"  # the parts again, uncompressed and memory-mapped, so that any example can be read alone
+_CHECKSUM_KEY = b"crc32"  # in the metadata of each of its record batches
 _EXAMPLES_PER_PART = 4096
 _EXAMPLES_PER_RECORD_BATCH = 256
 _SCHEMA = pa.schema(
@@ -103,7 +105,8 @@ class Corpus:
     def _write_and_map_arrow_copy(self, path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
         with staged_file(path) as staging, pa.ipc.new_file(str(staging), schema) as writer:
             for batch in self._read_parts():
-                writer.write_batch(batch.cast(schema))
+                batch = batch.cast(schema)
+                writer.write_batch(batch, custom_metadata={_CHECKSUM_KEY: _batch_checksum(batch)})
         return _map_arrow_copy(path, schema)
 
     def _read_parts(self) -> Iterator[pa.RecordBatch]:
@@ -122,7 +125,19 @@ def _map_arrow_copy(path: Path, schema: pa.Schema) -> list[pa.RecordBatch]:
     reader = pa.ipc.open_file(pa.memory_map(str(path)))
     if not reader.schema.equals(schema, check_metadata=True):
         raise pa.ArrowInvalid(f"{path} was made from other parts")
-    return [reader.get_batch(index) for index in range(reader.num_record_batches)]
+
+    batches = []
+    for index in range(reader.num_record_batches):
+        batch, metadata = reader.get_batch_with_custom_metadata(index)
+        batch.validate(full=True)  # damaged offsets could point outside the file
+        if not metadata or metadata.get(_CHECKSUM_KEY) != _batch_checksum(batch):
+            raise pa.ArrowInvalid(f"{path} is damaged")
+        batches.append(batch)
+    return batches
+
+
+def _batch_checksum(batch: pa.RecordBatch) -> bytes:
+    return str(zlib.crc32(batch.serialize())).encode()
 
 
 def write_corpus(folder: Path, rows: Iterable[Example], origin: CorpusOrigin) -> None:

@@ -5,9 +5,10 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from specalign.data.conversation import Conversation
 from specalign.data.readers.chats import Chat, to_chat
 from specalign.data.readers.messages import Message
 from specalign.data.readers.read_log import ReadLog
@@ -18,21 +19,6 @@ from specalign.utils.errors import UserError
 
 _PROMPTING_ROLES = ("user", "tool")  # the assistant speaks after these
 _DIGEST_LENGTH = 16  # hexadecimal digits
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """Holds a chat up to a point at which the assistant speaks. One row may give several.
-
-    The names of the fields go into `ConversationDigest`, so changing one would outdate every stored corpus.
-    """
-
-    row_id: int  # counts conversations and skipped rows, from 0
-    place: str  # of its row, such as "line 12"
-    category: str
-    messages: list[Message]  # ends with a turn of the user or of a tool
-    tools: list[dict[str, Any]] | None = None
-    answer: Message | None = None  # the data set's own, if it is kept
 
 
 @dataclass(frozen=True)
@@ -70,25 +56,37 @@ def stream_conversations(dataset_spec: DatasetSpec, read_log: ReadLog | None = N
         try:
             if record.parse_error:
                 raise UserError(record.parse_error)
-            chat = to_chat(record.value, dataset_spec.sources[source_index])
-            prompt_lengths = _prompt_lengths(chat, dataset_spec.every_turn)
+            chat = to_chat(record.value, dataset_spec.sources[source_index], dataset_spec.keeps_answers)
+            category = chat.category or (dataset_spec.labels[source_index] if is_mix else "general")
+            conversations = _split_chat(chat, Conversation(0, record.place, category, messages=[]), dataset_spec)
         except UserError as reason:
             read_log.skip(record.place, str(reason))
             next(row_ids)  # a skipped row takes an id too
             continue
-        if chat.warning:
-            read_log.warn(record.place, chat.warning)
 
-        default_category = dataset_spec.labels[source_index] if is_mix else "general"
-        for length in prompt_lengths:
-            yield Conversation(
-                row_id=next(row_ids),
-                place=record.place,
-                category=chat.category or default_category,
-                messages=chat.messages[:length],
-                tools=chat.tools,
-                answer=_assistant_turn_at(chat, length) if dataset_spec.keeps_answers else None,
-            )
+        for warning in chat.warnings:
+            read_log.warn(record.place, warning)
+        for conversation in conversations:
+            yield replace(conversation, row_id=next(row_ids))
+
+
+def _split_chat(chat: Chat, empty: Conversation, dataset_spec: DatasetSpec) -> list[Conversation]:
+    """Returns `empty` filled with each of the chat's prompts."""
+    if chat.raw_prompts:
+        answers = [chat.answer] + [None] * (len(chat.raw_prompts) - 1)
+        pairs = zip(chat.raw_prompts, answers, strict=True)
+        return [replace(empty, raw_prompt=prompt, answer=answer) for prompt, answer in pairs]
+
+    return [
+        replace(
+            empty,
+            messages=chat.messages[:length],
+            tools=chat.tools,
+            answer=_assistant_turn_at(chat, length) if dataset_spec.keeps_answers else None,
+            template_kwargs=chat.template_kwargs,
+        )
+        for length in _prompt_lengths(chat, dataset_spec.every_turn)
+    ]
 
 
 def _prompt_lengths(chat: Chat, every_turn: bool) -> list[int]:
@@ -108,9 +106,9 @@ def _prompt_lengths(chat: Chat, every_turn: bool) -> list[int]:
 
 
 def _assistant_turn_at(chat: Chat, index: int) -> Message | None:
-    if index < len(chat.messages) and chat.messages[index]["role"] == "assistant":
-        return chat.messages[index]
-    return None
+    if index == len(chat.messages):
+        return chat.answer
+    return chat.messages[index] if chat.messages[index]["role"] == "assistant" else None
 
 
 class ConversationDigest:
@@ -148,7 +146,7 @@ class Encoded(NamedTuple):
 def encode_conversation(encoder: PromptEncoder, conversation: Conversation) -> Encoded:
     chat: EncodedChat | UserError
     try:
-        chat = encoder.encode(conversation.messages, conversation.tools, conversation.answer)
+        chat = encoder.encode(conversation)
     except UserError as reason:
         chat = reason
     return Encoded(conversation.row_id, conversation.place, conversation.category, chat)

@@ -20,6 +20,10 @@ DRAFT = "draft"
 WARM_START = "warm_start"
 IMPORTED = "imported"
 ROWS_PER_STEP = "rows_per_step"
+TEMPLATE_KWARGS = "data.template_kwargs"
+
+# A recipe has these keys only if their values are not these.
+_DEFAULTS: Recipe = {TEMPLATE_KWARGS: {}}
 
 # The values of these are digests or token ids, which would tell a user nothing.
 _OPAQUE_INPUT_WORDING = {
@@ -86,6 +90,8 @@ class ChangedInput:
 
 def changed_inputs(stored: Recipe, wanted: Recipe) -> list[ChangedInput]:
     """Compares the keys that both recipes have, so that a setting from a later release leaves older work current."""
+    stored = _DEFAULTS | stored
+    wanted = _DEFAULTS | wanted
     shared = [key for key in wanted if key in stored]
     return [ChangedInput(key, stored[key], wanted[key]) for key in shared if stored[key] != wanted[key]]
 

@@ -5,6 +5,7 @@ A `UserError` from this module is the reason for skipping the row.
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ _OPEN = "<think>"
 _CLOSE = "</think>"
 # A prompt may end with the opening tag, or with an empty pair of tags that switches reasoning off.
 _TAGS_AT_END = re.compile(rf"{_OPEN}(?P<whitespace>\s*)(?P<close>{_CLOSE}\s*)?\Z")
-_EMPTY_TAGS_AT_START = re.compile(rf"\A{_OPEN}\s*{_CLOSE}\s*")
+_EMPTY_TAGS_AT_START = re.compile(rf"\A(?P<whitespace>\s*){_OPEN}\s*{_CLOSE}\s*")
 _PARTIAL_TAG_AT_END = re.compile(r"<[^>]*\Z")
+_NEXT_TURN = "the next turn's text"
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,25 @@ class RenderedPrompt:
     tokenizer: Any
     messages: list[Message]  # in the form that the template accepted
     tools: list[Any] | None
-    thinking: bool | None
+    switches: dict[str, Any]
     has_merged_system_turn: bool
 
     def with_fixed_date(self) -> str:
         """Renders the prompt with a constant in place of today's date."""
-        return render_chat(self.tokenizer, self.messages, self.tools, self.thinking, stop_clock=True)
+        return render_chat(self.tokenizer, self.messages, self.tools, self.switches, stop_clock=True)
 
     def as_finished_chat(self, answer: Message | None) -> str:
         """Renders the messages, followed by `answer` if it is given, with no generation prompt."""
         messages = self.messages if answer is None else [*self.messages, answer]
-        return render_chat(self.tokenizer, messages, self.tools, self.thinking, is_finished=True)
+        return render_chat(self.tokenizer, messages, self.tools, self.switches, is_finished=True)
+
+    def up_to_next_turn(self, answer: Message) -> str:
+        """Renders the chat up to the text of the turn after `answer`, or returns "" if the template refuses."""
+        next_turn = {"role": "tool" if answer.get("tool_calls") else "user", "content": _NEXT_TURN}
+        with suppress(UserError):
+            text = render_chat(self.tokenizer, [*self.messages, answer, next_turn], self.tools, self.switches)
+            return text.rpartition(_NEXT_TURN)[0]
+        return ""
 
 
 class _SplitAnswer(NamedTuple):
@@ -49,7 +59,7 @@ class _SplitAnswer(NamedTuple):
 
 
 def render_prompt(
-    tokenizer: Any, messages: list[Message], tools: list[Any] | None, thinking: bool | None
+    tokenizer: Any, messages: list[Message], tools: list[Any] | None, switches: dict[str, Any]
 ) -> RenderedPrompt:
     """Renders the messages. A developer or system turn that the template does not accept is converted first."""
     if "developer" not in str(tokenizer.chat_template):
@@ -57,14 +67,14 @@ def render_prompt(
 
     has_merged_system_turn = False
     try:
-        text = render_chat(tokenizer, messages, tools, thinking)
+        text = render_chat(tokenizer, messages, tools, switches)
     except UserError:
         if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
             raise
         messages = _merge_system_turn(messages)
         has_merged_system_turn = True
-        text = render_chat(tokenizer, messages, tools, thinking)
-    return RenderedPrompt(text, tokenizer, messages, tools, thinking, has_merged_system_turn)
+        text = render_chat(tokenizer, messages, tools, switches)
+    return RenderedPrompt(text, tokenizer, messages, tools, switches, has_merged_system_turn)
 
 
 def _merge_system_turn(messages: list[Message]) -> list[Message]:
@@ -85,28 +95,54 @@ def render_answer(prompt: RenderedPrompt, answer: Message) -> str:
     reasoning, content = _split_reasoning(answer, str(prompt.tokenizer.chat_template), prompt_opens_reasoning)
     require(content.strip() or answer.get("tool_calls"), "the kept answer is empty")
 
-    # In the usual case, the finished chat simply continues the prompt.
-    if not reasoning:
-        finished_chat = prompt.as_finished_chat(answer)
-        if finished_chat.startswith(prompt.text):
-            return finished_chat[len(prompt.text) :]
+    if (continuation := _as_continuation(prompt, answer, has_tags=bool(reasoning))) is not None:
+        return continuation
 
     answer_without_reasoning = answer | {"content": content}
     answer_without_reasoning.pop("reasoning_content", None)
     finished_chat = prompt.as_finished_chat(answer_without_reasoning)
+    if prompt_tags and not prompt_opens_reasoning and finished_chat.startswith(prompt.text):
+        return finished_chat[len(prompt.text) :]
+
     prefix = prompt.text[: prompt_tags.start()] if prompt_tags else prompt.text
     if not finished_chat.startswith(prefix):
         prefix = _prefix_before_other_tags(prompt, finished_chat)
-    rendered_content = _EMPTY_TAGS_AT_START.sub("", finished_chat[len(prefix) :])
+    rendered_content = finished_chat[len(prefix) :]
+    before_tags = ""
+    if empty_tags := _EMPTY_TAGS_AT_START.match(rendered_content):
+        before_tags = empty_tags["whitespace"]
+        rendered_content = rendered_content[empty_tags.end() :]
 
     if prompt_tags is None:
-        return f"{_OPEN}{reasoning}{rendered_content}" if reasoning else rendered_content
+        return f"{before_tags}{_OPEN}{reasoning}{rendered_content}" if reasoning else rendered_content
     if not prompt_opens_reasoning:
         return rendered_content  # the prompt has closed the tags, and so asks for no reasoning
 
     # The prompt has opened the tags, so the answer must close them even if it has no reasoning.
     reasoning = reasoning.removeprefix(prompt_tags["whitespace"]) or f"\n{_CLOSE}\n\n"
     return reasoning + rendered_content
+
+
+def _as_continuation(prompt: RenderedPrompt, answer: Message, has_tags: bool) -> str | None:
+    """Returns what the template adds to the prompt for this answer, if it keeps both the prompt and the reasoning."""
+    reasoning = answer.get("reasoning_content", "").strip()
+    # Reasoning inside the content stays as the model wrote it, where a template would rewrite its whitespace.
+    if has_tags and _CLOSE in answer["content"]:
+        return None
+
+    if reasoning:
+        with suppress(UserError):
+            # Templates differ in the key that they read.
+            finished_chat = prompt.as_finished_chat(answer | {"reasoning": reasoning, "thinking": reasoning})
+            if finished_chat.startswith(prompt.text) and reasoning in finished_chat[len(prompt.text) :]:
+                continuation = finished_chat[len(prompt.text) :]
+                if not has_tags or _CLOSE in continuation:
+                    return continuation
+    if has_tags:
+        return None
+
+    finished_chat = prompt.as_finished_chat(answer)
+    return finished_chat[len(prompt.text) :] if finished_chat.startswith(prompt.text) else None
 
 
 def _prefix_before_other_tags(prompt: RenderedPrompt, finished_chat: str) -> str:

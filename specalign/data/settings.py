@@ -25,6 +25,7 @@ class DataSource:
     text_rows: str = "lines"
     weight: float = 1.0  # in a mix
     section: str = "data"  # the config section that it comes from, for error messages
+    apply_template: bool | None = None  # None applies it to every row but a completions request
 
     def check(self) -> None:
         """Raises `UserError` for an invalid setting."""
@@ -71,7 +72,9 @@ class FileSettings:
     column: str | None
     encoding: str | None
     text_rows: str
+    apply_template: bool | None
     thinking: bool | None
+    template_kwargs: dict[str, Any]
     max_skipped: float
 
     def source(self, section: str, path: str) -> DataSource:
@@ -84,6 +87,7 @@ class FileSettings:
             encoding=self.encoding,
             text_rows=self.text_rows,
             section=section,
+            apply_template=self.apply_template,
         )
 
     def check_files(self, section: str) -> None:
@@ -152,6 +156,6 @@ def _source_from_mix(part: dict[str, Any]) -> DataSource:
     options: dict[str, Any] = {}
     for key, value in part.items():
         # Hydra reads a split or a column such as 2024 as a number.
-        is_text = key != "weight" and value is not None
+        is_text = key not in ("weight", "apply_template") and value is not None
         options[key] = str(value) if is_text else value
     return DataSource(**options)

@@ -68,14 +68,17 @@ class ExampleTable(Sequence[Example]):
         record = read_record(self._batches[batch_index], int(index_in_batch))
         return Example(**record).truncated(self.max_length)
 
-    def usable(self, max_length: int) -> "ExampleTable":
-        """Truncates the examples to `max_length`, and drops those that are left with no answer token."""
+    def usable(self, max_length: int, limit: str = "train.max_length") -> "ExampleTable":
+        """Truncates the examples to `max_length`, and drops those that are left with no answer token.
+
+        `limit` names where that length comes from, for the messages.
+        """
         max_length = min(max_length, self.max_length)
         truncated = self._select(self._indices, max_length)
         kept_indices = self._indices[truncated.num_labels() > 0]
         require(
             len(kept_indices),
-            f"No {self.split} row has an answer token within {max_length} tokens. Raise train.max_length.",
+            f"No {self.split} row has an answer token within {max_length} tokens. The limit is {limit}.",
         )
 
         if num_dropped := len(self) - len(kept_indices):
@@ -85,13 +88,14 @@ class ExampleTable(Sequence[Example]):
         if num_cut := np.count_nonzero(excess > 0):
             log.warning(
                 "%d of %d %s row(s) are cut to %d tokens, and lose %d answer tokens. The longest has %d; the limit is "
-                "train.max_length, or the drafter's context if that is shorter.",
+                "%s.",
                 num_cut,
                 len(kept),
                 self.split,
                 max_length,
                 excess[excess > 0].sum(),
                 kept.longest(),
+                limit,
             )
         return self._select(kept_indices, max_length)
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import pyarrow as pa
 from tqdm import tqdm
 
+from specalign.data.conversation import Conversation
 from specalign.data.manifest import ReadSummary
 from specalign.data.prompt_table import PROMPT_SCHEMA, PromptTable, to_record_batches
 from specalign.data.prompts import (
-    Conversation,
     ConversationDigest,
     Encoded,
     digest_conversations,

@@ -22,6 +22,7 @@ import torch
 
 from specalign.decoding.batch import Batch
 from specalign.decoding.draft import Draft
+from specalign.decoding.finite import NonFiniteLogits
 from specalign.decoding.policies.choice import make_policy
 from specalign.decoding.policies.cost_model import CostModel
 from specalign.decoding.prefill import prefill_prompts, prefill_shared_prefix
@@ -157,6 +158,10 @@ class Decoder:
                         scheduler.finish(sequence)
                         self.policy.finish(sequence)
                 yield from updated
+        except NonFiniteLogits:
+            # A masked NaN in a cache would still spoil the next call's attention.
+            self._reservation.release()
+            raise
         finally:
             # Sequences are left only if the caller closed the generator, or after an error.
             for sequence in scheduler.running:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specalign.decoding.batch import RoundInputs
 from specalign.decoding.draft import Draft
+from specalign.decoding.finite import mark_non_finite
 from specalign.decoding.random_numbers import ACCEPT, EMIT
 from specalign.decoding.typical_acceptance import verify_typical
 from specalign.kernels.path import KernelPath
@@ -61,7 +62,7 @@ class RejectionSampler:
             draft_logits=draft.logits,
             is_blockwise=self.rule == BLOCK,
         )
-        return self.verifier(verify_inputs)
+        return mark_non_finite(self.verifier(verify_inputs), draft, logits)
 
     def _seen_tokens(self, inputs: RoundInputs, draft: Draft) -> Tensor:
         """Returns [batch, nodes, any]: at each node, the sequence so far and the drafted tokens that lead to the node.

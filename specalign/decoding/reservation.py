@@ -55,6 +55,10 @@ class CacheReservation:
             need.cache.grow(need.capacity)
         self._drop_stale_graphs()
 
+    def release(self) -> None:
+        for need in self._needs():
+            need.cache.release()
+
     def _needs(self) -> list[_Need]:
         shape = self._policy.largest_shape
         max_pass_tokens = 1 + shape.num_nodes if self._target.is_recurrent else 1

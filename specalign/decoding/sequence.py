@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 
 from specalign.decoding.draft import VerifyResult
+from specalign.decoding.finite import require_unmarked
 from specalign.decoding.request import Request, RequestOutput, RoundStats
 from specalign.target.hidden_states import HiddenStates
 
@@ -47,6 +48,7 @@ class Sequence:
         """Appends tokens up to and including the first that stops the output, and returns how many were appended."""
         on_token = self.request.on_token
         for num_appended, token_id in enumerate(token_ids, start=1):
+            require_unmarked(token_id, self.request, len(self.token_ids))
             self.token_ids.append(token_id)
             stopped_by_callback = on_token is not None and on_token(token_id)
             if stopped_by_callback or token_id in self.request.stop_ids:

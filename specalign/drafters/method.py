@@ -51,6 +51,10 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     def prepare(self, settings: SettingsT, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         """Checks the settings against the models, and returns the ids of the target's layers that the drafter reads."""
 
+    def other_models(self, settings: SettingsT, target: ModelSource) -> dict[str, ModelSource]:
+        """Finds the models that the method's own settings name, by the setting's key."""
+        return {}
+
     @abstractmethod
     def estimate_memory(self, settings: SettingsT, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         """Counts the drafter's weights and activations from configs alone, for `stage=plan` and the disk check."""
@@ -90,6 +94,10 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     def write_layouts(self, folder: Path, target: ModelSource, draft_length: int) -> dict[str, str]:
         """Adds to an export the layouts that some engines need. Returns a description of each, by its path there."""
         return {}
+
+    def has_same_weights(self, checkpoint: Path, folder: Path, target: ModelSource) -> bool:
+        """Returns True if an export's tensors are the checkpoint's, byte for byte. Otherwise both are made to draft."""
+        return False
 
     def planned_config(self, settings: SettingsT, target: ModelSource) -> dict[str, Any]:
         """Returns the keys of the drafter's config.json that `engine_support` reads, before it is trained."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from specalign.decoding.sampling import SamplingParams
-from specalign.engines.connection import Connection
+from specalign.engines.connection import Connection, RequestRefused
 from specalign.engines.llama_cpp import is_llama_cpp_reply, to_openai_completion
 from specalign.engines.settings import ServerSettings
 from specalign.target.chat import through_first_stop
@@ -77,6 +77,16 @@ class CompletionClient:
         token_ids = through_first_stop(token_ids, self._stop_ids)[:max_new_tokens]
         if token_ids[-1] in self._stop_ids or stopped_without_token:
             return token_ids, "stop"
+
+        # Tokenised again, a text may have fewer tokens than the server wrote.
+        num_written = (
+            (reply.get("usage") or {}).get("completion_tokens", max_new_tokens) if self.gave_text else len(token_ids)
+        )
+        if num_written < max_new_tokens:
+            raise RequestRefused(
+                f"{self.url} cut an answer off after {num_written} of the {max_new_tokens} tokens asked for. Raise the "
+                "server's context (vLLM's --max-model-len) or its own limit on new tokens."
+            )
         return token_ids, "length"
 
     def _send(self, request: dict[str, Any]) -> Any:

@@ -4,7 +4,9 @@ import html
 import json
 import logging
 import os
+import time
 import urllib.parse
+from contextlib import suppress
 from typing import Any
 
 import urllib3
@@ -22,6 +24,8 @@ _PROMPT_STATUSES = (400, 413, 422, 500)
 _ACCESS_STATUSES = (401, 403)
 # A shorter wait before a retry is not logged.
 _MIN_LOGGED_WAIT_SECONDS = 4
+# A server that asks for a longer wait is tried again after this.
+_MAX_ASKED_WAIT_SECONDS = 60
 # An error message quotes at most this many characters of a reply.
 _MAX_QUOTE_LENGTH = 300
 
@@ -31,13 +35,25 @@ class RequestRefused(UserError):
 
 
 class _LoggingRetry(urllib3.Retry):
-    """Logs a warning before a long wait, so that the command does not seem to hang."""
+    """Limits the wait that a server asks for, and logs a long one, so that the command does not seem to hang."""
 
     def sleep(self, response: Any = None) -> None:
-        if self.get_backoff_time() >= _MIN_LOGGED_WAIT_SECONDS:
+        asked = self._asked_wait(response)
+        seconds = min(asked, _MAX_ASKED_WAIT_SECONDS) if asked > 0 else self.get_backoff_time()
+        if seconds >= _MIN_LOGGED_WAIT_SECONDS:
             cause = f"replied {response.status}" if response else "did not answer"
-            log.warning("The server %s. Trying again in about %.0f s.", cause, self.get_backoff_time())
-        super().sleep(response)
+            request = f", and asks for a wait of {asked:.0f} s" if asked > 0 else ""
+            log.warning("The server %s%s. Trying again in about %.0f s.", cause, request, seconds)
+        time.sleep(seconds)
+
+    def _asked_wait(self, response: Any) -> float:
+        """Returns the seconds of `Retry-After`, or 0. urllib3 reads a date, but refuses a fraction."""
+        value = response.headers.get("Retry-After", "") if response else ""
+        with suppress(ValueError):
+            return float(value)
+        with suppress(urllib3.exceptions.InvalidHeader):
+            return self.parse_retry_after(value)
+        return 0
 
 
 class Connection:

@@ -19,6 +19,7 @@ from specalign.decoding.known_texts import KnownTexts
 from specalign.decoding.request import Request
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.engines.support import Supported
 from specalign.target.hidden_states import FINAL_LAYER_ID
@@ -40,6 +41,10 @@ def check(source: ModelSource, checkpoint: Path, layouts: Sequence[Path]) -> Non
     """Raises a `UserError` unless the drafter in each folder of `layouts` gives the checkpoint's drafts."""
     for folder in layouts:
         _require_readable_config(folder, source)
+
+    method = get_method(StoredDrafter.open(checkpoint).method)
+    if all(method.has_same_weights(checkpoint, folder, source) for folder in layouts):
+        return
 
     target = WeightlessTarget(source)
     expected = _draft_on_random_inputs(checkpoint, target)

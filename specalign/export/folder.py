@@ -4,6 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from specalign.drafters.formats.manifest import MANIFEST, ExportManifest, write_manifest
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
@@ -12,9 +14,9 @@ from specalign.export import check
 from specalign.export.card import CARD, render_card
 from specalign.export.measured import with_measurements
 from specalign.target.source import ModelSource
-from specalign.utils.digests import digest
+from specalign.utils.digests import checksum, digest
 from specalign.utils.errors import UserError, require
-from specalign.utils.files import staged_folder, write_text
+from specalign.utils.files import remove_leftovers, staged_folder, write_text
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> StoredDrafter:
     """Exports a checkpoint to `folder`. If its weights are there already, only the card and manifest are renewed."""
     checkpoint.warn_if_trained_for_another(run.source)
+    remove_leftovers(folder.resolve().parent, folder.resolve().name)
     existing = StoredDrafter.open(folder)
     existing_files = existing.export.files if existing.export else []
     # An earlier export of this same checkpoint, whose measurements are kept if the report has none.
@@ -32,7 +35,7 @@ def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> Stor
     manifest = replace(manifest, exported_for=run.source.fingerprint)
     manifest = with_measurements(manifest, checkpoint.manifest, read_report(run.report_file))
 
-    if earlier and _are_weights_current(folder, earlier, manifest):
+    if earlier and _is_for_same_use(earlier, manifest) and _is_intact(run, folder, earlier):
         log.info("export: %s already holds %s step %d.", folder, checkpoint.name, checkpoint.step)
         exported = StoredDrafter(folder, checkpoint.manifest, manifest)
         if _is_card_edited(folder):
@@ -54,6 +57,7 @@ def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> Stor
     with staged_folder(folder) as staging:
         manifest = _write_weights(checkpoint, run.source, manifest, staging)
         _check_weights(checkpoint, run.source, manifest, staging)
+        manifest = replace(manifest, checksums=_checksums(staging, manifest.files))
         exported = StoredDrafter(folder, checkpoint.manifest, manifest)
         _write_card_and_manifest(exported, run.source, staging)
     log.info(
@@ -78,11 +82,44 @@ def card_for_hub(exported: StoredDrafter, target: ModelSource, repository: str) 
     return render_card(exported, target, location=download_folder, repository=repository).encode()
 
 
-def _are_weights_current(folder: Path, earlier: ExportManifest, wanted: ExportManifest) -> bool:
+def _is_for_same_use(earlier: ExportManifest, wanted: ExportManifest) -> bool:
     # Some layouts hold the draft length, or parts of the target.
-    if earlier.draft_length != wanted.draft_length or earlier.exported_for != wanted.exported_for:
+    return earlier.draft_length == wanted.draft_length and earlier.exported_for == wanted.exported_for
+
+
+def _is_intact(run: Run, folder: Path, manifest: ExportManifest) -> bool:
+    """Returns whether the files are as they were written. A change may be the user's own, so it needs `overwrite`."""
+    if not all((folder / file).exists() for file in manifest.files):
         return False
-    return all((folder / file).exists() for file in earlier.files)
+    if manifest.checksums:
+        changed = [file for file, stored in manifest.checksums.items() if checksum(folder / file) != stored]
+    elif run.config.overwrite:
+        return False  # an export of an earlier release has no checksums, so damage inside a file cannot be ruled out
+    else:
+        changed = [file for file in manifest.files if not _is_readable(folder / file)]
+
+    require(
+        not changed or run.config.overwrite,
+        f"{folder} is damaged or was edited: {', '.join(changed)} changed after the export. Give overwrite=true to "
+        "write it again.",
+    )
+    return not changed
+
+
+def _is_readable(path: Path) -> bool:
+    if path.suffix != ".safetensors":
+        return True
+    try:
+        with safe_open(path, "pt"):
+            return True
+    except SafetensorError:
+        return False
+
+
+def _checksums(folder: Path, files: list[str]) -> dict[str, int]:
+    """Leaves out the links to a target's shards, which may be a terabyte."""
+    paths = {file: folder / file for file in files}
+    return {file: checksum(path) for file, path in paths.items() if not path.is_symlink() and path.stat().st_nlink == 1}
 
 
 def _require_no_user_files(folder: Path, exported_files: list[str]) -> None:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from specalign.data.journal import JournalEntry
 from specalign.data.prompt_table import PromptTable
 from specalign.data.prompts import Prompt
+from specalign.decoding.finite import NonFiniteLogits
 from specalign.decoding.generate import generate_plain
 from specalign.decoding.loop import Decoder
 from specalign.decoding.request import Request, RequestOutput
@@ -17,6 +18,7 @@ from specalign.generation.batch_size import free_gpu_bytes, split_by_batch_size
 from specalign.generation.caching import HiddenStateCaching
 from specalign.generation.request_settings import request_seed
 from specalign.planning.generation import CPU_BATCH_SIZE
+from specalign.utils.errors import UserError
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
@@ -68,11 +70,14 @@ def answer_locally(
     with progress, target.independent_passes():
         for group in groups:
             requests = [request_for(prompt) for prompt in group]
-            for index, output in _answer_group(decoder, requests, settings.batch_size, progress.update):
-                prompt = group[index]
-                entry = JournalEntry(prompt.row_id, prompt.token_ids, output.token_ids, output.finish_reason)
-                caching.store(entry, output.hidden_states)
-                yield [entry]
+            try:
+                for index, output in _answer_group(decoder, requests, settings.batch_size, progress.update):
+                    prompt = group[index]
+                    entry = JournalEntry(prompt.row_id, prompt.token_ids, output.token_ids, output.finish_reason)
+                    caching.store(entry, output.hidden_states)
+                    yield [entry]
+            except NonFiniteLogits as error:
+                raise UserError(f"The prompt at {group[requests.index(error.request)].place}: {error}") from None
     target.cache.release()
 
 

@@ -14,6 +14,7 @@ from specalign.data.corpus import write_corpus
 from specalign.data.example import Example
 from specalign.data.journal import JournalEntry
 from specalign.data.manifest import CorpusOrigin
+from specalign.data.misreadings import show_first_prompt
 from specalign.data.prompt_table import PromptTable, key_numbers
 from specalign.data.prompts import Prompt
 from specalign.data.recipe import Recipe
@@ -49,12 +50,13 @@ class CorpusBuilder:
         data = run.config.data
         if not (data.path or data.mix):
             log.info("data.path is not set, so the bundled, model-written prompts are used.")
-        encoder = run.encoder(data.thinking)
+        encoder = run.encoder
         self._tokenised = run.process_group.on_main(
             lambda: tokenise(data.dataset_spec, encoder, self._partial.prompts_folder)
         )
         self._summary = self._tokenised.summary
         self.prompts = self._tokenised.open()
+        show_first_prompt(encoder.tokenizer, self.prompts[0].token_ids, self.prompts[0].place)
 
         self.recipe = corpus_recipe(run) | {inputs.PROMPTS: self._summary.content}
         self._can_resume()  # raises now, before any work, if unfinished answers were made with other inputs

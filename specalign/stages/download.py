@@ -5,6 +5,7 @@ import logging
 from specalign.data.prompts import open_read_log, stream_conversations
 from specalign.data.readers.sources import download_rows
 from specalign.data.settings import DatasetSpec
+from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.target.quantisation import fetch_hub_kernels
 from specalign.target.source import ModelSource
@@ -20,6 +21,9 @@ def download(run: Run) -> None:
         log.info("download: the kernels of %s.", repository)
     if run.draft:
         _log_model(run.draft)
+    for method in run.config.chosen_methods:
+        for model in get_method(method).other_models(run.config.method(method), run.source).values():
+            log.info("download: %s (weights %s).", model.name, model.fingerprint)
 
     imported = run.config.imported
     published = StoredDrafter.find(imported.model, imported.revision) if imported.model else None

@@ -2,6 +2,7 @@
 
 import itertools
 
+from specalign.data.misreadings import show_first_prompt
 from specalign.data.prompt_table import PromptTable, to_record_batches
 from specalign.data.prompts import encode_prompts, open_read_log, stream_conversations
 from specalign.planning.disk import OutputFolders
@@ -36,7 +37,8 @@ def _sample_corpus_size(run: Run) -> CorpusSize:
     sample = list(itertools.islice(conversations, _NUM_SAMPLED_PROMPTS))
     num_prompts = len(sample) + sum(1 for _ in conversations)
 
-    prompts = encode_prompts(sample, run.encoder(data.thinking), read_log)
+    prompts = encode_prompts(sample, run.encoder, read_log)
+    show_first_prompt(run.source.tokenizer, prompts[0].token_ids, prompts[0].place)
     return estimate_corpus_size(
         run.config, PromptTable(list(to_record_batches(prompts))), num_prompts, run.context_length
     )

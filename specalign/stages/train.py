@@ -133,8 +133,13 @@ class TrainStage:
         resumed = run.process_group.on_main(lambda: resume_point(self.existing.current))
         trainer = build_trainer(run, self.method, examples, inputs.head, hidden_states, resumed)
         if trainer.module.max_length < config.train.max_length:
-            examples = examples.usable(trainer.module.max_length)
-            validation_examples = validation_examples.usable(trainer.module.max_length)
+            limit = (
+                f"the context of the draft {run.draft.name}"
+                if self._settings.needs_draft_model and run.draft
+                else "the drafter's context"
+            )
+            examples = examples.usable(trainer.module.max_length, limit)
+            validation_examples = validation_examples.usable(trainer.module.max_length, limit)
         schedule = Schedule(config.train, self._settings, len(examples), config.seed)
 
         # Counted before the optimiser exists, since ZeRO-3 leaves each rank only a shard of the weights.

@@ -13,8 +13,8 @@ from specalign.utils.errors import UserError, first_line, require
 
 log = logging.getLogger(__name__)
 
-# The files of a transformers model: configs, weights, tokenizer and chat template. Pickles and code are left out.
-_MODEL_FILE_PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# The files of a transformers model: configs, weights, tokenizer, template and licence. Pickles and code are left out.
+_MODEL_FILE_PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 
 # Subfolders and Mistral's `consolidated` files hold further copies of the weights, in other formats.
 _DUPLICATE_FILE_PATTERNS = ["*/*", "consolidated*"]

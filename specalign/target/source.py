@@ -91,6 +91,9 @@ class ModelSource:
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise UserError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}") from error
 
+        # A vision model may keep its template only in this file, which transformers reads for processors alone.
+        if not tokenizer.chat_template and (folder / "chat_template.json").exists():
+            tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         if self.adapter:
             template_path = self.adapter / "chat_template.jinja"
             if template_path.exists():

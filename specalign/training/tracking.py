@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import netrc
 import os
 import re
 import sys
@@ -10,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from specalign.training.backlog import Backlog
 from specalign.utils.digests import digest
@@ -37,9 +35,8 @@ class Tracker:
         if not enabled:
             return
 
-        mode = _choose_mode(run_dir)
         with self._disable_on_failure():
-            self._start_run(run_dir, name, config, work, mode)
+            self._start_run(run_dir, name, config, work, _choose_mode(run_dir))
             self._resend_backlog()
 
     def _start_run(self, run_dir: Path, name: str, config: dict[str, Any], work: object, mode: Any) -> None:
@@ -150,9 +147,20 @@ def end_wandb_helper() -> None:
 
 
 def _choose_mode(run_dir: Path) -> str:
-    """Returns `WANDB_MODE`, or "offline" where wandb would prompt for a key. Only "online" sends error reports."""
-    mode = os.environ.get("WANDB_MODE", "online")
-    if mode == "online" and not _has_api_key():
+    """Returns the mode of wandb's own settings, or "offline" where it would prompt for a key.
+
+    Only "online" sends error reports.
+    """
+    import wandb
+
+    # `wandb.setup` would read these too, but it starts the service process, and keeps them for good.
+    config_folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    settings = wandb.Settings(silent=True, settings_system=str(config_folder / "settings"))
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+
+    mode = settings.mode
+    if mode == "online" and not _has_api_key(settings):
         mode = "offline"
         _log_offline_once(run_dir)
     if mode != "online":
@@ -165,12 +173,7 @@ def _log_offline_once(run_dir: Path) -> None:
     log.info("wandb has no key, so it logs offline to %s.", run_dir / "wandb")
 
 
-def _has_api_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
+def _has_api_key(settings: Any) -> bool:
+    from wandb.sdk.lib.wbauth import read_netrc_auth
 
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+    return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))

@@ -11,7 +11,14 @@ _PLAIN_VALUE = re.compile(r"(?!(null|true|false|inf|nan)$)([a-z_/]|\.+/)[\w./-]*
 
 def command_line(run_dir: Path, overrides: Sequence[str]) -> str:
     """Returns the command for a run folder and further `key=value` arguments, quoted for a shell."""
-    return shlex.join(["python", "-m", "specalign", f"run_dir={quote_for_hydra(str(run_dir))}", *overrides])
+    return shlex.join(
+        ["python", "-m", "specalign", f"run_dir={quote_for_hydra(escape_interpolation(str(run_dir)))}", *overrides]
+    )
+
+
+def escape_interpolation(text: str) -> str:
+    """Keeps OmegaConf from resolving a ${...} in the text. Backslashes count as escapes only before one."""
+    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", text)
 
 
 def quote_for_hydra(value: str) -> str:

@@ -73,10 +73,15 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(hidden)
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Deletes the staged output that killed processes left in `folder`. The caller must be its only writer."""
+def remove_leftovers(folder: Path, name: str | None = None) -> None:
+    """Deletes the staged output that killed processes left in `folder`, or only that for `name` in it.
+
+    The caller must be the only writer of those.
+    """
     for path in folder.glob(".*"):
         if not _STAGING_NAME.fullmatch(path.name):
+            continue
+        if name is not None and path.stem != f".{name}":
             continue
         if path.is_dir():
             shutil.rmtree(path)

@@ -102,6 +102,8 @@ def _drafter_for_each_method(run: Run) -> dict[str, str]:
 
 
 def _applies(run: Run, method: str) -> bool:
+    if run.start_of(method):
+        return True  # the start may bring what the target lacks
     reason = get_method(method).unsupported_reason(run.config.method(method), run.source)
     if reason:
         log.info("Skipping %s: %s.", method, reason)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from specalign.data import recipe as inputs
 from specalign.data.corpus import Corpus
 from specalign.data.recipe import Recipe
+from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.utils.digests import digest
 from specalign.utils.nested import flatten
@@ -49,6 +50,9 @@ def corpus_recipe(run: Run) -> Recipe:
         "generate.max_new_tokens": config.generate.max_new_tokens,
     }
 
+    if config.data.template_kwargs:
+        recipe[inputs.TEMPLATE_KWARGS] = config.data.template_kwargs
+
     recipe |= flatten({"generate": asdict(run.sampling(config.generate))})
     if config.generate.temperature:
         recipe["seed"] = config.seed
@@ -63,7 +67,11 @@ def training_recipe(run: Run, method: str, corpus: Corpus | None) -> Recipe:
     draft = run.draft if settings.needs_draft_model else None
     warm_start = run.start_of(method)
 
-    return flatten({"train": train, method: asdict(settings)}) | {
+    # A model's weights count, and not its path.
+    models = get_method(method).other_models(settings, run.source)
+    own = asdict(settings) | {key: f"weights {model.fingerprint}" for key, model in models.items()}
+
+    return flatten({"train": train, method: own}) | {
         inputs.ROWS_PER_STEP: config.train.rows_per_step,
         "stage": method,
         "seed": config.seed,

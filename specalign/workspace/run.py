@@ -4,6 +4,7 @@ import logging
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from specalign.config.remembered import corpus_folder
 from specalign.config.schema import Config, SamplingSettings
@@ -24,6 +25,7 @@ from specalign.target.layerless import LayerlessTarget
 from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
 from specalign.target.source import ModelSource
+from specalign.target.template_switches import checked_switches
 from specalign.training.tracking import Tracker
 from specalign.utils.errors import UserError, require
 from specalign.utils.locks import Lock
@@ -147,33 +149,44 @@ class Run:
         """Every prompt of `eval.path`, or none if that is not set."""
         settings = self.config.eval
         if not settings.dataset_spec:
-            require(settings.thinking is None, "eval.thinking needs eval.path. Held-out rows keep data.thinking.")
+            require(
+                settings.thinking is None and not settings.template_kwargs,
+                "eval.thinking and eval.template_kwargs need eval.path. Held-out rows keep the switches of data.",
+            )
             return []
 
-        corpus_thinking = self.config.data.thinking
-        thinking = corpus_thinking if settings.thinking is None else settings.thinking
-        if thinking != corpus_thinking:
+        data = self.config.data
+        thinking = data.thinking if settings.thinking is None else settings.thinking
+        corpus_switches = self.encoder.switches
+        encoder = self._encoder("eval", thinking, data.template_kwargs | settings.template_kwargs)
+        if encoder.switches != corpus_switches:
             log.warning(
-                "eval.thinking is %s and data.thinking is %s. A drafter is accepted less in a mode that it was not "
-                "trained in.",
-                thinking,
-                "unset" if corpus_thinking is None else corpus_thinking,
+                "The template's switches are %s for eval.path, and %s for the corpus. A drafter is accepted less in a "
+                "mode that it was not trained in.",
+                encoder.switches,
+                corpus_switches or "unset",
             )
-        return read_prompts(settings.dataset_spec, self.encoder(thinking))
+        return read_prompts(settings.dataset_spec, encoder)
 
     @cached_property
     def eval_keys(self) -> set[str]:
         return {prompt.key for prompt in self.eval_prompts}
 
-    def encoder(self, thinking: bool | None) -> PromptEncoder:
-        """Returns an encoder that applies the target's chat template. `thinking=None` keeps the template's default."""
-        tokenizer = self.source.tokenizer
-        require(
-            thinking is None or "thinking" in str(tokenizer.chat_template),
-            f"The chat template of {self.source.name} has no switch for thinking. Leave data.thinking and "
-            "eval.thinking unset.",
+    @cached_property
+    def encoder(self) -> PromptEncoder:
+        """Applies the target's chat template, with the switches of the section `data`."""
+        return self._encoder("data", self.config.data.thinking, self.config.data.template_kwargs)
+
+    def _encoder(self, section: str, thinking: bool | None, template_kwargs: dict[str, Any]) -> PromptEncoder:
+        source = self.source
+        return PromptEncoder(
+            source.tokenizer,
+            self.context_length,
+            source.stop_ids,
+            switches=checked_switches(source.tokenizer, thinking, template_kwargs, prefix=f"{section}."),
+            num_embeddings=source.text_config.vocab_size,
+            section=section,
         )
-        return PromptEncoder(tokenizer, self.context_length, self.source.stop_ids, thinking)
 
     def sampling(self, settings: SamplingSettings) -> SamplingParams:
         """Returns these sampling settings together with the repetition penalty that the target ships with."""

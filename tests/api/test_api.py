@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -30,6 +31,24 @@ def test_the_three_kinds_of_prompt_agree(decoder):
     assert all(type(token) is int for token in results[0].token_ids)
 
 
+def test_numbers_of_other_libraries_work(decoder):
+    expected = decoder.generate("Hi", 8).token_ids
+    assert decoder.generate("Hi", np.int64(4), temperature=None).token_ids == expected[:4]
+    assert decoder.generate("Hi", 8, np.float32(1), top_k=np.int64(1)).token_ids == expected
+
+    until_stop = expected[: expected.index(expected[2]) + 1]
+    for stop_ids in (torch.tensor(expected[2:3]), np.array(expected[2:3]), [torch.tensor(expected[2])], expected[2]):
+        assert decoder.generate("Hi", 8, stop_token_ids=stop_ids).token_ids == until_stop
+
+
+def test_generation_settings_that_are_not_applied_are_named(zoo, tmp_path, caplog):
+    folder = shutil.copytree(zoo.folder("llama"), tmp_path / "model")
+    settings = {"num_beams": 2, "stop_strings": ["a"], "guidance_scale": 1.5, "forced_bos_token_id": 0, "min_length": 0}
+    tiny.edit_json(folder / "generation_config.json", **settings)
+    SpeculativeDecoder.from_pretrained(folder, device="cpu")
+    assert "sets num_beams, guidance_scale, stop_strings, forced_bos_token_id, which" in caplog.text
+
+
 def test_a_seed_fixes_the_output(decoder):
     first, again, other = (decoder.generate("Hi", 12, 1.0, 50, 0.9, seed).token_ids for seed in (1, 1, 2))
     assert first == again != other
@@ -47,6 +66,9 @@ def test_a_seed_fixes_the_output(decoder):
         ({"prompt": [1] * 256}, "context is 256"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"temperature": -1}, "temperature"),
+        ({"temperature": "hot"}, "temperature must be a number"),
+        ({"stop_token_ids": ["end"]}, "For texts, give stop"),
+        ({"stop_token_ids": "end"}, "For texts, give stop"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_k": 0}, "top_k"),
         ({"top_p": 1.5}, "top_p"),

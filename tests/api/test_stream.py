@@ -117,3 +117,12 @@ def test_other_threads_wait_for_a_stream_and_can_cancel_it(decoder, prompt):
 def test_bad_arguments_fail_before_the_first_piece(decoder, arguments):
     with pytest.raises(UserError, match=next(iter(arguments))):
         decoder.stream("Hi", **arguments)
+
+
+def test_a_refused_stream_never_reads_as_empty(decoder, prompt):
+    with decoder.stream(prompt, 24) as first:
+        next(first)
+        second = decoder.stream(prompt, 24)
+        for _ in range(2):
+            with pytest.raises(UserError, match="A stream is open"):
+                next(second)

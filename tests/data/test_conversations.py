@@ -16,6 +16,7 @@ from specalign.data.tokenization import PromptEncoder
 from specalign.decoding.request import RequestOutput
 from specalign.target.chat import encode_chat
 from specalign.target.runner import ModelRunner
+from specalign.target.template_switches import checked_switches
 
 END = "<|im_end|>"
 # Earlier turns lose their reasoning, the last gets a block even without any, and a switch closes it in the prompt.
@@ -60,7 +61,9 @@ def prompts_and_answers(tmp_path, template, row, thinking=None):
     tokenizer = tiny.make_tokenizer(template)
     source = DataSource(str(write(tmp_path, row)))
     dataset = DatasetSpec((source,), every_turn=True, keeps_answers=True)
-    prompts = read_prompts(dataset, PromptEncoder(tokenizer, 999, {tiny.EOS}, thinking))
+    prompts = read_prompts(
+        dataset, PromptEncoder(tokenizer, 999, {tiny.EOS}, checked_switches(tokenizer, thinking, {}))
+    )
     return [(tokenizer.decode(p.token_ids), p.answer_ids and tokenizer.decode(p.answer_ids)) for p in prompts]
 
 
@@ -197,7 +200,7 @@ def test_what_a_template_cannot_take_is_said(tmp_path, caplog):
 def test_odd_rows_are_counted_by_reason_with_their_lines(zoo, tmp_path, caplog):
     image = user([{"type": "image_url"}])
     good = [[user(f"Fine {index % 4}")] for index in range(5)]
-    odd = [[assistant("Hello"), user("a")], [{"role": "wizard", "content": "x"}], [user("long " * 99)], [image], []]
+    odd = [[assistant("Hello")], [{"role": "wizard", "content": "x"}], [user("long " * 99)], [image], []]
     data = write(tmp_path, *({"messages": chat} for chat in good + odd))
     data.write_text(data.read_text() + '{"messages": [\n')
     (tmp_path / "eval.txt").write_text("Fine 1\nNew\n")
@@ -207,7 +210,7 @@ def test_odd_rows_are_counted_by_reason_with_their_lines(zoo, tmp_path, caplog):
     reasons = {entry.places[0]: entry.reason for entry in reading.skipped + reading.noted}
     words = [
         "repeats",
-        "opens with",
+        "no user turn",
         "unknown role wizard",
         "context of 256",
         "image_url",

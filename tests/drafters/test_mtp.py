@@ -123,7 +123,10 @@ def test_the_start_is_exported_if_tuning_makes_it_worse(folder_of, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "glm4_moe"])
 def test_the_export_is_the_target_with_only_the_heads_shard_rewritten(folder_of, tmp_path, family):
     target = shutil.copytree(folder_of(family), tmp_path / "target")
+    (target / "private_chats.json").write_text("[]")
     export = tune_and_export(tmp_path / "run", target)
+    assert not (export / "private_chats.json").exists()
+    (target / "private_chats.json").unlink()
 
     shards = sorted(path.name for path in target.glob("*.safetensors"))
     assert len(shards) > 2
@@ -151,7 +154,7 @@ def test_an_export_to_another_file_system_says_that_it_has_links(folder_of, tmp_
 
 
 def test_a_fine_tuned_target_takes_the_head_of_its_base(folder_of, tmp_path, caplog):
-    base = folder_of("qwen3_5")
+    base = shutil.copytree(folder_of("qwen3_5"), tmp_path / "base")
     target = tmp_path / "target"
     architectures.load_reference(base).save_pretrained(target)
     tiny.make_ascii_tokenizer().save_pretrained(target)
@@ -167,6 +170,19 @@ def test_a_fine_tuned_target_takes_the_head_of_its_base(folder_of, tmp_path, cap
     assert head_of(export).keys() == head_of(base).keys()
     assert json.loads((export / "config.json").read_text())["mtp_num_hidden_layers"] == 1
     torch.testing.assert_close(*(architectures.load_reference(folder).state_dict() for folder in (export, target)))
+
+    start = f"train.warm_start={tmp_path}/run/checkpoints/mtp/step-4"
+    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=plan", start)
+    with pytest.raises(UserError, match="is not a folder"):
+        tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=download", f"mtp.model={tmp_path}/no")
+
+    # The base's weights count, and not its path.
+    moved = base.rename(tmp_path / "moved")
+    tune(tmp_path / "run", target, "train.learning_rate=1e-2", f"mtp.model={moved}")
+    for shard in moved.glob("*.safetensors"):
+        save_file({name: 2 * tensor for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
+    with pytest.raises(UserError, match=r"mtp\.model: was weights"):
+        tune(tmp_path / "run", target, "train.learning_rate=1e-2", f"mtp.model={moved}")
 
 
 def test_stacked_experts_are_read_and_written_as_they_are(tmp_path):
@@ -232,6 +248,7 @@ def test_an_fp8_head_is_tuned_and_stays_fp8(tmp_path):
 def test_a_head_that_cannot_be_tuned_is_refused_before_any_work(tmp_path, change, message):
     folder = architectures.make_model(tmp_path / "target", "qwen3_5_text")
     rewrite_tensors(folder, change)
+    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={folder}", "stage=plan")  # the other methods still apply
     with pytest.raises(UserError, match=message):
         tune(tmp_path / "run", folder)
     assert not (tmp_path / "run").exists()

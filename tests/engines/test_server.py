@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import runs
@@ -136,6 +137,24 @@ def test_ids_come_from_the_server_with_bounded_concurrency(generate, server, mon
         assert request["authorization"] == f"Bearer {KEY}"
 
 
+def test_an_answer_that_the_server_cut_short_names_the_server(generate, server):
+    server.reply = lambda request: (200, completion(request, token_ids=[5, 6, 7, 8], finish_reason="length"))
+    with pytest.raises(UserError, match=r"127\.0\.0\.1:\d+ cut an answer off after 4 of the 24 tokens"):
+        generate("generate.max_new_tokens=24")
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"), [("3600", 60), ("0.5", 0.5), ("soon", 0), ("Fri, 31 Dec 2100 00:00:00 GMT", 60)]
+)
+def test_the_wait_that_a_server_asks_for_is_capped_and_logged(generate, server, monkeypatch, caplog, header, seconds):
+    waits = []
+    monkeypatch.setattr("specalign.engines.connection.time", SimpleNamespace(sleep=waits.append))
+    server.reply = lambda request: normal_reply(request) if waits else (429, "busy", {"Retry-After": header})
+    assert_complete(generate())
+    assert waits == [seconds]
+    assert ("asks for a wait of" in caplog.text) == (seconds == 60)
+
+
 def test_transient_faults_are_retried(generate, server):
     faults_by_try = {
         1: (429, "busy", {"Retry-After": "0"}),
@@ -163,7 +182,7 @@ def test_transient_faults_are_retried(generate, server):
 
 def test_retries_back_off(generate, server, monkeypatch):
     waits = []
-    monkeypatch.setattr("urllib3.Retry._sleep_backoff", lambda retry: waits.append(retry.get_backoff_time()))
+    monkeypatch.setattr("specalign.engines.connection.time", SimpleNamespace(sleep=waits.append))
     server.reply = lambda _: (503, "down")
 
     with pytest.raises(UserError, match="503 after 6 tries"):

@@ -1,80 +1,118 @@
-"""Converts a row in any of the usual layouts (OpenAI, ShareGPT, Alpaca, MT-Bench or a bare prompt) to a chat.
+"""Converts a row to a chat: a logged request, or a data set's row in any of the usual layouts.
 
 A `UserError` from this module is the reason for skipping the row.
 """
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specalign.data.readers import columns
-from specalign.data.readers.columns import is_message, normalise_keys, normalise_name
+from specalign.data.readers.apis import anthropic, completions, responses
+from specalign.data.readers.apis.answers import logged_turns
+from specalign.data.readers.apis.completions import RawPrompt
+from specalign.data.readers.apis.switches import template_kwargs
+from specalign.data.readers.apis.unwrap import unwrap
+from specalign.data.readers.columns import Row, is_message, normalise_keys, normalise_name
+from specalign.data.readers.embedded import as_object, is_turn_list, parse_embedded, parse_if_embedded
 from specalign.data.readers.messages import (
     Message,
     first_text,
     is_nan,
-    parse_embedded,
+    require_text_only,
     to_content,
     to_message,
     to_text,
-    to_tools,
 )
-from specalign.data.readers.records import MAX_DEPTH, MAX_ROW_CHARACTERS
+from specalign.data.readers.records import check_size_and_encoding
+from specalign.data.readers.tools import is_built_in, row_tools, to_function_tool
 from specalign.data.settings import DataSource
 from specalign.utils.errors import UserError, require
 
 _EMBEDDED_CHAT_START = re.compile(r"\s*\[\s*\{\s*.(role|from|content|value)\b")  # a list of messages, stored as text
 _MAX_COLUMNS_SHOWN = 12  # in an error message
+_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
 class Chat:
-    """Holds one row in OpenAI's chat format."""
+    """Holds one row in OpenAI's chat format, or as prompts that take no chat template."""
 
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None
-    category: str | None
-    warning: str | None  # set if the wrong column may have been taken as the prompt
+    messages: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None
+    raw_prompts: list[RawPrompt] = field(default_factory=list)  # in place of the three fields above
+    answer: Message | None = None  # a logged one, which follows the last message or the first raw prompt
+    category: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
-def to_chat(value: Any, source: DataSource) -> Chat:
+def to_chat(value: Any, source: DataSource, keeps_answers: bool = False) -> Chat:
     """Converts the value of a record, and checks that it holds a prompt."""
-    row = _to_row(value, source)
-    column = _prompt_column(row, source)
-    messages = _messages(row, column, source)
-    tools = to_tools(row.get("tools") or row.get("functions"))
+    require(source.column or not is_message(value), f"it is one message; name its text with {source.section}.column")
+    fields = normalise_keys(value) if isinstance(value, dict) else {normalise_name(source.column or "prompt"): value}
+    row, named_column = unwrap(fields, source)
+    if source.column and not named_column:
+        source = replace(source, column=None)
 
-    roles = [message["role"] for message in messages if message["role"] not in ("system", "developer")]
-    require("user" in roles, "no user turn")
-    require(roles[0] == "user", f"it opens with a turn of the {roles[0]}")
-
-    system_prompt = _first_content(row, columns.SYSTEMS)
-    if system_prompt and messages[0]["role"] == "user":
-        messages.insert(0, {"role": "system", "content": system_prompt})
+    require_text_only(row)
+    require(
+        "embedding" not in f"{row.get('call_type')} {row.get('method') and row.get('url')}", "it asks for embeddings"
+    )
+    is_raw = completions.is_request(row) if source.apply_template is None else not source.apply_template
+    chat = _raw_chat(row, source) if is_raw else _templated_chat(row, source)
+    if keeps_answers:
+        chat = _with_logged_answer(chat, row)
 
     category = first_text(row, ["category"])
-    _check_size_and_encoding([messages, tools, category])
-    if category:
-        category = category.strip().casefold()
-    return Chat(messages, tools, category, warning=_column_warning(row, column, source))
+    texts = [prompt for prompt in chat.raw_prompts if isinstance(prompt, str)]
+    check_size_and_encoding([chat.messages, chat.tools, chat.template_kwargs, texts, chat.answer, category])
+    return replace(chat, category=category.strip().casefold() if category else None)
 
 
-def _to_row(value: Any, source: DataSource) -> dict[str, Any]:
-    """Returns the value as a dict by normalised column name."""
-    require(source.column or not is_message(value), f"it is one message; name its text with {source.section}.column")
-    row = normalise_keys(value) if isinstance(value, dict) else {normalise_name(source.column or "prompt"): value}
-
-    # OpenAI's batch format wraps each request in `body`.
-    if isinstance(row.get("body"), dict):
-        row |= normalise_keys(row["body"])
-    # In a request to OpenAI's Responses API, `instructions` is the system prompt.
-    if isinstance(row.get("instructions"), str) and _is_message_list(row.get("input")):
-        row["system"] = row.pop("instructions")
-    return row
+def _raw_chat(row: Row, source: DataSource) -> Chat:
+    column = _prompt_column(row, source)
+    return Chat(raw_prompts=completions.raw_prompts(row[column], column))
 
 
-def _prompt_column(row: dict[str, Any], source: DataSource) -> str:
+def _templated_chat(row: Row, source: DataSource) -> Chat:
+    require(row.get("continue_final_message") is not True, "it continues a turn of the assistant")
+    if responses.is_request(row) and normalise_name(source.column or "input") == "input":
+        row = row | {"system": row.get("instructions") or row.get("system")}
+        source = replace(source, column="input")
+    column = _prompt_column(row, source)
+
+    messages = _messages(row, column, source)
+    require(any(message["role"] == "user" for message in messages), "no user turn")
+    system_prompt = _first_content(row | {"system": anthropic.system_prompt(row)}, columns.SYSTEMS)
+    # A column may repeat the first message. The instructions of a Responses request come on top of any message.
+    has_own = messages[0]["role"] in _SYSTEM_ROLES and not (column == "input" and row.get("instructions"))
+    if system_prompt and not has_own:
+        messages.insert(0, {"role": "system", "content": system_prompt})
+
+    tools = row_tools(row)
+    functions = [to_function_tool(tool) for tool in tools if not is_built_in(tool)]
+    warnings = _column_warnings(row, column, source)
+    if len(functions) < len(tools):
+        warnings.append("a tool that the provider defines, such as web search, is left out")
+    if row.get("previous_response_id"):
+        warnings.append("it continues an earlier response, whose turns the request does not hold")
+    return Chat(messages, functions or None, template_kwargs(row), warnings=warnings)
+
+
+def _with_logged_answer(chat: Chat, row: Row) -> Chat:
+    """Adds the answer beside the prompt, unless the messages end with one. The target writes one that is unusable."""
+    if chat.messages and chat.messages[-1]["role"] == "assistant":
+        return chat
+    try:
+        answers = [turn for turn in _to_messages(logged_turns(row)) if turn["role"] == "assistant"]
+    except UserError as reason:
+        return replace(chat, warnings=[*chat.warnings, f"{reason}, so the target writes the answer"])
+    return replace(chat, answer=answers[0] if answers else None)
+
+
+def _prompt_column(row: Row, source: DataSource) -> str:
     """Returns the name of the column that holds the prompt or the chat."""
     shown_columns = sorted(row)[:_MAX_COLUMNS_SHOWN]
     if source.column:
@@ -97,39 +135,54 @@ def _prompt_column(row: dict[str, Any], source: DataSource) -> str:
     raise UserError(f"no known column among {shown_columns}; name the prompts' with {source.section}.column")
 
 
-def _column_warning(row: dict[str, Any], column: str, source: DataSource) -> str | None:
+def _column_warnings(row: Row, column: str, source: DataSource) -> list[str]:
     if source.column or column not in columns.FALLBACK_PROMPTS:
-        return None
+        return []
     unknown_columns = row.keys() - columns.KNOWN_EXTRAS - {column}
     if not unknown_columns:
-        return None
-    return f"the column {column} is taken as the prompt; name another with {source.section}.column"
+        return []
+    return [f"the column {column} is taken as the prompt; name another with {source.section}.column"]
 
 
-def _messages(row: dict[str, Any], column: str, source: DataSource) -> list[Message]:
-    """Returns the row's messages, with its answer if it has one."""
-    value = row[column]
+def _messages(row: Row, column: str, source: DataSource) -> list[Message]:
+    """Returns the messages in the prompt's column, with any that the row keeps before or after them."""
+    value = _parse_turns(row[column], column)
     is_multi_turn = column in columns.MULTI_TURN
-    if is_multi_turn or (isinstance(value, str) and _EMBEDDED_CHAT_START.match(value)):
-        value = parse_embedded(value, column)
     require(not isinstance(value, dict), f"{column} is an object, not text; from pandas, save with orient='records'")
 
     if not isinstance(value, list):
-        prompt = _prompt_with_context(row, column, value, source)
-        return [*_history(row), {"role": "user", "content": prompt}, *_answer(row)]
+        return [*_history(row), {"role": "user", "content": _prompt_with_context(row, column, value, source)}]
 
     if value and all(isinstance(turn, str) for turn in value):
         require(is_multi_turn, f"{column} holds several texts; give each its own row")
         # MT-Bench holds no answers, so its later turns have nothing to follow.
         return _alternating_turns(value[:1] if column == columns.TURNS else value)
 
-    messages = [to_message(turn) for turn in value]
-    if not is_multi_turn:
-        messages += _answer(row)
-    return messages
+    # TRL's rows go on in `completion`, which may hold further tool turns.
+    if not is_multi_turn and is_turn_list(row.get("completion")):
+        value = value + row["completion"]
+    return _to_messages(value)
 
 
-def _prompt_with_context(row: dict[str, Any], column: str, value: Any, source: DataSource) -> str:
+def _parse_turns(value: Any, column: str) -> Any:
+    """Returns the value as a list of turns if it stands for one, and otherwise as it is."""
+    if column in columns.MULTI_TURN or (isinstance(value, str) and _EMBEDDED_CHAT_START.match(value)):
+        value = parse_embedded(value, column)
+
+    parsed = parse_if_embedded(value)
+    if isinstance(parsed, list) and parsed:
+        if is_turn_list(parsed[0]):
+            return parsed[0]  # BFCL has a list for each user turn, and no answers for the later ones to follow
+        if all(isinstance(turn, str) and is_message(as_object(turn)) for turn in parsed):
+            return [parse_if_embedded(turn) for turn in parsed]
+    return parsed if is_turn_list(parsed) else value
+
+
+def _to_messages(turns: list[Any]) -> list[Message]:
+    return [to_message(turn) for turn in anthropic.to_openai_turns(responses.to_openai_turns(turns))]
+
+
+def _prompt_with_context(row: Row, column: str, value: Any, source: DataSource) -> str:
     """Returns the prompt, followed by a column such as Alpaca's `input` unless the user named the prompt's column."""
     context = None
     if not source.column:
@@ -145,7 +198,7 @@ def _alternating_turns(texts: list[str]) -> list[Message]:
     return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
-def _history(row: dict[str, Any]) -> list[Message]:
+def _history(row: Row) -> list[Message]:
     """Returns the earlier turns, which Alpaca keeps as pairs of a question and an answer."""
     pairs = parse_embedded(row.get("history"), "history")
     if not isinstance(pairs, list):
@@ -158,19 +211,7 @@ def _history(row: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _answer(row: dict[str, Any]) -> list[Message]:
-    """Returns the messages in the row's answer column, if it has one."""
-    if _is_message_list(row.get("completion")):
-        return [to_message(turn) for turn in row["completion"]]
-    answer = first_text(row, columns.ANSWERS)
-    return [{"role": "assistant", "content": answer}] if answer else []
-
-
-def _is_message_list(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_message(value[0])
-
-
-def _first_content(row: dict[str, Any], names: Iterable[str]) -> str | None:
+def _first_content(row: Row, names: Iterable[str]) -> str | None:
     """Returns the first of the named values that is not blank.
 
     Unlike `first_text`, this refuses a value that is not text, because leaving it out would change the prompt.
@@ -181,28 +222,3 @@ def _first_content(row: dict[str, Any], names: Iterable[str]) -> str | None:
             if text.strip():
                 return text
     return None
-
-
-def _check_size_and_encoding(value: Any) -> None:
-    """Refuses a value that is too long or too deeply nested, or that has bytes which could not be decoded."""
-    level = [value]  # the items at one depth
-    num_characters = 0
-    for _ in range(MAX_DEPTH):
-        texts = [item for item in level if isinstance(item, str)]
-        num_characters += sum(map(len, texts))
-        require(num_characters <= MAX_ROW_CHARACTERS, f"it has more than {MAX_ROW_CHARACTERS:,} characters")
-        try:
-            "".join(texts).encode()  # undecodable bytes were read as surrogates, which fail here
-        except UnicodeEncodeError:
-            raise UserError("some of its bytes are not text in the encoding that the file is read in") from None
-
-        level = [child for item in level for child in _children(item)]
-        if not level:
-            return
-    raise UserError(f"it is nested more than {MAX_DEPTH} deep")
-
-
-def _children(item: Any) -> list[Any]:
-    if isinstance(item, dict):
-        return [*item.keys(), *item.values()]
-    return item if isinstance(item, list) else []

@@ -5,6 +5,8 @@ import re
 import unicodedata
 from typing import Any
 
+Row = dict[str, Any]  # by normalised name
+
 CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
 TURNS = "turns"  # MT-Bench's list of user turns
 MULTI_TURN = (*CHATS, TURNS)
@@ -16,6 +18,7 @@ RECOGNISED = frozenset([*MULTI_TURN, *PROMPTS, *FALLBACK_PROMPTS])
 CONTEXTS = ("input", "context")
 ANSWERS = ("output", "response", "answer", "completion", "assistant")
 SYSTEMS = ("system", "system_prompt")
+MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 # Any other column beside a fallback column might be the real prompt, and so causes a warning.
 KNOWN_EXTRAS = frozenset(["id", "category", *CONTEXTS, *ANSWERS, *SYSTEMS])
 
@@ -29,7 +32,7 @@ def normalise_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", bare.casefold())
 
 
-def normalise_keys(row: dict[Any, Any]) -> dict[str, Any]:
+def normalise_keys(row: dict[Any, Any]) -> Row:
     """Normalises the keys, and drops null values, because Arrow gives every row each key that any row has."""
     return {normalise_name(key): value for key, value in row.items() if value is not None}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from specalign.data.readers.records import Record
+from specalign.data.readers.records import Record, columnar_records
 from specalign.data.settings import DataSource
 from specalign.utils.digests import digest
 from specalign.utils.errors import UserError, first_line, require
@@ -19,8 +19,7 @@ def hub_records(source: DataSource, max_rows: int | None) -> Iterator[Record]:
     """Yields the rows of the local copy if there is one, and otherwise streams them from the Hub."""
     path = _local_copy_path(source, max_rows)
     rows = _read_local_copy(path) if path.exists() else _stream_rows(source)
-    for number, row in enumerate(rows, 1):
-        yield Record(f"row {number}", row)
+    yield from columnar_records(rows)
 
 
 def save_local_copy(source: DataSource, max_rows: int | None) -> None:

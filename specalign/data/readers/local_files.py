@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from specalign.data.readers import csv_files, json_files, text_files
-from specalign.data.readers.records import MAX_ROW_CHARACTERS, Record
+from specalign.data.readers.records import MAX_ROW_CHARACTERS, Record, columnar_records
 from specalign.data.readers.text_formats import TEXT_EXTENSIONS, TextFormat, detect_format
 from specalign.data.settings import DataSource
 from specalign.utils.errors import UserError, first_line, require
@@ -29,7 +29,6 @@ _UNSUPPORTED_SIGNATURES = (
     b"\xd0\xcf\x11\xe0",  # .xls and .doc
     b"%PDF",
     b"{\\rtf",
-    b"\x28\xb5\x2f\xfd",  # Zstandard
     b"\xfd7zXZ",
     b"ARROW1",
 )
@@ -39,7 +38,7 @@ _NON_WESTERN_WORD = re.compile(rb"[\xa1-\xff]{4}|(?:[\x81-\x9f][\x40-\xff]){3}")
 
 
 def file_records(path: Path, source: DataSource) -> Iterator[Record]:
-    """Yields the rows of a Parquet or text file, which may be gzipped."""
+    """Yields the rows of a Parquet or text file, which may be compressed with gzip or zstd."""
     # Opened by descriptor, the file has no name, so xopen goes by its content and not by its extension.
     with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw_file:
         try:
@@ -47,14 +46,14 @@ def file_records(path: Path, source: DataSource) -> Iterator[Record]:
                 yield from _read_records(file, path, source)
         except (UserError, MemoryError):
             raise
-        except Exception as error:  # Arrow, and each gzip library that xopen may choose, has its own error types
+        except Exception as error:  # Arrow, and each library that xopen may choose, has its own error types
             raise UserError(f"{path} is damaged or cut short: {first_line(error)}. Save or fetch it again.") from error
 
 
 def _decompress(raw_file: io.BufferedReader) -> IO[bytes]:
     from xopen import xopen
 
-    # xopen cannot be limited to gzip, and it would take a text that starts with "BZh" for bzip2.
+    # xopen cannot be limited to gzip and zstd, and it would take a text that starts with "BZh" for bzip2.
     if raw_file.peek().startswith((b"BZh", *_UNSUPPORTED_SIGNATURES)):
         return raw_file
     return xopen(raw_file, "rb", threads=0)
@@ -80,9 +79,7 @@ def _parquet_records(file: IO[bytes]) -> Iterator[Record]:
     import pyarrow.parquet as pq
 
     batches = pq.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS)
-    rows = (row for batch in batches for row in batch.to_pylist())
-    for number, row in enumerate(rows, 1):
-        yield Record(f"row {number}", row)
+    return columnar_records(row for batch in batches for row in batch.to_pylist())
 
 
 def _choose_encoding(head: bytes, path: Path, section: str) -> str:

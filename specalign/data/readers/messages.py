@@ -1,16 +1,16 @@
-"""Converts the messages, tool calls and tools of a row to OpenAI's chat format.
+"""Converts the messages and tool calls of a row to OpenAI's chat format.
 
 A `UserError` from this module is the reason for skipping the row.
 """
 
-import ast
 import json
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from specalign.data.readers.columns import normalise_keys, normalise_name
-from specalign.utils.errors import UserError, require
+from specalign.data.readers.columns import MEDIA, Row, normalise_keys, normalise_name
+from specalign.data.readers.embedded import parse_embedded
+from specalign.utils.errors import require
 
 Message = dict[str, Any]
 
@@ -21,8 +21,9 @@ _ROLE_BY_SPEAKER = {
     "system": "system",
     "developer": "developer",
 }
-_CONTENT_KEYS = ("content", "value", "text")
-_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_PART_TEXT_KEYS = ("text", "value", "content")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # as a message's key, or as the type of a part
 _MAX_CHARACTERS_SHOWN = 30  # of an unknown role or type, in an error message
 
@@ -40,8 +41,9 @@ def to_message(turn: Any) -> Message:
     turn = normalise_keys(turn)
     speaker = normalise_name(str(turn.get("role", turn.get("from"))))
     require(speaker in _ROLE_BY_SPEAKER, f"a message has the unknown role {speaker[:_MAX_CHARACTERS_SHOWN]}")
+    require_text_only(turn)
 
-    raw_content = next((turn[key] for key in _CONTENT_KEYS if key in turn), None)
+    raw_content = _first_value(turn, _CONTENT_KEYS)
     calls = parse_embedded(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
     if speaker == "function_call":
         # In ShareGPT, a call is the content of a turn with this speaker.
@@ -78,7 +80,7 @@ def to_content(content: Any, field_name: str) -> Content:
             part_type in (*_TEXT_PART_TYPES, *_REASONING_NAMES),
             f"a message has a part of the type {part_type[:_MAX_CHARACTERS_SHOWN]}, which is not text",
         )
-        text = to_text(part.get(part_type, part.get("text")), "a content part")
+        text = to_text(_first_value(part, [part_type, *_PART_TEXT_KEYS]), "a content part")
         if part_type in _TEXT_PART_TYPES:
             texts.append(text)
         else:
@@ -86,15 +88,16 @@ def to_content(content: Any, field_name: str) -> Content:
     return Content(text="\n".join(texts), reasoning="\n".join(reasonings))
 
 
-def to_tools(tools: Any) -> list[dict[str, Any]] | None:
-    """Converts one tool definition or a list of them. Returns None if there is none."""
-    tools = parse_embedded(tools, "tools")
-    if not tools:
-        return None
-    if isinstance(tools, dict):
-        tools = [tools]
-    require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools), "tools is not a list of objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+def require_text_only(fields: Row) -> None:
+    """Refuses a row or a message that keeps an image, a video or a sound beside its text."""
+    for name in MEDIA:
+        value = fields.get(name)
+        is_filled = value and not is_nan(value) and value != "[]"
+        require(not is_filled, f"it has {name}, and only text is read")
+
+
+def _first_value(fields: Row, names: Iterable[str]) -> Any:
+    return next((fields[name] for name in names if name in fields), None)
 
 
 def _to_tool_call(call: Any) -> dict[str, Any]:
@@ -129,14 +132,3 @@ def first_text(row: dict[str, Any], names: Iterable[str]) -> str | None:
 def is_nan(value: Any) -> bool:
     """Returns whether the value is NaN, which pandas writes for an empty cell. Only NaN differs from itself."""
     return value != value
-
-
-def parse_embedded(value: Any, field_name: str) -> Any:
-    """Parses a list or an object that is stored as text, as in a table's cell. Other values are returned unchanged."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    # pandas writes such a cell as a Python literal.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(value.strip())
-    raise UserError(f"{field_name} is not valid JSON")

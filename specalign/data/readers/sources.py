@@ -11,6 +11,7 @@ from pathlib import Path
 from specalign.data.readers.hub import hub_records, save_local_copy
 from specalign.data.readers.local_files import EXTENSIONS, file_records
 from specalign.data.readers.records import Record
+from specalign.data.readers.saved_datasets import is_saved_dataset, saved_dataset_records
 from specalign.data.readers.text_formats import extension
 from specalign.data.settings import DatasetSpec, DataSource
 from specalign.utils.digests import digest
@@ -59,6 +60,9 @@ def _source_records(source: DataSource, max_rows: int | None) -> Iterator[Record
     if files is None:
         yield from hub_records(source, max_rows)
         return
+    if is_saved_dataset(folder := Path(source.path).expanduser()):
+        yield from saved_dataset_records(folder, source)
+        return
 
     root = Path(os.path.commonpath([file.absolute().parent for file in files]))
     for file in files:
@@ -97,6 +101,8 @@ def download_rows(dataset_spec: DatasetSpec) -> None:
 def find_local_files(location: str) -> list[Path] | None:
     """Returns the files that a path or a glob names, or None if the location may be a Hub data set."""
     path = Path(location).expanduser()
+    if path.is_dir() and is_saved_dataset(path):
+        return sorted(file for file in path.rglob("*") if file.is_file())
     if path.is_dir():
         files = _data_files_in(path)
         require(files, f"The folder {location} has no file of these kinds: {', '.join(EXTENSIONS)}.")

@@ -7,6 +7,7 @@ from enum import Enum
 from pathlib import Path
 
 from specalign.data.readers import csv_files, json_files
+from specalign.data.readers.log_lines import is_log
 from specalign.data.settings import DataSource
 from specalign.utils.errors import UserError, require
 
@@ -14,6 +15,7 @@ _JSON_LINES_EXTENSIONS = (".jsonl", ".ndjson")
 _JSON_EXTENSIONS = (".json", *_JSON_LINES_EXTENSIONS)
 _TABLE_EXTENSIONS = (".csv", ".tsv")
 TEXT_EXTENSIONS = (*_JSON_EXTENSIONS, *_TABLE_EXTENSIONS, ".txt")
+_COMPRESSION_EXTENSION = re.compile(r"\.(gz|zstd?)\Z")
 
 _NUM_SAMPLE_LINES = 20
 _MAX_CHARACTERS_SHOWN = 200  # of the first row, in an error message
@@ -34,8 +36,8 @@ class TextFormat(Enum):
 
 
 def extension(path: Path) -> str:
-    """Returns the extension in lower case, ignoring a final `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Returns the extension in lower case, ignoring a final one for compression."""
+    return Path(_COMPRESSION_EXTENSION.sub("", path.name.lower())).suffix
 
 
 def detect_format(head: str, path: Path, source: DataSource) -> TextFormat | csv_files.Header:
@@ -50,6 +52,10 @@ def detect_format(head: str, path: Path, source: DataSource) -> TextFormat | csv
         return header
 
     if lines:
+        require(
+            not is_log(lines),
+            f"{path} is a server's log, and its lines are not prompts. Save each request's body as a line of JSON.",
+        )
         is_tab_separated = len(lines) > 1 and all("\t" in line.strip() for line in lines)
         if suffix in _TABLE_EXTENSIONS or is_tab_separated or source.column:
             raise _missing_header_error(head, path, source)

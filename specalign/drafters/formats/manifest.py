@@ -92,6 +92,7 @@ class ExportManifest:
     layouts: dict[str, str] = field(default_factory=dict)  # a description of each, by its path
     files: list[str] = field(default_factory=list)  # those that specalign wrote, except the manifest and the card
     card: str | None = None  # the model card's digest, which shows whether a user has edited it
+    checksums: dict[str, int] = field(default_factory=dict)  # of `files`, except the links to the target's own
 
 
 def read_manifest(folder: Path) -> tuple[CheckpointManifest, ExportManifest | None]:

@@ -9,7 +9,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from specalign.drafters.formats.manifest import MANIFEST
 from specalign.drafters.methods.mtp.layout import HeadLayout
 from specalign.drafters.methods.mtp.tensors import read_head
 from specalign.target.source import ModelSource
@@ -18,15 +17,34 @@ from specalign.utils.files import read_json, write_json, write_tensors
 
 log = logging.getLogger(__name__)
 
-# What an engine reads beside the weights: configs, the tokenizer, the chat template and any code. The licence goes too.
-_COPIED_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+# What an engine reads beside the weights, and the licence. A user's own files there must not be pushed.
+_COPIED_PATTERNS = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "*processor_config.json",
+    INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tiktoken.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "LICENSE*",
+    "NOTICE*",
+)
+_CODE_PATTERNS = ("configuration_*.py", "modeling_*.py", "tokenization_*.py")  # that a config's `auto_map` names
 _WHOLE_MODEL = "model.safetensors"
 
 
 def export_target_copy(checkpoint: Path, folder: Path, target: ModelSource, layout: HeadLayout) -> None:
-    for pattern in _COPIED_PATTERNS:
+    for pattern in (*_COPIED_PATTERNS, *_CODE_PATTERNS):
         for path in target.folder.glob(pattern):
-            if path.is_file() and path.name != MANIFEST:
+            if path.is_file():
                 shutil.copyfile(path, folder / path.name)
 
     tuned = read_head(checkpoint, layout)
@@ -63,6 +81,12 @@ def export_target_copy(checkpoint: Path, folder: Path, target: ModelSource, layo
             "The export cannot share files with %s, so it has symbolic links to them. Copy it with `cp -rL`.",
             target.folder,
         )
+
+
+def holds_same_head(checkpoint: Path, folder: Path, layout: HeadLayout) -> bool:
+    tuned = read_head(checkpoint, layout)
+    exported = read_head(folder, layout)
+    return tuned.keys() == exported.keys() and all(_is_same(tensor, exported[name]) for name, tensor in tuned.items())
 
 
 def _is_same(tensor: Tensor, other: Tensor | None) -> bool:

@@ -18,7 +18,7 @@ from specalign.drafters.common.autoregressive_proposer import AutoregressiveProp
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.method import Method
-from specalign.drafters.methods.mtp.export import export_target_copy
+from specalign.drafters.methods.mtp.export import export_target_copy, holds_same_head
 from specalign.drafters.methods.mtp.layout import HeadLayout, layout_of, unsupported_reason
 from specalign.drafters.methods.mtp.loss import head_loss
 from specalign.drafters.methods.mtp.memory import count_weights_and_activations
@@ -40,17 +40,25 @@ class MtpMethod(Method[Settings, MtpHead]):
     starts_trained = True
 
     def unsupported_reason(self, settings: Settings, target: ModelSource) -> str | None:
-        return unsupported_reason(target, holder=_holder(settings, target))
-
-    def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         holder = _holder(settings, target)
-        reason = unsupported_reason(target, holder)
-        require(reason is None, f"No MTP head can be tuned: {reason}.")
+        if reason := unsupported_reason(target, holder):
+            return reason
 
         layout = _layout(target)
-        if stored := read_head(holder.folder, layout):  # `stage=plan` has no weights
-            require_matching(HeadWeights(target), layout, stored, holder.folder)
+        try:
+            if stored := read_head(holder.folder, layout):  # `stage=plan` has no weights
+                require_matching(HeadWeights(target), layout, stored, holder.folder)
+        except UserError as error:
+            return str(error).removesuffix(".").replace("The MTP head", "the MTP head", 1)
+        return None
+
+    def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
+        reason = self.unsupported_reason(settings, target)
+        require(reason is None, f"No MTP head can be tuned: {reason}.")
         return (FINAL_LAYER_ID,)
+
+    def other_models(self, settings: Settings, target: ModelSource) -> dict[str, ModelSource]:
+        return {"model": _holder(settings, target)} if settings.model else {}
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         return count_weights_and_activations(settings, target, _layout(target))
@@ -100,6 +108,10 @@ class MtpMethod(Method[Settings, MtpHead]):
 
     def export(self, checkpoint: Path, folder: Path, target: ModelSource) -> None:
         export_target_copy(checkpoint, folder, target, _layout(target))
+
+    def has_same_weights(self, checkpoint: Path, folder: Path, target: ModelSource) -> bool:
+        # The check by drafting would take 45 GB for the experts of DeepSeek-V3's head, in fp32.
+        return holds_same_head(checkpoint, folder, _layout(target))
 
     def engine_support(self, config: dict[str, Any], target: ModelSource) -> SupportByEngine:
         return {
