@@ -4,7 +4,9 @@ Prompts are sent as token ids, so the server's chat template is never applied.
 """
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from specalign.decoding.sampling import SamplingParams
@@ -87,7 +89,22 @@ class CompletionClient:
                 f"{self.url} cut an answer off after {num_written} of the {max_new_tokens} tokens asked for. Raise the "
                 "server's context (vLLM's --max-model-len) or its own limit on new tokens."
             )
+        if token_ids[-1] == 0 and not self._is_llama_cpp:
+            self._require_finite_logits(prompt + token_ids[:-1])
         return token_ids, "length"
+
+    def _require_finite_logits(self, token_ids: list[int]) -> None:
+        """Asks for one log-probability. A server turns NaN logits into token 0 for ever, and reports no error."""
+        message = f"{self.url} wrote token 0 from logits that are NaN or infinite. Check the model's weights and dtype."
+        try:
+            reply = self.send(token_ids, max_new_tokens=1, seed=0, logprobs=0)
+        except RequestRefused as error:  # JSON has no NaN
+            raise RequestRefused(f"{message} Asked for their log-probability: {error}") from None
+
+        with suppress(*MALFORMED_REPLY_ERRORS):  # the server gives no log-probabilities
+            logprob = reply["choices"][0]["logprobs"]["token_logprobs"][0]
+            if logprob is None or not math.isfinite(logprob):
+                raise RequestRefused(message)
 
     def _send(self, request: dict[str, Any]) -> Any:
         """Sends a completion request, and returns the reply in OpenAI's form."""

@@ -203,6 +203,11 @@ def test_a_table_or_a_zstd_file_gives_the_same(tmp_path, api, wrapper):
     assert read(tmp_path / "logs", column=column) == expected
 
 
+def test_the_fence_around_a_pasted_table_is_no_prompt(tmp_path):
+    (tmp_path / "log.csv").write_text("```csv\nprompt,id\nWill it rain?,1\nWill it rain?,2\n```\n")
+    assert read(tmp_path / "log.csv") == [(template_text([QUESTION]), None)] * 2
+
+
 def test_a_zstd_file_that_is_cut_short_is_refused(tmp_path):
     path = write_json_lines(tmp_path / "log.jsonl.zst", [{"prompt": str(number)} for number in range(99)])
     path.write_bytes(path.read_bytes()[:-20])
@@ -256,6 +261,7 @@ def test_other_layouts(read_row, row, messages, tools):
         (APIS["anthropic"][2] | {"stop_reason": "max_tokens"}, None, "was cut off"),
         (json.dumps({"error": {"message": "busy"}}), None, "is an error"),
         ('data: {"choices": []}', None, "a stream of events"),
+        (json.dumps(CHAT_RESPONSE)[:-30], None, "not valid JSON"),
         ({"rain": False}, None, "no known form"),
     ],
 )

@@ -155,6 +155,20 @@ def test_the_wait_that_a_server_asks_for_is_capped_and_logged(generate, server, 
     assert ("asks for a wait of" in caplog.text) == (seconds == 60)
 
 
+@pytest.mark.parametrize("logprob", [-0.5, None, float("nan")])
+def test_a_run_of_token_0_is_kept_only_if_its_logits_are_finite(generate, server, logprob):
+    logprobs = {"token_logprobs": [logprob]}
+    server.reply = lambda request: (
+        200,
+        completion(request, token_ids=[0] * 4, finish_reason="length", logprobs=logprobs),
+    )
+    if logprob == -0.5:
+        assert len(generate("generate.max_new_tokens=4")) == 24
+    else:
+        with pytest.raises(UserError, match="NaN or infinite"):
+            generate("generate.max_new_tokens=4")
+
+
 def test_transient_faults_are_retried(generate, server):
     faults_by_try = {
         1: (429, "busy", {"Retry-After": "0"}),

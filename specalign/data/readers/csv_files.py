@@ -15,6 +15,7 @@ from specalign.utils.errors import require
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # a character that text lacks: in a single column, a comma is part of the prompt
+_CLOSING_FENCE = "```"  # after a table that was pasted from a chat
 _NUM_SAMPLE_ROWS = 30  # the header must be among this many first rows
 _MAX_NAME_LENGTH = 200  # a longer cell is not normalised to see whether it is a column's name
 
@@ -146,7 +147,7 @@ def table_records(lines: Iterable[str], header: Header, file_name: str) -> Itera
         texts = [_strip_cell(cell) for cell in cells]
         if any(texts[len(names) :]):
             yield Record(place, parse_error=f"more cells than the header; is a {header.separator!r} unquoted?")
-        elif any(texts) and not _repeats_header(texts, names):
+        elif any(texts) and texts != [_CLOSING_FENCE] and not _repeats_header(texts, names):
             yield Record(place, {name: text for name, text in zip(names, texts, strict=False) if name})
 
 

@@ -12,6 +12,11 @@ from specalign.utils.errors import UserError, require
 _COLUMNS = (*columns.ANSWERS, "response_body", "outputs")
 _CUT_OFF_REASONS = ("length", "max_tokens", "content_filter")
 _EVENT_STREAM = re.compile(r"\s*(data: \{|event: \w)")
+# Finds a response that does not parse, as when a logger has cut it short.
+_RESPONSE_KEY = re.compile(
+    r'\A\W*\{.*"(choices":\s*\[\s*\{|role":\s*"assistant"|object":\s*"(chat|response|text_))', re.DOTALL
+)
+_NUM_CHARACTERS_SEARCHED = 1000
 
 
 def logged_turns(row: Row) -> list[Any]:
@@ -22,6 +27,9 @@ def logged_turns(row: Row) -> list[Any]:
             return turns
         if type(value) in (str, int) and str(value).strip():
             require(not _EVENT_STREAM.match(str(value)), "its logged answer is a stream of events")
+            require(
+                not _RESPONSE_KEY.search(str(value)[:_NUM_CHARACTERS_SEARCHED]), "its logged answer is not valid JSON"
+            )
             return [{"role": "assistant", "content": str(value)}]
         if isinstance(value, dict | list) and value:
             raise UserError("its logged answer is in no known form")
