@@ -20,7 +20,9 @@ from specalign.utils.command_line import escape_interpolation, quote_for_hydra
 
 _PATH_NAMES = ("run_dir", "path", "model", "warm_start", "command")  # the last parts of the keys that take a path
 # Hydra wants ++ before an override that adds a key to a mapping.
-_FREE_MAPPING = re.compile(r"(data|eval)\.template_kwargs[.=]")
+_FREE_MAPPING = re.compile(r"(data|eval)\.template_kwargs(\..+)?")
+# A comma inside quotes or inside ${...} does not end a value of a sweep.
+_SWEEP_VALUE = re.compile(r"""\s*"(?:\\.|[^"])*"(?=,|$)|\s*'(?:\\.|[^'])*'(?=,|$)|(?:\$\{[^}]*\}|\\,|[^,])+""")
 
 
 def for_hydra(arguments: Sequence[str], is_sweep: bool = False) -> list[str]:
@@ -29,30 +31,36 @@ def for_hydra(arguments: Sequence[str], is_sweep: bool = False) -> list[str]:
 
 
 def _convert(argument: str, is_sweep: bool) -> str:
-    if _FREE_MAPPING.match(argument):
-        return f"++{argument}"
-    key, _, value = argument.partition("=")
+    prefixed_key, _, value = argument.partition("=")
+    key = prefixed_key.lstrip("+")
+    if _FREE_MAPPING.fullmatch(key):
+        is_text = key.count(".") > 1 and _parse(argument) is None
+        return f"++{key}={quote_for_hydra(value) if is_text else value}"
     if key not in _text_keys() or not value:
         return argument
+    return f"{prefixed_key}={_convert_value(value, key.rpartition('.')[2] in _PATH_NAMES, is_sweep)}"
 
-    is_path = key.rpartition(".")[2] in _PATH_NAMES
+
+def _convert_value(value: str, is_path: bool, is_sweep: bool) -> str:
     # os.path's version returns False, where Path's would raise, for a name that is too long.
     if is_path and value != "null" and os.path.exists(_expand_home(value)):  # noqa: PTH110
-        return f"{key}={quote_for_hydra(escape_interpolation(_expand_home(value)))}"
-    if _is_read_as_meant(_parse(argument), value, is_path, is_sweep):
-        return argument
+        return quote_for_hydra(escape_interpolation(_expand_home(value)))
 
-    if is_sweep and "," in value:
-        values = [_convert(f"{key}={part}", is_sweep=False).partition("=")[2] for part in value.split(",")]
-        return f"{key}={','.join(values)}"
-    return f"{key}={quote_for_hydra(_expand_home(value) if is_path else value)}"
+    override = _parse(f"key={value}")
+    is_function = override is not None and override.is_sweep_override() and re.match(r"\w+\(", value)
+    if is_sweep and is_function:
+        return value
+    if is_sweep and len(parts := _SWEEP_VALUE.findall(value)) > 1:
+        return ",".join(_convert_value(part.strip(), is_path, is_sweep=False) for part in parts)
+
+    if _is_read_as_meant(override, value, is_path):
+        return value
+    return quote_for_hydra(_expand_home(value) if is_path else value)
 
 
-def _is_read_as_meant(override: Override | None, text: str, is_path: bool, is_sweep: bool) -> bool:
-    if override is None:
+def _is_read_as_meant(override: Override | None, text: str, is_path: bool) -> bool:
+    if override is None or override.is_sweep_override():
         return False
-    if override.is_sweep_override():
-        return is_sweep
 
     value = override.value()
     if isinstance(value, list | dict):

@@ -62,7 +62,7 @@ class RejectionSampler:
             draft_logits=draft.logits,
             is_blockwise=self.rule == BLOCK,
         )
-        return mark_non_finite(self.verifier(verify_inputs), draft, logits)
+        return mark_non_finite(self.verifier(verify_inputs), logits)
 
     def _seen_tokens(self, inputs: RoundInputs, draft: Draft) -> Tensor:
         """Returns [batch, nodes, any]: at each node, the sequence so far and the drafted tokens that lead to the node.

@@ -18,6 +18,7 @@ class AuxStates:
     given_with_flags: frozenset[str] = frozenset()  # only if the server is started with `flags`, as `note` explains
     flags: tuple[str, ...] = ()
     note: str = ""
+    without_shared_embedding: frozenset[str] = frozenset()  # the engine does not find these targets' embedding
 
     def flags_for(self, model_type: str) -> tuple[str, ...]:
         return self.flags if model_type in self.given_with_flags else ()
@@ -26,6 +27,8 @@ class AuxStates:
         """Narrows an engine's support for a drafter that reads aux hidden states from a target of this model type."""
         if model_type in self.lacking:
             return Unsupported(f"it cannot read the inner layers of a {model_type} target")
+        if model_type in self.without_shared_embedding:
+            return Unsupported(f"it cannot share the embedding of a {model_type} target with a drafter")
 
         if model_type in self.given or not isinstance(support, Supported):
             return support
@@ -62,6 +65,7 @@ IN_VLLM = AuxStates(
         "vLLM's own code for this target gives a drafter no hidden states, so the command uses its transformers "
         "backend. Compare the speed with that of a plain server without that flag."
     ),
+    without_shared_embedding=_types("gpt_neox"),
 )
 IN_SGLANG = AuxStates(
     given=_IN_BOTH_SERVERS | _NOT_FOR_BLOCKS | _types("gemma3_text glm4_moe"),

@@ -84,9 +84,9 @@ def _answer_all(
         max_new_tokens = max_answer_length(run, prompt)
         try:
             reply = client.send(prompt.token_ids, max_new_tokens, request_seed(run, prompt), **options)
+            answer_ids, finish_reason = client.read_answer(reply, prompt.token_ids, max_new_tokens)
         except RequestRefused as error:
             raise UserError(f"The prompt at {prompt.place}: {error}") from None
-        answer_ids, finish_reason = client.read_answer(reply, prompt.token_ids, max_new_tokens)
         entry = JournalEntry(prompt.row_id, prompt.token_ids, answer_ids, finish_reason)
 
         if states_client and layer_ids:

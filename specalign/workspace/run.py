@@ -184,7 +184,8 @@ class Run:
             self.context_length,
             source.stop_ids,
             switches=checked_switches(source.tokenizer, thinking, template_kwargs, prefix=f"{section}."),
-            num_embeddings=source.text_config.vocab_size,
+            # An adapter may have added tokens.
+            num_embeddings=max(source.text_config.vocab_size, len(source.tokenizer) if source.adapter else 0),
             section=section,
         )
 

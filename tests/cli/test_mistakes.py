@@ -139,7 +139,7 @@ def test_running_out_of_memory_names_the_remedy():
 
 def test_prompts_beyond_the_context_name_it(zoo, tmp_path):
     (tmp_path / "long.txt").write_text(f"{'word ' * 99}\n{'x' * 10**6}\n")
-    with pytest.raises(UserError, match=r"2 x the prompt fills the target's context of 256 tokens; shorten it"):
+    with pytest.raises(UserError, match=r"fills the target's context of 256.*\n.*more characters than fit"):
         tiny.command(f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", f"data.path={tmp_path}/long.txt")
 
 

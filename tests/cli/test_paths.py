@@ -56,6 +56,13 @@ def test_home_quotes_and_interpolations(tmp_path, monkeypatch):
 def test_a_sweep_stays_a_sweep():
     swept = for_hydra(["-m", "name=a,b", "data.path=a (1).csv,é.csv", "seed=range(3)"], is_sweep=True)
     assert swept == ["-m", "name=a,b", 'data.path="a (1).csv","é.csv"', "seed=range(3)"]
+    swept = for_hydra(["run_dir=1.10,2", "++data.path='a,b',p (1)", "name=choice(a,b)"], is_sweep=True)
+    assert swept == ['run_dir="1.10",2', "++data.path='a,b',\"p (1)\"", "name=choice(a,b)"]
+
+
+def test_a_switch_may_be_any_text():
+    config, _ = build_config(["data.template_kwargs.identity=You are X (v1).", "data.template_kwargs.quiet=true"])
+    assert config.data.template_kwargs == {"identity": "You are X (v1).", "quiet": True}
 
 
 def test_a_command_and_the_one_that_it_prints_work_with_odd_paths(zoo, tmp_path):

@@ -237,6 +237,14 @@ def test_a_saved_data_set_does_not_mix_the_keys_of_its_rows(tmp_path):
         ({"model": "m", "instructions": "Be kind.", "input": "Will it rain?"}, [SYSTEM, QUESTION], None),
         ({"model": "m", "instruction": "Will it rain?", "input": ""}, [QUESTION], None),
         ({"model": "m", "prompt": "Will it rain?", "winner": 1}, [QUESTION], None),
+        ({"model": "m", "input": "Will it rain?", "metadata": {"model": "x", "prompt": "v2"}}, [QUESTION], None),
+        ({"model": "m", "prompt": "Will it rain?", "system": "Be kind.", "max_tokens": 5}, [SYSTEM, QUESTION], None),
+        ({"model": "m", "input": "Will it rain?", "conversation": "conv_1", "messages": ""}, [QUESTION], None),
+        ({"model": "m", "input": {"input": "Will it rain?", "instructions": "Be kind."}}, [SYSTEM, QUESTION], None),
+        ({"messages": [QUESTION], "sent": {"messages": [QUESTION], "tools": TOOLS}}, [QUESTION], TOOLS),
+        ({"prompt": "Will it rain?", "sent": {"messages": [SYSTEM, QUESTION]}}, [SYSTEM, QUESTION], None),
+        ({"input": [QUESTION, {"role": "tool", "content": TOOLS[0]}]}, [QUESTION], TOOLS),
+        ({"prompt": "Will it rain?", "image": "python:3.11", "video": "NULL"}, [QUESTION], None),
         ({"input": json.dumps([SYSTEM, QUESTION])}, [SYSTEM, QUESTION], None),
         ({"messages": [json.dumps(SYSTEM), json.dumps(QUESTION)]}, [SYSTEM, QUESTION], None),
         ({"question": [[QUESTION], [QUESTION]], "function": [FUNCTION]}, [QUESTION], TOOLS),
@@ -256,6 +264,11 @@ def test_other_layouts(read_row, row, messages, tools):
         ("Dry.", "Dry.", None),
         (json.dumps(ANSWER), ANSWER["content"], None),
         ('{"role": "pilot", "text": "x"}', '{"role": "pilot", "text": "x"}', None),
+        (json.dumps(text_blocks("Dry.")), "Dry.", None),
+        (json.dumps({"status": 200, "body": json.dumps(CHAT_RESPONSE)}), ANSWER["content"], None),
+        ('{"text": "2+2?", "choices": ["3", "4"]}', '{"text": "2+2?", "choices": ["3", "4"]}', None),
+        ('[{"role": "CEO"}]', '[{"role": "CEO"}]', None),
+        ("ModelResponse(id='x', choices=[])", None, "not valid JSON"),
         ('{"rain": false}', '{"rain": false}', None),
         ({"choices": [{"message": ANSWER, "finish_reason": "length"}]}, None, "was cut off"),
         (APIS["anthropic"][2] | {"stop_reason": "max_tokens"}, None, "was cut off"),
@@ -287,11 +300,22 @@ def test_a_rows_switches_win(read_row, fields, expected):
     assert prompt.startswith(f"<s>{expected}<|im_start|>")
 
 
+def test_a_prefill_is_the_start_of_the_kept_answer(read_row):
+    request = {"max_tokens": 9, "messages": [QUESTION, {"role": "assistant", "content": "Well. "}]}
+    assert read_row(request | {"response": APIS["anthropic"][2]})[1] == "Well. No, it stays dry.<|im_end|>"
+
+
+def test_a_request_beside_another_prompt_gets_a_warning(read_row, caplog):
+    read_row({"query": "version=2", "sent": {"messages": [QUESTION]}})
+    assert "sent holds a request, which is not read; name it with data.column" in caplog.text
+
+
 def test_a_completions_prompt_takes_no_template(tmp_path, read_row, caplog):
     request = {"model": "m", "prompt": "Once upon"}
     assert read_row(request) == ("<s>Once upon", None)
     assert "data.apply_template=true" in caplog.text
     assert read_row(request, apply_template=True)[0] == template_text([{"role": "user", "content": "Once upon"}])
+    assert read_row({"time": 1, "request": request}) == ("<s>Once upon", None)
     assert read_row({"text": EXPECTED}, apply_template=False) == (EXPECTED, None)
 
     rows = [request | {"prompt": prompt} for prompt in (["a", "b"], TOKENIZER.encode("c"), [tiny.NUM_TOKENS], [-1])]

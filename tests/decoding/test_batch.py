@@ -5,6 +5,7 @@ import tiny
 import torch
 from test_decoder import CHAIN_ONLY_FAMILIES, OTHER_FAMILIES
 
+from specalign import UserError
 from specalign.decoding import scheduler
 from specalign.decoding.loop import Decoder
 from specalign.decoding.request import Request
@@ -120,7 +121,10 @@ def test_a_sequence_that_overflowed_does_not_affect_the_next_in_its_slot(zoo):
     expected = tiny.answer_batch(target, prompts[2:], 6)[0].token_ids
     target.head.embedding_weight[200] = torch.inf
     assert 200 not in expected
-    assert tiny.answer_batch(target, prompts, 6, stops={0}, batch_size=2)[2].token_ids == expected
+    decoder = Decoder(target)
+    with pytest.raises(UserError, match="NaN or infinite"):
+        tiny.answer_batch(target, prompts, 6, batch_size=2, decoder=decoder)
+    assert tiny.answer_batch(target, prompts[1:], 6, batch_size=2, decoder=decoder)[1].token_ids == expected
 
 
 def test_an_answer_ends_at_the_context(zoo):

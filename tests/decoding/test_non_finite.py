@@ -51,7 +51,7 @@ def test_it_raises_in_a_round_that_reads_the_bad_token(models, tmp_path, shape):
         decoder.generate([5, 6, 7], 8)
 
 
-def test_a_broken_drafter_leaves_greedy_output_exact_and_stops_sampling(models, monkeypatch):
+def test_a_broken_drafter_changes_no_output(models, monkeypatch):
     healthy, _ = models
     decoder = SpeculativeDecoder.from_pretrained(healthy, healthy, 3, device="cpu")
     expected = decoder.generate("~", 8).token_ids
@@ -66,8 +66,7 @@ def test_a_broken_drafter_leaves_greedy_output_exact_and_stops_sampling(models, 
 
     monkeypatch.setattr(ModelRunner, "forward_step", overflowing)
     assert decoder.generate("~", 8).token_ids == expected
-    with pytest.raises(UserError, match="drafter's logits"):
-        decoder.generate("~", 8, temperature=1, seed=0)
+    assert decoder.generate("~", 8, temperature=1, top_k=1, seed=0).token_ids == expected
 
 
 def test_generate_stops_and_names_the_row(models, tmp_path):

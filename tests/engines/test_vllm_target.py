@@ -188,3 +188,21 @@ def test_kills_of_the_server_or_a_rank_end_with_the_same_weights(tmp_path):
     assert Corpus(run / "corpus").id == Corpus(expected / "corpus").id
     torch.testing.assert_close(load_file(run / last_weights), load_file(expected / last_weights), rtol=0, atol=0)
     assert not list(tmp_path.glob("scratch/*"))
+
+
+@pytest.mark.exhaustive
+def test_logits_that_are_not_finite_stop_generate(tmp_path):
+    target = real_vllm.make_target(tmp_path / "target")
+    tiny.edit_json(target / "config.json", tie_word_embeddings=False)
+    tensors = load_file(target / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["model.embed_tokens.weight"][tiny.make_ascii_tokenizer().convert_tokens_to_ids("~")] = torch.inf
+    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
+
+    (tmp_path / "data.txt").write_text("a\nb\nc ~\nd\n")
+    settings = [f"data.path={tmp_path}/data.txt", "generate.max_new_tokens=4", "corpus.feature_cache_gb=0"]
+    with pytest.raises(UserError, match=r"The prompt at line 3: .* NaN or infinite") as error:
+        tiny.command(
+            f"run_dir={tmp_path}/run", f"target.model={target}", "stage=generate", *settings, *real_vllm.settings()
+        )
+    print(error.value)

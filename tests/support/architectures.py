@@ -146,7 +146,9 @@ ARCHITECTURES = {
     "glm4_moe": Architecture(
         "GLM-4.5", _ROUTED_EXPERTS | {"num_attention_heads": 3, "attention_bias": True}, has_mtp_head=True
     ),
-    "minimax_m2": Architecture("MiniMax-M2", _LOCAL_EXPERTS),
+    "minimax_m2": Architecture(
+        "MiniMax-M2", _LOCAL_EXPERTS | {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
+    ),
     "kimi_linear": Architecture(
         "Kimi Linear",
         _LATENT

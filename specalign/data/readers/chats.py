@@ -14,7 +14,7 @@ from specalign.data.readers.apis.answers import logged_turns
 from specalign.data.readers.apis.completions import RawPrompt
 from specalign.data.readers.apis.switches import template_kwargs
 from specalign.data.readers.apis.unwrap import unwrap
-from specalign.data.readers.columns import Row, is_message, normalise_keys, normalise_name
+from specalign.data.readers.columns import Row, is_message, normalise_keys, normalise_name, role_of
 from specalign.data.readers.embedded import as_object, is_turn_list, parse_embedded, parse_if_embedded
 from specalign.data.readers.messages import (
     Message,
@@ -52,15 +52,15 @@ def to_chat(value: Any, source: DataSource, keeps_answers: bool = False) -> Chat
     """Converts the value of a record, and checks that it holds a prompt."""
     require(source.column or not is_message(value), f"it is one message; name its text with {source.section}.column")
     fields = normalise_keys(value) if isinstance(value, dict) else {normalise_name(source.column or "prompt"): value}
-    row, named_column = unwrap(fields, source)
-    if source.column and not named_column:
+    row, was_wrapped, warnings = unwrap(fields, source)
+    if was_wrapped:
         source = replace(source, column=None)
 
     require_text_only(row)
     require(
         "embedding" not in f"{row.get('call_type')} {row.get('method') and row.get('url')}", "it asks for embeddings"
     )
-    is_raw = completions.is_request(row) if source.apply_template is None else not source.apply_template
+    is_raw = completions.is_request(row, was_wrapped) if source.apply_template is None else not source.apply_template
     chat = _raw_chat(row, source) if is_raw else _templated_chat(row, source)
     if keeps_answers:
         chat = _with_logged_answer(chat, row)
@@ -68,7 +68,8 @@ def to_chat(value: Any, source: DataSource, keeps_answers: bool = False) -> Chat
     category = first_text(row, ["category"])
     texts = [prompt for prompt in chat.raw_prompts if isinstance(prompt, str)]
     check_size_and_encoding([chat.messages, chat.tools, chat.template_kwargs, texts, chat.answer, category])
-    return replace(chat, category=category.strip().casefold() if category else None)
+    category = category.strip().casefold() if category else None
+    return replace(chat, category=category, warnings=warnings + chat.warnings)
 
 
 def _raw_chat(row: Row, source: DataSource) -> Chat:
@@ -82,6 +83,7 @@ def _templated_chat(row: Row, source: DataSource) -> Chat:
         row = row | {"system": row.get("instructions") or row.get("system")}
         source = replace(source, column="input")
     column = _prompt_column(row, source)
+    row = _with_listed_tools(row, column)
 
     messages = _messages(row, column, source)
     require(any(message["role"] == "user" for message in messages), "no user turn")
@@ -96,19 +98,47 @@ def _templated_chat(row: Row, source: DataSource) -> Chat:
     warnings = _column_warnings(row, column, source)
     if len(functions) < len(tools):
         warnings.append("a tool that the provider defines, such as web search, is left out")
-    if row.get("previous_response_id"):
+    if responses.has_stored_turns(row):
         warnings.append("it continues an earlier response, whose turns the request does not hold")
     return Chat(messages, functions or None, template_kwargs(row), warnings=warnings)
 
 
+def _with_listed_tools(row: Row, column: str) -> Row:
+    """Langfuse's LangChain handler logs each tool's definition as a turn of the role `tool`."""
+    turns = parse_if_embedded(row[column])
+    if not isinstance(turns, list):
+        return row
+
+    definitions = [turn for turn in turns if isinstance(turn, dict) and _holds_definition(turn)]
+    if not definitions:
+        return row
+    others = [turn for turn in turns if turn not in definitions]
+    return row | {column: others, "tools": [turn["content"] for turn in definitions]}
+
+
+def _holds_definition(turn: dict[str, Any]) -> bool:
+    return turn.get("role") == "tool" and isinstance(turn.get("content"), dict) and "function" in turn["content"]
+
+
 def _with_logged_answer(chat: Chat, row: Row) -> Chat:
-    """Adds the answer beside the prompt, unless the messages end with one. The target writes one that is unusable."""
-    if chat.messages and chat.messages[-1]["role"] == "assistant":
+    """Adds the answer beside the prompt. The target writes one in place of an answer that cannot be used."""
+    last_turn = chat.messages[-1] if chat.messages else {}
+    is_answered = last_turn.get("role") == "assistant"
+    # Only a request ends with the start of an answer. In a data set, a column may just repeat the last turn.
+    if is_answered and "max_tokens" not in row:
         return chat
+
     try:
-        answers = [turn for turn in _to_messages(logged_turns(row)) if turn["role"] == "assistant"]
+        answers = _to_messages(logged_turns(row))
+        answers = [turn for turn in answers if turn["role"] == "assistant"]
+        require(len(answers) <= 1, "its logged answer has several messages")
     except UserError as reason:
-        return replace(chat, warnings=[*chat.warnings, f"{reason}, so the target writes the answer"])
+        messages = chat.messages[:-1] if is_answered else chat.messages
+        return replace(chat, messages=messages, warnings=[f"{reason}, so the target writes the answer", *chat.warnings])
+
+    if is_answered and answers and answers[0]["content"] != last_turn["content"]:
+        whole = answers[0] | {"content": last_turn["content"] + answers[0]["content"]}
+        return replace(chat, messages=[*chat.messages[:-1], whole])
     return replace(chat, answer=answers[0] if answers else None)
 
 
@@ -151,17 +181,20 @@ def _messages(row: Row, column: str, source: DataSource) -> list[Message]:
     require(not isinstance(value, dict), f"{column} is an object, not text; from pandas, save with orient='records'")
 
     if not isinstance(value, list):
-        return [*_history(row), {"role": "user", "content": _prompt_with_context(row, column, value, source)}]
+        prompt = _prompt_with_context(row, column, value, source)
+        return [*_history(row), {"role": "user", "content": prompt}, *_later_turns(row)]
 
     if value and all(isinstance(turn, str) for turn in value):
         require(is_multi_turn, f"{column} holds several texts; give each its own row")
         # MT-Bench holds no answers, so its later turns have nothing to follow.
         return _alternating_turns(value[:1] if column == columns.TURNS else value)
 
-    # TRL's rows go on in `completion`, which may hold further tool turns.
-    if not is_multi_turn and is_turn_list(row.get("completion")):
-        value = value + row["completion"]
-    return _to_messages(value)
+    return _to_messages(value) + ([] if is_multi_turn else _later_turns(row))
+
+
+def _later_turns(row: Row) -> list[Message]:
+    """TRL's rows go on in `completion`, which may hold further turns of the user or of a tool."""
+    return _to_messages(row["completion"]) if is_turn_list(row.get("completion")) else []
 
 
 def _parse_turns(value: Any, column: str) -> Any:
@@ -173,7 +206,7 @@ def _parse_turns(value: Any, column: str) -> Any:
     if isinstance(parsed, list) and parsed:
         if is_turn_list(parsed[0]):
             return parsed[0]  # BFCL has a list for each user turn, and no answers for the later ones to follow
-        if all(isinstance(turn, str) and is_message(as_object(turn)) for turn in parsed):
+        if all(isinstance(turn, str) and role_of(as_object(turn)) for turn in parsed):
             return [parse_if_embedded(turn) for turn in parsed]
     return parsed if is_turn_list(parsed) else value
 

@@ -22,6 +22,14 @@ MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 # Any other column beside a fallback column might be the real prompt, and so causes a warning.
 KNOWN_EXTRAS = frozenset(["id", "category", *CONTEXTS, *ANSWERS, *SYSTEMS])
 
+ROLE_BY_SPEAKER = {
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython", "function_response"], "tool"),
+    "system": "system",
+    "developer": "developer",
+}
+
 
 @functools.lru_cache(4096)
 def normalise_name(name: object) -> str:
@@ -44,3 +52,11 @@ def is_message(value: Any) -> bool:
     keys = normalise_keys(value).keys()
     has_speaker = "role" in keys or "from" in keys
     return has_speaker and keys.isdisjoint([*MULTI_TURN, *PROMPTS])
+
+
+def role_of(value: Any) -> str | None:
+    """Returns a message's role, or None for anything else, such as a record of a person whose role is a job."""
+    if not is_message(value):
+        return None
+    fields = normalise_keys(value)
+    return ROLE_BY_SPEAKER.get(normalise_name(str(fields.get("role", fields.get("from")))))

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from specalign.data.readers.columns import Row, is_message, normalise_keys
+from specalign.data.readers.columns import Row, normalise_keys, role_of
 from specalign.utils.errors import UserError
 
 _STARTS = ("[", "{")
@@ -45,4 +45,4 @@ def as_object(value: Any) -> Row:
 
 def is_turn_list(value: Any) -> bool:
     """Returns whether the value is a list with a chat message in it. A Responses request has other items as well."""
-    return isinstance(value, list) and any(map(is_message, value))
+    return isinstance(value, list) and any(map(role_of, value))

@@ -4,27 +4,23 @@ A `UserError` from this module is the reason for skipping the row.
 """
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from specalign.data.readers.columns import MEDIA, Row, normalise_keys, normalise_name
+from specalign.data.readers.columns import MEDIA, ROLE_BY_SPEAKER, Row, normalise_keys, normalise_name
 from specalign.data.readers.embedded import parse_embedded
 from specalign.utils.errors import require
 
 Message = dict[str, Any]
 
-_ROLE_BY_SPEAKER = {
-    **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "ipython", "function_response"], "tool"),
-    "system": "system",
-    "developer": "developer",
-}
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _PART_TEXT_KEYS = ("text", "value", "content")
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # as a message's key, or as the type of a part
+# A file, an address or encoded data. Other text in such a column is a blank of some kind, or a container's image.
+_MEDIA_TEXT = re.compile(r"\.[a-z][a-z0-9]{2,3}(?:$|['\"])|^(?:data|https?):|[\w+/]{100}", re.IGNORECASE)
 _MAX_CHARACTERS_SHOWN = 30  # of an unknown role or type, in an error message
 
 
@@ -40,7 +36,7 @@ def to_message(turn: Any) -> Message:
     require(isinstance(turn, dict), "a message is not an object")
     turn = normalise_keys(turn)
     speaker = normalise_name(str(turn.get("role", turn.get("from"))))
-    require(speaker in _ROLE_BY_SPEAKER, f"a message has the unknown role {speaker[:_MAX_CHARACTERS_SHOWN]}")
+    require(speaker in ROLE_BY_SPEAKER, f"a message has the unknown role {speaker[:_MAX_CHARACTERS_SHOWN]}")
     require_text_only(turn)
 
     raw_content = _first_value(turn, _CONTENT_KEYS)
@@ -52,7 +48,7 @@ def to_message(turn: Any) -> Message:
     require(raw_content is not None or calls, "a message has no content")
     content = to_content(raw_content, "a message's content")
 
-    message: Message = {"role": _ROLE_BY_SPEAKER[speaker], "content": content.text}
+    message: Message = {"role": ROLE_BY_SPEAKER[speaker], "content": content.text}
     for key in ("name", "tool_call_id"):
         if key in turn:
             message[key] = turn[key]
@@ -92,7 +88,7 @@ def require_text_only(fields: Row) -> None:
     """Refuses a row or a message that keeps an image, a video or a sound beside its text."""
     for name in MEDIA:
         value = fields.get(name)
-        is_filled = value and not is_nan(value) and value != "[]"
+        is_filled = _MEDIA_TEXT.search(value) if isinstance(value, str) else value and not is_nan(value)
         require(not is_filled, f"it has {name}, and only text is read")
 
 

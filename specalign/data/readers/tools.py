@@ -24,7 +24,8 @@ def row_tools(row: Row) -> list[dict[str, Any]]:
 
 def is_built_in(tool: dict[str, Any]) -> bool:
     """Returns whether the provider defines the tool, such as web search, so that the request has no definition."""
-    return "type" in tool and tool["type"] not in ("function", "custom") and "function" not in tool
+    has_definition = not tool.keys().isdisjoint(["function", "parameters", "input_schema"])
+    return tool.get("type", "function") not in ("function", "custom") and not has_definition
 
 
 def to_function_tool(tool: dict[str, Any]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def speculative_flags(launch: Launch) -> list[str]:
         "model": launch.drafter,
         "num_speculative_tokens": launch.shape.depth,
     }
-    if launch.drafter == launch.target:
+    if launch.support.holds_target:
         del speculative_config["model"]
     return ["--speculative-config", json.dumps(speculative_config)]
 

@@ -5,17 +5,19 @@ from typing import Any
 
 from specalign.data.readers import columns
 from specalign.data.readers.apis import responses
-from specalign.data.readers.columns import Row, is_message
+from specalign.data.readers.columns import Row, role_of
 from specalign.data.readers.embedded import as_object, is_turn_list, parse_if_embedded
 from specalign.utils.errors import UserError, require
 
 _COLUMNS = (*columns.ANSWERS, "response_body", "outputs")
 _CUT_OFF_REASONS = ("length", "max_tokens", "content_filter")
 _EVENT_STREAM = re.compile(r"\s*(data: \{|event: \w)")
-# Finds a response that does not parse, as when a logger has cut it short.
-_RESPONSE_KEY = re.compile(
-    r'\A\W*\{.*"(choices":\s*\[\s*\{|role":\s*"assistant"|object":\s*"(chat|response|text_))', re.DOTALL
+# Finds a response that does not parse: JSON that a logger has cut short, or the `repr` of a client's object.
+_BROKEN_RESPONSE = re.compile(
+    r"""\A\W*\{.*"(choices":\s*\[\s*\{|role":\s*"assistant"|object":\s*"(chat|response|text_))|\A[A-Z]\w+\(id=['"]""",
+    re.DOTALL,
 )
+_BLOCK_TYPES = ("text", "thinking", "tool_use")
 _NUM_CHARACTERS_SEARCHED = 1000
 
 
@@ -28,7 +30,8 @@ def logged_turns(row: Row) -> list[Any]:
         if type(value) in (str, int) and str(value).strip():
             require(not _EVENT_STREAM.match(str(value)), "its logged answer is a stream of events")
             require(
-                not _RESPONSE_KEY.search(str(value)[:_NUM_CHARACTERS_SEARCHED]), "its logged answer is not valid JSON"
+                not _BROKEN_RESPONSE.search(str(value)[:_NUM_CHARACTERS_SEARCHED]),
+                "its logged answer is not valid JSON",
             )
             return [{"role": "assistant", "content": str(value)}]
         if isinstance(value, dict | list) and value:
@@ -39,24 +42,28 @@ def logged_turns(row: Row) -> list[Any]:
 def _turns_of(response: Any) -> list[Any]:
     """Returns no turns for a value that is not a response, such as an answer that is itself JSON."""
     if isinstance(response, list):
-        has_items = any(as_object(item).get("type") in responses.ITEM_TYPES for item in response)
+        types = [as_object(item).get("type") for item in response]
+        if types and all(block_type in _BLOCK_TYPES for block_type in types):
+            return [{"role": "assistant", "content": response}]
+        has_items = any(item_type in responses.ITEM_TYPES for item_type in types)
         return response if has_items or is_turn_list(response) else []
 
     fields = as_object(response)
-    is_failure = "error" in fields and fields.keys() <= {"error", "type", "request_id"}
+    is_failure = "message" in as_object(fields.get("error")) and fields.keys() <= {"error", "type", "request_id"}
     require(not is_failure and fields.get("object") != "error", "its logged answer is an error")
-    if "body" in fields and "status_code" in fields:
-        return _turns_of(fields["body"])  # a batch's result
+    if turns := "body" in fields and _turns_of(parse_if_embedded(fields["body"])):
+        return turns  # of a batch's result, or of an HTTP response
 
-    if isinstance(choices := fields.get("choices"), list) and choices and isinstance(choices[0], dict):
-        fields = as_object(choices[0])
+    choices = fields.get("choices")
+    choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
+    fields = choice or fields
     is_cut_off = fields.get("finish_reason", fields.get("stop_reason")) in _CUT_OFF_REASONS
     require(not is_cut_off and not fields.get("incomplete_details"), "its logged answer was cut off")
 
-    if is_message(fields) and not fields.keys().isdisjoint(["content", "value", "tool_calls", "function_call"]):
+    if role_of(fields) and not fields.keys().isdisjoint(["content", "value", "tool_calls", "function_call"]):
         return [fields]
-    if is_message(fields.get("message")):
+    if role_of(fields.get("message")):
         return [fields["message"]]
-    if choices and isinstance(fields.get("text"), str):
+    if choice and isinstance(fields.get("text"), str):
         return [{"role": "assistant", "content": fields["text"]}]
     return _turns_of(fields["output"]) if isinstance(fields.get("output"), list) else []

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from specalign.data.readers.apis.parameters import has_request_fields
 from specalign.data.readers.columns import Row
 from specalign.data.readers.embedded import as_object, is_turn_list, parse_if_embedded
 from specalign.data.readers.messages import to_text
@@ -9,24 +10,19 @@ from specalign.utils.errors import require
 
 RawPrompt = str | list[int]
 
-# A data set may have a column `model` or `temperature`, but it would not have one of these beside `model`.
-_OWN_PARAMETERS = frozenset(["max_tokens", "echo", "suffix", "best_of", "add_special_tokens"])
-_SHARED_PARAMETERS = frozenset(
-    ["model", "prompt", "temperature", "top_p", "top_k", "n", "seed", "stop", "stream", "logprobs", "user"]
-)
 
-
-def is_request(row: Row) -> bool:
+def is_request(row: Row, was_wrapped: bool) -> bool:
     """Tells a request from a data set's row, whose `prompt` is a user's turn."""
     if "text_completion" in str(row.get("call_type")):
         return True
-    if "prompt" not in row or row.get("messages") or is_turn_list(parse_if_embedded(row["prompt"])):
+    has_chat_fields = any(row.get(name) for name in ("messages", "input", "system", "tools"))
+    if has_chat_fields or not row.get("prompt") or is_turn_list(parse_if_embedded(row["prompt"])):
         return False
     if str(row.get("url")).endswith("/completions") and not str(row["url"]).endswith("chat/completions"):
         return True
     if as_object(row.get("response")).get("object") == "text_completion":
         return True
-    return "model" in row and (row.keys() <= _SHARED_PARAMETERS or not _OWN_PARAMETERS.isdisjoint(row))
+    return was_wrapped or has_request_fields(row)
 
 
 def raw_prompts(value: Any, field_name: str) -> list[RawPrompt]:

@@ -9,14 +9,21 @@ from specalign.data.readers.messages import to_content
 from specalign.utils.errors import require
 
 ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
-_OTHER_PROMPT_COLUMNS = frozenset([*columns.MULTI_TURN, *columns.PROMPTS]) - {"instructions"}
+_DATA_SET_COLUMNS = frozenset([*columns.MULTI_TURN, *columns.PROMPTS, "context"]) - {"instructions"}
 
 
 def is_request(row: Row) -> bool:
     """Tells a request from a row of Alpaca's kind, which has an `input` too."""
-    if "input" not in row or any(isinstance(row.get(name), str | list) for name in _OTHER_PROMPT_COLUMNS):
+    # An object in `prompt` names a stored template.
+    others = {name for name in _DATA_SET_COLUMNS if row.get(name) and isinstance(row[name], str | list)}
+    if not row.get("input") or others - ({"conversation"} if has_stored_turns(row) else set()):
         return False
     return "model" in row or is_turn_list(parse_if_embedded(row["input"]))
+
+
+def has_stored_turns(request: Row) -> bool:
+    """Returns whether the request names earlier turns that only the provider has."""
+    return bool(request.get("previous_response_id")) or "conv_" in str(request.get("conversation"))[:20]
 
 
 def switches(request: Row) -> dict[str, Any]:

@@ -6,6 +6,7 @@ A request is known by its shape, so the names of the columns around it do not ma
 from typing import Any, NamedTuple
 
 from specalign.data.readers import columns
+from specalign.data.readers.apis.parameters import has_request_fields
 from specalign.data.readers.columns import Row, normalise_keys, normalise_name
 from specalign.data.readers.embedded import as_object, is_turn_list, parse_if_embedded
 from specalign.data.settings import DataSource
@@ -15,13 +16,15 @@ _MAX_WRAPPERS = 4  # one inside another
 # LiteLLM, Langfuse and OpenAI's client keep some of a request's parameters in these objects.
 _PARAMETER_GROUPS = ("model_parameters", "modelparameters", "optional_params", "extra_body")
 _BLANKS: tuple[Any, ...] = (None, "", [], {}, "{}")
+_PROMPT_COLUMNS = (*columns.MULTI_TURN, *columns.PROMPTS, "input", "text")
 
 
 class Unwrapped(NamedTuple):
     """Holds a request's fields, together with those of its wrappers that cannot be taken for a prompt."""
 
     row: Row
-    column: str | None  # the user's choice of column, unless it held the request
+    was_wrapped: bool  # if so, the user's choice of column has been used up
+    warnings: list[str]
 
 
 def unwrap(row: Row, source: DataSource) -> Unwrapped:
@@ -31,49 +34,57 @@ def unwrap(row: Row, source: DataSource) -> Unwrapped:
     if isinstance(row.get("body"), dict) and column != "body":
         row = _without(row, "body") | normalise_keys(row["body"])
 
-    holders = _names_that_may_hold_a_request(row, column)
-    found = [request for name in holders if (request := _find_request(row[name], _MAX_WRAPPERS))]
+    requests = {}
+    for name, value in row.items():
+        may_hold = name == column if column else name not in columns.ANSWERS
+        if may_hold and (request := _find_request(value, "model" in row, _MAX_WRAPPERS)):
+            requests[name] = request
+
+    # Beside a prompt of the row's own, only a request that repeats that prompt is the one that was sent.
+    own_prompts = [row[name] for name in _PROMPT_COLUMNS if name not in requests and row.get(name) not in _BLANKS]
+    found = list(requests.values())
+    if own_prompts and not column and requests.keys().isdisjoint(_PROMPT_COLUMNS):
+        found = [request for request in found if any(_repeats(request, prompt) for prompt in own_prompts)]
     if not found:
-        return Unwrapped(_with_parameters(row), column)
+        warnings = [
+            f"{name} holds a request, which is not read; name it with {source.section}.column" for name in requests
+        ]
+        return Unwrapped(_with_parameters(row), was_wrapped=False, warnings=warnings)
 
     require(
         all(_prompt_of(request) == _prompt_of(found[0]) for request in found),
         f"it holds several requests; name one with {source.section}.column",
     )
-    return Unwrapped(_with_parameters(_without(row, *columns.RECOGNISED) | found[0]), column=None)
+    return Unwrapped(_with_parameters(_without(row, *columns.RECOGNISED) | found[0]), was_wrapped=True, warnings=[])
 
 
-def _names_that_may_hold_a_request(row: Row, column: str | None) -> list[str]:
-    if column:
-        return [column] if column in row else []
-    # Beside a filled prompt column, another column's request is not the prompt.
-    prompt_columns = [name for name in (*columns.MULTI_TURN, *columns.PROMPTS) if row.get(name) not in _BLANKS]
-    if is_turn_list(row.get("input")):
-        return prompt_columns
-    return prompt_columns or [name for name in row if name not in columns.ANSWERS]
-
-
-def _find_request(value: Any, max_wrappers: int) -> Row | None:
+def _find_request(value: Any, has_model: bool, max_wrappers: int) -> Row | None:
+    """`has_model` says that the wrapper names the model, as a tracing tool's does."""
     fields = as_object(value)
-    if not fields or _is_request(fields):
+    if not fields or _is_request(fields, has_model):
         return fields or None
     if max_wrappers > 1:
         for name, inner in fields.items():
-            if name not in columns.ANSWERS and (request := _find_request(inner, max_wrappers - 1)):
+            if name not in columns.ANSWERS and (request := _find_request(inner, "model" in fields, max_wrappers - 1)):
                 return _without(fields, *columns.RECOGNISED) | request
     return None
 
 
-def _is_request(fields: Row) -> bool:
+def _is_request(fields: Row, has_model: bool) -> bool:
     if any(is_turn_list(parse_if_embedded(fields.get(name))) for name in ("messages", "input")):
         return True
     prompt = _prompt_of(fields)
-    has_settings = "model" in fields or "max_tokens" in fields
-    return has_settings and isinstance(prompt, str | list) and not as_object(prompt)
+    return isinstance(prompt, str | list) and not as_object(prompt) and has_request_fields(fields, has_model)
 
 
 def _prompt_of(request: Row) -> Any:
     return request.get("messages") or request.get("input") or request.get("prompt")
+
+
+def _repeats(request: Row, prompt: Any) -> bool:
+    sent = parse_if_embedded(_prompt_of(request))
+    texts = [as_object(turn).get("content") for turn in sent] if isinstance(sent, list) else []
+    return parse_if_embedded(prompt) in (sent, *texts)
 
 
 def _with_parameters(row: Row) -> Row:
