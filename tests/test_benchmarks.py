@@ -218,3 +218,10 @@ def test_a_resumed_reference_command_reports_no_time(tmp_path):
 
     assert commands.format_cpu_seconds(run_dir, "whole").isdigit()
     assert "resumed" in commands.format_cpu_seconds(run_dir, "resumed")
+
+
+@pytest.mark.exhaustive
+def test_every_wait_policy_is_timed_idle_and_busy(zoo):
+    rows = run_benchmark("wait_policy", "--model", zoo.folder("llama"), "--turns", 3)
+    assert len(rows) == 4
+    assert all(float(row[1]) > 0 and float(row[3]) > 0 for row in rows)

@@ -7,21 +7,23 @@ OpenMP reads its policy once, so each has a process of its own. They take turns,
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
 
+import numpy as np
+
 _PROMPT = "Write a long story about a lighthouse keeper."
 _ONE_THREAD = "one thread"
 _OPENMP_DEFAULT = "OpenMP's default"
+_FIXED = {"SPECALIGN_FIXED_THREADS": "1"}
 _POLICIES = {
     _ONE_THREAD: {"OMP_NUM_THREADS": "1"},
-    _OPENMP_DEFAULT: {"GOMP_SPINCOUNT": "300000"},
-    "OMP_WAIT_POLICY=PASSIVE": {"OMP_WAIT_POLICY": "PASSIVE"},
-    "specalign's default": {},
+    _OPENMP_DEFAULT: _FIXED,
+    "OMP_WAIT_POLICY=PASSIVE": _FIXED | {"OMP_WAIT_POLICY": "PASSIVE"},
+    "threads follow the load (specalign's default)": {},
 }
-_VARIABLES = ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT")
+_VARIABLES = ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT", *_FIXED)
 
 
 def serve(model: str, drafter: str | None) -> None:
@@ -46,8 +48,11 @@ def measure(workers: dict[str, subprocess.Popen], num_turns: int, num_tokens: in
 
 
 def describe(speeds: dict[str, list[float]], name: str, baseline: str) -> str:
-    ratio = statistics.median(own / other for own, other in zip(speeds[name], speeds[baseline], strict=True))
-    return f"{statistics.median(speeds[name]):.0f} ({ratio:.2f})"
+    """Gives the median speed, and the median of the turns' ratios with its 95% bootstrap interval."""
+    ratios = np.divide(speeds[name], speeds[baseline])
+    resampled = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return f"{np.median(speeds[name]):.0f} | {np.median(ratios):.2f} [{low:.2f}, {high:.2f}]"
 
 
 def main() -> None:
@@ -55,8 +60,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--drafter", help="drafts chains of 3")
     parser.add_argument("--spin-counts", type=int, nargs="*", default=[], help="further values of GOMP_SPINCOUNT")
-    parser.add_argument("--turns", type=int, default=20)
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--turns", type=int, default=60)
+    parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
@@ -64,7 +69,7 @@ def main() -> None:
         return
 
     policies = _POLICIES | {
-        f"GOMP_SPINCOUNT={count}": {"GOMP_SPINCOUNT": str(count)} for count in arguments.spin_counts
+        f"GOMP_SPINCOUNT={count}": _FIXED | {"GOMP_SPINCOUNT": str(count)} for count in arguments.spin_counts
     }
     environment = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
     with ExitStack() as stack:
@@ -83,10 +88,10 @@ def main() -> None:
 
         for _ in os.sched_getaffinity(0):
             start(["-c", "while True: pass"])
-        busy = measure(workers, max(1, arguments.turns // 4), arguments.tokens // 2)
+        busy = measure(workers, max(1, arguments.turns // 3), arguments.tokens)
 
-    print(f"| Policy | Idle: tokens/s (ratio to {_OPENMP_DEFAULT}) | Busy: tokens/s (ratio to {_ONE_THREAD}) |")
-    print("|---|---|---|")
+    print(f"| Policy | Idle, tokens/s | Ratio to {_OPENMP_DEFAULT} | Busy, tokens/s | Ratio to {_ONE_THREAD} |")
+    print("|---|--:|--:|--:|--:|")
     for name in policies:
         print(f"| {name} | {describe(idle, name, _OPENMP_DEFAULT)} | {describe(busy, name, _ONE_THREAD)} |")
 

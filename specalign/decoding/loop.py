@@ -17,6 +17,7 @@ Plain decoding is this loop with drafts of the anchor token alone. A single requ
 
 import time
 from collections import abc
+from contextlib import nullcontext
 
 import torch
 
@@ -35,6 +36,7 @@ from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.scheduler import Scheduler
 from specalign.decoding.sequence import Sequence
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
+from specalign.decoding.threads import FREE_CORES
 from specalign.kernels.graphs import Graphs
 from specalign.kernels.path import KernelPath
 from specalign.target.runner import ModelRunner
@@ -63,6 +65,7 @@ class Decoder:
         proposers = [proposer] if isinstance(proposer, Proposer) else list(proposer or ())
         self.target = target
         self.clock = clock
+        self.follows_load = target.device.type == "cpu"  # whether a round leaves busy cores alone
         self.shape = shape.at_most(proposers[0].max_depth) if proposers else NO_DRAFT
         self.aux_layer_ids = _union(proposer.aux_layer_ids for proposer in proposers)
 
@@ -172,7 +175,8 @@ class Decoder:
         start_time = self.clock()
         self._reservation.extend(batch.sequences)
 
-        results = self.round_runner.run(batch, aux_layer_ids)
+        with FREE_CORES.limit_threads() if self.follows_load else nullcontext():
+            results = self.round_runner.run(batch, aux_layer_ids)
         for sequence, result in zip(batch.sequences, results, strict=True):
             sequence.advance(result)
 

@@ -55,6 +55,8 @@ def answer_locally(
         disable=not run.process_group.is_main,
     )
     decoder = Decoder(target)
+    # Stock kernels may round differently on another number of threads, and a corpus must be reproducible.
+    decoder.follows_load &= target.is_batch_invariant
     log.info("generate: graphs are %s.", decoder.kernel_path["graphs"])
 
     def request_for(prompt: Prompt) -> Request:
