@@ -222,6 +222,6 @@ def test_a_resumed_reference_command_reports_no_time(tmp_path):
 
 @pytest.mark.exhaustive
 def test_every_wait_policy_is_timed_idle_and_busy(zoo):
-    rows = run_benchmark("wait_policy", "--model", zoo.folder("llama"), "--turns", 3)
+    rows = run_benchmark("wait_policy", "--model", zoo.folder("llama"), "--turns", "3")
     assert len(rows) == 4
     assert all(float(row[1]) > 0 and float(row[3]) > 0 for row in rows)
