@@ -37,6 +37,7 @@ SMOLLM = [
     "data.max_rows=8",
     "generate.max_new_tokens=6",
     "corpus.feature_cache_gb=0.0015",
+    "train.precision=fp32",  # bf16, the default on some CPUs, magnifies the rounding in which two engines differ
     "train.batch_size=2",
     "train.max_steps=8",
     "train.save_every=4",
