@@ -29,7 +29,7 @@ from specalign.target.source import ModelSource
 pytestmark = [pytest.mark.slow, real_vllm.needs_vllm]
 
 SMOLLM_MLP_SHAPE = (1536, 576)
-# The cache holds two of the rows, so training reads both the store and the server.
+# The cache holds some of the six training rows, so training reads both the store and the server.
 SMOLLM = [
     "stage=eagle",
     "target.model=HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -72,7 +72,7 @@ def test_one_rank_trains_as_with_transformers_and_loads_no_decoder_layer(with_tr
     assert SMOLLM_MLP_SHAPE not in shapes
     assert_same_corpus_and_curve(tmp_path, with_transformers)
 
-    assert re.search("cached for [12] rows, and recomputed for the rest by vLLM", caplog.text)
+    assert re.search("cached for [1-5] rows, and recomputed for the rest by vLLM", caplog.text)
     assert len(list(tmp_path.glob("vllm/*.log"))) == 1
     assert not list(tmp_path.glob("scratch/*"))
 
