@@ -1,5 +1,6 @@
 """Serves each export in real vLLM, with the command on its model card, and evaluates there."""
 
+import json
 import re
 import shutil
 
@@ -38,16 +39,8 @@ def test_the_cards_command_takes_the_rounds_of_our_decoder(exported, name):
     assert num_tokens / sum(num_rounds for _, num_rounds in ours) > 1.4
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        "qwen3_5",
-        "deepseek_v3",
-        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("qwen3_next", "glm4_moe")),
-    ],
-)
-def test_a_tuned_mtp_head_takes_the_rounds_of_our_decoder(tmp_path, model_type):
-    dtype = real_vllm.dtype_for(model_type)
+def mtp_answers(tmp_path, model_type, dtype, further_flags=()):
+    """Tunes and exports a tiny model's head. Returns the target, the prompts, and vLLM's and our answers to them."""
     target = architectures.make_model(tmp_path / "target", model_type, dtype=dtype)
     run = tmp_path / "run"
     settings = [f"run_dir={run}", f"target.model={target}", f"data.path={tiny.write_prompts(tmp_path / 'p.jsonl', 10)}"]
@@ -56,13 +49,38 @@ def test_a_tuned_mtp_head_takes_the_rounds_of_our_decoder(tmp_path, model_type):
     tiny.command(*settings, "stage=export", "export.step=30")
 
     prompts = [example.prompt_ids for example in Corpus(run / "corpus").examples("train")]
-    in_vllm, ours = real_vllm.answers_and_ours(target, run / "export/mtp", prompts, 12, real_vllm.flags_for(model_type))
+    flags = [*real_vllm.flags_for(model_type), "--dtype", str(dtype).removeprefix("torch."), *further_flags]
+    in_vllm, ours = real_vllm.answers_and_ours(target, run / "export/mtp", prompts, 12, flags)
     assert sum(num_rounds for _, num_rounds in ours) < 0.7 * sum(len(token_ids) - 1 for token_ids, _ in ours)
+    return target, prompts, in_vllm, ours
 
-    num_same = sum(theirs == own for theirs, own in zip(in_vllm, ours, strict=True))
-    print(f"{model_type}: {num_same} of {len(ours)} answers have the same tokens and rounds")
-    # In bf16, rounding breaks a near-tie the other way in some answers of a random model.
-    assert num_same == len(ours) or (dtype is torch.bfloat16 and num_same >= len(ours) / 2)
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("model_type", ["glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "qwen3_next"])
+def test_a_tuned_mtp_head_takes_the_rounds_of_our_decoder(tmp_path, model_type, monkeypatch):
+    """vLLM's CPU build has no linear attention in fp32. The head has none, so here the target has none either."""
+    text = architectures.ARCHITECTURES[model_type].text
+    flags = []
+    if "layer_types" in text:
+        monkeypatch.setitem(text, "layer_types", ["full_attention"] * 4)
+        # vLLM looks for this key outside a vision wrapper's text config.
+        flags = ["--hf-overrides", json.dumps({"layer_types": text["layer_types"]})]
+    _, _, in_vllm, ours = mtp_answers(tmp_path, model_type, torch.float32, flags)
+    assert in_vllm == ours
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_next"])
+def test_a_hybrid_with_its_tuned_head_differs_in_bf16_only_at_near_ties(tmp_path, model_type):
+    target, prompts, in_vllm, ours = mtp_answers(tmp_path, model_type, torch.bfloat16)
+    reference = architectures.load_reference(target).float()
+    for prompt, (their_ids, _), (own_ids, _) in zip(prompts, in_vllm, ours, strict=True):
+        if their_ids != own_ids:
+            index = next(index for index, token in enumerate(own_ids) if token != their_ids[index])
+            logits = reference(torch.tensor([prompt + own_ids[:index]])).logits[0, -1].detach()
+            # An arbitrary token is about 3 standard deviations below the best.
+            assert (logits[own_ids[index]] - logits[their_ids[index]]).abs() < 0.25 * logits.std()
+    assert sum(num_rounds for _, num_rounds in in_vllm) < 0.8 * sum(len(token_ids) - 1 for token_ids, _ in in_vllm)
 
 
 def test_evaluate_recommends_from_vllms_own_figures(exported, tmp_path, capsys):
