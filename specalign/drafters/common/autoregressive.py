@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from specalign.data.batches import Batch
 from specalign.drafters.common.anchors import Anchors
 from specalign.drafters.common.layers import KeysAndValues
 from specalign.target.hidden_states import HiddenStates
@@ -52,6 +53,20 @@ class AutoregressiveDrafter(Protocol):
 def step_weights(decay: float, num_trained_steps: int, num_steps: int) -> list[float]:
     """Returns the loss weight of each step. Validation may run more steps than are trained."""
     return [decay**step if step < num_trained_steps else 0.0 for step in range(num_steps)]
+
+
+def training_time_test(
+    module: AutoregressiveDrafter, batch: Batch, num_trained_steps: int, decay: float, min_depth: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the outputs of `unroll` for a batch, and the loss weight of each.
+
+    Validation may measure acceptance to a `min_depth` beyond the trained steps. Those further steps have no weight.
+    """
+    anchors = Anchors(batch)
+    num_steps = max(num_trained_steps, min_depth)
+    initial_states = module.initial_states(anchors.hidden_states(module.aux_layer_ids)).float()
+    outputs = unroll(module, initial_states, anchors, num_steps)
+    return outputs, batch.depth_weights(step_weights(decay, num_trained_steps, num_steps))
 
 
 def unroll(module: AutoregressiveDrafter, initial_states: Tensor, anchors: Anchors, num_steps: int) -> Tensor:

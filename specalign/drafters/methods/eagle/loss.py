@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from specalign.data.batches import Batch
 from specalign.drafters.common.anchors import Anchors
-from specalign.drafters.common.autoregressive import step_weights, unroll
+from specalign.drafters.common.autoregressive import step_weights, training_time_test, unroll
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3
 from specalign.target.hidden_states import FINAL_LAYER_ID
@@ -16,14 +16,7 @@ from specalign.target.hidden_states import FINAL_LAYER_ID
 def eagle3_loss(module: Eagle3, batch: Batch, context: LossContext) -> LossOutput:
     """Scores each step of the training-time test against the target's distribution."""
     settings = module.settings
-    anchors = Anchors(batch)
-    # Validation may measure acceptance deeper than training goes. Those further steps have no weight.
-    num_steps = max(settings.unroll_steps, context.min_depth)
-
-    initial_states = module.initial_states(anchors.hidden_states(module.aux_layer_ids)).float()
-    outputs = unroll(module, initial_states, anchors, num_steps)
-    weights = batch.depth_weights(step_weights(settings.decay, settings.unroll_steps, num_steps))
-
+    outputs, weights = training_time_test(module, batch, settings.unroll_steps, settings.decay, context.min_depth)
     scores = context.score(batch, module.lm_head_input(outputs), weights, module.projection())
     return LossOutput(loss=scores.loss, ranks=scores.ranks)
 
