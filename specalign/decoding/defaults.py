@@ -7,7 +7,7 @@ from specalign.target.source import ModelSource
 log = logging.getLogger(__name__)
 
 # Settings that change the output of transformers' `generate`, and that specalign ignores. Each is off when it is unset,
-# or has the value here. Sampling settings are not listed, since specalign takes those as arguments.
+# or has the value here. Temperature, top-k and top-p are not listed, since specalign takes those as arguments.
 _UNSUPPORTED_SETTINGS = {
     "num_beams": 1,
     "penalty_alpha": 0,

@@ -32,7 +32,7 @@ class _Reading(NamedTuple):
 
 
 def _read_load() -> _Reading:
-    cores = set(usable_cores())
+    cores = usable_cores()
     times = [entry for core, entry in enumerate(psutil.cpu_times(percpu=True)) if core in cores or not cores]
     # Work of low priority is left out, since it gives way.
     busy_seconds = sum(entry.user + entry.system for entry in times)
