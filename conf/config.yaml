@@ -16,6 +16,8 @@ stage: all
 run_dir: runs/default
 seed: 0
 name: null
+name_by: []
+budget: null
 methods: null
 overwrite: false
 serve: specalign
@@ -62,6 +64,8 @@ export:
 
 plan:
   gpus: null
+  gpu: null
+  measure: null
   gpu_memory_gb: 80
 
 corpus:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import specalign
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.utils.nested import flatten
 
 ROOT = Path(__file__).parents[1]
@@ -76,7 +76,7 @@ print(gc.isenabled(), len(gc.get_objects()) < 1000, weak_reference())
 
 
 def test_every_setting_is_documented(tmp_path):
-    config, _ = build_config([f"run_dir={tmp_path}"])
+    config = compose_command([f"run_dir={tmp_path}"]).config
     manual = (ROOT / "docs" / "configuration.md").read_text()
     undocumented = [key for key in flatten(asdict(config)) if f"`{key}`" not in manual]
     assert undocumented == []
@@ -100,7 +100,9 @@ def test_the_manuals_links_lead_somewhere():
 def test_the_public_names():
     assert [getattr(specalign, name).__name__ for name in specalign.__all__] == [
         "GenerationResult",
+        "RunResult",
         "SpeculativeDecoder",
         "TextStream",
         "UserError",
+        "run",
     ]

@@ -7,6 +7,8 @@ encoding: null
 text_rows: lines
 apply_template: null
 max_rows: null
+synthetic_rows: null
+describe: null
 max_skipped: 0.2
 answers: regenerate
 turns: null

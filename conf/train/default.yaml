@@ -1,6 +1,7 @@
 strategy: single
 max_steps: null
 epochs: null
+data_fraction: 1.0
 learning_rate: null
 batch_size: 4
 accumulation_steps: 1

@@ -18,7 +18,7 @@ from time_slicing import run_time_sliced
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
 from specalign.data.example import Example
 from specalign.data.hidden_state_source import ModelHiddenStates, StoredHiddenStates
@@ -66,7 +66,7 @@ class TrainingSetup:
             "distill.loss=kl",
             "train.loss_vocab_size=null",
         ]
-        config, _ = build_config(overrides)
+        config = compose_command(overrides).config
         run = Run(config)
         settings = config.method("distill")
         assert isinstance(settings, Settings)

@@ -19,7 +19,7 @@ from benchmarking import CPU, count_head_weights, format_gflops, format_matches,
 from time_slicing import TaskResult, run_time_sliced
 from transformers import AutoModelForCausalLM
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.corpus import Corpus
 from specalign.data.prompts import Prompt, read_prompts, stream_conversations
 from specalign.data.settings import DatasetSpec
@@ -47,10 +47,10 @@ def prepare_specalign(target: str, prompts_file: Path, run_dir: Path, max_new_to
         f"data.path={prompts_file}",
         f"generate.max_new_tokens={max_new_tokens}",
     ]
-    config, preset = build_config(overrides)
+    composed = compose_command(overrides)
 
     def generate() -> Answers:
-        run_pipeline(config, preset)
+        run_pipeline(composed)
 
         corpus = Corpus(run_dir / "corpus")
         examples = [example for split in (TRAIN, VALIDATION, TEST) for example in corpus.examples(split)]

@@ -14,7 +14,7 @@ from functools import partial
 from benchmarking import CPU, format_gflops, format_matches, print_table
 from time_slicing import run_time_sliced
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.corpus import Corpus
 from specalign.data.splits import TEST
 from specalign.decoding.shapes import DraftShape
@@ -36,7 +36,7 @@ class CheckpointAcceptance:
 
 def prepare_evaluation(args: argparse.Namespace, is_replayed: bool) -> Callable[[], list[CheckpointAcceptance]]:
     """Loads the target, and returns a function that measures the acceptance of every checkpoint."""
-    config, _ = build_config(["stage=evaluate", f"run_dir={args.run_dir}", "target.device=cpu"])
+    config = compose_command(["stage=evaluate", f"run_dir={args.run_dir}", "target.device=cpu"]).config
     run = Run(config)
     target = run.target
 

@@ -17,6 +17,7 @@ from specalign.api.arguments import (
     parse_stop_strings,
     to_count,
 )
+from specalign.api.loading import find_target
 from specalign.api.results import GenerationResult
 from specalign.api.stream import TextStream
 from specalign.decoding.defaults import warn_about_defaults
@@ -31,7 +32,6 @@ from specalign.drafters.ssd.proposer import SSDProposer
 from specalign.evaluation.metrics import Acceptance
 from specalign.target.placement import Placement
 from specalign.target.runner import ModelRunner
-from specalign.target.source import ModelSource
 from specalign.utils.errors import require, require_choice
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class SpeculativeDecoder:
     ) -> "SpeculativeDecoder":
         """Loads a target and its drafters.
 
-        target: a Hub id, a model folder or a PEFT adapter folder.
+        target: a Hub id, a model folder or a PEFT adapter folder. An export stands for its target and itself.
         drafter: a checkpoint, an export, a published drafter or a small model, as a folder or a Hub id; "lookup" for
             prompt lookup; "layers:N" for the target's first N layers; a list of those; or None for plain decoding.
         draft_shape: a chain length, "tree:NODESxDEPTH" or "chain:LENGTH@CONFIDENCE". With None, the adaptive draft
@@ -86,7 +86,7 @@ class SpeculativeDecoder:
         require(ssd or not ssd_device, "ssd_device needs ssd=True.")
 
         # The drafters are checked before any weights are loaded, so that a mistake shows at once.
-        source = ModelSource.find(os.fspath(target), revision, trust_remote_code)
+        source, drafter = find_target(os.fspath(target), drafter, revision, trust_remote_code)
         dtype_name = str(dtype).removeprefix("torch.")
         placement = Placement.choose(source, str(device), dtype_name, linear_kernel, layer_kernel)
         ssd_settings = None

@@ -34,7 +34,7 @@ def _convert(argument: str, is_sweep: bool) -> str:
     prefixed_key, _, value = argument.partition("=")
     key = prefixed_key.lstrip("+")
     if _FREE_MAPPING.fullmatch(key):
-        is_text = key.count(".") > 1 and _parse(argument) is None
+        is_text = key.count(".") > 1 and parse_override(argument) is None
         return f"++{key}={quote_for_hydra(value) if is_text else value}"
     if key not in _text_keys() or not value:
         return argument
@@ -46,7 +46,7 @@ def _convert_value(value: str, is_path: bool, is_sweep: bool) -> str:
     if is_path and value != "null" and os.path.exists(_expand_home(value)):  # noqa: PTH110
         return quote_for_hydra(escape_interpolation(_expand_home(value)))
 
-    override = _parse(f"key={value}")
+    override = parse_override(f"key={value}")
     is_function = override is not None and override.is_sweep_override() and re.match(r"\w+\(", value)
     if is_sweep and is_function:
         return value
@@ -69,7 +69,7 @@ def _is_read_as_meant(override: Override | None, text: str, is_path: bool) -> bo
     return not is_path or value is None or isinstance(value, str) or str(value) == text
 
 
-def _parse(argument: str) -> Override | None:
+def parse_override(argument: str) -> Override | None:
     try:
         return OverridesParser.create().parse_overrides([argument])[0]
     except HydraException:

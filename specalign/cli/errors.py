@@ -19,6 +19,8 @@ def config_error(error: BaseException) -> UserError:
     message = _HYDRA_ADVICE.sub("", str(error))
     if isinstance(error.__cause__, OmegaConfBaseException):
         message += f": {first_line(error.__cause__)}"
+    if "Key 'preset' not in" in message:
+        message += "\nThe first line of a preset's file must be `# @package _global_`."
     return UserError(
         f"Bad setting: {message}\n"
         "`python -m specalign --help` lists the common keys, and `python -m specalign --cfg job` prints all of them."

@@ -4,22 +4,27 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import NoReturn, cast
 
 import hydra
+import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from tqdm import tqdm
+from yaml import YAMLError
 
 from specalign.cli.arguments import for_hydra
-from specalign.cli.compose import HYDRA_VERSION, build_config, register_schema
+from specalign.cli.compose import HYDRA_VERSION, compose_command, register_schema
 from specalign.cli.errors import config_error, explain
-from specalign.config.schema import Config
+from specalign.cli.own_files import OwnFiles
+from specalign.cli.sweeps import is_sweep, naming_override, swept_keys
+from specalign.cli.terminal import show_log
+from specalign.config.command import Command
 from specalign.distributed.slurm import requeue
 from specalign.training.tracking import end_wandb_helper
+from specalign.utils.errors import UserError
 from specalign.utils.paths import bundled
 from specalign.utils.signals import TIME_LIMIT, Stopped, stop_at_once, stop_when_ready
 from specalign.utils.startup import import_and_freeze
@@ -33,27 +38,34 @@ class JobFailed(Exception):
     """Carries a job's message and its process id, as its two `args`, back through Hydra's launcher."""
 
 
-class _ProgressBarSafeHandler(logging.Handler):
-    """Writes log records to stderr, above any progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-
-
 def main() -> None:
     """Runs the command in `sys.argv`, which is one job or, with -m, a sweep of jobs."""
     # Hydra then leaves exceptions to the handlers below.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # DeepSpeed's launcher adds this argument, and sets LOCAL_RANK too.
     sys.argv[:] = [argument for argument in sys.argv if not argument.startswith("--local_rank=")]
-    sys.argv[1:] = for_hydra(sys.argv[1:], is_sweep=not {"-m", "--multirun"}.isdisjoint(sys.argv))
-    register_schema()
-
-    with_hydra = hydra.main(config_path=str(bundled("conf")), config_name="config", version_base=HYDRA_VERSION)
+    show_log()
     try:
-        with_hydra(_job)()
-    except HydraException as error:
+        own_files, arguments = OwnFiles.from_arguments(sys.argv[1:])
+        sweeps = is_sweep(arguments, own_files)
+        arguments = for_hydra(arguments, sweeps)
+        if sweeps:
+            arguments = _with_override(
+                arguments, naming_override(swept_keys(arguments, own_files), arguments, own_files)
+            )
+        register_schema()
+        config_name = own_files.register()
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    sys.argv[1:] = [*(["--config-dir", str(own_files.folder)] if own_files.folder else []), *arguments]
+
+    def job(_: DictConfig) -> None:
+        _job(own_files, started=time.time() if sweeps else psutil.Process().create_time())
+
+    with_hydra = hydra.main(config_path=str(bundled("conf")), config_name=config_name, version_base=HYDRA_VERSION)
+    try:
+        with_hydra(job)()
+    except (HydraException, YAMLError) as error:
         sys.exit(f"error: {config_error(error)}")
     except JobFailed as error:
         message, process_id = error.args
@@ -63,23 +75,25 @@ def main() -> None:
         sys.exit(_INTERRUPTED_EXIT_CODE)
 
 
-def _job(_: DictConfig) -> None:
+def _with_override(arguments: list[str], added: list[str]) -> list[str]:
+    """Puts `added` before the first override, since Hydra wants all of them in a row."""
+    first = next((index for index, word in enumerate(arguments) if "=" in word and word[0] != "-"), len(arguments))
+    return [*arguments[:first], *added, *arguments[first:]]
+
+
+def _job(own_files: OwnFiles, started: float) -> None:
     """Runs one job. Hydra's config lacks what the run folder remembers, so the config is built again."""
+    show_log()  # a launcher may have started a new process
     try:
         # Reading them one by one would resolve any ${...}, and undo its escape.
         overrides = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
-        config, preset = build_config(overrides)
-        _run(config, preset, overrides)
+        _run(replace(compose_command(overrides, own_files), started=started))
     except Exception as error:
         _fail(explain(error))
 
 
-def _run(config: Config, preset: str | None, overrides: Sequence[str]) -> None:
+def _run(command: Command) -> None:
     """Imports torch and the pipeline, joins the other ranks, and runs the stage."""
-    logger = logging.getLogger("specalign")
-    logger.handlers = [_ProgressBarSafeHandler()]
-    logger.propagate = False
-
     try:
         # An import that a signal interrupts can leave a library's threads waiting, so the signal is handled afterwards.
         with stop_when_ready():
@@ -92,11 +106,11 @@ def _run(config: Config, preset: str | None, overrides: Sequence[str]) -> None:
         with stop_at_once():
             transformers.logging.disable_progress_bar()
             process_group = ProcessGroup.join()
-            logger.setLevel(logging.INFO if process_group.is_main else logging.ERROR)
-            run_pipeline(config, preset, process_group, overrides)
+            logging.getLogger("specalign").setLevel(logging.INFO if process_group.is_main else logging.ERROR)
+            run_pipeline(command, process_group)
             process_group.finish()
     except Stopped as stop:
-        _exit_after_signal(stop, config.max_requeues)
+        _exit_after_signal(stop, command.config.max_requeues)
 
 
 def _exit_after_signal(stop: Stopped, max_requeues: int) -> NoReturn:

@@ -1,15 +1,17 @@
 """Reads and writes run.json, which holds the settings that a run folder remembers between commands."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from specalign.config.schema import Config
 from specalign.data.manifest import CORPUS_MANIFEST, read_corpus_manifest
+from specalign.drafters.registry import method_names
 from specalign.engines.registry import OWN_DECODER
 from specalign.utils.files import read_versioned, write_json
 from specalign.utils.nested import flatten
 from specalign.utils.paths import is_glob
+from specalign.utils.serialization import from_json
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
@@ -25,7 +27,8 @@ _EVAL_FILE_KEYS = tuple(f"eval.{key}" for key in ("path", *FILE_OPTIONS))
 _RUN_PREFIXES = (*_CORPUS_PREFIXES, "serve", "draft", "corpus", *_EVAL_FILE_KEYS)
 # A run folder may come from someone else. Only the command line can allow a model's code to run, or an API key to be
 # sent to a server. For the same reasons, the section `vllm` is not among the prefixes above.
-_NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.")
+_NEVER_REMEMBERED = ("target.trust_remote_code", "generate.server.", "eval.server.")
+_PRESET_PREFIXES = ("methods", "train.", "eval.", "plan.")
 _HARDWARE_KEYS = (
     "target.engine",
     "target.device",
@@ -37,22 +40,48 @@ _HARDWARE_KEYS = (
 
 
 @dataclass(frozen=True)
+class Preset:
+    """Records a preset as it was when a command named it."""
+
+    name: str
+    # Those that differ from the defaults, by dotted key. It is None in a run of an earlier release.
+    settings: dict[str, Any] | None = None
+    file: str | None = None  # of a preset that specalign does not ship
+    checksum: int | None = None  # of that file
+
+
+@dataclass(frozen=True)
 class RememberedSettings:
-    """Holds the contents of run.json. The file stores `preset` as one more key of `settings`."""
+    """Holds the contents of run.json. The file stores the preset's name as one more key of `settings`."""
 
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    preset: str | None = None
+    preset: Preset | None = None
 
 
 def read_run_file(path: Path) -> RememberedSettings:
-    settings = read_versioned(path, FORMAT_VERSION).get("settings", {})
-    preset = settings.pop("preset", None)
+    stored = read_versioned(path, FORMAT_VERSION)
+    settings = stored.get("settings", {})
+
+    preset = None
+    if name := settings.pop("preset", None):
+        preset = harmless(from_json(Preset, (stored.get("preset") or {}) | {"name": name}, path))
     return RememberedSettings(_rememberable(settings), preset)
 
 
 def write_run_file(path: Path, remembered: RememberedSettings) -> None:
-    settings = remembered.settings | {"preset": remembered.preset}
-    write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
+    preset = remembered.preset
+    settings = remembered.settings | {"preset": preset.name if preset else None}
+    content = {"preset": asdict(harmless(preset))} if preset else {}
+    write_json(path, {"format_version": FORMAT_VERSION, "settings": settings} | content)
+
+
+def harmless(preset: Preset) -> Preset:
+    """Keeps only the settings that a run folder may give to a later command."""
+    if preset.settings is None:
+        return preset
+    allowed = (*_RUN_PREFIXES, *_PRESET_PREFIXES, *(f"{method}." for method in method_names()))
+    settings = _rememberable(preset.settings)
+    return replace(preset, settings={key: value for key, value in settings.items() if key.startswith(allowed)})
 
 
 def recall(run_dir: str, corpus_path: str | None) -> RememberedSettings:
@@ -70,7 +99,7 @@ def recall(run_dir: str, corpus_path: str | None) -> RememberedSettings:
     return RememberedSettings()
 
 
-def remember(config: Config, preset: str | None) -> None:
+def remember(config: Config, preset: Preset | None) -> None:
     """Stores this command's models, data and generation settings, so that later commands need not repeat them."""
     run_file = _run_file(config.run_dir)
     earlier = read_run_file(run_file) if run_file.exists() else RememberedSettings()

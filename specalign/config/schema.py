@@ -1,8 +1,11 @@
 """Defines and checks the config. The defaults are in conf/, and docs/configuration.md explains every key."""
 
+import functools
 import re
-from dataclasses import dataclass, make_dataclass
+from dataclasses import asdict, dataclass, make_dataclass
+from typing import Any
 
+from specalign.config.gpus import DEFAULT_GPU, GPU_MODELS
 from specalign.config.stage_table import StageSpec, stage_table
 from specalign.data.settings import DatasetSpec, DataSettings, FileSettings
 from specalign.decoding.shapes import DraftShape
@@ -12,23 +15,37 @@ from specalign.engines.registry import ENGINES, OWN_DECODER
 from specalign.engines.settings import EngineSettings, ServerSettings, VllmSettings
 from specalign.target.settings import TargetSettings
 from specalign.training.settings import TrainSettings
+from specalign.utils.durations import parse_duration
 from specalign.utils.errors import require, require_choice, require_positive
+from specalign.utils.nested import flatten
 
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 _DRAFTER_NAME = r"\w[\w.+=-]*"
 _BASELINE_NAMES = ("plain", "lookup")  # the report uses these for plain decoding and prompt lookup
+_AUTO_LENGTH_OFFSETS = (-1, 2)  # from `eval.chain_length`
 _MAX_SEED = 2**32 - 1  # NumPy's limit
 
 
 @dataclass
 class PlanSettings:
-    """Describes the GPUs that `stage=plan` estimates for. With `gpus` unset, it estimates for this machine."""
+    """Describes the GPUs that `stage=plan` estimates for. With `gpus` and `gpu` unset, it is this machine."""
 
     gpus: int | None
+    gpu: str | None  # a key of `GPU_MODELS`
+    measure: bool | None  # whether short trials are timed here; None decides by the target's size
     gpu_memory_gb: float
+
+    @property
+    def names_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu)
 
     def check(self, section: str) -> None:
         require_positive(section, self, "gpus", "gpu_memory_gb")
+        require_choice(f"{section}.gpu", self.gpu or DEFAULT_GPU, GPU_MODELS)
+        require(
+            not (self.measure and self.names_gpus),
+            f"{section}.measure times this machine, so it cannot be combined with {section}.gpus or {section}.gpu.",
+        )
 
 
 @dataclass
@@ -163,6 +180,8 @@ class Config:
     run_dir: str
     seed: int
     name: str | None
+    name_by: list[str]
+    budget: str | None
     methods: list[str] | None
     overwrite: bool
     serve: str
@@ -196,6 +215,38 @@ class Config:
         """Whether evaluation starts vLLM with each export. A server that already runs cannot be given one."""
         return self.target.runs_in_vllm and not self.vllm.url and not self.eval.server.url
 
+    @property
+    def serves_in_engine(self) -> bool:
+        return self.serve != OWN_DECODER
+
+    @property
+    def evaluation_shapes(self) -> list[DraftShape]:
+        """The chain of `eval.chain_length`, and then the shapes of `eval.shapes` that apply to this run.
+
+        An engine has no adaptive shape, so `auto` stands there for a shorter and a longer chain.
+        """
+        settings = self.eval
+        is_for_engine = self.serves_in_engine or self.evaluates_in_vllm
+        shapes = [DraftShape.chain(settings.chain_length)]
+        for shape in map(DraftShape.parse, settings.shapes):
+            if shape.has_constant_size or (settings.timed and not is_for_engine):
+                shapes.append(shape)
+            elif shape.is_adaptive and settings.timed:
+                shapes += [DraftShape.chain(max(1, settings.chain_length + offset)) for offset in _AUTO_LENGTH_OFFSETS]
+        return list(dict.fromkeys(shapes))
+
+    @property
+    def budget_seconds(self) -> float | None:
+        return None if self.budget is None else parse_duration("budget", self.budget)
+
+    def get(self, key: str) -> Any:
+        """Returns the setting with this dotted key."""
+        return functools.reduce(getattr, key.split("."), self)
+
+    def set(self, key: str, value: Any) -> None:
+        section, _, name = key.rpartition(".")
+        setattr(self.get(section) if section else self, name, value)
+
     def method(self, name: str) -> MethodSettings:
         """Returns a method's section of the config."""
         return getattr(self, name)
@@ -218,6 +269,10 @@ class Config:
 
         for method in self.methods or ():
             require_choice("methods", method, method_names())
+        for key in self.name_by:
+            require(
+                ".template_kwargs" in key or key in flatten(asdict(self)), f"name_by has {key}, which is no setting."
+            )
         if self.name is not None:
             require(
                 re.fullmatch(_DRAFTER_NAME, self.name) and self.name not in _BASELINE_NAMES,
@@ -239,6 +294,7 @@ class Config:
             "eval.server.url": bool(self.eval.server.url),
             "export.step": self.export.step is not None,
             "export.push_to": bool(self.export.push_to),
+            "budget": self.budget_seconds is not None,
         }
         for key in is_set:
             stages = [name for name, spec in stage_table().items() if key in spec.special_settings]

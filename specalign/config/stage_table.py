@@ -53,10 +53,11 @@ class StageSpec:
 
 def stage_table() -> dict[str, StageSpec]:
     """Returns every stage by name. Each method is a stage too."""
-    training = StageSpec(needs_corpus=NeedsCorpus.ALWAYS, trains=Trains.ITS_METHOD)
+    training = StageSpec(needs_corpus=NeedsCorpus.ALWAYS, trains=Trains.ITS_METHOD, special_settings=("budget",))
     return {
         "all": StageSpec(
             needs_corpus=NeedsCorpus.ALWAYS,
+            special_settings=("budget",),
             trains=Trains.ALL_METHODS,
             makes_report=True,
             makes_exports=True,

@@ -1,6 +1,7 @@
 """Reads and writes a corpus: the target's answers, as Parquet parts with a manifest."""
 
 import itertools
+import re
 import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -8,8 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from specalign.data.example import Example
 from specalign.data.manifest import (
@@ -20,16 +23,18 @@ from specalign.data.manifest import (
     read_corpus_manifest,
     write_corpus_manifest,
 )
-from specalign.data.splits import TEST
+from specalign.data.splits import TRAIN, VALIDATION
 from specalign.data.table import ExampleTable
 from specalign.utils.digests import ListDigest, digest
 from specalign.utils.errors import UserError, first_line, require
-from specalign.utils.files import staged_file
+from specalign.utils.files import move_file, staged_file
 from specalign.utils.iterables import batched
 
 HIDDEN_STATES_FOLDER = "features"
 
 _ARROW_COPY = "rows.arrow"  # the parts again, uncompressed and memory-mapped, so that any example can be read alone
+# A command that was killed while it extended the corpus may have left such files beyond those of the manifest.
+_NUMBERED_FILE = re.compile(r"part-\d{5,}\.parquet|synthetic-\d+\.jsonl")
 _CHECKSUM_KEY = b"crc32"  # in the metadata of each of its record batches
 _EXAMPLES_PER_PART = 4096
 _EXAMPLES_PER_RECORD_BATCH = 256
@@ -62,7 +67,7 @@ class Corpus:
     def foreign_files(self) -> list[str]:
         """Returns the names of the files in the folder that specalign did not write."""
         corpus_files = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest.parts}
-        names = [path.name for path in self.folder.iterdir()]
+        names = [path.name for path in self.folder.iterdir() if not _NUMBERED_FILE.fullmatch(path.name)]
         # The name of a half-written Arrow copy contains the name of the finished one.
         return sorted(name for name in names if name not in corpus_files and _ARROW_COPY not in name)
 
@@ -72,14 +77,30 @@ class Corpus:
         require(len(examples) == self.manifest.splits[split].rows, f"The corpus has lost {split} rows. {self._remedy}")
         return examples
 
+    def held_out(self, split: str) -> ExampleTable:
+        """Returns the examples that drafters are judged on. Synthetic ones count only if there are no others."""
+        examples = self.examples(split)
+        is_given = ~self.is_synthetic(examples.row_ids())
+        return examples.where(is_given) if is_given.any() else examples
+
+    def is_synthetic(self, row_ids: NDArray) -> NDArray:
+        """Returns, for each row id, whether the target wrote that prompt."""
+        is_synthetic = np.zeros(len(row_ids), bool)
+        for rows in self.manifest.synthetic:
+            is_synthetic |= (rows.first_row_id <= row_ids) & (row_ids < rows.first_row_id + rows.count)
+        return is_synthetic
+
+    @property
+    def end_row_id(self) -> int:
+        """An id above those of all its rows."""
+        last_ids = [self._record_batches[-1]["row_id"][-1].as_py(), *self.manifest.left_out]
+        return max(last_ids) + 1
+
     def seen_among(self, keys: Collection[str]) -> set[str]:
         """Returns the `keys` of training or validation prompts, which an evaluation must not report on."""
-        seen = set()
-        for batch in self._record_batches:
-            for record in batch.select(["split", "prompt_key"]).to_pylist():
-                if record["split"] != TEST and record["prompt_key"] in keys:
-                    seen.add(record["prompt_key"])
-        return seen
+        if not keys:
+            return set()
+        return {key for split in (TRAIN, VALIDATION) for key in self.examples(split).prompt_keys() if key in keys}
 
     @cached_property
     def _record_batches(self) -> list[pa.RecordBatch]:
@@ -140,11 +161,16 @@ def _batch_checksum(batch: pa.RecordBatch) -> bytes:
     return str(zlib.crc32(batch.serialize())).encode()
 
 
-def write_corpus(folder: Path, rows: Iterable[Example], origin: CorpusOrigin) -> None:
-    """Writes the examples and their manifest into `folder`, holding one record batch in memory at a time."""
-    part_names: list[str] = []
-    part_digests = []
-    counts: dict[str, SplitCounts] = {}
+def write_corpus(
+    folder: Path, rows: Iterable[Example], origin: CorpusOrigin, base: CorpusManifest | None = None
+) -> None:
+    """Writes the examples and their manifest into `folder`, holding one record batch in memory at a time.
+
+    With a `base`, the manifest lists that corpus's parts first. They are not copied.
+    """
+    part_names = list(base.parts) if base else []
+    part_digests = [base.id] if base else []
+    counts = dict(base.splits) if base else {}
 
     batches = batched(rows, _EXAMPLES_PER_RECORD_BATCH)
     for first_batch in batches:
@@ -156,6 +182,17 @@ def write_corpus(folder: Path, rows: Iterable[Example], origin: CorpusOrigin) ->
     splits = {split: counts[split] for split in sorted(counts)}
     manifest = CorpusManifest(id=digest(part_digests), parts=part_names, splits=splits, **vars(origin))
     write_corpus_manifest(folder, manifest)
+
+
+def merge_into_corpus(folder: Path, addition: Path) -> None:
+    """Moves the files that `write_corpus` wrote with a base into that base's folder.
+
+    The manifest moves last, so the corpus is the old one until it is wholly the new one.
+    """
+    manifest = addition / CORPUS_MANIFEST
+    files = [path for path in sorted(addition.rglob("*")) if path.is_file() and path != manifest]
+    for path in [*files, manifest]:
+        move_file(path, folder / path.relative_to(addition))
 
 
 def _write_part(path: Path, batches: Iterable[list[Example]], counts: dict[str, SplitCounts]) -> str:

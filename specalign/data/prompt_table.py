@@ -42,20 +42,34 @@ class PromptTable(Sequence[Prompt]):
     A slice, a mask or an array of indices selects a smaller table. Each method returns one value for each prompt.
     """
 
-    def __init__(self, batches: list[pa.RecordBatch], indices: NDArray | None = None) -> None:
+    def __init__(
+        self, batches: list[pa.RecordBatch], indices: NDArray | None = None, row_ids: NDArray | None = None
+    ) -> None:
         self._batches = batches
         self._indices = np.arange(sum(map(len, batches))) if indices is None else indices
+        self._row_ids = row_ids  # if set, these replace the stored ones
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice | np.ndarray):
-            return PromptTable(self._batches, self._indices[index])
+            row_ids = None if self._row_ids is None else self._row_ids[index]
+            return PromptTable(self._batches, self._indices[index], row_ids)
+
         batch_index, index_in_batch = divmod(int(self._indices[index]), _PROMPTS_PER_RECORD_BATCH)
-        return Prompt(**read_record(self._batches[batch_index], index_in_batch))
+        record = read_record(self._batches[batch_index], index_in_batch)
+        if self._row_ids is not None:
+            record["row_id"] = int(self._row_ids[index])
+        return Prompt(**record)
+
+    def numbered_from(self, first_row_id: int) -> "PromptTable":
+        """Returns the same prompts with consecutive row ids."""
+        return PromptTable(self._batches, self._indices, np.arange(len(self)) + first_row_id)
 
     def row_ids(self) -> NDArray:
+        if self._row_ids is not None:
+            return self._row_ids
         return self._selected(batch["row_id"].to_numpy() for batch in self._batches)
 
     def keys(self) -> NDArray:

@@ -21,9 +21,13 @@ WARM_START = "warm_start"
 IMPORTED = "imported"
 ROWS_PER_STEP = "rows_per_step"
 TEMPLATE_KWARGS = "data.template_kwargs"
+DATA_FRACTION = "train.data_fraction"
+SYNTHETIC_ROWS = "data.synthetic_rows"
+DESCRIBE = "data.describe"
+EXTENDS = "extends"  # in an unfinished corpus: the id of the corpus that it will be added to
 
 # A recipe has these keys only if their values are not these.
-_DEFAULTS: Recipe = {TEMPLATE_KWARGS: {}}
+_DEFAULTS: Recipe = {TEMPLATE_KWARGS: {}, DATA_FRACTION: 1.0, SYNTHETIC_ROWS: 0, DESCRIBE: None, EXTENDS: None}
 
 # The values of these are digests or token ids, which would tell a user nothing.
 _OPAQUE_INPUT_WORDING = {
@@ -33,6 +37,7 @@ _OPAQUE_INPUT_WORDING = {
     TARGET_STOP_TOKENS: "the target's stop tokens",
     PROMPTS: "the prompts (data.path, data.max_rows)",
     CORPUS: "the corpus",
+    EXTENDS: "the corpus that it extends",
     DRAFT: "the draft (draft.model's weights or config)",
     WARM_START: "the start (train.warm_start's weights)",
     IMPORTED: "the imported drafter (imported.model's weights or config)",
@@ -61,6 +66,16 @@ _VERSION_1_KEYS = {
 def migrate_recipe(recipe: Recipe) -> Recipe:
     """Gives a recipe of format version 1 today's keys. A newer recipe is unchanged."""
     return {_VERSION_1_KEYS.get(key, key): value for key, value in recipe.items()}
+
+
+def without_defaults(recipe: Recipe) -> Recipe:
+    """Leaves out the optional keys that have their default values, as the releases before those keys did."""
+    return {key: value for key, value in recipe.items() if key not in _DEFAULTS or value != _DEFAULTS[key]}
+
+
+def setting_in(recipe: Recipe, key: str) -> Any:
+    """Returns a recipe's value for this key, which may be one that `without_defaults` has left out."""
+    return (_DEFAULTS | recipe).get(key)
 
 
 def with_version_1_keys(recipe: Recipe) -> Recipe:

@@ -12,6 +12,9 @@ from typing import Any
 from specalign.utils.errors import UserError, require, require_choice, require_positive
 from specalign.utils.paths import bundled
 
+_DESCRIBED_ROWS = 1000  # the default of `data.synthetic_rows`, where `data.describe` is set
+_MIN_ROWS = 3
+
 
 @dataclass(frozen=True)
 class DataSource:
@@ -102,10 +105,29 @@ class DataSettings(FileSettings):
 
     mix: list[Any]  # a dict of `DataSource` fields for each part
     max_rows: int | None
+    synthetic_rows: int | None
+    describe: str | None
     answers: str
     turns: str | None
     held_out_fraction: float
     max_held_out: int
+
+    @property
+    def num_synthetic_rows(self) -> int:
+        """How many prompts the target writes for itself."""
+        if self.synthetic_rows is None:
+            return _DESCRIBED_ROWS if self.describe else 0
+        return self.synthetic_rows
+
+    @property
+    def names_prompts(self) -> bool:
+        """Whether the user gives prompts."""
+        return bool(self.path or self.mix)
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Whether `dataset_spec` is read. Prompts that the target writes take the place of the bundled ones."""
+        return self.names_prompts or not self.num_synthetic_rows
 
     @property
     def dataset_spec(self) -> DatasetSpec:
@@ -130,6 +152,11 @@ class DataSettings(FileSettings):
         """Raises `UserError` for an invalid setting."""
         self.check_files(section)
         require_positive(section, self, "max_rows", "max_held_out")
+        require(self.num_synthetic_rows >= 0, f"{section}.synthetic_rows must be 0 or more, not {self.synthetic_rows}.")
+        require(
+            self.reads_prompts or self.num_synthetic_rows >= _MIN_ROWS,
+            f"Each split needs a prompt, so {section}.synthetic_rows must be {_MIN_ROWS} or more.",
+        )
         require(0 < self.held_out_fraction < 0.5, f"{section}.held_out_fraction must be above 0 and below 0.5.")
         require_choice(f"{section}.answers", self.answers, ["regenerate", "keep"])
         require_choice(f"{section}.turns", self.turns or "last", ["last", "all"])

@@ -99,6 +99,20 @@ class ExampleTable(Sequence[Example]):
             )
         return self._select(kept_indices, max_length)
 
+    def fraction(self, share: float) -> "ExampleTable":
+        """Returns a random share of the examples, and at least one. A smaller share is a subset of a larger one."""
+        if share >= 1:
+            return self
+        # NumPy keeps this generator's stream fixed between releases.
+        shuffled = np.random.RandomState(0).permutation(self._indices)
+        return self._select(np.sort(shuffled[: max(1, round(share * len(self)))]), self.max_length)
+
+    def where(self, is_chosen: NDArray) -> "ExampleTable":
+        return self._select(self._indices[is_chosen], self.max_length)
+
+    def prompt_keys(self) -> list[str]:
+        return [key for batch, selected in self._by_batch() for key in batch["prompt_key"].take(selected).to_pylist()]
+
     def row_ids(self) -> NDArray:
         return np.concatenate([batch["row_id"].to_numpy()[selected] for batch, selected in self._by_batch()])
 

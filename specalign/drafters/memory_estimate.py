@@ -1,4 +1,4 @@
-"""A drafter's size, from which memory and disk use are planned."""
+"""A drafter's size, from which memory, disk and time are planned."""
 
 from dataclasses import dataclass
 
@@ -15,3 +15,7 @@ class MemoryEstimate:
     vocab_size: int  # logits that the drafter computes for each token
     activations: int  # activations kept for the backward pass, for each token
     recomputable: int  # the part of `activations` that gradient checkpointing drops
+
+    # For estimates of time.
+    training_passes: int = 1  # how often training runs its weights for each token
+    drafts_in_one_pass: bool = False  # or else in one pass for each drafted token

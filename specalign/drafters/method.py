@@ -37,6 +37,8 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     # Whether training starts from weights that the target ships with. They are measured as step 0, and the method's
     # name then stands for them in specalign's decoder.
     starts_trained: ClassVar[bool] = False
+    # A budget prefers the method with the lowest rank, unless a trial shows it to be clearly behind another.
+    budget_rank: ClassVar[int] = 10
 
     def __init__(self, name: str) -> None:
         self.name = name  # the name of the method's folder, which is also its stage and its config section
@@ -58,6 +60,10 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     @abstractmethod
     def estimate_memory(self, settings: SettingsT, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         """Counts the drafter's weights and activations from configs alone, for `stage=plan` and the disk check."""
+
+    def settings_for_data(self, settings: SettingsT, target: ModelSource, num_tokens: float) -> dict[str, Any]:
+        """Returns the settings that a budget changes for a corpus of this many answer tokens."""
+        return {}
 
     def warm_start_settings(
         self, settings: SettingsT, start: Path, target: ModelSource, draft: ModelSource | None

@@ -96,8 +96,7 @@ def bootstrap(statistic: Callable[..., NDArray], *columns: Sequence[float]) -> E
     """
     table = np.array(columns, dtype=float)  # [columns, prompts]
     num_prompts = table.shape[1]
-    uniform = [1 / num_prompts] * num_prompts
-    counts = np.random.default_rng(0).multinomial(num_prompts, uniform, _NUM_RESAMPLES)  # [resamples, prompts]
+    counts = _resample_counts(num_prompts, seed=0)
 
     with np.errstate(divide="ignore", invalid="ignore"):
         value = statistic(*table.sum(1))
@@ -109,3 +108,15 @@ def bootstrap(statistic: Callable[..., NDArray], *columns: Sequence[float]) -> E
         return Estimate(float(value))
     interval = np.quantile(resampled[np.isfinite(resampled)], _INTERVAL_QUANTILES)
     return Estimate(float(value), interval.tolist())
+
+
+def resample_ratio(numerators: Sequence[float], denominators: Sequence[float], seed: int) -> tuple[float, NDArray]:
+    """Returns the ratio of two sums over prompts, and its bootstrap values, for comparing two sets of prompts."""
+    table = np.array([numerators, denominators], dtype=float)
+    resampled = table @ _resample_counts(table.shape[1], seed).T
+    return float(table[0].sum() / table[1].sum()), resampled[0] / resampled[1]
+
+
+def _resample_counts(num_prompts: int, seed: int) -> NDArray:
+    """Returns how often each resample has each prompt, as [resamples, prompts]."""
+    return np.random.default_rng(seed).multinomial(num_prompts, [1 / num_prompts] * num_prompts, _NUM_RESAMPLES)

@@ -1,5 +1,6 @@
-"""Tries a drafter on a few fixed prompts. No report uses them, so a choice that is made here biases no report."""
+"""Tries a drafter on a few prompts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from specalign.evaluation.metrics import Acceptance
 from specalign.target.chat import encode_chat
 from specalign.target.runner import ModelRunner
 
+# For a run that has no training prompts. No report uses them, so a choice that is made on them biases no report.
 PROMPTS = (
     "Describe how a bicycle's gears work.",
     "Write a function that reverses the words of a sentence.",
@@ -34,13 +36,13 @@ class Trial:
     log_likelihood: float
 
 
-def try_drafter(target: ModelRunner, proposer: Proposer) -> Trial:
-    """Decodes the trial prompts greedily with this drafter, and scores it."""
+def try_drafter(target: ModelRunner, proposer: Proposer, prompts: Sequence[list[int]] = ()) -> Trial:
+    """Decodes the prompts, or else `PROMPTS`, greedily with this drafter, and scores it."""
+    prompts = prompts or [encode_chat(target.source.tokenizer, [{"role": "user", "content": text}]) for text in PROMPTS]
     decoder = Decoder(target, proposer, DraftShape.chain(_CHAIN_LENGTH))
     rounds: list[RoundStats] = []
     log_likelihood = 0.0
-    for text in PROMPTS:
-        prompt = encode_chat(target.source.tokenizer, [{"role": "user", "content": text}])
+    for prompt in prompts:
         output = decoder.decode(prompt, NUM_TOKENS, SamplingParams(), target.source.stop_ids)
         rounds += output.rounds
         log_likelihood += _log_likelihood(target, proposer, prompt, output.token_ids)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from huggingface_hub import ModelCardData
 
 from specalign.data.recipe import wording
+from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.manifest import MANIFEST, CheckpointManifest, ExportManifest
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
+from specalign.engines.commands import adapter_note, engine_command, own_command
 from specalign.engines.registry import ENGINES
 from specalign.engines.support import Support, Unsupported, support_in
 from specalign.evaluation.report.formatting import decoder_name, number, with_interval
@@ -21,10 +22,13 @@ from specalign.workspace.serve_command import recommended_shape
 CARD = "README.md"
 
 
-def render_card(drafter: StoredDrafter, target: ModelSource, location: str, repository: str | None = None) -> str:
+def render_card(
+    drafter: StoredDrafter, target: ModelSource, location: str, repository: str | None = None, merged: str | None = None
+) -> str:
     """Returns the card as Markdown.
 
     Its commands expect the export at `location`. With a `repository`, the first of them downloads it there.
+    `merged` is the folder of an adapter's merged model.
     """
     export = drafter.export
     assert export is not None
@@ -32,15 +36,21 @@ def render_card(drafter: StoredDrafter, target: ModelSource, location: str, repo
 
     paragraphs = _introduction(drafter.manifest)
     paragraphs += _measured_section(measured)
-    paragraphs += _serving_introduction(export, target, location, repository)
+    paragraphs += _serving_introduction(export, measured, location, repository)
+    if note := adapter_note(target, merged):
+        paragraphs.append(note)
 
     support_by_engine = drafter.engine_support(target)
     for engine in ENGINES:
         support = support_in(support_by_engine, engine, drafter.method)
-        paragraphs += _engine_section(engine, support, export, target, location)
+        paragraphs += _engine_section(engine, support, export, target, location, merged)
     if "transformers" in support_by_engine:
         paragraphs += _transformers_section(location, export.draft_length)
-    paragraphs += ["### specalign", _code_block(own_command(target, location))]
+    paragraphs += [
+        "### specalign",
+        "This decoder chooses its own shape in each round, unless it is given `draft_shape`.",
+        _code_block(own_command(target, location)),
+    ]
 
     paragraphs += _recipe_section(drafter.manifest)
     paragraphs += _layouts_section(export.layouts)
@@ -98,27 +108,32 @@ def _measured_section(measured: Measured | None) -> list[str]:
 
 
 def _serving_introduction(
-    export: ExportManifest, target: ModelSource, location: str, repository: str | None
+    export: ExportManifest, measured: Measured | None, location: str, repository: str | None
 ) -> list[str]:
     """Says where the commands' draft shapes come from, and what to do before any of the commands."""
     paragraphs = ["## Serving"]
-    if export.draft_shape:
+    results = measured.results if measured else []
+    timed = [DraftShape.parse(result.draft_shape) for result in results if result.backend == results[0].backend]
+    fixed_shapes = [str(shape) for shape in timed if shape.has_constant_size]
+    if export.draft_shape and len(fixed_shapes) > 1:
         paragraphs.append(
-            "Each engine's command has the fixed shape that was fastest on the validation rows, in specalign's "
-            "decoder. That decoder chooses its own shape in each round, unless it is given `draft_shape`."
+            f"Each engine's command has the shape that was fastest on the validation rows, in "
+            f"{decoder_name(results[0].backend)}, of those among {', '.join(fixed_shapes)} that the engine drafts."
+        )
+    elif export.draft_shape:
+        paragraphs.append(
+            f"The commands have {export.draft_shape}, the only fixed shape that was timed. `eval.shapes` times others."
         )
     else:
         paragraphs.append("No draft length has been timed for this checkpoint, so the commands have a default.")
 
-    if target.adapter:
-        paragraphs.append(MERGE_FIRST)
     if repository:
         paragraphs.append(_code_block(shlex.join(["hf", "download", repository, "--local-dir", location])))
     return paragraphs
 
 
 def _engine_section(
-    engine_key: str, support: Support, export: ExportManifest, target: ModelSource, location: str
+    engine_key: str, support: Support, export: ExportManifest, target: ModelSource, location: str, merged: str | None
 ) -> list[str]:
     """Gives one engine's command and advice, or the reason that it cannot run the drafter."""
     engine = ENGINES[engine_key]
@@ -131,7 +146,7 @@ def _engine_section(
     if support.block:
         paragraphs.append("The command asks for the whole block, since the drafter was trained on no shorter one.")
 
-    command = engine_command(engine_key, target, location, support, recommended_shape(export, support))
+    command = engine_command(engine_key, target, location, support, recommended_shape(export, support), merged)
     paragraphs.append(_code_block(command))
 
     monitoring = (
@@ -163,6 +178,8 @@ def _recipe_section(manifest: CheckpointManifest) -> list[str]:
         f"Step {manifest.step} of {manifest.num_steps}, on the run's corpus, in rows of up to "
         f"{manifest.longest_row} tokens; acceptance may fall beyond that."
     ]
+    if manifest.model_written:
+        sentences.append(manifest.model_written)
     for start in (manifest.draft, manifest.start):
         if start:
             sentences.append(f"It started from {_inline_code(start.model)}.")

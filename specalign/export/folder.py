@@ -17,7 +17,9 @@ from specalign.target.source import ModelSource
 from specalign.utils.digests import checksum, digest
 from specalign.utils.errors import UserError, require
 from specalign.utils.files import remove_leftovers, staged_folder, write_text
+from specalign.workspace.continuation import is_archived
 from specalign.workspace.run import Run
+from specalign.workspace.serve_command import merged_target_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +44,12 @@ def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> Stor
             log.warning("%s has been edited, so it is not brought up to date. Delete it for a new one.", folder / CARD)
             write_manifest(folder, checkpoint.manifest, manifest)
         else:
-            _write_card_and_manifest(exported, run.source, folder)
+            _write_card_and_manifest(run, exported, folder)
         return exported
 
     _require_no_user_files(folder, existing_files)
     # The existing export may be all that is left of its checkpoint.
-    holds_another_checkpoint = bool(existing_files) and not earlier
+    holds_another_checkpoint = bool(existing_files) and not earlier and not is_archived(run.folder, existing.manifest)
     require(
         not holds_another_checkpoint or run.config.overwrite,
         f"{folder} holds another checkpoint than {checkpoint.folder}. Move it away, or give overwrite=true to "
@@ -59,7 +61,7 @@ def export_checkpoint(run: Run, checkpoint: StoredDrafter, folder: Path) -> Stor
         _check_weights(checkpoint, run.source, manifest, staging)
         manifest = replace(manifest, checksums=_checksums(staging, manifest.files))
         exported = StoredDrafter(folder, checkpoint.manifest, manifest)
-        _write_card_and_manifest(exported, run.source, staging)
+        _write_card_and_manifest(run, exported, staging)
     log.info(
         "export: wrote %s step %d to %s. Its %s says how to serve it.", checkpoint.name, checkpoint.step, folder, CARD
     )
@@ -153,9 +155,15 @@ def _check_weights(checkpoint: StoredDrafter, target: ModelSource, manifest: Exp
         raise UserError(f"The export of {checkpoint.name} failed its check, and was not kept: {error}") from error
 
 
-def _write_card_and_manifest(exported: StoredDrafter, target: ModelSource, folder: Path) -> None:
+def _write_card_and_manifest(run: Run, exported: StoredDrafter, folder: Path) -> None:
     """Writes both into `folder`, which may be a staging folder. The card's commands name the final one."""
-    card = render_card(replace(exported, folder=folder), target, location=str(exported.folder.resolve()))
+    merged = merged_target_folder(run)
+    card = render_card(
+        replace(exported, folder=folder),
+        run.source,
+        location=str(exported.folder.resolve()),
+        merged=str(merged) if merged else None,
+    )
     write_text(folder / CARD, card)
 
     assert exported.export is not None

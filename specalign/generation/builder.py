@@ -1,7 +1,7 @@
-"""Builds a corpus: reads the prompts, collects an answer to each in a journal, and writes the examples at the end."""
+"""Builds or extends a corpus: collects an answer to each prompt in a journal, and writes the examples at the end."""
 
 import logging
-import time
+import shutil
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
@@ -10,26 +10,25 @@ from numpy.typing import NDArray
 
 from specalign.config.remembered import corpus_settings
 from specalign.data import recipe as inputs
-from specalign.data.corpus import write_corpus
+from specalign.data.corpus import HIDDEN_STATES_FOLDER, merge_into_corpus, write_corpus
 from specalign.data.example import Example
 from specalign.data.journal import JournalEntry
-from specalign.data.manifest import CorpusOrigin
-from specalign.data.misreadings import show_first_prompt
 from specalign.data.prompt_table import PromptTable, key_numbers
 from specalign.data.prompts import Prompt
 from specalign.data.recipe import Recipe
-from specalign.data.splits import TEST, TRAIN, VALIDATION, assign_splits
-from specalign.data.tokenised_prompts import remove_other_tables, tokenise
+from specalign.data.splits import TEST, TRAIN, VALIDATION
+from specalign.data.tokenised_prompts import remove_other_tables
+from specalign.generation.additions import Addition
 from specalign.generation.answering import answer_locally
 from specalign.generation.caching import HiddenStateCaching
 from specalign.generation.partial_corpus import GenerationPlan, PartialCorpus
 from specalign.generation.server import answer_with_server
 from specalign.generation.vllm import answer_with_vllm
+from specalign.planning.disk import cache_limit
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.utils.errors import require
 from specalign.utils.files import remove_leftovers, replace_folder
-from specalign.utils.paths import free_bytes
-from specalign.workspace.recipes import corpus_recipe
+from specalign.utils.paths import folder_bytes, free_bytes
 from specalign.workspace.reuse import CORPUS_LOCATION_KEYS, can_reuse
 from specalign.workspace.run import Run
 
@@ -39,33 +38,23 @@ log = logging.getLogger(__name__)
 class CorpusBuilder:
     """Builds the run's corpus, or resumes building it.
 
-    The constructor has rank 0 tokenise and check the prompts, and changes no corpus. Then every rank calls `start`,
-    `answer_prompts` and `finish`, while rank 0 holds the corpus's lock for writing.
+    The constructor changes no corpus. Then every rank calls `start`, `answer_prompts` and `finish`, while rank 0 holds
+    the corpus's lock for writing.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, addition: Addition) -> None:
         self._run = run
+        self._addition = addition
         self._partial = PartialCorpus(run.corpus_folder)
-
-        data = run.config.data
-        if not (data.path or data.mix):
-            log.info("data.path is not set, so the bundled, model-written prompts are used.")
-        encoder = run.encoder
-        self._tokenised = run.process_group.on_main(
-            lambda: tokenise(data.dataset_spec, encoder, self._partial.prompts_folder)
-        )
-        self._summary = self._tokenised.summary
-        self.prompts = self._tokenised.open()
-        show_first_prompt(encoder.tokenizer, self.prompts[0].token_ids, self.prompts[0].place)
-
-        self.recipe = corpus_recipe(run) | {inputs.PROMPTS: self._summary.content}
+        self.prompts = addition.prompts
+        self.recipe = addition.origin.recipe
         self._can_resume()  # raises now, before any work, if unfinished answers were made with other inputs
 
         # Each has one value for each prompt.
-        self._splits = _assign_splits(run, self.prompts)
+        self._splits = addition.splits
         self._is_kept = self.prompts.kept_answer_lengths() > 0
 
-        if data.answers == "keep":
+        if run.config.data.answers == "keep":
             num_kept = self._is_kept.sum()
             log.info("%d answers are kept, and the target writes the other %d.", num_kept, len(self.prompts) - num_kept)
 
@@ -84,8 +73,8 @@ class CorpusBuilder:
         """
         return self._run.process_group.on_main(lambda: self._start(aux_layer_ids, reserved_bytes))
 
-    def answer_prompts(self, plan: GenerationPlan) -> float:
-        """Adds the missing answers to the journal, and returns the tokens per second of all ranks together."""
+    def answer_prompts(self, plan: GenerationPlan) -> int:
+        """Adds the missing answers to the journal, and returns how many tokens all ranks have added."""
         process_group = self._run.process_group
         journal = self._partial.journal
 
@@ -93,21 +82,22 @@ class CorpusBuilder:
         if len(answered):
             log.info("generate: resuming, with %d of %d answers done.", len(answered), len(self.prompts))
 
-        started = time.perf_counter()
         num_tokens = 0
         for entries in self._missing_answers(plan, answered):
             journal.append(entries)
             num_tokens += sum(len(entry.answer_ids) for entry in entries)
-        return sum(process_group.gather(num_tokens)) / (time.perf_counter() - started)
+        return sum(process_group.gather(num_tokens))
 
     def finish(self, plan: GenerationPlan) -> None:
-        """Turns the journal into the corpus, which replaces any earlier one in a single rename."""
+        """Turns the journal into the corpus. A single rename replaces or extends any earlier one."""
         self._run.process_group.on_main(lambda: self._finish(plan))
 
     def _partial_recipe(self) -> Recipe:
         """Adds who answers to the recipe. A finished corpus is reused whoever answered, but two are never mixed."""
         server = self._run.config.generate.server
         recipe = self.recipe | {inputs.ANSWERED_BY: self._answerer, "generate.server.model": server.model}
+        if self._addition.base:
+            recipe[inputs.EXTENDS] = self._addition.base.id
         if self._run.config.target.runs_in_vllm:
             recipe["vllm.args"] = self._run.vllm.quantisation
         return recipe
@@ -119,7 +109,7 @@ class CorpusBuilder:
         return "vLLM" if self._run.config.target.runs_in_vllm else "specalign"
 
     def _can_resume(self) -> bool:
-        if not self._partial.exists():
+        if not self._partial.exists() or self._partial.is_merged():
             return False
         plan = self._partial.read_plan()
         if not self._partial.journal.has_entries():
@@ -135,17 +125,17 @@ class CorpusBuilder:
 
     def _start(self, aux_layer_ids: Iterable[int], reserved_bytes: float) -> GenerationPlan:
         config = self._run.config
-        remove_other_tables(self._partial.prompts_folder, self._tokenised)
+        remove_other_tables(self._partial.prompts_folder, self._addition.tokenised)
         if self._can_resume():
             plan = self._partial.read_plan()
         else:
             self._partial.reset()
-            # The cache only saves time, so it takes at most half of the disk that the run's outputs leave free.
             spare_bytes = free_bytes(self._partial.folder) - reserved_bytes
+            stored_bytes = folder_bytes(self._run.corpus_folder / HIDDEN_STATES_FOLDER) if self._addition.base else 0
             plan = GenerationPlan(
                 recipe=self._partial_recipe(),
                 taps=sorted({FINAL_LAYER_ID, *aux_layer_ids}),
-                cache_bytes=min(config.corpus.feature_cache_gb * 1e9, spare_bytes / 2),
+                cache_bytes=cache_limit(config, spare_bytes + stored_bytes) - stored_bytes,
             )
 
         plan = replace(plan, allows_text=plan.allows_text or config.generate.server.allow_text)
@@ -179,20 +169,30 @@ class CorpusBuilder:
         self._require_enough_answers(has_answer)
 
         allows_text = plan.allows_text and run.config.generate.server.url
-        origin = CorpusOrigin(
-            target=run.source.identity(),
-            recipe=self.recipe,
+        answered_by = f"{self._answerer}, text allowed" if allows_text else self._answerer
+        base = self._addition.base
+        if base and answered_by not in base.manifest.answered_by.split("; "):
+            answered_by = f"{base.manifest.answered_by}; {answered_by}"
+        elif base:
+            answered_by = base.manifest.answered_by
+        origin = replace(
+            self._addition.origin,
             settings=corpus_settings(run.config),
-            reading=self._summary.reading,
-            prompt_files=self._summary.files,
-            answered_by=f"{self._answerer}, text allowed" if allows_text else self._answerer,
-            left_out=row_ids[~has_answer].tolist(),
+            answered_by=answered_by,
+            left_out=[*self._addition.origin.left_out, *row_ids[~has_answer].tolist()],
         )
 
-        remove_leftovers(partial.staging_folder)
+        staging = partial.staging_folder
+        remove_leftovers(staging)
         remove_leftovers(partial.hidden_states_folder)
-        write_corpus(partial.staging_folder, self._examples(has_answer, is_in_journal), origin)
-        replace_folder(run.corpus_folder, partial.staging_folder)
+        if text_file := self._addition.text_file:
+            shutil.copyfile(text_file, staging / f"synthetic-{row_ids[0]}.jsonl")
+        write_corpus(staging, self._examples(has_answer, is_in_journal), origin, base.manifest if base else None)
+
+        if base:
+            merge_into_corpus(run.corpus_folder, staging)
+        else:
+            replace_folder(run.corpus_folder, staging)
         partial.remove()
 
     def _require_enough_answers(self, has_answer: NDArray) -> None:
@@ -201,7 +201,7 @@ class CorpusBuilder:
         num_answers = has_answer.sum()
         require(
             len(self.prompts) - num_answers <= max_missing
-            and set(self._splits[has_answer]) == {TRAIN, VALIDATION, TEST},
+            and (self._addition.base or set(self._splits[has_answer]) == {TRAIN, VALIDATION, TEST}),
             f"Only {num_answers} of {len(self.prompts)} answers are in {self._partial.folder}. Every rank must write "
             "to the same file system, and every split needs an answer. The same command resumes.",
         )
@@ -222,20 +222,6 @@ class CorpusBuilder:
                 finish_reason=entry.finish_reason,
                 prompt_key=prompt.key,
             )
-
-
-def _assign_splits(run: Run, prompts: PromptTable) -> NDArray:
-    """Returns each prompt's split. Prompts that `eval.path` has too go to the test split if possible."""
-    data = run.config.data
-    is_shared = np.isin(prompts.keys(), key_numbers(run.eval_keys))
-    splits = assign_splits(prompts.first_turn_keys(), is_shared, data.held_out_fraction, data.max_held_out)
-
-    if is_shared.any():
-        num_in_test = (splits[is_shared] == TEST).sum()
-        log.warning(
-            "%d prompt(s) are in eval.path too, and %d of them are kept from training.", is_shared.sum(), num_in_test
-        )
-    return splits
 
 
 def _kept_answer(prompt: Prompt, stop_ids: Collection[int]) -> JournalEntry:

@@ -5,16 +5,17 @@
     answers/    the journal, with a line for each finished answer
     corpus/     the cached hidden states; the examples join them at the end, and this folder becomes the corpus
 .corpus.prompts/  the tokenised prompts, if there are many
+.corpus.synthetic/  the prompts that the target has written for itself so far
 """
 
 import shutil
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from specalign.data.corpus import HIDDEN_STATES_FOLDER
+from specalign.data.corpus import HIDDEN_STATES_FOLDER, Corpus
 from specalign.data.journal import Journal
 from specalign.data.manifest import CORPUS_VERSION
-from specalign.data.recipe import Recipe, migrate_recipe
+from specalign.data.recipe import EXTENDS, Recipe, migrate_recipe
 from specalign.utils.files import read_versioned, write_json
 from specalign.utils.serialization import from_json
 
@@ -36,6 +37,8 @@ class PartialCorpus:
         resolved = corpus_folder.resolve()
         self.folder = resolved.with_name(f".{resolved.name}.partial")
         self.prompts_folder = resolved.with_name(f".{resolved.name}.prompts")
+        self.synthetic_folder = resolved.with_name(f".{resolved.name}.synthetic")
+        self._corpus_folder = corpus_folder
         self.staging_folder = self.folder / "corpus"
         self.hidden_states_folder = self.staging_folder / HIDDEN_STATES_FOLDER
         self.journal = Journal(self.folder / "answers")
@@ -43,6 +46,13 @@ class PartialCorpus:
 
     def exists(self) -> bool:
         return self._plan_file.exists() and self.staging_folder.exists()
+
+    def is_merged(self) -> bool:
+        """Returns whether these answers have extended the corpus already, in a command that was killed just after."""
+        extended = self.read_plan().recipe.get(EXTENDS)
+        if not (extended and Corpus.exists(self._corpus_folder)):
+            return False
+        return extended in Corpus(self._corpus_folder).manifest.own_ids[:-1]
 
     def read_plan(self) -> GenerationPlan:
         stored = read_versioned(self._plan_file, CORPUS_VERSION)
@@ -63,5 +73,5 @@ class PartialCorpus:
 
     def remove_if_finished(self) -> None:
         """Removes what is left if a command was killed just after it had moved the finished corpus out."""
-        if self._plan_file.exists() and not self.staging_folder.exists():
+        if self._plan_file.exists() and (not self.staging_folder.exists() or self.is_merged()):
             self.remove()

@@ -12,6 +12,7 @@ from specalign.data.prompt_table import PromptTable
 from specalign.data.prompts import Prompt
 from specalign.engines.completions import CompletionClient
 from specalign.engines.connection import RequestRefused
+from specalign.engines.settings import ServerSettings
 from specalign.engines.vllm.hidden_states import (
     NUM_CHECKED_TEXTS,
     HiddenStateClient,
@@ -60,12 +61,10 @@ def answer_with_vllm(
             yield [entry]
 
 
-def _answer_all(
-    run: Run, endpoint: Endpoint, prompts: PromptTable, caching: HiddenStateCaching
-) -> Iterator[tuple[JournalEntry, HiddenStates]]:
-    """Yields each answer with the states to store, of which the final layer's come before the final norm."""
+def endpoint_settings(run: Run, endpoint: Endpoint) -> ServerSettings:
+    """Returns the settings with which a `CompletionClient` uses the run's vLLM."""
     config = run.config
-    server_settings = replace(
+    return replace(
         config.generate.server,
         url=endpoint.url,
         model=endpoint.model,
@@ -74,7 +73,15 @@ def _answer_all(
         retries=endpoint.retries,
         allow_text=False,
     )
-    client = CompletionClient(server_settings, run.source, run.sampling(config.generate), endpoint.key)
+
+
+def _answer_all(
+    run: Run, endpoint: Endpoint, prompts: PromptTable, caching: HiddenStateCaching
+) -> Iterator[tuple[JournalEntry, HiddenStates]]:
+    """Yields each answer with the states to store, of which the final layer's come before the final norm."""
+    client = CompletionClient(
+        endpoint_settings(run, endpoint), run.source, run.sampling(run.config.generate), endpoint.key
+    )
 
     states_client = _checked_states_client(run, endpoint, prompts, caching.layer_ids)
 

@@ -1,4 +1,4 @@
-"""Estimates the memory and disk that a run needs, from the models' configs and the lengths of the prompts.
+"""Estimates the memory, disk and time that a run needs, and divides a budget of time.
 
-No weights are read. Every answer is assumed to reach its length limit, and every size is in bytes.
+Nothing here runs the target. Sizes are in bytes, and assume that every answer reaches its length limit.
 """

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import torch
 
+from specalign.config.schema import Config
 from specalign.planning.planned_run import PlannedDrafter, PlannedRun
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.placement import stored_dtype
+from specalign.target.sizes import weight_bytes
 from specalign.training.checkpoints import NUM_RESUMABLE
 from specalign.utils.paths import free_bytes, nearest_existing
 
@@ -33,6 +35,10 @@ class OutputFolders:
 
     def free_run_bytes(self) -> float:
         return free_bytes(self.run)
+
+    def spare_corpus_bytes(self, for_corpus: float, for_drafters: float) -> float:
+        """Returns what the corpus's file system has left after the run's outputs, as `generate` reckons it."""
+        return free_bytes(self.corpus) - for_corpus - for_drafters
 
     def shortage_reason(self, for_corpus: float, for_drafters: float) -> str | None:
         """Returns a message if that many bytes do not fit, and None if they do."""
@@ -72,10 +78,26 @@ def hidden_state_bytes(run: PlannedRun, dtype: torch.dtype) -> float:
     return share_read * corpus.num_tokens * len(layer_ids) * run.target.text_config.hidden_size * dtype.itemsize
 
 
+def cache_limit(config: Config, spare_bytes: float) -> float:
+    """Returns the disk that hidden states may take. They only save time, so they get at most half of what is spare."""
+    return max(0.0, min(config.corpus.feature_cache_gb * 1e9, spare_bytes / 2))
+
+
+def stored_state_bytes(run: PlannedRun, dtype: torch.dtype, folders: OutputFolders) -> float:
+    """Counts the hidden states that `generate` will have the room to store."""
+    if run.config.generate.server.url:
+        return 0.0  # a server returns none
+    spare = folders.spare_corpus_bytes(corpus_bytes(run), drafters_disk_use(run, with_exports=True).peak)
+    return min(hidden_state_bytes(run, dtype), cache_limit(run.config, spare))
+
+
 def export_bytes(run: PlannedRun) -> float:
     """Counts the exports of all drafters, in every layout."""
     itemsize = stored_dtype(run.target).itemsize
-    return sum((drafter.sizes.exported + drafter.sizes.other_layouts) * itemsize for drafter in run.drafters)
+    merged_target = weight_bytes(run.target, torch.float32) if run.target.adapter and run.config.serves_in_engine else 0
+    return merged_target + sum(
+        (drafter.sizes.exported + drafter.sizes.other_layouts) * itemsize for drafter in run.drafters
+    )
 
 
 def drafters_disk_use(run: PlannedRun, *, with_exports: bool, together: bool = False) -> DiskUse:

@@ -27,9 +27,9 @@ class Hardware:
 
 
 def choose_hardware(config: Config, target: ModelSource, process_group: ProcessGroup) -> Hardware:
-    """Returns the GPUs of `plan.gpus` if that is set, and otherwise the devices that this command runs on."""
-    if config.plan.gpus:
-        return _planned_gpus(config, target, config.plan.gpus)
+    """Returns the GPUs of the section `plan` if it names any, and otherwise the devices that this command runs on."""
+    if config.plan.names_gpus:
+        return _planned_gpus(config, target, config.plan.gpus or 1)
     return local_hardware(config, target, process_group)
 
 

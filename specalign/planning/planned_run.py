@@ -30,16 +30,18 @@ class CorpusSize:
         return self.num_examples * (self.mean_prompt_length + self.answer_length)
 
 
-def estimate_corpus_size(config: Config, sample: PromptTable, num_prompts: int, context_length: int) -> CorpusSize:
-    """Estimates the corpus of `num_prompts` prompts from a sample of them."""
+def estimate_corpus_size(
+    config: Config, sample: PromptTable | None, num_prompts: int, context_length: int, default_length: int = 0
+) -> CorpusSize:
+    """Estimates the corpus of `num_prompts` prompts from a sample of them. With none, they have `default_length`."""
     # The validation and test splits each take this many.
     held_out = num_held_out(num_prompts, config.data.held_out_fraction, config.data.max_held_out)
 
-    prompt_lengths = sample.prompt_lengths()
+    prompt_lengths = sample.prompt_lengths() if sample else np.array([min(default_length, context_length // 2)])
     mean_prompt_length = float(prompt_lengths.mean())
 
     length_limit = min(config.generate.max_new_tokens, context_length - int(mean_prompt_length))
-    kept_lengths = sample.kept_answer_lengths()
+    kept_lengths = sample.kept_answer_lengths() if sample else np.zeros(1)
     answer_lengths = np.where(kept_lengths > 0, kept_lengths, length_limit)
 
     return CorpusSize(
@@ -90,7 +92,8 @@ class PlannedRun:
     def schedule(self, drafter: PlannedDrafter) -> Schedule:
         """Returns the drafter's training schedule. Its seed does not affect any size."""
         method_settings = self.config.method(drafter.method)
-        return Schedule(self.config.train, method_settings, self.corpus.num_train_examples, seed=0)
+        num_rows = max(1, round(self.config.train.data_fraction * self.corpus.num_train_examples))
+        return Schedule(self.config.train, method_settings, num_rows, seed=0)
 
     def num_checkpoints(self, drafter: PlannedDrafter) -> int:
         """Returns how many checkpoints the drafter has when its training ends."""

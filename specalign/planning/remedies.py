@@ -67,6 +67,5 @@ def _remedies(config: Config, phase: Phase) -> Iterator[Changes]:
 def _with_changes(run: PlannedRun, changes: Changes) -> PlannedRun:
     config = copy.deepcopy(run.config)
     for key, value in changes.items():
-        section, name = key.split(".")
-        setattr(getattr(config, section), name, value)
+        config.set(key, value)
     return replace(run, config=config)

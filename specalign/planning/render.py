@@ -1,4 +1,4 @@
-"""Writes the text that `stage=plan` prints: tokens, memory, disk, and then whether the run fits."""
+"""Writes the text that `stage=plan` prints: tokens, time, memory, disk, and then whether the run fits."""
 
 import torch
 
@@ -9,25 +9,34 @@ from specalign.planning.disk import (
     export_bytes,
     format_gb,
     hidden_state_bytes,
+    stored_state_bytes,
 )
 from specalign.planning.hardware import Hardware
 from specalign.planning.memory import estimate_memory, is_sharded
+from specalign.planning.plan_file import Plan
 from specalign.planning.planned_run import PlannedRun
 from specalign.planning.remedies import advise_on_memory
+from specalign.planning.roofline import DISK_BYTES_PER_SECOND
 from specalign.target.quantisation import is_dequantised
 from specalign.target.sizes import count_weights, weight_bytes
+from specalign.utils.durations import format_duration
 
 
-def render_plan(run: PlannedRun, hardware: Hardware, folders: OutputFolders, derived_draft_bytes: float) -> str:
+def render_plan(
+    plan: Plan, run: PlannedRun, hardware: Hardware, folders: OutputFolders, derived_draft_bytes: float
+) -> str:
     """Returns the whole plan. `derived_draft_bytes` is the size of a draft model that the run derives, or 0."""
     sections = [
         _heading(run, hardware),
         _token_lines(run),
+        _time_lines(plan),
+        _break_even_lines(plan, run),
+        _hidden_state_lines(plan),
         _memory_lines(run, hardware),
         _disk_lines(run, hardware, folders, derived_draft_bytes),
         _verdict(run, hardware, folders),
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def _heading(run: PlannedRun, hardware: Hardware) -> list[str]:
@@ -41,7 +50,7 @@ def _heading(run: PlannedRun, hardware: Hardware) -> list[str]:
         weights = format_gb(weight_bytes(run.target, hardware.dtype))
         layout = f"in vLLM, which needs {weights} and a KV cache besides the ranks' memory below"
     return [
-        f"Estimates for {devices}. Answers are taken to reach their cap of {run.corpus.answer_length} tokens.",
+        f"Estimates for {devices}. Sizes take answers to reach their cap of {run.corpus.answer_length} tokens.",
         f"The target has {billions:.2f} billion weights, and is {layout}.",
     ]
 
@@ -53,9 +62,37 @@ def _token_lines(run: PlannedRun) -> list[str]:
 
     for drafter in run.drafters:
         schedule = run.schedule(drafter)
-        num_trained = schedule.num_epochs * corpus.num_train_examples * corpus.answer_length
+        num_trained = schedule.num_epochs * schedule.num_rows * corpus.answer_length
         lines.append(_table_line(drafter.name, f"{num_trained:,.0f}", f"in {schedule.num_steps:,} steps"))
     return lines
+
+
+def _time_lines(plan: Plan) -> list[str]:
+    lines = [f"Time, {plan.basis}"]
+    seconds = plan.seconds | {"in all": sum(plan.seconds.values())}
+    gpu_hours = plan.gpu_hours | {"in all": sum(plan.gpu_hours.values())}
+    for stage, value in seconds.items():
+        remark = f"{gpu_hours[stage]:,.2f} GPU-hours" if gpu_hours[stage] else ""
+        lines.append(_table_line(stage, format_duration(value), remark))
+    return lines
+
+
+def _break_even_lines(plan: Plan, run: PlannedRun) -> list[str]:
+    title = f"Accepted length at which a chain of {run.config.eval.chain_length} breaks even, for one request"
+    lines = [_table_line(name, f"{length:.2f}") for name, length in plan.break_even_accepted_length.items()]
+    return [title, *lines] if lines else []
+
+
+def _hidden_state_lines(plan: Plan) -> list[str]:
+    prices = plan.hidden_states
+    disk = (
+        f"of writing and reading at an assumed {DISK_BYTES_PER_SECOND / 1e9:g} GB/s, and {format_gb(prices.all_bytes)}"
+    )
+    return [
+        "Hidden states (corpus.feature_cache_gb)",
+        _table_line("store all", format_duration(prices.store_seconds), disk),
+        _table_line("recompute all", format_duration(prices.recompute_seconds), "of the target's passes, and no disk"),
+    ]
 
 
 def _memory_lines(run: PlannedRun, hardware: Hardware) -> list[str]:
@@ -73,10 +110,7 @@ def _memory_lines(run: PlannedRun, hardware: Hardware) -> list[str]:
 def _disk_lines(run: PlannedRun, hardware: Hardware, folders: OutputFolders, derived_draft_bytes: float) -> list[str]:
     corpus = corpus_bytes(run)
     hidden_states = hidden_state_bytes(run, hardware.dtype)
-    if run.config.generate.server.url:
-        cached = 0.0  # a server returns no hidden states
-    else:
-        cached = min(hidden_states, run.config.corpus.feature_cache_gb * 1e9)
+    cached = stored_state_bytes(run, hardware.dtype, folders)
     cache_remark = f"of {format_gb(hidden_states)}; the rest are recomputed" if cached < hidden_states else ""
 
     lines = [
@@ -116,7 +150,12 @@ def _verdict(run: PlannedRun, hardware: Hardware, folders: OutputFolders) -> lis
     for_drafters = drafters_disk_use(run, with_exports=True).peak
     if shortage := folders.shortage_reason(for_corpus=corpus_bytes(run), for_drafters=for_drafters):
         problems.append(shortage)
-    return problems or ["It should fit."]
+
+    cut = []
+    longest = run.corpus.max_prompt_length + run.corpus.answer_length
+    if run.drafters and longest > run.config.train.max_length:
+        cut = [f"Rows may have {longest:,} tokens, and train.max_length cuts them at {run.config.train.max_length:,}."]
+    return [*cut, *(problems or ["It should fit."])]
 
 
 def _table_line(label: str, value: str, remark: str = "") -> str:

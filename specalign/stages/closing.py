@@ -67,8 +67,7 @@ def _after_download(command: FinishedCommand) -> list[str]:
 
 def _after_generate(command: FinishedCommand) -> list[str]:
     corpus = Corpus(command.run.corpus_folder)
-    num_answers = sum(split.rows for split in corpus.manifest.splits.values())
-    outcome = f"The corpus in {corpus.folder} holds {num_answers:,} answers."
+    outcome = f"The corpus in {corpus.folder} holds {corpus.manifest.num_rows:,} answers."
     return [outcome, *_next_command(command, "train, evaluate and export the drafters", stage="all")]
 
 

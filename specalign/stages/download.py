@@ -31,7 +31,8 @@ def download(run: Run) -> None:
         if drafter:
             log.info("download: %s (weights %s).", drafter.folder, drafter.fingerprint)
 
-    _download_prompts(run.config.data.dataset_spec)
+    if run.config.data.reads_prompts:
+        _download_prompts(run.config.data.dataset_spec)
     if run.config.eval.dataset_spec:
         _download_prompts(run.config.eval.dataset_spec)
 

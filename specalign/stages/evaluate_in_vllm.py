@@ -6,7 +6,6 @@ The servers run one after another, since each takes the GPUs. No decoder layer o
 import logging
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 
 from specalign.data.splits import VALIDATION
 from specalign.decoding.shapes import NO_DRAFT, DraftShape
@@ -18,16 +17,22 @@ from specalign.engines.vllm.hidden_states import NUM_CHECKED_TEXTS, HiddenStateC
 from specalign.engines.vllm.scratch import ScratchFolder
 from specalign.evaluation.audit import Audit, run_audit
 from specalign.evaluation.in_vllm import ServerMeasurements, VllmWork, measure_server, vllm_reference
-from specalign.evaluation.report.advice import advise
 from specalign.evaluation.report.definitions import DEFINITIONS
 from specalign.evaluation.report.recommendation import most_promising, recommend
+from specalign.evaluation.report.refresh import Refresh, judge_refresh
 from specalign.evaluation.report.schema import Conditions, Report
-from specalign.evaluation.results import PLAIN_ID, DrafterId
+from specalign.evaluation.results import PLAIN_ID, DrafterId, Result, results_for
 from specalign.export.folder import write_for_trial
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.training.checkpoints import best_checkpoint
-from specalign.workspace.evaluation.measurement import dataset_name, make_workload, summarise_data, with_serving
-from specalign.workspace.evaluation.prompts import EvalPrompts
+from specalign.workspace.evaluation.measurement import (
+    dataset_name,
+    make_workload,
+    summarise_data,
+    with_conclusions,
+    with_serving,
+)
+from specalign.workspace.evaluation.prompts import EvalPrompts, find_new_traffic
 from specalign.workspace.evaluation.reports import save_unaudited
 from specalign.workspace.run import Run
 
@@ -35,8 +40,6 @@ log = logging.getLogger(__name__)
 
 # Without `eval.batch_sizes`, by the kind of device.
 _DEFAULT_CONCURRENCIES = {"cuda": [4, 16, 64], "cpu": [4]}
-# vLLM has no adaptive shape, so `auto` in `eval.shapes` adds these to `eval.chain_length` for further lengths.
-_AUTO_LENGTH_OFFSETS = (-1, 2)
 
 
 def runnable_in_vllm(run: Run, drafters: dict[str, list[StoredDrafter]]) -> dict[str, list[StoredDrafter]]:
@@ -89,6 +92,7 @@ def measure_in_vllm(
         sweep_results=[
             server.sweep_result(plain, work, concurrency) for concurrency in work.concurrencies for server in servers
         ],
+        refresh=_check_refresh(run, drafters, prompts, results, validation_results, promising.name),
         audit=audit,
         round_milliseconds=None,
         samples=[],
@@ -98,7 +102,26 @@ def measure_in_vllm(
         definitions=DEFINITIONS,
         inputs=inputs,
     )
-    return replace(report, advice=advise(report))
+    return with_conclusions(report)
+
+
+def _check_refresh(
+    run: Run,
+    drafters: dict[str, list[StoredDrafter]],
+    prompts: EvalPrompts,
+    results: Sequence[Result],
+    validation_results: Sequence[Result],
+    preferred_name: str,
+) -> Refresh | None:
+    """Takes the validation prompts for the drafter's own, which saves starting one more server."""
+    traffic = find_new_traffic(run, drafters, prompts, preferred_name)
+    if traffic is None or not validation_results:
+        return None
+
+    on_new = next(result for result in results if result.is_same_drafter(traffic.checkpoint.manifest))
+    answers = zip(prompts.validation, results_for(on_new, validation_results)[0].per_prompt, strict=True)
+    own = [counts for prompt, counts in answers if prompt.row_id < traffic.end_row_id]
+    return judge_refresh(on_new, [on_new.per_prompt[index] for index in traffic.new_indices], own)
 
 
 def _plan_work(run: Run, prompts: EvalPrompts, is_timed: bool) -> VllmWork:
@@ -131,7 +154,7 @@ def _measure_drafter(run: Run, checkpoint: StoredDrafter, work: VllmWork) -> lis
         support = export.engine_support(run.source)[VllmEngine.name]
         assert isinstance(support, Supported) and support.path is not None
 
-        for shape in _shapes(run, support, work.evaluation.is_timed):
+        for shape in _shapes(run, support):
             launch = Launch(run.source.name, None, str(export.folder / support.path), support, shape)
             flags = [*speculative_flags(launch), *support.flags]
             with run.vllm.serving(flags, layer_ids=(), num_tokens=_longest_request(work)) as endpoint:
@@ -139,16 +162,11 @@ def _measure_drafter(run: Run, checkpoint: StoredDrafter, work: VllmWork) -> lis
     return servers
 
 
-def _shapes(run: Run, support: Supported, is_timed: bool) -> Sequence[DraftShape]:
+def _shapes(run: Run, support: Supported) -> Sequence[DraftShape]:
     """Returns the chains of `eval.chain_length` and `eval.shapes`, as far as vLLM drafts them with this drafter."""
-    settings = run.config.eval
-    lengths = [settings.chain_length]
-    for shape in map(DraftShape.parse, settings.shapes):
-        if shape.has_constant_size and not shape.is_tree:
-            lengths.append(shape.depth)
-        elif shape.is_adaptive and is_timed:
-            lengths += [max(1, settings.chain_length + offset) for offset in _AUTO_LENGTH_OFFSETS]
-    return list(dict.fromkeys(support.closest_shape(DraftShape.chain(length)) for length in lengths))
+    config = run.config
+    chains = [shape for shape in config.evaluation_shapes if not shape.is_tree]
+    return list(dict.fromkeys(map(support.closest_shape, chains)))
 
 
 def _audit(run: Run, audited: ServerMeasurements, work: VllmWork) -> Audit:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from specalign.drafters.stored import StoredDrafter
 from specalign.export.folder import card_for_hub, export_checkpoint
 from specalign.export.hub import push
+from specalign.export.merged_target import check_merged_target, export_merged_target
 from specalign.training.checkpoints import best_checkpoint
 from specalign.utils.errors import require
 from specalign.workspace.run import Run
@@ -14,6 +15,8 @@ def export(run: Run, drafters: dict[str, list[StoredDrafter]]) -> None:
     """Exports each drafter and, if the settings say so, pushes it to the Hub and logs it with the tracker."""
     settings = run.config.export
     require_one_if_needed(run, drafters)
+    check_merged_target(run, drafters)
+    export_merged_target(run)
 
     for name, checkpoints in drafters.items():
         with run.lock(f"export-{name}") as lock:

@@ -4,18 +4,24 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from specalign.data.prompts import spread_over_categories
 from specalign.data.recipe import Recipe
+from specalign.data.splits import MIN_GROUPS, VALIDATION
 from specalign.drafters.formats.manifest import CheckpointManifest, Origin, Validation
 from specalign.drafters.formats.portable import PortableWeights, read_portable, write_portable
 from specalign.drafters.method import PortableMethod
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.trial import Trial, try_drafter
+from specalign.generation.additions import first_addition, read_given_prompts
 from specalign.target.hub import hub_revision
 from specalign.training.checkpoints import read_checkpoints, staged_checkpoint
 from specalign.utils.errors import require
 from specalign.utils.files import remove_folder
 from specalign.utils.machine import describe_software
+from specalign.workspace.evaluation.prompts import corpus_prompts
 from specalign.workspace.locking import writing_drafter
 from specalign.workspace.recipes import import_recipe
 from specalign.workspace.reuse import can_reuse_checkpoint
@@ -26,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_NAME = "imported"
 _MIN_USEFUL_ACCEPTED_LENGTH = 1.05  # a drafter that is never accepted has 1
+_NUM_TRIAL_PROMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,7 @@ def _best_conversion(run: Run, published: StoredDrafter) -> _Conversion:
     A drafter that is given the wrong aux layers loads without an error, so only running it shows which way is right.
     """
     published.warn_if_trained_for_another(run.source)
+    prompts = _trial_prompts(run)
     interpretations = (
         published.interpretations(run.target) if published.is_published else [read_portable(published.folder)]
     )
@@ -113,7 +121,7 @@ def _best_conversion(run: Run, published: StoredDrafter) -> _Conversion:
     conversions = []
     for weights in interpretations:
         proposer = published.load_interpretation(weights, run.target)
-        trial = try_drafter(run.target, proposer)
+        trial = try_drafter(run.target, proposer, prompts)
         conversions.append(_Conversion(weights, list(proposer.aux_layer_ids), trial))
     best = max(conversions, key=lambda conversion: conversion.trial.log_likelihood)
 
@@ -125,7 +133,29 @@ def _best_conversion(run: Run, published: StoredDrafter) -> _Conversion:
             best.aux_layer_ids,
         )
 
-    log.info("import: its accepted length is %.2f on a few trial prompts.", best.trial.accepted_length)
-    if best.trial.accepted_length < _MIN_USEFUL_ACCEPTED_LENGTH:
-        log.warning("%s accepts almost none of its drafts. Was it trained for that model?", run.source.name)
+    # The evaluation prompts may show how good it is, since nothing is chosen on them.
+    length = best.trial.accepted_length
+    if not prompts and run.eval_prompts:
+        prompts = [prompt.token_ids for prompt in spread_over_categories(run.eval_prompts, _NUM_TRIAL_PROMPTS)]
+        length = try_drafter(
+            run.target, published.load_interpretation(best.weights, run.target), prompts
+        ).accepted_length
+
+    where = "a few of the run's prompts" if prompts else "a few general prompts"
+    log.info("import: its accepted length is %.2f on %s.", length, where)
+    if length < _MIN_USEFUL_ACCEPTED_LENGTH:
+        remedy = "" if prompts else " If it is for a narrow domain, give such prompts as data.path."
+        log.warning("%s accepts almost none of its drafts. Was it trained for that model?%s", run.source.name, remedy)
     return best
+
+
+def _trial_prompts(run: Run) -> list[list[int]]:
+    """Returns a few validation prompts of the corpus, or of the one that `data.path` will make. There may be none."""
+    prompts = corpus_prompts(run, VALIDATION)
+    if not prompts and run.config.data.names_prompts:
+        given = read_given_prompts(run)
+        prompts = list(given.open()[:MIN_GROUPS])
+        if len(np.unique(given.open().first_turn_keys())) >= MIN_GROUPS:
+            addition = first_addition(run, given, replaced=None)
+            prompts = list(addition.prompts[addition.splits == VALIDATION])
+    return [prompt.token_ids for prompt in spread_over_categories(prompts, _NUM_TRIAL_PROMPTS)]

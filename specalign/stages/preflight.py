@@ -10,17 +10,18 @@ from specalign.data.splits import TRAIN
 from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.engines.registry import ENGINES
 from specalign.export.hub import require_pushable
-from specalign.planning.disk import OutputFolders, corpus_bytes, drafters_disk_use
-from specalign.planning.planned_run import CorpusSize, estimate_corpus_size
+from specalign.export.merged_target import check_merged_target
+from specalign.planning.disk import corpus_bytes, drafters_disk_use
+from specalign.planning.planned_run import CorpusSize
 from specalign.stages.export import require_one_if_needed
 from specalign.stages.generate import GenerateStage
-from specalign.stages.plan import planned_run
 from specalign.stages.train import TrainStage
 from specalign.target.layer_kinds import require_rewindable
 from specalign.utils.errors import UserError, require
 from specalign.workspace.drafter_selection import has_trained_drafter
 from specalign.workspace.evaluation.prompts import unseen_prompts
 from specalign.workspace.locking import CorpusLock, RunSnapshot, writing_drafter
+from specalign.workspace.planning import output_folders, planned_run
 from specalign.workspace.run import Run
 from specalign.workspace.serving import will_run_in
 
@@ -57,6 +58,8 @@ def check_export_settings(run: Run, methods_by_name: dict[str, str]) -> None:
         f"export.step names a checkpoint, and {run.folder} has none.",
     )
     require_one_if_needed(run, methods_by_name)
+    if config.stage_spec.makes_exports:
+        check_merged_target(run, methods_by_name)
 
     if repository := config.export.push_to:
         run.process_group.on_main(lambda: require_pushable(repository, config.export.private, config.overwrite))
@@ -96,8 +99,7 @@ def _find_pending_work(run: Run, methods_by_name: dict[str, str]) -> PendingWork
     if run.config.stage_spec.makes_report:
         _check_evaluation(run, generation)
 
-    new_corpus = generation.builder if generation else None
-    trainings = [TrainStage(run, name, method, new_corpus) for name, method in methods_by_name.items()]
+    trainings = [TrainStage(run, name, method, generation) for name, method in methods_by_name.items() if generation]
     work = PendingWork(snapshot, generation, trainings)
     if run.config.target.runs_in_vllm:
         _check_vllm(run, work)
@@ -168,9 +170,8 @@ def _require_disk(run: Run, work: PendingWork) -> float:
     The cached hidden states are not counted, because that cache shrinks to fit.
     """
     unfinished = [training for training in work.trainings if training.is_needed]
-    if work.generation and work.generation.builder:
-        prompts = work.generation.builder.prompts
-        corpus_size = estimate_corpus_size(run.config, prompts, len(prompts), run.context_length)
+    if work.generation and work.generation.is_needed:
+        corpus_size = work.generation.new_rows()
     elif unfinished and run.corpus:
         num_examples = run.corpus.manifest.splits[TRAIN].rows
         corpus_size = CorpusSize(num_examples=num_examples, num_train_examples=num_examples)
@@ -182,8 +183,7 @@ def _require_disk(run: Run, work: PendingWork) -> float:
     for_corpus = corpus_bytes(planned)
     for_drafters = drafters_disk_use(planned, with_exports=run.config.stage_spec.makes_exports).peak - already_written
 
-    folders = OutputFolders(run=run.folder, corpus=run.corpus_folder)
-    if shortage := folders.shortage_reason(for_corpus, for_drafters):
+    if shortage := output_folders(run).shortage_reason(for_corpus, for_drafters):
         raise UserError(shortage)
     return for_corpus + for_drafters
 

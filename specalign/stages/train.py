@@ -19,16 +19,18 @@ from specalign.planning.disk import drafters_disk_use
 from specalign.planning.hardware import local_hardware
 from specalign.planning.memory import fit_in_memory_together
 from specalign.planning.planned_run import CorpusSize
-from specalign.stages.plan import planned_run
+from specalign.stages.generate import GenerateStage
 from specalign.training.checkpoints import CheckpointWriter, resume_point
 from specalign.training.fitting import Training, fit
 from specalign.training.loop import Trainer
 from specalign.training.schedule import Schedule
 from specalign.training.zero import import_deepspeed
-from specalign.utils.errors import require
+from specalign.utils.errors import UserError, require
 from specalign.utils.machine import describe_software
 from specalign.utils.memory import release_memory, reuse_freed_memory
 from specalign.utils.paths import free_bytes
+from specalign.workspace.continuation import archive, find_predecessor
+from specalign.workspace.planning import planned_run
 from specalign.workspace.recipes import training_recipe
 from specalign.workspace.reuse import find_existing_checkpoints
 from specalign.workspace.run import Run
@@ -52,10 +54,12 @@ def train(run: Run, stages: Sequence["TrainStage"]) -> None:
     aux_layer_ids = [layer_id for stage in unfinished for layer_id in stage.aux_layer_ids]
     with closing(TrainingInputs(run, aux_layer_ids)) as inputs:
         if run.process_group.on_main(lambda: _should_train_together(run, unfinished, inputs)):
-            _fit_together(unfinished, inputs, SharedHiddenStates(inputs.hidden_states, inputs.layer_ids))
+            with run.stopwatch.timing("+".join(stage.name for stage in unfinished)):
+                _fit_together(unfinished, inputs, SharedHiddenStates(inputs.hidden_states, inputs.layer_ids))
             return
         for stage in unfinished:
-            _fit_together([stage], inputs, inputs.hidden_states)
+            with run.stopwatch.timing(stage.name):
+                _fit_together([stage], inputs, inputs.hidden_states)
 
 
 def _fit_together(stages: Sequence["TrainStage"], inputs: TrainingInputs, hidden_states: HiddenStateSource) -> None:
@@ -94,10 +98,10 @@ class TrainStage:
     """Prepares the training of one drafter.
 
     The constructor checks the method against the models and the existing checkpoints, and `train` does the work.
-    `new_corpus` is the corpus that this command will generate first, or None if it reuses the one on disk.
+    `generation` is the stage that provides the corpus, and has not run yet.
     """
 
-    def __init__(self, run: Run, name: str, method: str, new_corpus: CorpusBuilder | None) -> None:
+    def __init__(self, run: Run, name: str, method: str, generation: GenerateStage) -> None:
         self._run = run
         self.name = name
         self.method = get_method(method)
@@ -106,11 +110,12 @@ class TrainStage:
         self._folder = run.checkpoints_folder / name
 
         self.aux_layer_ids = self.method.prepare(self._settings, run.source, self._draft)
-        if new_corpus:
-            _require_room_for_answers(new_corpus, run.config.train.max_length)
+        if generation.builder and not generation.kept:
+            _require_room_for_answers(generation.builder, run.config.train.max_length)
 
-        recipe = training_recipe(run, method, corpus=None if new_corpus else run.corpus)
-        self.existing = find_existing_checkpoints(run, self._folder, recipe)
+        self._recipe = training_recipe(run, method, corpus=None if generation.is_needed else run.corpus)
+        self._earlier_corpus_ids = generation.earlier_corpus_ids
+        self.existing = find_existing_checkpoints(run, self._folder, self._recipe, self._earlier_corpus_ids)
         self.is_needed = not self.existing.is_finished
         if self.is_needed:
             _check_strategy(run)
@@ -131,7 +136,9 @@ class TrainStage:
         validation_examples = inputs.validation_examples
 
         resumed = run.process_group.on_main(lambda: resume_point(self.existing.current))
-        trainer = build_trainer(run, self.method, examples, inputs.head, hidden_states, resumed)
+        predecessor = run.process_group.on_main(self._find_predecessor)
+        warm_start = predecessor or run.start_of(self.method.name)
+        trainer = build_trainer(run, self.method, examples, inputs.head, hidden_states, resumed, warm_start)
         if trainer.module.max_length < config.train.max_length:
             limit = (
                 f"the context of the draft {run.draft.name}"
@@ -147,7 +154,7 @@ class TrainStage:
         self._resume(trainer, resumed)
         resources.enter_context(closing(trainer.optimiser))
 
-        manifest = self._manifest(inputs.corpus, examples, schedule, trainer)
+        manifest = self._manifest(inputs.corpus, examples, schedule, trainer, predecessor)
         self._log_start(trainer, schedule, examples, num_weights, inputs.num_stored(examples, self.aux_layer_ids))
         return Training(
             trainer=trainer,
@@ -158,8 +165,33 @@ class TrainStage:
             tracker=resources.enter_context(run.tracker(self.name, manifest.recipe)),
             writer=self._checkpoint_writer(manifest, trainer.progress.step),
             resources=resources,
-            measures_start=self.method.starts_trained and not self.existing.current,
+            measures_start=(self.method.starts_trained or warm_start is not None) and not self.existing.current,
+            earlier_curve=resumed.manifest.curve if resumed else (),
         )
+
+    def _find_predecessor(self) -> StoredDrafter | None:
+        """Returns the drafter of this name from before the corpus changed, if training continues from one."""
+        run = self._run
+        if self.existing.to_archive:
+            archive(run.folder, self.existing.to_archive)
+        predecessor = find_predecessor(run.folder, self.name, self._recipe, self._earlier_corpus_ids)
+
+        if self.existing.current:
+            first = self.existing.current[0]
+            if not first.manifest.start:
+                return None
+            # The archive may have been deleted since, and step 0 has the same weights.
+            return predecessor or (first if first.step == 0 and not run.start_of(self.method.name) else None)
+        if predecessor is None:
+            return None
+
+        try:
+            self.method.warm_start_settings(self._settings, predecessor.folder, run.source, self._draft)
+        except UserError as reason:
+            log.warning("%s starts afresh, since its earlier checkpoints do not fit this target: %s", self.name, reason)
+            return None
+        log.info("%s continues from %s, which is measured as step 0.", self.name, predecessor.folder)
+        return predecessor
 
     def _resume(self, trainer: Trainer, checkpoint: StoredDrafter | None) -> None:
         if checkpoint:
@@ -169,11 +201,18 @@ class TrainStage:
             log.warning("No checkpoint of %s can be resumed from, so it is trained again from the start.", self.name)
 
     def _manifest(
-        self, corpus: Corpus, examples: ExampleTable, schedule: Schedule, trainer: Trainer
+        self,
+        corpus: Corpus,
+        examples: ExampleTable,
+        schedule: Schedule,
+        trainer: Trainer,
+        predecessor: StoredDrafter | None,
     ) -> CheckpointManifest:
         """Returns what the manifests of all of this drafter's checkpoints have in common."""
         run = self._run
         warm_start = run.config.train.warm_start if run.start_of(self.method.name) else None
+        if predecessor:
+            warm_start = str(predecessor.folder)
         return CheckpointManifest(
             name=self.name,
             method=self.method.name,
@@ -183,6 +222,9 @@ class TrainStage:
             draft=self._draft.identity() if self._draft else None,
             start=WarmStart(warm_start) if warm_start else None,
             corpus=corpus.id,
+            model_written=corpus.manifest.model_written,
+            data_tokens=int(examples.num_labels().sum()),
+            num_epochs=schedule.num_epochs,
             longest_row=examples.longest(),
             recipe=training_recipe(run, self.method.name, corpus),
             strategy=trainer.optimiser.description,

@@ -18,6 +18,8 @@ from specalign.target.source import ModelSource
 # The share of a device's memory that a whole target may take. The KV cache, drafter and optimiser need the rest.
 _MAX_UNSHARDED_SHARE = 0.6
 
+_NUM_EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
 
 @dataclass(frozen=True)
 class WeightCounts:
@@ -26,6 +28,7 @@ class WeightCounts:
     total: int
     embedding: int
     head: int  # 0 if the LM head is tied to the embedding
+    in_experts: int = 0  # routed ones, of which a token uses only a few
 
     @property
     def layers(self) -> int:
@@ -72,7 +75,19 @@ def _count_weights(source: ModelSource, config_json: str) -> WeightCounts:
         total=sum(parameter.numel() for parameter in model.parameters()),
         embedding=embedding.numel(),
         head=0 if lm_head is embedding else lm_head.numel(),
+        in_experts=sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name),
     )
+
+
+def active_weights(source: ModelSource, num_tokens: int = 1) -> float:
+    """Counts the weights that a pass over this many tokens reads. Tokens are taken to choose random experts."""
+    counts = count_weights(source)
+    config = source.text_config
+    num_experts = next(filter(None, (getattr(config, key, None) for key in _NUM_EXPERTS_KEYS)), 1)
+    share_per_token = min(1, (getattr(config, "num_experts_per_tok", None) or 1) / num_experts)
+
+    unused = counts.in_experts * (1 - share_per_token) ** num_tokens
+    return counts.layers - unused + (counts.head or counts.embedding)
 
 
 def weight_bytes(source: ModelSource, dtype: torch.dtype, loaded_on: torch.device | None = None) -> float:

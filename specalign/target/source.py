@@ -15,7 +15,7 @@ from specalign.utils.errors import UserError, first_line, require
 from specalign.utils.files import read_json
 
 # A folder has a tokenizer if it has any of these files.
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class ModelSource:
     @property
     def tokenizer_folder(self) -> Path:
         """The adapter's folder if that has a tokenizer, and otherwise the model's."""
-        folder = self._first_folder_with(*_TOKENIZER_FILES)
+        folder = self._first_folder_with(*TOKENIZER_FILES)
         if folder is None:
             raise UserError(f"{self.name} has no tokenizer files. Save its tokenizer into the same folder.")
         return folder
@@ -128,7 +128,7 @@ class ModelSource:
         token_ids = list(eos) if isinstance(eos, list | tuple) else [eos]
 
         # Saving an adapter writes no generation config, so a new EOS token shows only in its tokenizer.
-        if self.adapter and self._first_folder_with(*_TOKENIZER_FILES) == self.adapter:
+        if self.adapter and self._first_folder_with(*TOKENIZER_FILES) == self.adapter:
             token_ids.append(self.tokenizer.eos_token_id)
 
         return frozenset(token_id for token_id in token_ids if token_id is not None)

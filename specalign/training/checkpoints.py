@@ -82,12 +82,12 @@ def find_checkpoints(folder: Path, name: str | None = None) -> dict[str, list[St
     for drafter_folder in sorted(folder.glob("[!.]*")):
         if name is not None and drafter_folder.name != name:
             continue
-        if validated := _only_validated(read_checkpoints(drafter_folder)):
+        if validated := only_validated(read_checkpoints(drafter_folder)):
             checkpoints_by_name[drafter_folder.name] = validated
     return checkpoints_by_name
 
 
-def _only_validated(checkpoints: Sequence[StoredDrafter]) -> list[StoredDrafter]:
+def only_validated(checkpoints: Sequence[StoredDrafter]) -> list[StoredDrafter]:
     return [checkpoint for checkpoint in checkpoints if checkpoint.manifest.validation is not None]
 
 
@@ -166,7 +166,7 @@ class CheckpointWriter:
         self.current = [checkpoint for checkpoint in self.current if checkpoint in retained]
 
         # Rule 4.
-        if any(checkpoint.step for checkpoint in _only_validated(self.current)):
+        if any(checkpoint.step for checkpoint in only_validated(self.current)):
             to_delete += self.superseded
             self.superseded = []
 
@@ -181,7 +181,7 @@ class CheckpointWriter:
     def _retained(self) -> list[StoredDrafter]:
         """Returns the checkpoints of `current` that rules 1 to 3 of `prune` keep. Some may appear twice."""
         retained = []
-        if validated := _only_validated(self.current):
+        if validated := only_validated(self.current):
             retained += validated[-self.num_kept :] if self.num_kept else validated
             retained.append(best_checkpoint(validated))
             retained += [checkpoint for checkpoint in validated if checkpoint.step == 0]

@@ -6,11 +6,12 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from tqdm import tqdm
 
 from specalign.data.example import Example
-from specalign.drafters.formats.manifest import Validation
+from specalign.drafters.formats.manifest import CurvePoint, Validation
 from specalign.training.checkpoints import CheckpointWriter
 from specalign.training.loop import HiddenStatesLost, Trainer, TrainingDiverged
 from specalign.training.schedule import Schedule
@@ -34,6 +35,7 @@ class Training:
     writer: CheckpointWriter
     resources: ExitStack  # closed when this training finishes, since others may go on
     measures_start: bool = False  # whether the drafter is validated and saved as step 0, before it is trained
+    earlier_curve: Sequence[CurvePoint] = ()  # of the checkpoint that it resumes from
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class _RunningTraining:
         self._steps = self._trainer.steps(training.examples, training.schedule)
         self._last_save_time = time.monotonic()
         self._last_saved_step = self.step
+        self._curve = list(training.earlier_curve)
+        self._curve_steps = training.schedule.curve_steps(len(training.validation_examples))
 
         progress_bar = tqdm(
             total=training.schedule.num_steps,
@@ -102,7 +106,7 @@ class _RunningTraining:
         if training.measures_start:
             with self._trainer.optimiser.gathered_weights():
                 validation = self._validate()
-                training.tracker.log({"validation": asdict(validation)}, step=0)
+                training.tracker.log({"validation": _tracked(validation)}, step=0)
                 self._save(validation)
 
     @property
@@ -121,13 +125,17 @@ class _RunningTraining:
 
         request = self.merge_across_ranks(signals)
         is_scheduled = self._training.schedule.saves_at(step)
+        if step in self._curve_steps and not is_scheduled:
+            self._add_curve_point()
         if not (is_scheduled or request.is_overdue):
             self._training.tracker.log({"train": metrics}, step)
             return request.stop_signals
 
         with self._trainer.optimiser.gathered_weights():
             validation = self._validate() if is_scheduled else None
-            self._training.tracker.log({"train": metrics, "validation": asdict(validation) if validation else {}}, step)
+            self._training.tracker.log(
+                {"train": metrics, "validation": _tracked(validation) if validation else {}}, step
+            )
             self._save(validation)
         if self.is_finished:
             self._training.resources.close()
@@ -152,8 +160,15 @@ class _RunningTraining:
         if self.step:
             log.info("%s is saved at step %d.", self._training.writer.name, self.step)
 
+    def _add_curve_point(self) -> None:
+        training = self._training
+        with self._trainer.optimiser.gathered_weights():
+            validation = self._trainer.validate(training.validation_examples, training.chain_length, calibrate=False)
+        self._curve.append(CurvePoint(self.step, validation.accepted_length))
+
     def _validate(self) -> Validation:
         validation = self._trainer.validate(self._training.validation_examples, self._training.chain_length)
+        self._curve.append(CurvePoint(self.step, validation.accepted_length))
         log.info(
             "Step %d of %s: validation loss %.3f, accepted length %.2f (replayed chain).",
             self.step,
@@ -168,8 +183,12 @@ class _RunningTraining:
         trainer = self._trainer
         writer = self._training.writer
         state = None if self.is_finished else trainer.state()
-        manifest = replace(writer.manifest, validation=validation, **asdict(trainer.progress))
+        manifest = replace(writer.manifest, validation=validation, curve=list(self._curve), **asdict(trainer.progress))
         trainer.process_group.on_main(lambda: writer.save(trainer.method, trainer.module, manifest, state))
 
         self._last_save_time = time.monotonic()
         self._last_saved_step = self.step
+
+
+def _tracked(validation: Validation) -> dict[str, Any]:
+    return {key: value for key, value in asdict(validation).items() if key != "accepted_length_interval"}

@@ -236,17 +236,17 @@ class Trainer:
     # Validation.
 
     @torch.no_grad()
-    def validate(self, rows: Sequence[Example], chain_length: int) -> Validation:
+    def validate(self, rows: Sequence[Example], chain_length: int, calibrate: bool = True) -> Validation:
         """Measures the loss, and the acceptance of a greedy chain that is replayed over the stored answers.
 
-        It also calibrates a module whose loss returns calibration data.
+        With `calibrate`, it also calibrates a module whose loss returns calibration data.
         """
         self.module.eval()
         rank_results = self._validate_share(_sort_by_length(rows), chain_length)
         results = [result for share in self.process_group.gather(rank_results) for result in share]
 
         calibration_data = join_calibration_data(results)
-        if calibration_data is not None:
+        if calibrate and calibration_data is not None:
             self.module.calibrate(calibration_data)
         return summarise(results, chain_length)
 

@@ -12,6 +12,10 @@ from specalign.training.settings import TrainSettings
 
 _FINAL_RATE_FRACTION = 0.05  # of the peak learning rate
 
+# The learning curve has a point at half of the steps, at a quarter, and so on.
+_MAX_CURVE_HALVINGS = 4
+_FIRST_CURVE_STEP = 8
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -62,6 +66,15 @@ class Schedule:
     def saves_at(self, step: int) -> bool:
         """Returns whether the step ends with a validation and a checkpoint."""
         return step % self.save_every == 0 or step == self.num_steps
+
+    def curve_steps(self, num_validation_rows: int) -> list[int]:
+        """Returns the steps that end with a validation for the learning curve, whether or not they are saved.
+
+        A point is left out if its validation would cost much beside the training that comes before it.
+        """
+        first_step = max(_FIRST_CURVE_STEP, num_validation_rows / self.settings.rows_per_step)
+        steps = [math.ceil(self.num_steps / 2**halvings) for halvings in range(_MAX_CURVE_HALVINGS, 0, -1)]
+        return [step for step in steps if step >= first_step]
 
 
 @lru_cache(maxsize=1)

@@ -29,6 +29,7 @@ class TrainSettings:
     strategy: str
     max_steps: int | None
     epochs: float | None
+    data_fraction: float
     learning_rate: float | None
     batch_size: int
     accumulation_steps: int
@@ -65,5 +66,9 @@ class TrainSettings:
         )
         require_choice(f"{section}.precision", self.precision, ["auto", "fp32", "bf16"])
         require_positive(section, self, *_POSITIVE_KEYS)
+        require(
+            0 < self.data_fraction <= 1,
+            f"{section}.data_fraction must be above 0 and at most 1, not {self.data_fraction}.",
+        )
         require(0 <= self.warmup_fraction < 1, f"{section}.warmup_fraction must be from 0 to below 1.")
         require(self.weight_decay >= 0, f"{section}.weight_decay must be 0 or more.")

@@ -1,5 +1,6 @@
 """Combines the results of validation batches into a loss and an acceptance."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from specalign.data.batches import Batch
 from specalign.drafters.common.scoring import LossOutput
 from specalign.drafters.formats.manifest import Validation
-from specalign.evaluation.metrics import Acceptance, replay_chain
+from specalign.evaluation.metrics import Acceptance, bootstrap, replay_chain
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,21 @@ def join_calibration_data(results: Sequence[BatchResult]) -> Tensor | None:
 
 def summarise(results: Sequence[BatchResult], chain_length: int) -> Validation:
     """Computes the mean loss, and the acceptance of a greedy chain that is replayed over each stored answer."""
-    rounds = []
+    rounds_by_example = []
     num_labels = 0
     for result in results:
         for label_ranks in torch.from_numpy(result.label_ranks).split(result.labels_per_example, dim=1):
             is_top_choice = label_ranks[:chain_length] == 0
-            rounds += replay_chain(is_top_choice.tolist())
+            rounds_by_example.append(replay_chain(is_top_choice.tolist()))
             num_labels += label_ranks.shape[1]
 
-    acceptance = Acceptance.of(rounds)
+    acceptance = Acceptance.of([round_ for rounds in rounds_by_example for round_ in rounds])
+    num_emitted = [sum(round_.emitted for round_ in rounds) for rounds in rounds_by_example]
+    num_rounds = [len(rounds) for rounds in rounds_by_example]
     loss = sum(result.loss for result in results) / num_labels
     return Validation(
         accepted_length=acceptance.accepted_length,
         loss=loss if loss < torch.inf else None,  # JSON has no NaN or infinity
         acceptance_by_position=acceptance.by_position,
+        accepted_length_interval=bootstrap(operator.truediv, num_emitted, num_rounds).interval,
     )

@@ -67,6 +67,13 @@ def replace_folder(path: Path, finished: Path) -> None:
     shutil.rmtree(previous, ignore_errors=True)
 
 
+def move_file(source: Path, destination: Path) -> None:
+    """Syncs a file to disk, and renames it within its file system."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    _sync_to_disk(source)
+    source.replace(destination)
+
+
 def remove_folder(path: Path) -> None:
     """Deletes a folder. It is renamed first, so that a killed process leaves `path` either whole or gone."""
     hidden = path.rename(hidden_sibling(path))

@@ -29,6 +29,11 @@ def nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
+def folder_bytes(folder: Path) -> int:
+    """Returns the size of the files in a folder and its subfolders, which is 0 if it does not exist."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def free_bytes(path: Path) -> int:
     """Returns the free space on the file system that holds `path`, or that will hold it once it is created."""
     return shutil.disk_usage(nearest_existing(path)).free

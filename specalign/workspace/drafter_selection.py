@@ -1,8 +1,10 @@
 """Decides which drafters a command trains, and which of the run's drafters it evaluates and exports."""
 
 import logging
+import re
 from dataclasses import replace
 
+from specalign.config.schema import Config
 from specalign.config.stage_table import Trains
 from specalign.drafters.registry import get_method, method_names
 from specalign.drafters.stored import StoredDrafter
@@ -12,6 +14,8 @@ from specalign.workspace.run import Run
 from specalign.workspace.serving import servable, worth_training
 
 log = logging.getLogger(__name__)
+
+_MAX_VALUE_LENGTH = 40  # of a setting in a drafter's name
 
 
 def choose_drafters_to_train(run: Run) -> dict[str, str]:
@@ -33,9 +37,12 @@ def current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
     """
     corpus = run.corpus
     current = {}
-    for name, checkpoints in _checkpoints(run).items():
+    all_drafters = _checkpoints(run)
+    for name, checkpoints in all_drafters.items():
         # An imported drafter has no corpus.
-        if corpus and any(checkpoint.manifest.corpus not in (None, corpus.id) for checkpoint in checkpoints):
+        if corpus and any(
+            checkpoint.manifest.corpus not in (None, *corpus.manifest.own_ids) for checkpoint in checkpoints
+        ):
             log.warning("%s is left out: it was trained on another corpus. Train it again with overwrite=true.", name)
             continue
 
@@ -43,6 +50,13 @@ def current_drafters(run: Run) -> dict[str, list[StoredDrafter]]:
         last = checkpoints[-1]
         if last.step < last.manifest.num_steps:
             log.warning("%s is unfinished, at step %d of %d.", name, last.step, last.manifest.num_steps)
+
+    require(
+        current or not all_drafters,
+        f"The corpus in {run.corpus_folder} has been replaced since {', '.join(all_drafters)} trained, so held-out "
+        "prompts may have been trained on. Train again with overwrite=true, or measure a checkpoint in another "
+        "run_dir with stage=import.",
+    )
     return servable(run, current)
 
 
@@ -64,7 +78,7 @@ def _requested_drafters(run: Run) -> dict[str, str]:
     if trains is Trains.NOTHING:
         return {}
     if trains is Trains.ITS_METHOD:
-        return {config.name or config.stage: config.stage}
+        return {_drafter_name(config, config.stage): config.stage}
     if trains is Trains.ALL_METHODS:
         return _drafter_for_each_method(run)
 
@@ -98,7 +112,17 @@ def _drafter_for_each_method(run: Run) -> dict[str, str]:
         config.name is None or len(methods) == 1,
         "name is for one drafter, and stage=all trains several. Give a method as the stage, or methods=[one].",
     )
-    return {config.name or method: method for method in methods}
+    return {_drafter_name(config, method): method for method in methods}
+
+
+def _drafter_name(config: Config, method: str) -> str:
+    """Returns `name`, or else the method with the values of those keys of `name_by` that its training reads."""
+    parts = [method]
+    for key in config.name_by:
+        if key == "seed" or key.startswith(("train.", f"{method}.")):
+            value = re.sub(r"[^\w.+-]+", "_", str(config.get(key))).strip("_")[-_MAX_VALUE_LENGTH:]
+            parts.append(f"{key.rpartition('.')[2]}={value}")
+    return config.name or "-".join(parts)
 
 
 def _applies(run: Run, method: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from specalign.data import recipe as inputs
 from specalign.data.corpus import Corpus
-from specalign.data.recipe import Recipe
+from specalign.data.recipe import Recipe, without_defaults
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.utils.digests import digest
@@ -48,15 +48,15 @@ def corpus_recipe(run: Run) -> Recipe:
         "data.thinking": config.data.thinking,
         "data.answers": config.data.answers,
         "generate.max_new_tokens": config.generate.max_new_tokens,
+        inputs.TEMPLATE_KWARGS: config.data.template_kwargs,
+        inputs.SYNTHETIC_ROWS: config.data.num_synthetic_rows,
+        inputs.DESCRIBE: config.data.describe if config.data.num_synthetic_rows else None,
     }
-
-    if config.data.template_kwargs:
-        recipe[inputs.TEMPLATE_KWARGS] = config.data.template_kwargs
 
     recipe |= flatten({"generate": asdict(run.sampling(config.generate))})
     if config.generate.temperature:
         recipe["seed"] = config.seed
-    return recipe
+    return without_defaults(recipe)
 
 
 def training_recipe(run: Run, method: str, corpus: Corpus | None) -> Recipe:
@@ -71,7 +71,7 @@ def training_recipe(run: Run, method: str, corpus: Corpus | None) -> Recipe:
     models = get_method(method).other_models(settings, run.source)
     own = asdict(settings) | {key: f"weights {model.fingerprint}" for key, model in models.items()}
 
-    return flatten({"train": train, method: own}) | {
+    return without_defaults(flatten({"train": train, method: own})) | {
         inputs.ROWS_PER_STEP: config.train.rows_per_step,
         "stage": method,
         "seed": config.seed,

@@ -1,6 +1,7 @@
 """Gives the stages of one command their config, their folders and the models that they share."""
 
 import logging
+import time
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ from specalign.training.tracking import Tracker
 from specalign.utils.errors import UserError, require
 from specalign.utils.locks import Lock
 from specalign.utils.memory import release_memory
+from specalign.utils.stopwatch import Stopwatch
 from specalign.workspace.derived_draft import specify_draft_model
 from specalign.workspace.locking import output_lock
 from specalign.workspace.target_loading import choose_placement, dtype_name, load_target
@@ -47,6 +49,8 @@ class Run:
     def __init__(self, config: Config, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
         self.config = config
         self.process_group = process_group
+        self.stopwatch = Stopwatch()  # of the stages that had work to do
+        self._load_seconds: list[float] = []
 
         self.folder = Path(config.run_dir).expanduser()
         self.corpus_folder = corpus_folder(config.run_dir, config.corpus.path)
@@ -77,7 +81,15 @@ class Run:
 
     @cached_property
     def target(self) -> ModelRunner:
-        return load_target(self.source, self.placement, self.process_group)
+        started = time.perf_counter()
+        target = load_target(self.source, self.placement, self.process_group)
+        self._load_seconds.append(time.perf_counter() - started)
+        return target
+
+    @property
+    def load_seconds(self) -> list[float]:
+        """The time that each loading of the target has taken so far, here or in vLLM."""
+        return self._load_seconds + (self.vllm.start_seconds if "vllm" in self.__dict__ else [])
 
     @property
     def is_target_loaded(self) -> bool:

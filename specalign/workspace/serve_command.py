@@ -1,13 +1,14 @@
 """Works out how to serve a drafter: the command for a recommendation, and the draft shape for an export."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.manifest import ExportManifest
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
-from specalign.engines.commands import MERGE_FIRST, engine_command, own_command
+from specalign.engines.commands import MERGED_FOLDER, adapter_note, engine_command, own_command
 from specalign.engines.registry import OWN_DECODER
 from specalign.engines.support import Supported
 from specalign.evaluation.results import DrafterWithShape
@@ -29,6 +30,13 @@ def recommended_shape(export: ExportManifest, support: Supported) -> DraftShape:
     if export.draft_shape and support.drafts_trees:
         return support.closest_shape(DraftShape.parse(export.draft_shape))
     return support.closest_shape(DraftShape.parse(export.draft_length))
+
+
+def merged_target_folder(run: Run) -> Path | None:
+    """Returns where the export puts the merged target, or None if the run needs none or cannot make one."""
+    if run.source.adapter and run.config.serves_in_engine and not run.source.is_quantised:
+        return (run.exports_folder / MERGED_FOLDER).resolve()
+    return None
 
 
 def how_to_serve(run: Run, choice: DrafterWithShape, drafters: dict[str, list[StoredDrafter]]) -> ServeCommand:
@@ -59,10 +67,12 @@ def how_to_serve(run: Run, choice: DrafterWithShape, drafters: dict[str, list[St
         notes.append(f"It was measured with {run.vllm.description}.")
     if support.note:
         notes.append(support.note)
-    if run.source.adapter:
-        notes.append(MERGE_FIRST)
+    folder = merged_target_folder(run)
+    merged = str(folder) if folder else None
+    if note_on_adapter := adapter_note(run.source, merged):
+        notes.append(note_on_adapter)
 
-    command = engine_command(engine, run.source, location, support, DraftShape.parse(choice.draft_shape))
+    command = engine_command(engine, run.source, location, support, DraftShape.parse(choice.draft_shape), merged)
     return ServeCommand(command, note=" ".join(notes))
 
 

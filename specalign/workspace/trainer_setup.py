@@ -10,7 +10,7 @@ from specalign.data.example import Example
 from specalign.data.hidden_state_source import HiddenStateSource
 from specalign.data.table import ExampleTable
 from specalign.drafters.build_context import BuildContext
-from specalign.drafters.common.vocabulary import rank_tokens
+from specalign.drafters.common.vocabulary import count_tokens, rank_by_count
 from specalign.drafters.formats.manifest import RESUME
 from specalign.drafters.method import Method
 from specalign.drafters.stored import StoredDrafter
@@ -32,13 +32,14 @@ def build_trainer(
     head: TargetHead,
     hidden_states: HiddenStateSource,
     resumed: StoredDrafter | None = None,
+    warm_start: StoredDrafter | None = None,
 ) -> Trainer:
-    """Builds a new drafter of this method, in the shape of any `resumed` one, and its trainer. Every rank calls it."""
+    """Builds a drafter of this method, in the shape of any `resumed` one, and its trainer. Every rank calls it."""
     torch.manual_seed(run.config.seed)
     settings = run.config.method(method.name)
     draft = run.draft if settings.needs_draft_model else None
-    warm_start = run.start_of(method.name)
-    ranking = rank_tokens(examples.answer_tokens(), head.vocab_size)
+    token_counts = count_tokens(examples.answer_tokens(), head.vocab_size)
+    ranking = rank_by_count(token_counts)
 
     def make_sample_batch(aux_layer_ids: Sequence[int]) -> Batch:
         # One rank may find a stored record damaged, and run a sharded target alone.
@@ -52,6 +53,7 @@ def build_trainer(
         sample=make_sample_batch,
         start=warm_start.folder if warm_start else None,
         resumed_config=resumed.config if resumed else None,
+        num_seen_tokens=int(token_counts.count_nonzero()),
     )
     module = method.build(settings, context)
     return Trainer(method, module, head, hidden_states, run.config.train, ranking, run.process_group)

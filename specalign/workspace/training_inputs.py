@@ -39,8 +39,9 @@ class TrainingInputs:
 
         # Rank 0 reads first, because the first reader writes the corpus's memory-mapped file.
         run.process_group.on_main(lambda: len(self.corpus.examples(TRAIN)))
-        self.examples = self.corpus.examples(TRAIN).usable(run.config.train.max_length)
-        self.validation_examples = self.corpus.examples(VALIDATION).usable(run.config.train.max_length)
+        settings = run.config.train
+        self.examples = self.corpus.examples(TRAIN).usable(settings.max_length).fraction(settings.data_fraction)
+        self.validation_examples = self.corpus.held_out(VALIDATION).usable(settings.max_length)
 
         self.is_all_stored = all(
             self._store.has(examples.row_ids(), self.layer_ids).all()

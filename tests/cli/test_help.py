@@ -10,7 +10,7 @@ import runs
 import yaml
 
 from specalign import UserError
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.config.stage_table import stage_table
 from specalign.utils.nested import flatten
 
@@ -29,7 +29,7 @@ def help_text():
 
 @pytest.fixture(scope="module")
 def all_keys(tmp_path_factory):
-    config, _ = build_config([f"run_dir={tmp_path_factory.mktemp('run')}"])
+    config = compose_command([f"run_dir={tmp_path_factory.mktemp('run')}"]).config
     return set(flatten(asdict(config)))
 
 
@@ -67,7 +67,7 @@ def test_help_names_only_keys_and_presets_that_exist(help_text, all_keys):
 def test_the_example_values_are_valid(help_text, tmp_path):
     settings = explained_settings(help_text.replace("=URL", "=http://127.0.0.1:8000/v1"))
     examples = [setting for setting in settings if not setting.startswith(("stage=", "run_dir="))]
-    build_config([f"run_dir={tmp_path}", "stage=import", *examples])
+    compose_command([f"run_dir={tmp_path}", "stage=import", *examples])
 
 
 def test_cfg_job_lists_every_key(all_keys):
@@ -77,4 +77,4 @@ def test_cfg_job_lists_every_key(all_keys):
 
 def test_an_unknown_key_says_where_all_keys_are(tmp_path):
     with pytest.raises(UserError, match="--cfg job` prints all"):
-        build_config([f"run_dir={tmp_path}", "train.max_stepz=3"])
+        compose_command([f"run_dir={tmp_path}", "train.max_stepz=3"])

@@ -9,7 +9,7 @@ import tiny
 
 from specalign import UserError
 from specalign.cli.arguments import for_hydra
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.utils.command_line import command_line
 
 NAMES = [
@@ -32,9 +32,9 @@ NAMES = [
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_is_read_back_whether_or_not_it_exists(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    assert build_config([f"run_dir={name}"])[0].run_dir == name
+    assert compose_command([f"run_dir={name}"]).config.run_dir == name
     (tmp_path / name).touch()
-    assert build_config([f"data.path={name}"])[0].data.path == name
+    assert compose_command([f"data.path={name}"]).config.data.path == name
     once = for_hydra([f"run_dir={name}"])
     assert for_hydra(once) == once
 
@@ -48,9 +48,9 @@ def test_home_quotes_and_interpolations(tmp_path, monkeypatch):
         ("é ${seed}", "é 3"),
         ("a\\${b}", "a${b}"),
     ]:
-        assert build_config([f"run_dir={given}", "seed=3"])[0].run_dir == expected
+        assert compose_command([f"run_dir={given}", "seed=3"]).config.run_dir == expected
     with pytest.raises(UserError, match="Interpolation key 'b' not found"):
-        build_config(["run_dir=a${b}"])
+        compose_command(["run_dir=a${b}"])
 
 
 def test_a_sweep_stays_a_sweep():
@@ -61,7 +61,9 @@ def test_a_sweep_stays_a_sweep():
 
 
 def test_a_switch_may_be_any_text():
-    config, _ = build_config(["data.template_kwargs.identity=You are X (v1).", "data.template_kwargs.quiet=true"])
+    config = compose_command(
+        ["data.template_kwargs.identity=You are X (v1).", "data.template_kwargs.quiet=true"]
+    ).config
     assert config.data.template_kwargs == {"identity": "You are X (v1).", "quiet": True}
 
 
@@ -71,6 +73,6 @@ def test_a_command_and_the_one_that_it_prints_work_with_odd_paths(zoo, tmp_path)
     runs.execute(sys.executable, "-m", "specalign", f"run_dir={tmp_path}/it's [a]\\${{b}}", "stage=generate", *settings)
 
     run = tmp_path / "it's [a]${b}"
-    config, _ = build_config(shlex.split(command_line(run, ["stage=generate"]))[3:])
+    config = compose_command(shlex.split(command_line(run, ["stage=generate"]))[3:]).config
     assert (config.run_dir, config.data.path) == (str(run), str(data))
     assert (run / "corpus" / "manifest.json").exists()

@@ -12,7 +12,7 @@ import pytest
 import tiny
 
 from specalign import UserError
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.corpus import Corpus
 from specalign.data.prompts import digest_conversations
 from specalign.data.readers import local_files
@@ -269,9 +269,9 @@ def test_a_mix_follows_its_weights_and_is_remembered(zoo, tmp_path, monkeypatch,
     monkeypatch.chdir(zoo.root)
     tiny.command(*common[:1], "stage=generate")
     assert "reusing the corpus" in caplog.text
-    assert build_config([common[0], "data.path=b.txt"])[0].data.mix == []
-    assert len(tiny.conversations(build_config([common[0], "data.max_rows=null"])[0].data.dataset_spec)) == 21
+    assert compose_command([common[0], "data.path=b.txt"]).config.data.mix == []
+    assert len(tiny.conversations(compose_command([common[0], "data.max_rows=null"]).config.data.dataset_spec)) == 21
     assert "a.txt runs out" in caplog.text
     for mistake in ("data.mix=[a.txt]", "data.mix=[{path:a,weigth:1}]", "data.mix=[{path:a,weight:0}]"):
         with pytest.raises(UserError, match=r"data\.mix"):
-            build_config([common[0], mistake])
+            compose_command([common[0], mistake])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.batches import make_batch
 from specalign.data.hidden_state_source import ModelHiddenStates
 from specalign.drafters.common.scoring import LossContext
@@ -117,7 +117,7 @@ def test_a_layer_cannot_take_the_place_of_another_kind(command, tmp_path):
 
 def test_a_new_choice_of_draft_model_replaces_the_runs_saved_one(zoo, command, tmp_path):
     def draft(*more):
-        settings = build_config([f"run_dir={tmp_path}/run", *more])[0].draft
+        settings = compose_command([f"run_dir={tmp_path}/run", *more]).config.draft
         return settings.layers, settings.num_layers, settings.quantise
 
     command("stage=generate", "draft.num_layers=2", "draft.quantise=true")

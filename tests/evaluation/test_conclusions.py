@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.manifest import SplitCounts
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
@@ -174,7 +174,7 @@ def test_with_nothing_to_deploy_the_last_line_is_a_command_that_parses(tmp_path,
 
     words = shlex.split(lines[-1])
     assert words[:3] == ["python", "-m", "specalign"] and words[4:] == overrides.split()
-    config = build_config([*words[3:], "target.model=target"])[0]
+    config = compose_command([*words[3:], "target.model=target"]).config
     assert Path(config.run_dir) == run_dir
 
 

@@ -5,7 +5,7 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.decoding.loop import Decoder
 from specalign.planning.hardware import Hardware
 from specalign.planning.memory import Phase, estimate_memory
@@ -39,7 +39,7 @@ def test_generation_is_planned_with_the_size_of_a_real_kv_cache(zoo, tmp_path):
     )
     real = target.cache.num_bytes
 
-    config, _ = build_config([f"run_dir={tmp_path}", "target.model=tiny", f"generate.batch_size={batch_size}"])
+    config = compose_command([f"run_dir={tmp_path}", "target.model=tiny", f"generate.batch_size={batch_size}"]).config
     corpus = CorpusSize(num_examples=100, num_train_examples=90, max_prompt_length=1, answer_length=length - 1)
     run = PlannedRun(config=config, target=target.source, corpus=corpus, drafters=[])
     assert real <= planned_bytes(run, Phase.GENERATE) < 1.1 * real
@@ -63,7 +63,7 @@ def test_training_is_planned_with_the_size_of_a_real_trainers_state(zoo, tmp_pat
 
     method, options = tiny.DRAFTERS[drafter]
     overrides = [f"{method}.{key}={value}" for key, value in options.items()]
-    config, _ = build_config([f"run_dir={tmp_path}", "target.model=tiny", "train.precision=fp32", *overrides])
+    config = compose_command([f"run_dir={tmp_path}", "target.model=tiny", "train.precision=fp32", *overrides]).config
     drafters = plan_drafters(config, {drafter: method}, target.source, ModelSource.find(str(zoo.draft("llama"))))
     # Examples of no tokens have no activations, which leaves the weights, the gradients and the moments.
     corpus = CorpusSize(num_examples=100, num_train_examples=90)

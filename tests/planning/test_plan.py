@@ -1,5 +1,6 @@
 """Checks stage=plan, the disk check, and stage=download."""
 
+import json
 import re
 import shutil
 
@@ -44,7 +45,7 @@ def plan(tmp_path, capsys, monkeypatch):
             settings = [*SHARDED, *settings]
         models = [f"target.model={target}", f"draft.model={draft}", f"data.path={data}"]
         tiny.command("stage=plan", f"run_dir={tmp_path}/run", "preset=llama3.3-70b", *models, *settings)
-        assert not (tmp_path / "run").exists()
+        assert [path.name for path in (tmp_path / "run").iterdir()] == ["plan.json"]
         return capsys.readouterr().out
 
     return command
@@ -119,6 +120,64 @@ def test_the_planned_kv_cache_follows_from_the_models_shape(plan, batch_size):
     # The rest is the cache's spare capacity, and the prompts that are being prefilled.
     kv_cache = llama_70b_kv_cache_bytes(num_sequences=batch_size, length=1000 + 1024)
     assert kv_cache < planned < 1.5 * kv_cache
+
+
+def test_the_hidden_states_are_capped_by_the_free_disk(plan, monkeypatch):
+    monkeypatch.setattr("specalign.planning.disk.free_bytes", lambda _: 71e9)
+    printed = plan("methods=[eagle]", "corpus.feature_cache_gb=2000", "generate.max_new_tokens=3000")
+    assert "the rest are recomputed" in printed and printed.endswith("It should fit.\n")
+    assert 0 < gigabytes(printed, "hidden states") < 71 / 2 and gigabytes(printed, "total") < 71
+
+
+@pytest.mark.parametrize("preset", ["llama3.1-8b", "qwen3-8b"])
+def test_the_8b_presets_train_on_whole_rows_of_several_turns_and_fit(tmp_path, capsys, monkeypatch, preset):
+    monkeypatch.setattr("specalign.planning.disk.free_bytes", lambda _: 1e12)
+    target = config_only(tmp_path / "8b", 4096, 14336, 32, 32)
+    draft = config_only(tmp_path / "1b", 2048, 8192, 16, 32)
+    data = tiny.write_prompts(tmp_path / "data.jsonl", 20, prefix="x" * 3000)
+    settings = [f"run_dir={tmp_path}/run", "stage=plan", f"preset={preset}", "plan.gpu=h100"]
+    settings += [f"target.model={target}", f"draft.model={draft}", f"data.path={data}"]
+
+    tiny.command(*settings)
+    printed = capsys.readouterr().out
+    assert "cuts them" not in printed and printed.endswith("It should fit.\n")
+    tiny.command(*settings, "train.max_length=2048")
+    assert "train.max_length cuts them at 2,048" in capsys.readouterr().out
+
+
+def test_a_named_gpus_times_follow_from_its_data_sheet_and_are_labelled(plan, tmp_path):
+    def figures(*settings):
+        printed = plan("methods=[eagle]", *settings)
+        assert "Time, estimated from" in printed and "GPU-hours" in printed
+        return json.loads((tmp_path / "run/plan.json").read_text())
+
+    h100 = figures("plan.gpu=h100")
+    assert list(h100["seconds"]) == ["generate", "eagle", "evaluate", "export"] and not h100["is_measured"]
+    assert h100["gpu_hours"]["eagle"] == pytest.approx(8 * h100["seconds"]["eagle"] / 3600)
+    assert 1 < h100["break_even_accepted_length"]["eagle"] < 1.3
+
+    # Three epochs of 168 rows of about 2,060 tokens, at two FLOPs a weight, cannot beat the cards' peak.
+    at_peak = 3 * 168 * 2060 * 2 * 69.5e9 / (8 * 989e12)
+    assert at_peak < h100["hidden_states"]["recompute_seconds"] < 3 * at_peak
+    a100 = figures("plan.gpu=a100")
+    ratio = a100["hidden_states"]["recompute_seconds"] / h100["hidden_states"]["recompute_seconds"]
+    assert ratio == pytest.approx(989 / 312)
+
+    stored = figures("plan.gpu=h100", "corpus.feature_cache_gb=100")
+    saved = h100["seconds"]["eagle"] - stored["seconds"]["eagle"]
+    assert saved == pytest.approx(h100["hidden_states"]["recompute_seconds"])
+
+
+@pytest.mark.parametrize("prompts", [[], ["data.synthetic_rows=4"]])
+def test_on_this_machine_each_stage_is_tried_and_nothing_else_is_left(zoo, tmp_path, capsys, prompts):
+    settings = [f"run_dir={tmp_path}/run", "stage=plan", f"target.model={zoo.folder('llama')}", "methods=[medusa]"]
+    tiny.command(*settings, "generate.max_new_tokens=4", *prompts)
+
+    figures = json.loads((tmp_path / "run/plan.json").read_text())
+    assert figures["is_measured"] and "Time, from short trials on" in capsys.readouterr().out
+    assert list(figures["seconds"]) == ["generate", "medusa", "evaluate", "export"]
+    assert all(seconds > 0 for seconds in figures["seconds"].values())
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["plan.json"]
 
 
 @pytest.mark.parametrize("drafter", tiny.DRAFTERS)

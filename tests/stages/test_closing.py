@@ -8,8 +8,8 @@ import pytest
 import runs
 import tiny
 
-from specalign.cli.compose import build_config
-from specalign.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from specalign.cli.compose import compose_command
+from specalign.distributed.process_group import ProcessGroup
 from specalign.stages.pipeline import run_pipeline
 
 # A run folder does not remember these, and they keep the commands short.
@@ -29,8 +29,8 @@ def command(capsys):
     """Runs a command in this process, and returns the lines of its stdout."""
 
     def run(*overrides):
-        config, preset = build_config(overrides)
-        run_pipeline(config, preset, SINGLE_PROCESS, overrides)
+        composed = compose_command(overrides)
+        run_pipeline(composed)
         return capsys.readouterr().out.splitlines()
 
     return run
@@ -90,14 +90,14 @@ def test_the_command_after_download_repeats_the_settings(command, settings, tmp_
 def test_an_awkward_run_dir_survives_the_shell_and_hydra(command, settings, tmp_path, monkeypatch, given, folder):
     monkeypatch.chdir(tmp_path)
     lines = command(f"run_dir={given}", "stage=download", *settings)
-    config, _ = build_config(shlex.split(lines[-1])[4:])
+    config = compose_command(shlex.split(lines[-1])[4:]).config
     assert config.run_dir == folder
 
 
 def test_other_ranks_print_nothing(settings, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(ProcessGroup, "on_main", lambda *_: None)
-    config, preset = build_config([f"run_dir={tmp_path}/run", "stage=download", *settings])
-    run_pipeline(config, preset, ProcessGroup(rank=1, size=2))
+    composed = compose_command([f"run_dir={tmp_path}/run", "stage=download", *settings])
+    run_pipeline(composed, ProcessGroup(rank=1, size=2))
     assert capsys.readouterr().out == ""
 
 

@@ -11,7 +11,7 @@ import tiny
 from runs import report
 
 from specalign import SpeculativeDecoder, UserError
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.config.remembered import remember
 from specalign.data.corpus import Corpus
 from specalign.target.runner import ModelRunner
@@ -250,7 +250,7 @@ def test_a_sampled_corpus_serves_drafters_of_any_seed(fresh, tmp_path):
         tiny.command(*fresh, "stage=generate", "seed=5")
     tiny.command(*fresh, "stage=generate", "seed=5", "overwrite=true")
     assert Corpus(tmp_path / "run" / "corpus").id != first
-    assert build_config(fresh)[0].seed == 5
+    assert compose_command(fresh).config.seed == 5
 
 
 def test_a_template_that_writes_the_time_cannot_hide_a_training_prompt(fresh, tmp_path):
@@ -356,7 +356,7 @@ def test_export_needs_no_corpus_and_never_deletes_the_users_files(run, no_weight
 
 def test_a_run_folder_cannot_allow_remote_code(fresh):
     tiny.command(*fresh, "stage=generate", "target.trust_remote_code=true")
-    assert not build_config(fresh[:1])[0].target.trust_remote_code
+    assert not compose_command(fresh[:1]).config.target.trust_remote_code
 
 
 def test_export_builds_what_it_lacks(fresh, tmp_path):
@@ -437,10 +437,10 @@ def test_a_sweep_runs_each_job(fresh, tmp_path):
 
 def test_a_new_target_or_preset_drops_the_old_presets_settings_and_keeps_the_users(tmp_path):
     def remembered(*overrides):
-        config = build_config([f"run_dir={tmp_path}", *overrides])[0]
+        config = compose_command([f"run_dir={tmp_path}", *overrides]).config
         return config.draft.model, config.generate.max_new_tokens, config.data.path, config.eval.path
 
-    remember(*build_config([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"]))
+    remember(compose_command([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"]).config, preset=None)
     assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 64, "my/data", "my/eval")
     assert remembered("target.model=a/b") == (None, 256, "my/data", "my/eval")
     assert remembered("preset=qwen3-8b") == ("Qwen/Qwen3-0.6B", 1536, "HuggingFaceH4/ultrachat_200k", "my/eval")
@@ -448,7 +448,7 @@ def test_a_new_target_or_preset_drops_the_old_presets_settings_and_keeps_the_use
 
 def test_presets(tmp_path):
     def config(*overrides):
-        return build_config([f"run_dir={tmp_path}", *overrides])[0]
+        return compose_command([f"run_dir={tmp_path}", *overrides]).config
 
     assert config().draft.model == "HuggingFaceTB/SmolLM2-135M"
     assert config("target.model=a/b").draft.model is None

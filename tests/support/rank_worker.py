@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.distributed.process_group import ProcessGroup
 from specalign.export import check
 from specalign.stages.pipeline import run_pipeline
@@ -54,8 +54,8 @@ def run(command, process_group):
             stack.enter_context(suppress(Stopped))
             command = command[1:]
 
-        config, preset = build_config(["target.device=cpu", *command])
-        run_pipeline(config, preset, process_group)
+        composed = compose_command(["target.device=cpu", *command])
+        run_pipeline(composed, process_group)
 
 
 if __name__ == "__main__":

@@ -500,11 +500,11 @@ def write_prompts(path, count=24, prefix="Question"):
 
 def command(*overrides):
     """Runs a specalign command in this process: on the CPU, with no tracker, and with a short evaluation."""
-    from specalign.cli.compose import build_config
+    from specalign.cli.compose import compose_command
     from specalign.stages.pipeline import run_pipeline
 
-    config, preset = build_config(["tracker=none", "target.device=cpu", *SHORT_AUDIT, *overrides])
-    run_pipeline(config, preset)
+    composed = compose_command(["tracker=none", "target.device=cpu", *SHORT_AUDIT, *overrides])
+    run_pipeline(composed)
 
 
 def export_drafters(root, target, names):

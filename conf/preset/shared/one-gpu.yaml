@@ -7,6 +7,8 @@ data:
 train:
   batch_size: 2
   accumulation_steps: 8
+  # A row has every earlier turn of its chat before the answer.
+  max_length: 8192
   loss_chunk_size: 1024
   loss_vocab_size: null
   num_checkpoints: 4

@@ -6,7 +6,7 @@ from pathlib import Path
 import recipes
 import torch
 
-from specalign.cli.compose import build_config
+from specalign.cli.compose import compose_command
 from specalign.data.corpus import Corpus
 from specalign.data.prompts import spread_over_categories
 from specalign.data.splits import VALIDATION
@@ -42,7 +42,7 @@ def set_num_threads(count: int) -> None:
 
 def open_run(run_dir: Path, *overrides: str) -> Run:
     """Opens a run with its remembered settings, as `stage=evaluate` would."""
-    config, _ = build_config([f"run_dir={run_dir}", "stage=evaluate", "tracker=none", *overrides])
+    config = compose_command([f"run_dir={run_dir}", "stage=evaluate", "tracker=none", *overrides]).config
     return Run(config)
 
 

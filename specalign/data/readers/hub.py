@@ -17,8 +17,8 @@ from specalign.utils.files import staged_file
 
 def hub_records(source: DataSource, max_rows: int | None) -> Iterator[Record]:
     """Yields the rows of the local copy if there is one, and otherwise streams them from the Hub."""
-    path = _local_copy_path(source, max_rows)
-    rows = _read_local_copy(path) if path.exists() else _stream_rows(source)
+    path = _find_local_copy(source, max_rows)
+    rows = _read_local_copy(path) if path else _stream_rows(source)
     yield from columnar_records(rows)
 
 
@@ -30,8 +30,19 @@ def save_local_copy(source: DataSource, max_rows: int | None) -> None:
 
 
 def _local_copy_path(source: DataSource, max_rows: int | None) -> Path:
-    key = digest([source.path, max_rows, source.subset, source.split])
-    return Path(constants.HF_ASSETS_CACHE) / "specalign" / "prompts" / f"{key}.jsonl"
+    key = digest([source.path, source.subset, source.split])
+    return Path(constants.HF_ASSETS_CACHE) / "specalign" / "prompts" / key / f"{max_rows or 'all'}.jsonl"
+
+
+def _find_local_copy(source: DataSource, max_rows: int | None) -> Path | None:
+    """Returns a copy with at least that many rows, since a budget reads fewer than were downloaded."""
+    whole = _local_copy_path(source, max_rows=None)
+    counts = sorted(int(path.stem) for path in whole.parent.glob("[0-9]*.jsonl"))
+    long_enough = [_local_copy_path(source, count) for count in counts if max_rows and count >= max_rows]
+
+    # Release 6742450 kept a copy under this name.
+    released = whole.parents[1] / f"{digest([source.path, max_rows, source.subset, source.split])}.jsonl"
+    return next((path for path in (*long_enough, whole, released) if path.exists()), None)
 
 
 def _read_local_copy(path: Path) -> Iterator[Any]:

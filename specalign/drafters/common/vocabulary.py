@@ -18,9 +18,19 @@ def rank_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
 
     Ties go to the lower id. A small corpus leaves most ids unseen, and BPE numbers common tokens first.
     """
+    return rank_by_count(count_tokens(answers, vocab_size))
+
+
+def count_tokens(answers: Iterable[ArrayLike], vocab_size: int) -> Tensor:
+    """Returns how often each token id occurs."""
     counts = torch.zeros(vocab_size, dtype=torch.long)
     for tokens in answers:
         counts += torch.from_numpy(np.bincount(tokens, minlength=vocab_size))
+    return counts
+
+
+def rank_by_count(counts: Tensor) -> Tensor:
+    """Returns what `rank_tokens` does, from the result of `count_tokens`."""
     return counts.argsort(descending=True, stable=True)
 
 

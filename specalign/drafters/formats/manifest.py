@@ -27,6 +27,15 @@ class Validation:
     accepted_length: float
     loss: float | None = None
     acceptance_by_position: list[float | None] | None = None
+    accepted_length_interval: list[float] | None = None  # 95%, by a bootstrap over the examples
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """Holds the accepted length on the validation examples after one step of a training."""
+
+    step: int
+    accepted_length: float
 
 
 @dataclass(frozen=True)
@@ -56,11 +65,16 @@ class CheckpointManifest:
     skipped_in_a_row: int = 0
     validation: Validation | None = None  # None in a checkpoint that was saved only to resume from
 
+    curve: list[CurvePoint] = field(default_factory=list)  # every validation up to this step, saved or not
+
     target: ModelIdentity | None = None
     draft: ModelIdentity | None = None  # the model that a draft-model method started from
-    start: WarmStart | None = None  # train.warm_start
+    start: WarmStart | None = None  # train.warm_start, or the drafter that was trained before the corpus changed
     imported: Origin | None = None  # imported.model
     corpus: str | None = None  # the id of the corpus that it was trained on
+    model_written: str | None = None  # a sentence on the corpus's model-written prompts, if it has any
+    data_tokens: int | None = None  # answer tokens in one epoch
+    num_epochs: float | None = None  # in the whole training
     longest_row: int | None = None  # tokens in the longest training example
     recipe: Recipe = field(default_factory=dict)
     strategy: str | None = None  # train.strategy

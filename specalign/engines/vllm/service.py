@@ -94,6 +94,7 @@ class VllmService:
         self._process_group = process_group
         self._log_folder = log_folder
 
+        self.start_seconds: list[float] = []  # of each server that this rank has started
         self._cores: set[int] = set()  # of all the node's ranks
         self._process: VllmProcess | None = None
         self._reusable: tuple[ServerGpus, Endpoint] | None = None
@@ -216,8 +217,10 @@ class VllmService:
         log_file = self._log_folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}.log"
         log.info("Starting vLLM %s, on %s. Its log is %s.", purpose.value, gpus, log_file)
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpus.names)} if gpus.names else {}
+        started = time.perf_counter()
         self._process = VllmProcess(arguments, variables, scratch, log_file, self._cores)
         self._process.wait_until_ready(60 * self._settings.startup_minutes)
+        self.start_seconds.append(time.perf_counter() - started)
 
         endpoint = self._describe(self._process.url, self._process.key, ordered_ids)
         return replace(endpoint, log_file=log_file)

@@ -82,8 +82,8 @@ def _next_step(report: Report) -> _NextStep:
     if not has_trained_drafter:
         return _NextStep("Next, train drafters on the target's answers to the prompts of data.path:", ["stage=all"])
     return _NextStep(
-        f"Next, train on more prompts, with your file in place of {_PLACEHOLDER}. This replaces the run's corpus, "
-        "drafters and exports:",
+        f"Next, train on more prompts, with your file in place of {_PLACEHOLDER}. Unless it has the earlier prompts "
+        "too, this replaces the run's corpus, drafters and exports:",
         ["stage=all", f"data.path={_PLACEHOLDER}", "overwrite=true"],
     )
 

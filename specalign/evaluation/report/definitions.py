@@ -23,6 +23,11 @@ DEFINITIONS = {
     "rows a pass held, since some finish early",
     "backend": "whose decoder was measured: specalign's own, or a serving engine's by its own counters and clock",
     "matches_specalign": "an engine, greedy only: the share of its answers equal to those of specalign's decoder",
+    "forecasts": "not measured: a power law fitted to a drafter's learning curve on the validation rows, and "
+    "extrapolated to more data at the same epochs",
+    "variants": "the drafters of one method, by the settings in which they differ",
+    "refresh": "accepted_length on new prompts over that on held-out rows of the drafter's own corpus; due if the "
+    "ratio is below 0.9 and its interval excludes 1, and not_due if the whole interval is at 0.9 or above",
     "verdict": "faster or slower where the speedup's interval excludes 1, and otherwise unclear",
     "*_interval": "95% percentile bootstrap over prompts, paired for comparisons",
 }

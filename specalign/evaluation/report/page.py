@@ -5,8 +5,9 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from specalign.engines.registry import OWN_DECODER
-from specalign.evaluation.report import wording
+from specalign.evaluation.report import outlook, wording
 from specalign.evaluation.report.formatting import decoder_name, number, with_interval
+from specalign.evaluation.report.plot import CurvePlot
 from specalign.evaluation.report.schema import Report
 from specalign.evaluation.results import Result, results_for
 
@@ -36,6 +37,10 @@ def render_page(report: Report) -> str:
         audit_lines=wording.audit_lines(report.audit),
         notes=wording.result_notes(compared_results) + wording.engine_notes(report),
         sweep_findings=wording.sweep_findings(report.sweep_results),
+        forecast_lines=outlook.forecast_lines(report.forecasts),
+        plot=CurvePlot(report.forecasts) if report.forecasts else None,
+        refresh_lines=outlook.refresh_lines(report.refresh),
+        variant_tables=outlook.variant_tables(report.variants),
         length_axis=max(result.accepted_length for result in report.results),
         speedup_axis=_SPEEDUP_AXIS_MARGIN * max(_MIN_SPEEDUP_AXIS, highest_speedup),
     )

@@ -8,6 +8,9 @@ from specalign.data.manifest import ReadSummary, SplitCounts
 from specalign.drafters.formats.manifest import CheckpointManifest
 from specalign.evaluation.audit import Audit
 from specalign.evaluation.profiling import RoundMilliseconds
+from specalign.evaluation.report.forecast import Forecast
+from specalign.evaluation.report.refresh import Refresh
+from specalign.evaluation.report.variants import Variant
 from specalign.evaluation.results import DrafterWithShape, Result, SweepResult, Verdict
 from specalign.evaluation.samples import Sample
 from specalign.target.identity import ModelIdentity
@@ -53,6 +56,8 @@ class DataSummary(ReadSummary):
     """The sizes of the corpus's splits, and what became of the rows of the prompt files."""
 
     splits: dict[str, SplitCounts]
+    synthetic_rows: int = 0  # whose prompts the target wrote
+    model_written: str | None = None  # a sentence on those, and on the bundled prompts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +95,10 @@ class Report(Conditions):
     results: list[Result]
     validation_results: list[Result]  # the recommendation is chosen on these
     sweep_results: list[SweepResult] = field(default_factory=list)
+
+    forecasts: list[Forecast] = field(default_factory=list)
+    variants: list[Variant] = field(default_factory=list)
+    refresh: Refresh | None = None  # only where a trained drafter was measured on prompts from outside its corpus
 
     # All three are of the same drafter and shape, which the audit names.
     audit: Audit

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from specalign.evaluation.report import wording
+from specalign.evaluation.report import outlook, wording
 from specalign.evaluation.report.formatting import decoder_name, number, with_interval
 from specalign.evaluation.report.schema import Advice, Report
 from specalign.evaluation.results import Result, SweepResult, results_for
@@ -15,13 +15,17 @@ def render_details(report: Report) -> str:
     notes = wording.result_notes(report.compared_results)
     notes += wording.engine_notes(report)
     notes += wording.audit_lines(report.audit)
+    if report.data and report.data.model_written:
+        notes.append(report.data.model_written)
 
     blocks = [
         wording.condition_lines(report),
         _results_table(report.compared_results),
         _engine_table(report.results),
         _sweep_table(report.sweep_results),
+        *(_align(header, rows) for header, rows in outlook.variant_tables(report.variants)),
         notes,
+        [*outlook.refresh_lines(report.refresh), *outlook.forecast_lines(report.forecasts)],
         [f"- {advice.text}" for advice in report.advice if not is_warning(advice)],
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

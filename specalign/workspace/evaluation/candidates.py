@@ -100,14 +100,11 @@ def choose_candidates(
 
 def _shapes_to_measure(run: Run, drafters: dict[str, list[StoredDrafter]], is_timed: bool) -> list[DraftShape]:
     """Returns the chain at which all checkpoints are compared, and then those of `eval.shapes` that can be used."""
-    settings = run.config.eval
-    shapes = [DraftShape.chain(settings.chain_length)]
-    shapes += [DraftShape.parse(shape) for shape in settings.shapes]
-
-    allows_varying_shapes = is_timed and run.config.serve == OWN_DECODER
-    if not allows_varying_shapes and not all(shape.has_constant_size for shape in shapes):
-        log.info("Only fixed shapes are measured: the others are for timed runs with serve=%s.", OWN_DECODER)
+    shapes = run.config.evaluation_shapes
+    if not is_timed:
         shapes = [shape for shape in shapes if shape.has_constant_size]
+    if not set(map(DraftShape.parse, run.config.eval.shapes)) <= set(shapes):
+        log.info("Only fixed shapes are measured: the others are for timed runs with serve=%s.", OWN_DECODER)
 
     if not drafters or not any(shape.is_tree for shape in shapes):
         return shapes

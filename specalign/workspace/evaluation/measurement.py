@@ -15,15 +15,18 @@ from specalign.evaluation.comparison import compare
 from specalign.evaluation.in_engine import EngineBenchmark
 from specalign.evaluation.report.advice import advise
 from specalign.evaluation.report.definitions import DEFINITIONS
+from specalign.evaluation.report.forecast import make_forecasts
 from specalign.evaluation.report.recommendation import most_promising, recommend
+from specalign.evaluation.report.refresh import Refresh, judge_refresh
 from specalign.evaluation.report.schema import Conditions, DataSummary, Recommendation, Report
-from specalign.evaluation.results import Result, SweepResult
+from specalign.evaluation.report.variants import compare_variants
+from specalign.evaluation.results import DrafterWithShape, Result, SweepResult
 from specalign.evaluation.sweep import sweep
 from specalign.evaluation.workload import Candidate, Workload
 from specalign.planning.generation import CPU_BATCH_SIZE
 from specalign.workspace.evaluation.audit import audit_candidate
 from specalign.workspace.evaluation.candidates import choose_candidates
-from specalign.workspace.evaluation.prompts import EvalPrompts
+from specalign.workspace.evaluation.prompts import EvalPrompts, find_new_traffic
 from specalign.workspace.evaluation.reports import save_unaudited
 from specalign.workspace.run import Run
 from specalign.workspace.serve_command import how_to_serve
@@ -66,6 +69,7 @@ def measure(
     candidate = next(other for other in candidates.measured if promising.is_same_drafter(other.drafter_id))
     shape = DraftShape.parse(promising.draft_shape)
     try:
+        refresh = _check_refresh(run, drafters, candidates.measured, workload, prompts, results, promising)
         sweep_results = _sweep(run, candidate, shape, workload)
         audited = audit_candidate(run, candidate, shape, workload)
     except Exception:
@@ -79,6 +83,7 @@ def measure(
         results=results,
         validation_results=validation_results,
         sweep_results=sweep_results,
+        refresh=refresh,
         audit=audited.audit,
         round_milliseconds=audited.inspection.round_milliseconds,
         samples=audited.inspection.samples,
@@ -88,7 +93,40 @@ def measure(
         definitions=DEFINITIONS,
         inputs=inputs,
     )
+    return with_conclusions(report)
+
+
+def with_conclusions(report: Report) -> Report:
+    """Adds what follows from the report's figures: the forecasts, the comparison by settings, and the advice."""
+    variants = compare_variants(report.checkpoints, report.compared_results, report.validation_results)
+    report = replace(report, forecasts=make_forecasts(report.checkpoints), variants=variants)
     return replace(report, advice=advise(report))
+
+
+def _check_refresh(
+    run: Run,
+    drafters: dict[str, list[StoredDrafter]],
+    candidates: Sequence[Candidate],
+    workload: Workload,
+    prompts: EvalPrompts,
+    results: Sequence[Result],
+    promising: DrafterWithShape,
+) -> Refresh | None:
+    """Measures a trained drafter on its own test rows too, if the evaluation prompts are new to its corpus."""
+    traffic = find_new_traffic(run, drafters, prompts, promising.name)
+    if traffic is None:
+        return None
+
+    manifest = traffic.checkpoint.manifest
+    on_new = next(result for result in results if result.is_same_drafter(manifest))
+    candidate = next(other for other in candidates if other.drafter_id.is_same_drafter(manifest))
+    chain_only = replace(
+        candidate, shapes=candidate.shapes[:1], untrained=None, is_replayed=workload.sampling.is_greedy
+    )
+
+    own = make_workload(run, "its own test rows", traffic.own_prompts, is_timed=False)
+    on_own = compare(run.target, [chain_only], own, max_loaded=1)[-1]
+    return judge_refresh(on_new, [on_new.per_prompt[index] for index in traffic.new_indices], on_own.per_prompt)
 
 
 def with_serving(
@@ -149,4 +187,10 @@ def summarise_data(run: Run) -> DataSummary | None:
     corpus = run.corpus
     if not corpus:
         return None
-    return DataSummary(splits=corpus.manifest.splits, **vars(corpus.manifest.reading))
+    manifest = corpus.manifest
+    return DataSummary(
+        splits=manifest.splits,
+        synthetic_rows=manifest.num_synthetic_rows,
+        model_written=manifest.model_written,
+        **vars(manifest.reading),
+    )

@@ -13,6 +13,7 @@ from typing import Any
 
 from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
+from specalign.drafters.common import scaling
 from specalign.drafters.common.alignment import VocabularyAlignment
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.memory_estimate import MemoryEstimate
@@ -39,6 +40,8 @@ from specalign.utils.files import read_json
 class DistillMethod(DraftModelMethod[Settings, LoraDraft]):
     """Trains a LoRA adapter on a draft model, and loads and exports the merged model."""
 
+    budget_rank = 2
+
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         if draft is None:
             raise UserError("distill needs a small model to train. Set draft.model, or draft.num_layers to make one.")
@@ -58,6 +61,9 @@ class DistillMethod(DraftModelMethod[Settings, LoraDraft]):
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         assert draft is not None  # `prepare` has checked
         return count_weights_and_activations(settings, draft, vocab_size=target.text_config.vocab_size)
+
+    def settings_for_data(self, settings: Settings, target: ModelSource, num_tokens: float) -> dict[str, Any]:
+        return {"learning_rate": scaling.learning_rate_for(settings.learning_rate, target)}
 
     def warm_start_settings(
         self, settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None

@@ -10,6 +10,7 @@ from specalign.drafters.common import fitted_init
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.layer_config import layer_config_like_target
 from specalign.drafters.common.vocabulary import likeliest_tokens
+from specalign.drafters.common.vocabulary_extension import extend_d2t_vocabulary
 from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.dspark.config import block_keys_from_settings
 from specalign.drafters.methods.dspark.model import DSpark, MarkovHead
@@ -24,7 +25,8 @@ _EMBEDDING_CHUNK_SIZE = 4096  # tokens embedded at once, to avoid an fp32 copy o
 def initialise_drafter(settings: Settings, context: BuildContext) -> DSpark:
     """Returns a new or a warm-started drafter, on the target's device."""
     if context.start:
-        config, tensors = read_warm_start(context.start, context.target.source)
+        weights = read_warm_start(context.start, context.target.source)
+        config, tensors = extend_d2t_vocabulary(weights, context, zero_filled=("markov_head.markov_w2.weight",))
         module = DSpark(config, context.target)
         module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
         module.continue_from(tensors, context.start)

@@ -43,4 +43,6 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
         vocab_size=draft_vocab_size,
         activations=2 * fc_input_size + num_layer_passes * layer_activations,
         recomputable=num_layer_passes * mlp_activations,
+        training_passes=settings.block_size,
+        drafts_in_one_pass=True,
     )

@@ -16,6 +16,7 @@ import torch
 from specalign.data.batches import Batch
 from specalign.decoding.proposer import Proposer
 from specalign.drafters.build_context import BuildContext
+from specalign.drafters.common import scaling
 from specalign.drafters.common.layer_config import choose_rope, layer_settings
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.common.weight_loading import load_for_drafting
@@ -51,6 +52,8 @@ _PUBLISHED_CLASS_SUFFIXES = ("DSparkModel", "DSparkDraftModel", "DFlashDraftMode
 class DSparkMethod(PortableMethod[Settings, DSpark]):
     """Trains, loads and exports DSpark and DFlash drafters."""
 
+    budget_rank = 3
+
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         _, lm_head_input_size = head_shape(target)
         require(
@@ -62,6 +65,12 @@ class DSparkMethod(PortableMethod[Settings, DSpark]):
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         return count_weights_and_activations(settings, target.text_config)
+
+    def settings_for_data(self, settings: Settings, target: ModelSource, num_tokens: float) -> dict[str, Any]:
+        chosen = {"learning_rate": scaling.learning_rate_for(settings.learning_rate, target)}
+        if num_tokens >= scaling.LARGE_CORPUS:
+            chosen |= {"block_size": 7, "num_layers": 5, "markov_rank": 256}
+        return chosen | scaling.layer_settings_for(target, num_tokens)
 
     def warm_start_settings(
         self, settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None

@@ -9,6 +9,7 @@ from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import fitted_init
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
+from specalign.drafters.common.vocabulary_extension import extend_d2t_vocabulary
 from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.eagle.config import make_config
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3, module_from_config
@@ -20,7 +21,7 @@ from specalign.target.hidden_states import FINAL_LAYER_ID
 def initialise_drafter(settings: Settings, context: BuildContext) -> Eagle:
     """Returns a new or a warm-started drafter, on the target's device."""
     if context.start:
-        config, tensors = read_warm_start(context.start, context.target.source)
+        config, tensors = extend_d2t_vocabulary(read_warm_start(context.start, context.target.source), context)
         module = module_from_config(config, context.target)
         module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
         module.continue_from(tensors, context.start)

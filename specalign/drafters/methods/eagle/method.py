@@ -17,6 +17,7 @@ import torch
 from specalign.data.batches import Batch
 from specalign.decoding.proposer import Proposer
 from specalign.drafters.build_context import BuildContext
+from specalign.drafters.common import scaling
 from specalign.drafters.common.layer_config import choose_rope, layer_settings
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.common.weight_loading import load_for_drafting
@@ -51,11 +52,26 @@ from specalign.utils.files import read_json
 class EagleMethod(PortableMethod[Settings, Eagle]):
     """Trains, loads and exports EAGLE-3 and EAGLE-1 drafters."""
 
+    budget_rank = 1
+
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         return choose_aux_layer_ids(settings, target.text_config)
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         return count_weights_and_activations(settings, target.text_config)
+
+    def settings_for_data(self, settings: Settings, target: ModelSource, num_tokens: float) -> dict[str, Any]:
+        chosen = {"learning_rate": scaling.learning_rate_for(settings.learning_rate, target)}
+        chosen |= scaling.layer_settings_for(target, num_tokens)
+        if settings.variant == "eagle1":
+            return chosen
+
+        is_large = num_tokens >= scaling.LARGE_CORPUS
+        return chosen | {
+            "vocab_size": scaling.draft_vocab_size_for(num_tokens),
+            "unroll_steps": 2 if num_tokens < scaling.SMALL_CORPUS else 5 if is_large else 3,
+            "train_head": is_large,
+        }
 
     def warm_start_settings(
         self, settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None

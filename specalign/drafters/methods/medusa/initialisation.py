@@ -4,6 +4,7 @@ import torch
 
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
+from specalign.drafters.common.vocabulary_extension import VocabularyExtension
 from specalign.drafters.common.weight_loading import load_checked_weights
 from specalign.drafters.formats.portable import read_warm_start
 from specalign.drafters.methods.medusa.config import make_config
@@ -22,11 +23,28 @@ def initialise_drafter(settings: Settings, context: BuildContext) -> Medusa:
         config, tensors = read_warm_start(context.start, context.target.source)
         module = Medusa(config)
         load_checked_weights(module, tensors, context.start)
+        module = _with_extended_vocabulary(module, context)
     else:
         module = _new_drafter(settings, context)
 
     module.settings = settings
     return module.to(context.target.device)
+
+
+def _with_extended_vocabulary(module: Medusa, context: BuildContext) -> Medusa:
+    if module.token_map is None:
+        return module
+    extension = VocabularyExtension.choose(module.token_map, context, size_key="truncated_vocab_size")
+    if extension is None:
+        return module
+
+    tensors = module.state_dict() | {"token_map": extension.token_ids}
+    for name in [name for name in tensors if name.startswith("lm_head")]:
+        tensors[name] = extension.lm_head(tensors[name], context.target)
+
+    extended = Medusa(module.config | {"truncated_vocab_size": len(extension.token_ids)})
+    extended.load_state_dict(tensors)
+    return extended
 
 
 def _new_drafter(settings: Settings, context: BuildContext) -> Medusa:

@@ -32,4 +32,5 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
         vocab_size=draft_vocab_size,
         activations=block_activations + input_and_output_activations,
         recomputable=block_activations,
+        drafts_in_one_pass=True,
     )

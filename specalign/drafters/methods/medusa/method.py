@@ -13,6 +13,7 @@ import torch
 from specalign.data.batches import Batch
 from specalign.decoding.proposer import Proposer
 from specalign.drafters.build_context import BuildContext
+from specalign.drafters.common import scaling
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.common.weight_loading import load_for_drafting
 from specalign.drafters.formats.portable import PortableWeights, write_portable
@@ -38,11 +39,20 @@ from specalign.utils.files import read_json
 class MedusaMethod(PortableMethod[Settings, Medusa]):
     """Trains, loads and exports Medusa heads."""
 
+    budget_rank = 4
+
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         return Medusa.aux_layer_ids
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
         return count_weights_and_activations(settings, target.text_config)
+
+    def settings_for_data(self, settings: Settings, target: ModelSource, num_tokens: float) -> dict[str, Any]:
+        return {
+            "learning_rate": scaling.learning_rate_for(settings.learning_rate, target),
+            "vocab_size": scaling.draft_vocab_size_for(num_tokens),
+            "own_projections": num_tokens >= scaling.LARGE_CORPUS,
+        }
 
     def warm_start_settings(
         self, settings: Settings, start: Path, target: ModelSource, draft: ModelSource | None

@@ -39,4 +39,5 @@ def count_weights_and_activations(settings: Settings, target: ModelSource, layou
         vocab_size=config.vocab_size,
         activations=settings.unroll_steps * (14 * config.hidden_size + 8 * query_size + mlp_activations),
         recomputable=settings.unroll_steps * mlp_activations,
+        training_passes=settings.unroll_steps,
     )

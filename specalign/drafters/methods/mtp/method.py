@@ -38,6 +38,7 @@ class MtpMethod(Method[Settings, MtpHead]):
     """Tunes, loads and exports a target's MTP head."""
 
     starts_trained = True
+    budget_rank = 0
 
     def unsupported_reason(self, settings: Settings, target: ModelSource) -> str | None:
         holder = _holder(settings, target)
@@ -78,7 +79,7 @@ class MtpMethod(Method[Settings, MtpHead]):
                 weight.requires_grad_(False)
                 weight.data = weight.data.to(target.placement.dtype)
 
-        folder = _holder(settings, target.source).folder
+        folder = context.start or _holder(settings, target.source).folder
         module.start = read_head(folder, module.layout)
         load_into(module.to_empty(device=target.device), module.layout, module.start, folder)
         return module

@@ -1,0 +1,185 @@
+"""Checks what a budget chooses, stores and leaves to the user. A made-up clock stands in for the machine's speed."""
+
+import json
+import time
+from dataclasses import replace
+
+import pytest
+import runs
+import tiny
+
+from specalign import UserError
+from specalign.data.corpus import Corpus
+from specalign.data.journal import Journal
+from specalign.generation import synthetic
+from specalign.planning.allocation import MAX_EPOCHS, SizeCosts, best_num_rows, choose_method, training_settings_for
+from specalign.planning.roofline import DeviceSpeed
+from specalign.stages.trials import Trials
+from specalign.training.loop import Trainer
+from specalign.utils.durations import parse_duration
+
+ANSWER_SECONDS = 10
+STEP_SECONDS = 20
+
+
+class Clock:
+    """Advances by a fixed time for each answer and each training step, and hardly at all otherwise."""
+
+    def __init__(self, monkeypatch):
+        self.offset = 0
+        for name in ("time", "perf_counter"):
+            monkeypatch.setattr(time, name, lambda real=getattr(time, name): real() + self.offset)  # noqa: B008
+        self._charge(monkeypatch, Journal, "append", ANSWER_SECONDS)
+        self._charge(monkeypatch, Trainer, "_accumulate", STEP_SECONDS)
+
+    def _charge(self, monkeypatch, owner, name, seconds):
+        original = getattr(owner, name)
+
+        def charged(*arguments):
+            self.offset += seconds
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, charged)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(DeviceSpeed, "of_device", lambda *_: DeviceSpeed("a slow device", 1e6, 1e6))
+    monkeypatch.setattr(synthetic, "MAX_PROMPT_TOKENS", 12)
+    return Clock(monkeypatch)
+
+
+@pytest.fixture
+def settings(tmp_path):
+    target = tiny.make_model(tmp_path / "target", tokenizer=tiny.make_ascii_tokenizer(), sharpness=1)
+    data = tiny.write_prompts(tmp_path / "data.jsonl", 400)
+    short = ["generate.max_new_tokens=6", "eval.shapes=[]"]
+    return [f"run_dir={tmp_path}/run", f"target.model={target}", f"data.path={data}", *short]
+
+
+def stored(run):
+    return json.loads((run / "budget.json").read_text())
+
+
+def test_a_budget_is_spent_on_one_method_and_a_second_command_repeats_nothing(settings, clock, tmp_path, caplog):
+    run = tmp_path / "run"
+    tiny.command(*settings, "budget=50m")
+    assert 0.8 * 3000 < clock.offset < 3000
+
+    choices = stored(run)["choices"]
+    (method,) = choices["methods"]
+    assert [path.name for path in (run / "export").iterdir()] == [method]
+    assert caplog.text.count("its final speedup is estimated") == 3
+    assert 32 < choices["data.max_rows"] == Corpus(run / "corpus").manifest.num_rows < 400
+    assert f"{method}.epochs={choices[f'{method}.epochs']}" in caplog.text
+    assert "generate.max_new_tokens" not in choices and not (run / ".trials").exists()
+
+    spent = clock.offset
+    report = (run / "report.json").read_bytes()
+    tiny.command(*settings, "budget=50m")
+    assert clock.offset == spent and (run / "report.json").read_bytes() == report
+
+
+def test_synthetic_prompts_follow_the_given_ones_and_new_rows_are_taken_up(settings, clock, tmp_path):
+    run = tmp_path / "run"
+    tiny.write_prompts(tmp_path / "data.jsonl", 12)
+    command = [*settings, "stage=medusa", "budget=25m"]
+    tiny.command(*command)
+
+    corpus = Corpus(run / "corpus")
+    assert 0.7 * 1500 < clock.offset < 1500
+    assert corpus.manifest.num_synthetic_rows == corpus.manifest.num_rows - 12 > 0
+    assert len(corpus.examples("test")) == 4 and not corpus.is_synthetic(corpus.examples("test").row_ids()).any()
+
+    tiny.write_prompts(tmp_path / "data.jsonl", 20)
+    tiny.command(*command)
+    assert Corpus(run / "corpus").manifest.reading.rows == 20
+    assert runs.steps(run, "medusa")[0] == 0 and clock.offset < 3000
+
+
+def test_the_users_settings_win_and_an_overrun_is_announced(settings, clock, tmp_path, caplog):
+    own = ["methods=[eagle,medusa]", "data.max_rows=10", "train.max_steps=3", "eagle.vocab_size=100", "eval.max_rows=1"]
+    tiny.command(*settings, *own, "budget=1m")
+
+    run = tmp_path / "run"
+    assert "overrun its budget" in caplog.text
+    assert Corpus(run / "corpus").manifest.num_rows == 10
+    assert runs.steps(run, "eagle") == runs.steps(run, "medusa") == [3]
+    assert runs.manifest(run, "eagle")["recipe"]["eagle.vocab_size"] == 100
+
+
+def test_a_method_that_is_clearly_behind_is_given_up(settings, clock, tmp_path, monkeypatch):
+    time_drafter = Trials.time_drafter
+
+    def rigged(self, drafter, *arguments):
+        trial = time_drafter(self, drafter, *arguments)
+        length = 3 if drafter.method == "medusa" else 1.1
+        return replace(trial, rates=replace(trial.rates, accepted_length=length, rounds={"chain:3": 1}))
+
+    monkeypatch.setattr(Trials, "time_drafter", rigged)
+    tiny.command(*settings, "budget=15m", "data.max_rows=10", "train.max_steps=2")
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["medusa"]
+
+
+@pytest.mark.parametrize(("owner", "name", "call"), [(Journal, "append", 40), (Trainer, "_accumulate", 12)])
+def test_a_resumed_command_keeps_its_choices(settings, clock, tmp_path, monkeypatch, owner, name, call):
+    run = tmp_path / "run"
+    command = [*settings, "stage=medusa", "budget=25m"]
+    original = getattr(owner, name)
+    calls = iter(range(1, call))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(owner, name, lambda *arguments: 1 / next(calls, 0) and original(*arguments))
+        tiny.command(*command)
+    earlier = stored(run)
+    assert earlier["phase"] == ("generate" if owner is Journal else "train")
+
+    tiny.command(*command)
+    choices = stored(run)["choices"]
+    kept = {key: value for key, value in earlier["choices"].items() if owner is Trainer or key != "data.max_rows"}
+    assert {key: choices[key] for key in kept} == kept
+    assert stored(run)["phase"] == "finished" and clock.offset < 1.1 * 1500
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (["budget=45"], "no duration"),
+        (["budget=0m"], "no duration"),
+        (["budget=1h", "stage=evaluate"], "budget is for stage=all"),
+        (["budget=1h", "eagle.layers=[99]"], "eagle.layers must be"),
+    ],
+)
+def test_a_mistake_shows_before_any_work(settings, tmp_path, mistake, message):
+    with pytest.raises(UserError, match=message):
+        tiny.command(*settings, *mistake)
+    assert not (tmp_path / "run").exists()
+
+
+def test_durations():
+    assert [parse_duration("budget", text) for text in ("90s", "45m", "1.5h", "1h30m", "2d")] == [
+        90,
+        2700,
+        5400,
+        5400,
+        172800,
+    ]
+
+
+def test_the_dearer_an_answer_is_the_more_epochs_it_gets():
+    def epochs(answer_seconds):
+        def costs(num_rows):
+            return SizeCosts(fixed=answer_seconds * num_rows, epochs=[num_rows])
+
+        return costs(best_num_rows(100_000, fewest=10, most=10**7, costs=costs)).affordable_epochs(100_000)[0]
+
+    assert 1 <= epochs(0.01) < 1.5 < epochs(2) < epochs(10) < epochs(1000) <= MAX_EPOCHS
+
+
+def test_the_preferred_method_stays_unless_it_is_clearly_behind():
+    assert choose_method({"first": 1.5, "second": 1.6}) == "first"
+    assert choose_method({"first": 1.2, "second": 1.55, "third": 1.6}) == "second"
+
+
+def test_every_rank_gets_rows_of_a_step():
+    settings = training_settings_for(num_tokens=1e9, batch_size=4, num_ranks=16)
+    assert settings["train.accumulation_steps"] == 16 and settings["train.strategy"] == "zero2"
