@@ -31,6 +31,7 @@ from specalign.utils.files import move_file, staged_file
 from specalign.utils.iterables import batched
 
 HIDDEN_STATES_FOLDER = "features"
+EARLIER_SPLITS = "earlier-splits.safetensors"  # the prompt keys of a replaced corpus, by split
 
 _ARROW_COPY = "rows.arrow"  # the parts again, uncompressed and memory-mapped, so that any example can be read alone
 # A command that was killed while it extended the corpus may have left such files beyond those of the manifest.
@@ -66,7 +67,7 @@ class Corpus:
 
     def foreign_files(self) -> list[str]:
         """Returns the names of the files in the folder that specalign did not write."""
-        corpus_files = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, *self.manifest.parts}
+        corpus_files = {CORPUS_MANIFEST, HIDDEN_STATES_FOLDER, EARLIER_SPLITS, *self.manifest.parts}
         names = [path.name for path in self.folder.iterdir() if not _NUMBERED_FILE.fullmatch(path.name)]
         # The name of a half-written Arrow copy contains the name of the finished one.
         return sorted(name for name in names if name not in corpus_files and _ARROW_COPY not in name)

@@ -1,23 +1,46 @@
 """Compares a data set's prompts with those of a corpus, to find which are new and which splits must stay."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
-from specalign.data.corpus import Corpus
+from specalign.data.corpus import EARLIER_SPLITS, Corpus
 from specalign.data.prompt_table import PromptTable, key_numbers
 from specalign.data.splits import TEST, TRAIN, VALIDATION, all_in
 from specalign.data.table import ExampleTable
+from specalign.utils.errors import UserError, first_line
 
 _SPLITS = (TEST, VALIDATION, TRAIN)
 
 
 def known_splits(corpus: Corpus, prompts: PromptTable) -> NDArray:
-    """Returns the split that each prompt has in the corpus, or None. Training wins if it has several."""
+    """Returns the split that each prompt has in the corpus, or had in one that it replaced, or None."""
     keys = prompts.keys()
     splits = all_in(None, len(prompts))
-    for split in _SPLITS:
-        splits[np.isin(keys, key_numbers(corpus.examples(split).prompt_keys()))] = split
+    # Training comes last, and so wins if a prompt has had several splits.
+    for split, split_keys in _keys_by_split(corpus).items():
+        splits[np.isin(keys, split_keys)] = split
     return splits
+
+
+def write_earlier_splits(folder: Path, replaced: Corpus) -> None:
+    """Stores the splits of a corpus whose drafter will continue, for the prompts that its successor takes up later."""
+    save_file(_keys_by_split(replaced), folder / EARLIER_SPLITS, metadata={"format_version": "1"})
+
+
+def _keys_by_split(corpus: Corpus) -> dict[str, NDArray]:
+    keys = {split: key_numbers(corpus.examples(split).prompt_keys()) for split in _SPLITS}
+    if not corpus.manifest.replaced:
+        return keys
+
+    try:
+        earlier = load_file(corpus.folder / EARLIER_SPLITS)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {corpus.folder / EARLIER_SPLITS}: {first_line(error)}. Restore it.") from error
+    return {split: np.union1d(keys[split], earlier[split]) for split in _SPLITS}
 
 
 def find_new_prompts(corpus: Corpus, prompts: PromptTable) -> NDArray | None:

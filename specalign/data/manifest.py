@@ -72,6 +72,7 @@ class CorpusOrigin:
     left_out: list[int] = field(default_factory=list)  # the row ids that a server refused
     has_bundled_prompts: bool = False
     synthetic: list[SyntheticRows] = field(default_factory=list)
+    is_judged_on_synthetic: bool = False  # whether validation or test has no prompt but the target's own
     grown_from: list[EarlierCorpus] = field(default_factory=list)  # oldest first
     # The ids of the corpus that an earlier target answered, oldest first. Its prompts have kept their splits.
     replaced: list[str] = field(default_factory=list)
@@ -116,6 +117,8 @@ class CorpusManifest(CorpusOrigin):
             return "The prompts are model-written: the target wrote them all for itself, the held-out ones included."
 
         written = f"The target wrote {num_synthetic:,} of the {self.num_rows:,} prompts for itself."
+        if self.is_judged_on_synthetic:
+            return f"{written} Those model-written prompts are held out too, since the given ones are too few."
         if self.has_bundled_prompts:
             return f"{written} The others, which include the held-out ones, are bundled and model-written too."
         return f"{written} None of those model-written prompts is used to choose or to measure a drafter."

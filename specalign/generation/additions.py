@@ -15,7 +15,7 @@ from specalign.data.misreadings import show_first_prompt
 from specalign.data.prompt_table import PromptTable, key_numbers
 from specalign.data.recipe import without_defaults
 from specalign.data.settings import DatasetSpec
-from specalign.data.splits import MIN_GROUPS, TEST, TRAIN, all_in, assign_splits, extend_splits
+from specalign.data.splits import MIN_GROUPS, TEST, TRAIN, VALIDATION, all_in, assign_splits, extend_splits
 from specalign.data.tokenised_prompts import TokenisedPrompts, tokenise
 from specalign.generation.partial_corpus import PartialCorpus
 from specalign.workspace.recipes import corpus_recipe
@@ -35,6 +35,7 @@ class Addition:
     origin: CorpusOrigin  # of the corpus that results, without what is known only once they are answered
     tokenised: TokenisedPrompts  # the table that `prompts` selects from
     base: Corpus | None = None  # the corpus that they extend
+    replaced: Corpus | None = None  # the corpus whose splits a new one takes over
     text_file: Path | None = None  # of prompts that the target wrote; it is kept in the corpus
 
 
@@ -53,9 +54,10 @@ def read_given_prompts(run: Run) -> TokenisedPrompts:
 def first_addition(run: Run, given: TokenisedPrompts, replaced: Corpus | None) -> Addition:
     """Returns all the given prompts, for a new corpus. They keep any split that they have in `replaced`."""
     prompts = given.open()
+    splits, replaced = _split_new_corpus(run, prompts, replaced, run.config.data.num_synthetic_rows)
     origin = _new_origin(run, given, replaced)
     origin = replace(origin, recipe=without_defaults(origin.recipe | _NO_SYNTHETIC_ROWS))
-    return Addition(prompts, _split(run, prompts, replaced, run.config.data.num_synthetic_rows), origin, given)
+    return Addition(prompts, splits, origin, given, replaced=replaced)
 
 
 def appended_prompts(run: Run, given: TokenisedPrompts, base: Corpus) -> Addition | None:
@@ -65,14 +67,15 @@ def appended_prompts(run: Run, given: TokenisedPrompts, base: Corpus) -> Additio
     if is_new is None or not is_new.any():
         return None
 
+    splits = _split(run, prompts, base, base.manifest.num_synthetic_rows)
     origin = replace(
         _grown_origin(base),
+        is_judged_on_synthetic=base.manifest.is_judged_on_synthetic and not {VALIDATION, TEST} <= set(splits),
         recipe=base.manifest.recipe | {inputs.PROMPTS: given.summary.content},
         reading=given.summary.reading,
         prompt_files=given.summary.files,
         has_bundled_prompts=not run.config.data.names_prompts,
     )
-    splits = _split(run, prompts, base, base.manifest.num_synthetic_rows)
     return Addition(prompts[is_new].numbered_from(base.end_row_id), splits[is_new], origin, given, base)
 
 
@@ -89,19 +92,20 @@ def synthetic_addition(
     data = run.config.data
 
     if base is None:
-        origin = _new_origin(run, given, replaced)
-        splits = _split(run, prompts, replaced, num_synthetic=0)
+        splits, replaced = _split_new_corpus(run, prompts, replaced, num_synthetic=0)
+        origin = replace(_new_origin(run, given, replaced), is_judged_on_synthetic=True)
     else:
         wanted = {inputs.SYNTHETIC_ROWS: data.num_synthetic_rows, inputs.DESCRIBE: data.describe}
         origin = replace(_grown_origin(base), recipe=without_defaults(base.manifest.recipe | wanted))
         splits = all_in(TRAIN, len(prompts))
-        if base.is_synthetic(base.held_out(TEST).row_ids()).any():
+        if base.manifest.is_judged_on_synthetic:
             share = min(data.held_out_fraction, data.max_held_out / (base.manifest.num_rows + len(prompts)))
             no_prompt = np.zeros(len(prompts), bool)
-            splits = extend_splits(prompts.keys(), all_in(None, len(prompts)), no_prompt, share, data.max_held_out)
+            splits = extend_splits(prompts.keys(), known_splits(base, prompts), no_prompt, share, data.max_held_out)
 
     rows = SyntheticRows(first_row_id, len(prompts))
-    return Addition(prompts, splits, replace(origin, synthetic=[*origin.synthetic, rows]), tokenised, base, text_file)
+    origin = replace(origin, synthetic=[*origin.synthetic, rows])
+    return Addition(prompts, splits, origin, tokenised, base, replaced=None if base else replaced, text_file=text_file)
 
 
 def _tokenise(run: Run, dataset_spec: DatasetSpec) -> TokenisedPrompts:
@@ -125,6 +129,18 @@ def _new_origin(run: Run, given: TokenisedPrompts | None, replaced: Corpus | Non
 def _grown_origin(base: Corpus) -> CorpusOrigin:
     origin = CorpusOrigin(**{name: getattr(base.manifest, name) for name in CorpusOrigin.__dataclass_fields__})
     return replace(origin, grown_from=[*origin.grown_from, EarlierCorpus(base.id, base.end_row_id)])
+
+
+def _split_new_corpus(
+    run: Run, prompts: PromptTable, replaced: Corpus | None, num_synthetic: int
+) -> tuple[NDArray, Corpus | None]:
+    """Returns the splits, and `replaced` unless its splits cannot be kept."""
+    if replaced:
+        splits = _split(run, prompts, replaced, num_synthetic)
+        if set(splits) == {TRAIN, VALIDATION, TEST}:
+            return splits, replaced
+        log.warning("These prompts lack one of the earlier splits. They are split anew, and drafters start afresh.")
+    return _split(run, prompts, None, num_synthetic), None
 
 
 def _split(run: Run, prompts: PromptTable, earlier: Corpus | None, num_synthetic: int) -> NDArray:

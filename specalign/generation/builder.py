@@ -12,6 +12,7 @@ from specalign.config.remembered import corpus_settings
 from specalign.data import recipe as inputs
 from specalign.data.corpus import HIDDEN_STATES_FOLDER, merge_into_corpus, write_corpus
 from specalign.data.example import Example
+from specalign.data.growth import write_earlier_splits
 from specalign.data.journal import JournalEntry
 from specalign.data.prompt_table import PromptTable, key_numbers
 from specalign.data.prompts import Prompt
@@ -185,6 +186,8 @@ class CorpusBuilder:
         staging = partial.staging_folder
         remove_leftovers(staging)
         remove_leftovers(partial.hidden_states_folder)
+        if replaced := self._addition.replaced:
+            write_earlier_splits(staging, replaced)
         if text_file := self._addition.text_file:
             shutil.copyfile(text_file, staging / f"synthetic-{row_ids[0]}.jsonl")
         write_corpus(staging, self._examples(has_answer, is_in_journal), origin, base.manifest if base else None)

@@ -23,7 +23,10 @@ class BudgetState:
     phase: Phase = "generate"  # every choice that this phase needs has been made, except in the first
     spent_seconds: float = 0.0  # until the latest choice
     choices: dict[str, Any] = field(default_factory=dict)  # by dotted key
-    seconds_per_row: float | None = None  # of generating
+    may_grow_corpus: bool = True  # false for one that was there before, and that other runs may use
+    continued_methods: list[str] = field(default_factory=list)  # their recipes are those of earlier drafters
+    seconds_per_given_row: float | None = None
+    seconds_per_synthetic_row: float | None = None
     seconds_per_evaluated_row: float | None = None
     closing_seconds: float | None = None  # the rest of the evaluation, and the export
 

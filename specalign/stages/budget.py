@@ -8,7 +8,6 @@
 
 import copy
 import logging
-import math
 import shutil
 from dataclasses import replace
 from typing import Any
@@ -18,11 +17,9 @@ from specalign.data.splits import num_held_out
 from specalign.drafters.common.scaling import MEDIUM_CORPUS
 from specalign.drafters.registry import get_method
 from specalign.evaluation.scaling_law import TYPICAL_EXPONENT, extrapolate
-from specalign.generation.partial_corpus import PartialCorpus
-from specalign.generation.synthetic import SYNTHETIC_COST
 from specalign.planning import allocation
 from specalign.planning.allocation import SizeCosts
-from specalign.planning.disk import hidden_state_bytes, stored_state_bytes
+from specalign.planning.disk import cache_limit, hidden_state_bytes
 from specalign.planning.generation import CPU_BATCH_SIZE
 from specalign.planning.hardware import local_hardware
 from specalign.planning.planned_run import CorpusSize, PlannedDrafter, PlannedRun
@@ -38,7 +35,7 @@ from specalign.utils.durations import format_duration
 from specalign.utils.errors import require
 from specalign.utils.paths import free_bytes
 from specalign.workspace.drafter_selection import choose_drafters_to_train
-from specalign.workspace.planning import output_folders, planned_run
+from specalign.workspace.planning import planned_run
 from specalign.workspace.run import Run
 
 log = logging.getLogger(__name__)
@@ -57,7 +54,8 @@ _MIN_EPOCHS = 0.1
 _MIN_EVALUATED_ROWS = 4
 _MAX_EVALUATED_ROWS = 64
 _MANY_ROWS = 1_000_000  # a corpus whose held-out splits have their largest size
-_INSTALMENT_SHARE = 0.7  # of the missing rows; the rest are counted again with the newer rate
+_INSTALMENT_SHARES = (0.4, 0.9, 1.0)  # of the rows that are missing at the time
+_MIN_GROWTH = 0.05  # of the corpus in one instalment, each of which reads all the prompts again
 _SMALL_BUDGET_SECONDS = 900
 _TYPICAL_PROMPT_LENGTH = 64
 
@@ -72,6 +70,8 @@ class Budget:
         self._choices = Choices(run, command)
         self._state = self._choices.state
         self._hardware = local_hardware(run.config, run.source, run.process_group)
+        # Every rank must choose alike, so only rank 0 looks at the disk and the clock.
+        self._free_bytes = run.process_group.on_main(lambda: free_bytes(run.corpus_folder))
 
     def spend(self) -> list[str]:
         """Returns what `build` does."""
@@ -85,21 +85,25 @@ class Budget:
     def _prepare_training(self) -> None:
         run = self._run
         choices = self._choices
-        speed = DeviceSpeed.of_device(run.placement.device, self._hardware.dtype)
-        growth = CorpusGrowth(run, self._preset, choices)
-
+        device = run.placement.device
+        speed = run.process_group.on_main(lambda: DeviceSpeed.of_device(device, self._hardware.dtype))
         if not choices.is_resumed:
-            self._choose_first_settings(growth, speed)
-        growth.finish_pending()
-        if self._state.seconds_per_row is None:
-            guess = self._guess_rates(speed).per_answer
-            count = max(CPU_BATCH_SIZE, round(_FIRST_INSTALMENT_SHARE * self._state.seconds / guess))
-            log.info("budget: timing a first %s answers.", f"{count:,}")
+            self._choose_first_settings(speed)
+
+        guessed_seconds = self._guess_rates(speed).per_answer
+        growth = CorpusGrowth(run, self._preset, choices, guessed_seconds)
+        if choices.is_resumed:
+            growth.generate(is_timed=False)
+        elif not run.corpus:
+            choices.choose(growth.held_out_settings(), "the given prompts are few")
+        if not growth.is_timed:
+            count = max(CPU_BATCH_SIZE, round(_FIRST_INSTALMENT_SHARE * self._state.seconds / guessed_seconds))
+            log.info("budget: timing the first answers, up to %s.", f"{count:,}")
             growth.add(count)
 
         self._choose_recipes(growth)
         with run.stopwatch.timing("trials"):
-            rates = self._run_trials(speed)
+            rates = self._run_trials(speed, growth.seconds_per_row)
         self._reserve_evaluation(rates)
         self._grow_corpus(rates, growth)
         self._choose_epochs(rates, growth.num_rows)
@@ -116,7 +120,7 @@ class Budget:
         )
         return estimate_rates(planned_run(self._run, size, methods_by_name={}), self._hardware, speed)
 
-    def _choose_first_settings(self, growth: CorpusGrowth, speed: DeviceSpeed) -> None:
+    def _choose_first_settings(self, speed: DeviceSpeed) -> None:
         run = self._run
         rates = self._guess_rates(speed)
         num_tokens = _GENERATION_SHARE * self._state.seconds * rates.answer_length / rates.per_answer
@@ -124,12 +128,11 @@ class Budget:
         values: dict[str, Any] = {}
         if run.process_group.size > 1:
             values["train.strategy"] = "zero2"
-        if not (run.corpus or PartialCorpus(run.corpus_folder).exists()):
+        if not run.corpus:
             values["generate.max_new_tokens"] = allocation.answer_length_for(num_tokens)
             values["data.max_held_out"] = 32 if num_tokens < MEDIUM_CORPUS else 256
-            values |= growth.held_out_settings()
         if self._config.corpus.feature_cache_gb:
-            values["corpus.feature_cache_gb"] = round(free_bytes(run.corpus_folder) / 2e9, 1)
+            values["corpus.feature_cache_gb"] = round(self._free_bytes / 2e9, 1)
         self._choices.choose(values | self._continued_settings(), f"for {format_duration(self._state.seconds)}")
 
     def _continued_settings(self) -> dict[str, Any]:
@@ -140,7 +143,8 @@ class Budget:
         if not own:
             return {}
 
-        settings: dict[str, Any] = {"methods": [stored.method for stored in own]}
+        self._state.continued_methods = [stored.method for stored in own]
+        settings: dict[str, Any] = {"methods": self._state.continued_methods}
         for stored in own:
             recipe = stored.manifest.recipe
             # A recipe has the weights of a model that a setting names, and not its path.
@@ -154,14 +158,12 @@ class Budget:
     def _choose_recipes(self, growth: CorpusGrowth) -> None:
         run = self._run
         assert run.corpus is not None
-        num_affordable = round(_GENERATION_SHARE * self._choices.seconds_until(1.0) / self._seconds_per_row)
-        num_rows = growth.num_rows + sum(growth.num_addable(max(0, num_affordable)))
+        num_rows = growth.num_rows + sum(growth.num_addable(_GENERATION_SHARE * self._choices.seconds_until(1.0)))
         num_tokens = num_rows * run.corpus.manifest.num_answer_tokens / growth.num_rows
 
         values = allocation.training_settings_for(num_tokens, self._config.train.batch_size, run.process_group.size)
         for method in choose_drafters_to_train(run).values():
-            is_continued = f"{method}.learning_rate" in self._state.choices
-            if not is_continued:
+            if method not in self._state.continued_methods:
                 grown = get_method(method).settings_for_data(self._config.method(method), run.source, num_tokens)
                 values |= {f"{method}.{key}": value for key, value in grown.items()}
 
@@ -175,7 +177,7 @@ class Budget:
         source = "" if num_tokens < MEDIUM_CORPUS else ", with sizes that follow the papers and not runs of specalign"
         self._choices.choose(values, f"for about {num_tokens:,.0f} answer tokens{source}")
 
-    def _run_trials(self, speed: DeviceSpeed) -> Rates:
+    def _run_trials(self, speed: DeviceSpeed, per_answer: float) -> Rates:
         """Times the target and the methods, and keeps one method unless the user has named them."""
         run = self._run
         assert run.corpus is not None
@@ -193,7 +195,7 @@ class Budget:
 
         folder = run.folder / ".trials"
         trials = Trials(run, planned, estimate_rates(planned, self._hardware, speed), folder)
-        rates = trials.time_target(self._seconds_per_row)
+        rates = trials.time_target(per_answer)
         by_method = {
             drafter.method: trials.time_drafter(drafter, rates.drafters[drafter.method], seconds)
             for drafter in drafters
@@ -237,11 +239,6 @@ class Budget:
 
     # Dividing the time.
 
-    @property
-    def _seconds_per_row(self) -> float:
-        # Where the corpus cannot grow, nothing was timed and the figure is not used.
-        return self._state.seconds_per_row or 1.0
-
     def _plan(self) -> PlannedRun:
         run = self._run
         assert run.corpus is not None
@@ -255,9 +252,11 @@ class Budget:
             num_train = max(1, num_rows - 2 * num_held_out(num_rows, data.held_out_fraction, data.max_held_out))
             planned = replace(planned, corpus=replace(size, num_examples=num_rows, num_train_examples=num_train))
 
-        dtype = self._hardware.dtype
-        stored = stored_state_bytes(planned, dtype, output_folders(self._run)) / hidden_state_bytes(planned, dtype)
-        return TimeEstimate(planned, rates, stored_share=0 if data.answers == "keep" else stored)
+        stored_share = min(
+            1, cache_limit(self._config, self._free_bytes) / hidden_state_bytes(planned, self._hardware.dtype)
+        )
+        is_never_stored = data.answers == "keep" or self._config.generate.server.url
+        return TimeEstimate(planned, rates, stored_share=0 if is_never_stored else stored_share)
 
     def _reserve_evaluation(self, rates: Rates) -> None:
         """Prices the evaluation and the export, as a part that grows with the prompts and a part that does not."""
@@ -306,11 +305,11 @@ class Budget:
         return SizeCosts(fixed, epochs)
 
     def _grow_corpus(self, rates: Rates, growth: CorpusGrowth) -> None:
-        """Adds the missing rows in two instalments, so that the second makes up for the first one's errors."""
-        for share in (_INSTALMENT_SHARE, 1):
+        """Adds the missing rows in instalments, so that each makes up for the errors of the one before."""
+        for share in _INSTALMENT_SHARES:
             count = round(share * self._missing_rows(rates, growth))
-            if count < CPU_BATCH_SIZE / 2:
-                return
+            if count < max(CPU_BATCH_SIZE / 2, _MIN_GROWTH * growth.num_rows):
+                continue
             log.info("budget: %s are left; adding %s rows to the corpus.", self._choices.left, f"{count:,}")
             growth.add(count)
 
@@ -319,11 +318,11 @@ class Budget:
         rates = replace(rates, answer_length=planned.corpus.answer_length)
         seconds = self._choices.seconds_until(_PLANNED_SHARE)
         num_rows = growth.num_rows
-        num_given, num_synthetic = growth.num_addable(max(0, math.ceil(seconds / self._seconds_per_row)))
+        num_given, num_synthetic = growth.num_addable(seconds)
 
         def costs(total: int) -> SizeCosts:
             num_written = max(0, total - num_rows - num_given)
-            generating = self._seconds_per_row * (total - num_rows + (SYNTHETIC_COST - 1) * num_written)
+            generating = growth.seconds_for(total - num_rows - num_written, num_written)
             return self._costs(planned, rates, total, generating)
 
         return allocation.best_num_rows(seconds, num_rows, num_rows + num_given + num_synthetic, costs) - num_rows

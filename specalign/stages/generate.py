@@ -152,7 +152,9 @@ class GenerateStage:
                 "The given prompts are too few to hold any out, so they only steer those that the target writes."
             )
             return
-        self.builder = CorpusBuilder(run, first_addition(run, self._given, self._replaced))
+        addition = first_addition(run, self._given, self._replaced)
+        self._replaced = addition.replaced
+        self.builder = CorpusBuilder(run, addition)
 
     def _add_synthetic_rows(self, aux_layer_ids: Sequence[int], reserved_bytes: float) -> None:
         run = self._run

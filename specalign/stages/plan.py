@@ -32,7 +32,7 @@ from specalign.stages.generate import GenerateStage, answer
 from specalign.stages.trials import Trials, time_generation
 from specalign.target.placement import stored_dtype
 from specalign.target.sizes import weight_bytes
-from specalign.utils.errors import require
+from specalign.utils.errors import UserError, require
 from specalign.workspace.drafter_selection import choose_drafters_to_train
 from specalign.workspace.planning import output_folders, planned_run
 from specalign.workspace.run import Run
@@ -73,7 +73,12 @@ def make_plan(run: Run) -> None:
         require(not config.plan.measure, f"plan.measure=true cannot time this run: {reason}.")
         log.info("plan: the times are estimates, since %s.", reason)
     else:
-        rates = _measure(run, planned, rates, sample)
+        try:
+            rates = _measure(run, planned, rates, sample)
+        except UserError as error:
+            if config.plan.measure:
+                raise
+            log.warning("plan: the times are estimates, since a trial failed as the run itself may: %s", error)
 
     # The target first writes those of the prompts that are its own.
     synthetic_share = config.data.num_synthetic_rows / num_prompts
@@ -120,12 +125,11 @@ def _reason_not_to_measure(run: Run, planned: PlannedRun, hardware: Hardware) ->
     if config.target.runs_in_vllm or config.generate.server.url:
         return f"a server runs the target; {remedy}"
     # A login node has no GPU, and may have a large target's weights on its disk.
-    is_large = weight_bytes(run.source, stored_dtype(run.source)) > _MAX_DOWNLOAD_BYTES
-    has_weights = any(run.source.folder.glob("*.safetensors"))
+    models = [model for model in (run.source, planned.draft) if model]
+    is_large = sum(weight_bytes(model, stored_dtype(model)) for model in models) > _MAX_DOWNLOAD_BYTES
+    has_weights = all(any(model.folder.glob("*.safetensors")) for model in models)
     if is_large and (hardware.is_cpu or not has_weights):
-        return f"the target is large, and {'this machine has no GPU' if has_weights else 'not downloaded'}; {remedy}"
-    if not has_weights and not run.source.revision:
-        return f"{run.source.name} has no weights"
+        return f"the models are large, and {'this machine has no GPU' if has_weights else 'not downloaded'}; {remedy}"
     return None
 
 

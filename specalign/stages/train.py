@@ -114,8 +114,7 @@ class TrainStage:
             _require_room_for_answers(generation.builder, run.config.train.max_length)
 
         self._recipe = training_recipe(run, method, corpus=None if generation.is_needed else run.corpus)
-        self._earlier_corpus_ids = generation.earlier_corpus_ids
-        self.existing = find_existing_checkpoints(run, self._folder, self._recipe, self._earlier_corpus_ids)
+        self.existing = find_existing_checkpoints(run, self._folder, self._recipe, generation.earlier_corpus_ids)
         self.is_needed = not self.existing.is_finished
         if self.is_needed:
             _check_strategy(run)
@@ -174,7 +173,10 @@ class TrainStage:
         run = self._run
         if self.existing.to_archive:
             archive(run.folder, self.existing.to_archive)
-        predecessor = find_predecessor(run.folder, self.name, self._recipe, self._earlier_corpus_ids)
+        manifest = Corpus(run.corpus_folder).manifest
+        predecessor = find_predecessor(
+            run.folder, self.name, self._recipe, [*manifest.replaced, *manifest.own_ids[:-1]]
+        )
 
         if self.existing.current:
             first = self.existing.current[0]

@@ -263,6 +263,17 @@ def start_ranks(environments, settings, prefixes=((), ())):
     ]
 
 
+def test_two_ranks_plan_and_spend_a_budget_with_prompts_that_they_write(base, tmp_path):
+    settings = [setting for setting in base if not setting.startswith(("train.max_steps", "draft", "distill"))]
+    settings += [f"run_dir={tmp_path}", "tracker=none", "methods=[medusa]", *tiny.SHORT_AUDIT]
+    run_on_ranks(2, [*settings, "stage=plan", "train.strategy=zero2"], [*settings, "budget=10s"])
+
+    assert json.loads((tmp_path / "plan.json").read_text())["is_measured"]
+    assert json.loads((tmp_path / "budget.json").read_text())["phase"] == "finished"
+    assert runs.report(tmp_path)["data"]["synthetic_rows"] > 0
+    assert "zero2 on 2 rank(s)" in runs.manifest(tmp_path, "medusa")["strategy"]
+
+
 def test_two_ranks_need_a_strategy(base, tmp_path):
     for rank in start_ranks(runs.rank_variables(2), [f"run_dir={tmp_path}/run", *base]):
         _, stderr = rank.communicate(timeout=120)

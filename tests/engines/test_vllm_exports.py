@@ -39,6 +39,20 @@ def test_the_cards_command_takes_the_rounds_of_our_decoder(exported, name):
     assert num_tokens / sum(num_rounds for _, num_rounds in ours) > 1.4
 
 
+def test_an_adapters_command_runs_as_printed(tmp_path):
+    adapter = tmp_path / "adapter"
+    tiny.make_adapter(adapter, base=real_vllm.make_target(tmp_path / "base"))
+    run = tmp_path / "run"
+    settings = [f"run_dir={run}", f"target.model={adapter}", f"data.path={tiny.write_prompts(tmp_path / 'p.jsonl', 6)}"]
+    tiny.command(
+        *settings, "stage=export", "name=eagle", "serve=vllm", "generate.max_new_tokens=12", "train.max_steps=30"
+    )
+
+    prompts = [example.prompt_ids for example in Corpus(run / "corpus").examples("train")[:3]]
+    in_vllm, ours = real_vllm.answers_and_ours(adapter, run / "export/eagle", prompts, 12)
+    assert in_vllm == ours and sum(num_rounds for _, num_rounds in ours) < sum(len(ids) - 1 for ids, _ in ours)
+
+
 def mtp_answers(tmp_path, model_type, dtype, further_flags=()):
     """Tunes and exports a tiny model's head. Returns the target, the prompts, and vLLM's and our answers to them."""
     target = architectures.make_model(tmp_path / "target", model_type, dtype=dtype)

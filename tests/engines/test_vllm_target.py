@@ -122,6 +122,16 @@ def test_two_ranks_train_as_with_transformers_through_the_servers_death(with_tra
     assert_same_corpus_and_curve(tmp_path, with_transformers)
 
 
+def test_a_budget_has_vllm_write_prompts_and_answers_with_one_server(tmp_path):
+    target = real_vllm.make_target(tmp_path / "target")
+    settings = [f"run_dir={tmp_path}/run", f"target.model={target}", "generate.max_new_tokens=4", "data.describe=SQL"]
+    tiny.command(*settings, *real_vllm.settings(), "stage=eagle", "budget=1s", "data.synthetic_rows=5")
+
+    assert Corpus(tmp_path / "run/corpus").manifest.num_synthetic_rows == 5
+    assert runs.steps(tmp_path / "run", "eagle")
+    assert len(list(tmp_path.glob("run/vllm/*.log"))) == 1
+
+
 def test_a_running_server_is_used_and_a_wrong_one_is_refused(tmp_path, monkeypatch):
     target = real_vllm.make_target(tmp_path / "target")
     other_norm = shutil.copytree(target, tmp_path / "other-norm")

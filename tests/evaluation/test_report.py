@@ -257,9 +257,12 @@ def test_the_notebook_compares_a_timed_run_with_an_untimed_one(run, tmp_path, mo
 
     for name in ("timed", "untimed"):
         shutil.copytree(run, tmp_path / name)
-    tiny.command(f"run_dir={tmp_path}/untimed", "stage=evaluate", "eval.timed=false", "eval.max_new_tokens=8")
+    settings = {"run_dir": f"{tmp_path}/untimed", "stage": "evaluate", "tracker": "none", "eval.timed": False}
+    monkeypatch.setenv("SPECALIGN_SETTINGS", json.dumps(settings | {"eval.max_new_tokens": 8, "eval.audit_tokens": 16}))
+    monkeypatch.setenv("PYTHONPATH", str(runs.ROOT))
     monkeypatch.setenv("SPECALIGN_RUNS", f"{tmp_path}/*")
     monkeypatch.setenv("PATH", f"{runs.BIN}{os.pathsep}{os.environ['PATH']}")
     notebook = NotebookClient(nbformat.read(runs.ROOT / "notebooks" / "compare_runs.ipynb", 4), timeout=120).execute()
     outputs = [output["data"] for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
     assert sum("image/png" in output for output in outputs) == 2 and "untimed: eagle" in outputs[-1]["text/plain"]
+    assert runs.report(tmp_path / "untimed")["untimed_because"]

@@ -97,6 +97,55 @@ def test_synthetic_prompts_follow_the_given_ones_and_new_rows_are_taken_up(setti
     assert runs.steps(run, "medusa")[0] == 0 and clock.offset < 3000
 
 
+def test_every_bundled_prompt_is_used_before_the_target_writes_one(settings, clock, tmp_path):
+    settings = [setting for setting in settings if not setting.startswith("data.path")]
+    tiny.command(*settings, "stage=medusa", "train.max_steps=1", "data.max_skipped=1", "budget=70m")
+    manifest = Corpus(tmp_path / "run/corpus").manifest
+    assert manifest.reading.rows == 300 and manifest.num_synthetic_rows > 0 and clock.offset < 4200
+
+
+def test_chats_of_several_kept_turns_do_not_overrun(settings, clock, tmp_path):
+    def chat(index):
+        return [{"role": role, "content": f"{index} {turn}"} for turn in range(4) for role in ("user", "assistant")]
+
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps({"messages": chat(index)}) + "\n" for index in range(12)))
+    tiny.command(*settings, "stage=medusa", "data.answers=keep", "budget=25m")
+    assert Corpus(tmp_path / "run/corpus").manifest.num_synthetic_rows > 0 and clock.offset < 1500
+
+
+def test_a_budget_for_a_new_target_holds_out_nothing_that_the_old_drafter_trained_on(settings, clock, tmp_path):
+    run = tmp_path / "run"
+    tiny.write_prompts(tmp_path / "data.jsonl", 150)
+    tiny.command(*settings, "stage=medusa", "train.max_steps=1", "data.max_held_out=12", "medusa.vocab_size=99")
+    trained_on = set(Corpus(run / "corpus").examples("train").prompt_keys())
+
+    target = tiny.make_model(tmp_path / "new", seed=1, tokenizer=tiny.make_ascii_tokenizer(), sharpness=1)
+    tiny.command(
+        *settings, "stage=medusa", f"target.model={target}", "overwrite=true", "train.learning_rate=1e-3", "budget=50m"
+    )
+    corpus = Corpus(run / "corpus")
+    assert corpus.manifest.grown_from and runs.steps(run, "medusa")[0] == 0
+    assert trained_on.isdisjoint(
+        key for split in ("validation", "test") for key in corpus.examples(split).prompt_keys()
+    )
+
+
+@pytest.mark.parametrize("change", ["other prompts", "rows in front"])
+def test_prompts_that_were_not_simply_appended(settings, clock, tmp_path, change):
+    data = tiny.write_prompts(tmp_path / "data.jsonl", 60)
+    tiny.command(*settings, "stage=generate")
+    earlier = Corpus(tmp_path / "run/corpus").id
+    old_rows = data.read_text() if change == "rows in front" else ""
+    data.write_text(tiny.write_prompts(data, 40, prefix="Other").read_text() + old_rows)
+
+    tiny.command(*settings, "stage=medusa", "overwrite=true", "data.synthetic_rows=0", "budget=12m")
+    manifest = Corpus(tmp_path / "run/corpus").manifest
+    assert (earlier in manifest.own_ids) == bool(old_rows) and manifest.num_rows in (
+        (100,) if old_rows else range(32, 41)
+    )
+    assert stored(tmp_path / "run")["seconds_per_given_row"] == pytest.approx(ANSWER_SECONDS, rel=0.2)
+
+
 def test_the_users_settings_win_and_an_overrun_is_announced(settings, clock, tmp_path, caplog):
     own = ["methods=[eagle,medusa]", "data.max_rows=10", "train.max_steps=3", "eagle.vocab_size=100", "eval.max_rows=1"]
     tiny.command(*settings, *own, "budget=1m")
@@ -133,6 +182,9 @@ def test_a_resumed_command_keeps_its_choices(settings, clock, tmp_path, monkeypa
     earlier = stored(run)
     assert earlier["phase"] == ("generate" if owner is Journal else "train")
 
+    if owner is Journal:
+        with pytest.raises(UserError, match="answers from another command"):
+            tiny.command(*command, "budget=5m")
     tiny.command(*command)
     choices = stored(run)["choices"]
     kept = {key: value for key, value in earlier["choices"].items() if owner is Trainer or key != "data.max_rows"}

@@ -9,11 +9,13 @@ template: |
         runs the quickstart: every stage, on small models and the bundled prompts
     python -m specalign run_dir=runs/a target.model=ORG/BIG data.path=prompts.csv serve=vllm
         runs every stage on your model and prompts, for your engine, and writes runs/a/report.html
+    python -m specalign run_dir=runs/a target.model=ORG/BIG budget=45m
+        trains the best drafter that this time buys; with no prompts, the target writes its own
     torchrun --nproc-per-node 4 -m specalign preset=llama3.3-70b run_dir=runs/b
         runs every stage on eight GPUs, of which vLLM takes four (docs/clusters.md covers SLURM)
 
   Stages: each first builds the inputs that it lacks. Generation and training resume if stopped.
-    stage=plan                   estimates tokens, memory and disk, and says whether the run fits
+    stage=plan                   estimates time, memory and disk, and says whether the run fits
     stage=download               fetches the models and prompts that an offline job needs
     stage=generate               has the target answer the prompts; the answers are the training corpus
     stage=eagle                  trains an EAGLE drafter on the target's hidden states
@@ -29,6 +31,7 @@ template: |
   Common settings, as key=value. A run remembers its models, data and generation settings.
     run_dir=runs/a               the folder that holds everything that the run writes
     preset=qwen3-8b              ready-made settings: quickstart, llama3.1-8b, qwen3-8b or llama3.3-70b
+    budget=45m                   the time for the whole command; it chooses what you leave unset
     serve=vllm                   where the drafter will run: specalign, vllm, sglang or llamacpp
     methods=[eagle,medusa]       the methods to train when the stage trains several
     name=eagle-long              the name of the drafter to train, evaluate or export
@@ -42,11 +45,14 @@ template: |
     imported.model=ORG/EAGLE3    the published drafter to import
     data.path=prompts.jsonl      the prompts: a file, a folder, a glob or a Hub data set
     data.max_rows=5000           reads only this many rows of the prompts
+    data.synthetic_rows=5000     prompts that the target writes for itself
+    data.describe=SQL            what those prompts are about
     generate.max_new_tokens=512  the longest answer in the corpus
     generate.temperature=0.7     the temperature of those answers; best set as in production
     generate.batch_size=16       prompts answered at once on each rank
     generate.server.url=URL      an OpenAI-compatible server that writes the answers instead
     train.epochs=5               passes over the corpus, in place of each method's default
+    train.data_fraction=0.25     trains on this share of the corpus, to check the forecast
     train.learning_rate=2e-4     the peak learning rate, in place of each method's default
     train.batch_size=2           examples in one forward pass
     train.strategy=zero2         single on one rank; zero2 or zero3 on several
@@ -55,6 +61,8 @@ template: |
     eval.path=other.jsonl        the prompts to report on, in place of held-out ones
     eval.shapes=[auto,chain:5]   draft shapes to measure besides the chain; replaces the default
     plan.gpus=8                  the number of GPUs to estimate for, in place of this machine
+    plan.gpu=h100                their kind
 
+  --config-name FILE.yaml reads settings from a file of your own, and -m sweeps over key=a,b.
   docs/configuration.md explains every setting. This prints them all, with their defaults:
     python -m specalign --cfg job
