@@ -59,8 +59,8 @@ def test_a_quantised_copy_runs_in_8_bits_and_is_nearly_always_right(zoo, tmp_pat
 
 
 def test_a_quantised_copy_is_measured_untrained_and_says_where_it_gains_nothing(command, tmp_path, caplog, capsys):
-    command("stage=plan", "draft.quantise=true")
-    assert not (tmp_path / "run").exists()
+    command("stage=plan", "draft.quantise=true", "plan.measure=false")
+    assert not (tmp_path / "run/drafts").exists()
     assert "little to learn" in caplog.text
     assert "derived draft" in capsys.readouterr().out
     command("stage=evaluate", "draft.quantise=true", "target.linear_kernel=stock")

@@ -440,7 +440,8 @@ def test_a_new_target_or_preset_drops_the_old_presets_settings_and_keeps_the_use
         config = compose_command([f"run_dir={tmp_path}", *overrides]).config
         return config.draft.model, config.generate.max_new_tokens, config.data.path, config.eval.path
 
-    remember(compose_command([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"]).config, preset=None)
+    first = compose_command([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"])
+    remember(first.config, first.preset)
     assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 64, "my/data", "my/eval")
     assert remembered("target.model=a/b") == (None, 256, "my/data", "my/eval")
     assert remembered("preset=qwen3-8b") == ("Qwen/Qwen3-0.6B", 1536, "HuggingFaceH4/ultrachat_200k", "my/eval")

@@ -39,7 +39,7 @@ def batches(monkeypatch):
 
 
 def test_drafters_share_the_targets_passes_and_end_as_they_would_alone(settings, batches, tmp_path, monkeypatch):
-    monkeypatch.setattr("specalign.stages.pipeline.export", lambda *_: None)
+    monkeypatch.setattr("specalign.stages.building.export", lambda *_: None)
     settings += ["stage=export", "methods=[eagle,medusa]", "corpus.feature_cache_gb=0"]
 
     tiny.command(f"run_dir={tmp_path}/alone", *settings, "train.together=false")
@@ -52,8 +52,8 @@ def test_drafters_share_the_targets_passes_and_end_as_they_would_alone(settings,
 
 
 def test_a_signal_saves_every_drafter_that_trains_together(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr("specalign.stages.pipeline.evaluate", lambda *_: None)
-    monkeypatch.setattr("specalign.stages.pipeline.export", lambda *_: None)
+    monkeypatch.setattr("specalign.stages.building.evaluate", lambda *_, **__: None)
+    monkeypatch.setattr("specalign.stages.building.export", lambda *_: None)
     monkeypatch.setattr("specalign.stages.pipeline.print_closing_lines", lambda *_: None)
     settings += ["methods=[eagle,medusa]", "train.together=true"]
     tiny.command(f"run_dir={tmp_path}/whole", *settings)
