@@ -111,6 +111,8 @@ def _on_trained_length(result: Result) -> Advice | None:
 def _on_corpus_size(report: Report) -> Advice | None:
     has_trained_drafter = any(result.step for result in report.compared_results)
     num_tokens = report.data.splits[TRAIN].answer_tokens if report.data else 0
+    # A drafter may have trained on a part of the corpus.
+    num_tokens = max((manifest.data_tokens or num_tokens for manifest in report.checkpoints), default=0)
     if not has_trained_drafter or not 0 < num_tokens < _LITTLE_DATA:
         return None
     return Advice(

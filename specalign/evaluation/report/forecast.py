@@ -9,6 +9,8 @@ from specalign.drafters.formats.manifest import CheckpointManifest
 from specalign.evaluation.scaling_law import extrapolate, fit_exponent
 
 _MULTIPLES = (2, 10)
+# The law is fitted to the late points only. Just after the warm-up, a curve rises faster than it does with more data.
+_FITTED_FROM = 0.24  # of the tokens
 _MIN_POINTS = 3
 # The interval allows the exponent to be off by these factors. They are a judgement, checked on one target and corpus.
 _EXPONENT_FACTORS = (0.6, 1.3)
@@ -65,8 +67,9 @@ def forecast_from(last: CheckpointManifest) -> Forecast | None:
 
     predictions = []
     if len(curve) >= _MIN_POINTS:
+        fitted = _late_points(curve)
         exponent = fit_exponent(
-            [point.tokens for point in curve], [point.accepted_length for point in curve], chain_length
+            [point.tokens for point in fitted], [point.accepted_length for point in fitted], chain_length
         )
         multiples = {*_MULTIPLES, 1 / last.recipe.get(DATA_FRACTION, 1)} - {1}
         predictions = [_predict(last, chain_length, exponent, multiple) for multiple in sorted(multiples)]
@@ -79,6 +82,12 @@ def forecast_from(last: CheckpointManifest) -> Forecast | None:
         curve=curve,
         predictions=predictions,
     )
+
+
+def _late_points(curve: Sequence[TokenPoint]) -> list[TokenPoint]:
+    """Returns the points from about a quarter of the tokens on, and at least the last three."""
+    late = [point for point in curve if point.tokens >= _FITTED_FROM * curve[-1].tokens]
+    return list(curve[-max(len(late), _MIN_POINTS) :])
 
 
 def _predict(last: CheckpointManifest, chain_length: int, exponent: float, multiple: float) -> Prediction:
