@@ -9,6 +9,8 @@
 import copy
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -76,7 +78,8 @@ class Budget:
     def spend(self) -> list[str]:
         """Returns what `build` does."""
         if self._state.phase == "generate":
-            self._prepare_training()
+            with _without_repeated_messages():
+                self._prepare_training()
         names = build(self._run, self._preset, before_evaluation=self._size_evaluation)
         if self._state.phase != "finished":
             self._choices.store("finished")
@@ -172,7 +175,7 @@ class Budget:
             values["eval.shapes"] = ["auto"]  # which drafts trees too, where they pay
         values["eval.max_new_tokens"] = min(48 if is_short else 128, self._config.generate.max_new_tokens)
         if is_short:
-            values |= {"eval.audit_prompts": 4, "eval.audit_tokens": 256, "eval.selection_rows": 4}
+            values |= {"eval.audit_prompts": 4, "eval.audit_tokens": 256, "eval.selection_rows": 6}
 
         source = "" if num_tokens < MEDIUM_CORPUS else ", with sizes that follow the papers and not runs of specalign"
         self._choices.choose(values, f"for about {num_tokens:,.0f} answer tokens{source}")
@@ -355,3 +358,23 @@ class Budget:
             num_rows = self._evaluated_rows(self._choices.seconds_until(_EVALUATION_DEADLINE))
             self._choices.choose({"eval.max_rows": num_rows}, f"{self._choices.left} are left to evaluate and export")
             self._choices.store("evaluate")
+
+
+@contextmanager
+def _without_repeated_messages() -> Iterator[None]:
+    """Shows each message once. Every instalment runs the command's checks again, and they say the same."""
+    shown = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(shown)
+        shown.add((record.name, record.getMessage()))
+        return len(shown) > count
+
+    handlers = logging.getLogger("specalign").handlers[:1]
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)

@@ -54,11 +54,12 @@ class Choices:
         return key not in given and not any(first in given and key.endswith(second) for first, second in _SETTLED_BY)
 
     def choose(self, values: Mapping[str, Any], reason: str | None = None) -> None:
-        """Sets those of the values that are open. With a `reason`, it prints them."""
+        """Sets those of the values that are open. With a `reason`, it prints those that change."""
+        changed = {key for key, value in values.items() if value != self._run.config.get(key)}
         applied = self._apply(values)
         self.state.choices |= applied
-        if reason and applied:
-            log.info("budget: %s: %s", reason, _as_overrides(applied))
+        if reason and (shown := {key: value for key, value in applied.items() if key in changed}):
+            log.info("budget: %s: %s", reason, _as_overrides(shown))
 
     def store(self, phase: Phase | None = None) -> None:
         self.state.phase = phase or self.state.phase
