@@ -363,7 +363,7 @@ class Budget:
 @contextmanager
 def _without_repeated_messages() -> Iterator[None]:
     """Shows each message once. Every instalment runs the command's checks again, and they say the same."""
-    shown = set()
+    shown: set[tuple[str, str]] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
         count = len(shown)
