@@ -39,6 +39,9 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     starts_trained: ClassVar[bool] = False
     # A budget prefers the method with the lowest rank, unless a trial shows it to be clearly behind another.
     budget_rank: ClassVar[int] = 10
+    # How fast acceptance grows with the data, as the exponent of `evaluation/scaling_law.py`. A budget extrapolates its
+    # trial with this. The default is EAGLE-3's on SmolLM2-360M, from 15,000 to 180,000 tokens.
+    data_exponent: ClassVar[float] = 0.35
 
     def __init__(self, name: str) -> None:
         self.name = name  # the name of the method's folder, which is also its stage and its config section

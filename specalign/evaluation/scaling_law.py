@@ -10,8 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-TYPICAL_EXPONENT = 0.35  # of an EAGLE-3 on SmolLM2-360M, for a drafter that has no curve of its own yet
-
 _LOG_ODDS = np.linspace(-5, 7, 1201)  # the law is evaluated by interpolating on this grid
 
 

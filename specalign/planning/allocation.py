@@ -70,14 +70,14 @@ def best_num_rows(seconds: float, fewest: int, most: int, costs: Callable[[int],
         if size_costs.fixed > seconds:
             return 0.0
         epochs = size_costs.affordable_epochs(seconds)
-        return num_rows * (_fresh_epochs(epochs[0]) if epochs else 1)
+        return fresh_rows(num_rows, epochs[0] if epochs else 1)
 
     sizes = np.unique(np.geomspace(fewest, max(fewest, most), _NUM_CANDIDATE_SIZES).round().astype(int))
     return max(sizes.tolist(), key=worth)
 
 
-def _fresh_epochs(epochs: float) -> float:
-    """Returns the epochs over unseen examples that would teach as much."""
+def fresh_rows(num_rows: int, epochs: float) -> float:
+    """Returns how many rows, each seen once, would teach as much as these epochs."""
     if epochs <= 1:
-        return epochs
-    return 1 + _REPEAT_DECAY_EPOCHS * (1 - math.exp(-(epochs - 1) / _REPEAT_DECAY_EPOCHS))
+        return num_rows * epochs
+    return num_rows * (1 + _REPEAT_DECAY_EPOCHS * (1 - math.exp(-(epochs - 1) / _REPEAT_DECAY_EPOCHS)))

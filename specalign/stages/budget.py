@@ -18,7 +18,7 @@ from specalign.config.command import Command
 from specalign.data.splits import num_held_out
 from specalign.drafters.common.scaling import MEDIUM_CORPUS
 from specalign.drafters.registry import get_method
-from specalign.evaluation.scaling_law import TYPICAL_EXPONENT, extrapolate
+from specalign.evaluation.scaling_law import extrapolate
 from specalign.planning import allocation
 from specalign.planning.allocation import SizeCosts
 from specalign.planning.disk import cache_limit, hidden_state_bytes
@@ -104,9 +104,11 @@ class Budget:
             log.info("budget: timing the first answers, up to %s.", f"{count:,}")
             growth.add(count)
 
-        self._choose_recipes(growth)
+        seconds = _GENERATION_SHARE * choices.seconds_until(1.0)
+        expected_rows = growth.num_rows + sum(growth.num_addable(seconds))
+        self._choose_recipes(expected_rows)
         with run.stopwatch.timing("trials"):
-            rates = self._run_trials(speed, growth.seconds_per_row)
+            rates = self._run_trials(speed, growth.seconds_per_row, expected_rows)
         self._reserve_evaluation(rates)
         self._grow_corpus(rates, growth)
         self._choose_epochs(rates, growth.num_rows)
@@ -158,11 +160,10 @@ class Budget:
 
     # Choosing the method.
 
-    def _choose_recipes(self, growth: CorpusGrowth) -> None:
+    def _choose_recipes(self, expected_rows: int) -> None:
         run = self._run
         assert run.corpus is not None
-        num_rows = growth.num_rows + sum(growth.num_addable(_GENERATION_SHARE * self._choices.seconds_until(1.0)))
-        num_tokens = num_rows * run.corpus.manifest.num_answer_tokens / growth.num_rows
+        num_tokens = expected_rows * run.corpus.manifest.num_answer_tokens / run.corpus.manifest.num_rows
 
         values = allocation.training_settings_for(num_tokens, self._config.train.batch_size, run.process_group.size)
         for method in choose_drafters_to_train(run).values():
@@ -180,7 +181,7 @@ class Budget:
         source = "" if num_tokens < MEDIUM_CORPUS else ", with sizes that follow the papers and not runs of specalign"
         self._choices.choose(values, f"for about {num_tokens:,.0f} answer tokens{source}")
 
-    def _run_trials(self, speed: DeviceSpeed, per_answer: float) -> Rates:
+    def _run_trials(self, speed: DeviceSpeed, per_answer: float, expected_rows: int) -> Rates:
         """Times the target and the methods, and keeps one method unless the user has named them."""
         run = self._run
         assert run.corpus is not None
@@ -208,7 +209,8 @@ class Budget:
         if is_method_open:
             estimate = TimeEstimate(planned, rates, stored_share=1)
             speedups = {
-                drafter.method: self._speedup(estimate, drafter, by_method[drafter.method]) for drafter in drafters
+                drafter.method: self._speedup(estimate, drafter, by_method[drafter.method], expected_rows)
+                for drafter in drafters
             }
             winner = allocation.choose_method(speedups)
             by_method = {winner: by_method[winner]}
@@ -220,15 +222,21 @@ class Budget:
         run.process_group.on_main(lambda: shutil.rmtree(folder))
         return rates
 
-    def _speedup(self, estimate: TimeEstimate, drafter: PlannedDrafter, trial: DrafterTrial) -> float:
+    def _speedup(
+        self, estimate: TimeEstimate, drafter: PlannedDrafter, trial: DrafterTrial, expected_rows: int
+    ) -> float:
         """Estimates a chain's speedup after the whole training. A drafter that starts trained gains little more."""
         length = trial.rates.accepted_length
-        starts_trained = (
-            get_method(drafter.method).starts_trained or self._config.method(drafter.method).needs_draft_model
-        )
-        if not starts_trained:
-            growth = (1 - _GENERATION_SHARE) * self._choices.seconds_until(_PLANNED_SHARE) / trial.training_seconds
-            length = extrapolate(length, self._config.eval.chain_length, TYPICAL_EXPONENT, max(1, growth))
+        method = get_method(drafter.method)
+        if not (method.starts_trained or self._config.method(drafter.method).needs_draft_model):
+            # A method with cheap steps runs out of data, so its training is counted in rows and not in seconds.
+            trial_rows = estimate.run.schedule(drafter).num_rows
+            trial_epochs = trial.checkpoint.step * self._config.train.rows_per_step / trial_rows
+            seconds = (1 - _GENERATION_SHARE) * self._choices.seconds_until(_PLANNED_SHARE)
+            epochs = min(allocation.MAX_EPOCHS, seconds / estimate.epoch(drafter) * trial_rows / expected_rows)
+
+            growth = allocation.fresh_rows(expected_rows, epochs) / allocation.fresh_rows(trial_rows, trial_epochs)
+            length = extrapolate(length, self._config.eval.chain_length, method.data_exponent, max(1, growth))
 
         speedup = length / estimate.break_even_length(drafter)
         log.info(

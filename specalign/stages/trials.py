@@ -80,7 +80,6 @@ class DrafterTrial:
 
     rates: DrafterRates
     checkpoint: StoredDrafter
-    training_seconds: float
 
 
 class Trials:
@@ -200,7 +199,7 @@ class Trials:
             save=stopwatch.seconds["save"],
             accepted_length=validation.accepted_length,
         )
-        return DrafterTrial(rates, StoredDrafter.open(path), training_seconds=sum(step.seconds for step in timed))
+        return DrafterTrial(rates, StoredDrafter.open(path))
 
     def _run_steps(self, trainer: Trainer, examples: ExampleTable, seconds: float) -> list["_TimedStep"]:
         run = self._run

@@ -170,6 +170,21 @@ def test_a_method_that_is_clearly_behind_is_given_up(settings, clock, tmp_path, 
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["medusa"]
 
 
+def test_cheap_steps_do_not_make_up_for_a_corpus_that_cannot_grow(settings, clock, tmp_path, monkeypatch):
+    time_drafter = Trials.time_drafter
+
+    def rigged(self, drafter, estimated, seconds):
+        trial = time_drafter(self, drafter, estimated, seconds)
+        speed = 1000 if drafter.method == "medusa" else 1
+        per_token = trial.rates.per_trained_token / speed
+        rates = replace(trial.rates, accepted_length=1.25, rounds={"chain:3": 1}, per_trained_token=per_token)
+        return replace(trial, rates=rates)
+
+    monkeypatch.setattr(Trials, "time_drafter", rigged)
+    tiny.command(*settings, "budget=50m", "data.max_rows=20", "train.max_steps=2")
+    assert stored(tmp_path / "run")["choices"]["methods"] == ["eagle"]
+
+
 @pytest.mark.parametrize(("owner", "name", "call"), [(Journal, "append", 40), (Trainer, "_accumulate", 12)])
 def test_a_resumed_command_keeps_its_choices(settings, clock, tmp_path, monkeypatch, owner, name, call):
     run = tmp_path / "run"

@@ -40,6 +40,7 @@ class MedusaMethod(PortableMethod[Settings, Medusa]):
     """Trains, loads and exports Medusa heads."""
 
     budget_rank = 4
+    data_exponent = 0.25  # measured as the default was; heads that see no context gain less from data
 
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
         return Medusa.aux_layer_ids
