@@ -125,7 +125,7 @@ def _memory_read_loops(device: torch.device) -> list[Callable[[], object]]:
         return [torch.ones(num_floats, device=device).sum]
 
     buffer = Arena().empty((num_floats,), torch.float32).fill_(1)
-    read_memory = build(Path(__file__).with_name("read_memory.c")).read_memory
+    read_memory = build(Path(__file__).with_name("read_memory.c"), "-fopenmp").read_memory
     read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64]
 
     # `buffer.sum` also keeps the buffer alive for the C loops, which hold only its address.

@@ -2,11 +2,15 @@
 
 import ctypes
 import functools
+import logging
 import os
+import platform
 import shlex
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,12 +19,15 @@ from specalign.utils.errors import first_line
 from specalign.utils.files import hidden_sibling
 from specalign.utils.paths import cache_folder
 
+log = logging.getLogger(__name__)
+
 _LIBRARY_SOURCE = Path(__file__).with_name("c") / "library.c"
 
-# By PyTorch's name for a CPU capability: the number of fp32 lanes in a vector, and then the compiler flags.
-_INSTRUCTION_SETS = {
-    "AVX512": (16, "-mavx512f"),
-    "AVX2": (8, "-mavx2"),
+# The number of fp32 lanes in a vector, and then the compiler flags. The names for x86 are PyTorch's.
+_INSTRUCTION_SETS: dict[str, tuple[Any, ...]] = {
+    "AVX512": (16, "-mavx512f", "-mfma"),
+    "AVX2": (8, "-mavx2", "-mfma"),
+    "NEON": (4,),
 }
 
 _POINTER = ctypes.c_void_p
@@ -59,23 +66,56 @@ def load_native(instruction_set: str | None = None) -> NativeKernel | NativeUnav
 
     A failure is returned and not raised, so that it is cached too, and the compiler runs at most once in a process.
     """
-    instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
+    instruction_set = instruction_set or _own_instruction_set()
     if instruction_set not in _INSTRUCTION_SETS:
-        return NativeUnavailable(f"the native kernel needs AVX2 or AVX-512, and this CPU reports {instruction_set}")
-
-    lanes, *flags = _INSTRUCTION_SETS[instruction_set]
-    try:
-        library = build(_LIBRARY_SOURCE, f"-DLANES={lanes}", *flags, "-mfma", "-ffp-contract=fast")
-    except subprocess.CalledProcessError as error:
-        return NativeUnavailable(f"the native kernel did not compile: {error.stderr.strip()[:_MAX_QUOTE_LENGTH]}")
-    except OSError as error:
         return NativeUnavailable(
-            f"the native kernel needs a C compiler with OpenMP and a writable cache: {first_line(error)}"
+            f"the native kernel needs AVX2, AVX-512 or NEON, and this CPU reports {instruction_set}"
         )
+
+    try:
+        library = _build_with_threads(compiler_flags(instruction_set))
+    except subprocess.CalledProcessError as error:
+        return NativeUnavailable(f"the native kernel did not compile: {_first_error(error)}")
+    except OSError as error:
+        return NativeUnavailable(f"the native kernel needs a C compiler and a writable cache: {first_line(error)}")
 
     for name, argument_types in _ARGUMENT_TYPES.items():
         getattr(library, name).argtypes = argument_types
-    return NativeKernel(lanes, library)
+    return NativeKernel(lanes=_INSTRUCTION_SETS[instruction_set][0], library=library)
+
+
+def compiler_flags(instruction_set: str) -> list[str]:
+    lanes, *flags = _INSTRUCTION_SETS[instruction_set]
+    return [f"-DLANES={lanes}", *flags, "-ffp-contract=fast"]
+
+
+def _own_instruction_set() -> str:
+    # Every 64-bit Arm CPU has NEON, and PyTorch has no name for it.
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return "NEON"
+    return torch.backends.cpu.get_cpu_capability()
+
+
+def _build_with_threads(flags: list[str]) -> ctypes.CDLL:
+    """Prefers OpenMP, whose threads the library then shares with PyTorch."""
+    if sys.platform == "darwin":
+        reason = "on macOS, a second OpenMP runtime beside PyTorch's aborts the process"
+    else:
+        try:
+            return build(_LIBRARY_SOURCE, "-fopenmp", *flags)
+        except subprocess.CalledProcessError as error:
+            reason = f"they did not compile with OpenMP: {_first_error(error)}"
+
+    library = build(_LIBRARY_SOURCE, "-pthread", *flags)
+    log.info("The native kernels use their own thread pool, since %s.", reason)
+    return library
+
+
+def _first_error(failure: subprocess.CalledProcessError) -> str:
+    """Quotes the compiler, without the chain of included files that it prints first."""
+    output = failure.stderr.strip()
+    line = next((line for line in output.splitlines() if "error" in line), output)
+    return line.replace(f"{_LIBRARY_SOURCE.parent}/", "")[:_MAX_QUOTE_LENGTH]
 
 
 def build(source: Path, *flags: str) -> ctypes.CDLL:
@@ -84,7 +124,7 @@ def build(source: Path, *flags: str) -> ctypes.CDLL:
     The cached library is reused until the command, the source or a header in the source's folder changes.
     """
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    command = [*compiler, "-O3", "-shared", "-fPIC", "-fopenmp", *flags]
+    command = [*compiler, "-O3", "-shared", "-fPIC", *flags]
     headers = sorted(source.parent.glob("*.h"))
     contents = [path.read_text() for path in (source, *headers)]
     library_path = cache_folder() / f"{source.stem}-{digest([command, contents])}.so"

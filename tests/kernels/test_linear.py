@@ -80,9 +80,9 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
 
 
 def test_a_failure_to_load_the_native_kernel_is_cached():
-    failure = load_native("NEON")
-    assert isinstance(failure, NativeUnavailable) and "reports NEON" in failure.reason
-    assert load_native("NEON") is failure
+    failure = load_native("VSX")
+    assert isinstance(failure, NativeUnavailable) and "reports VSX" in failure.reason
+    assert load_native("VSX") is failure
 
 
 def test_other_dtypes_say_why_they_are_not_packed():

@@ -6,41 +6,23 @@
 #pragma once
 #include <math.h>
 
-#include "vectors.h"
-
-/* Reduces a vector to eight lanes, by adding its halves if it has sixteen. */
-INLINE __m256 fold_to_eight_lanes(floats values)
-{
-    __m256 parts[LANES / 8];
-    memcpy(parts, &values, sizeof values);
-    for (int part = 1; part < LANES / 8; part++)
-        parts[0] += parts[part];
-    return parts[0];
-}
-
-/* Returns a vector whose lane i is the sum of the lanes of parts[i]. */
-INLINE __m256 horizontal_sums(const __m256 parts[8])
-{
-    const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(parts[0], parts[1]), _mm256_hadd_ps(parts[2], parts[3]));
-    const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(parts[4], parts[5]), _mm256_hadd_ps(parts[6], parts[7]));
-    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
-}
+#include "intrinsics.h"
 
 /* Writes the dot product of the query with the key in each entry, eight entries at a time. */
 INLINE void score_keys(const float *query, const float *keys, const int32_t *entries, int64_t num_entries,
                        const int64_t head_size, float *scores)
 {
     for (int64_t first = 0; first < num_entries; first += 8) {
-        __m256 parts[8];
+        floats products[8];
 #pragma GCC unroll 8
         for (int i = 0; i < 8; i++) {
             const float *key = keys + entries[min_int(first + i, num_entries - 1)] * head_size;
             floats sums = {0};
             for (int64_t d = 0; d < head_size; d += LANES)
                 sums += load_up_to(query + d, head_size - d) * load_up_to(key + d, head_size - d);
-            parts[i] = fold_to_eight_lanes(sums);
+            products[i] = sums;
         }
-        _mm256_storeu_ps(scores + first, horizontal_sums(parts));
+        store_eight_sums(products, scores + first);
     }
 }
 
@@ -78,7 +60,7 @@ INLINE void average_values(const float *weights, float denominator, const float 
     }
 }
 
-/* Computes one head's attention for one query. `scores` is scratch space for num_entries + LANES values.
+/* Computes one head's attention for one query. `scores` is scratch space for num_entries + 2 * LANES values.
  * A query with no entries, as a padding token may be, gets zeros. */
 static void attend(const float *query, const float *keys, const float *values, const int32_t *entries, int64_t num_entries,
                    int64_t head_size, float scale, float *scores, float *out)

@@ -1,7 +1,7 @@
 /* The steps of a pre-norm decoder layer: RMS norm, RoPE, attention over a KV cache, and a SiLU-gated MLP.
  *
- * `decoder_layer` in library.c puts them together. A function with `omp for` must be called by every thread of a
- * parallel region. A row is one token of one sequence. ../layer.py mirrors the structs.
+ * `decoder_layer` in library.c puts them together. A function that shares a loop must be called by every thread of a
+ * team. A row is one token of one sequence. ../layer.py mirrors the structs.
  */
 #pragma once
 #include "attention.h"
@@ -60,9 +60,9 @@ static void rms_norm(const float *x, const float *weight, int64_t width, float e
 static void rms_norm_rows(const float *x, const float *weight, int64_t num_rows, int64_t num_parts, int64_t width,
                           float epsilon, float *y)
 {
-#pragma omp for schedule(static)
-    for (int64_t part = 0; part < num_rows * num_parts; part++)
+    FOR_SHARE(part, num_rows * num_parts)
         rms_norm(x + part * width, weight + part % num_parts * width, width, epsilon, y + part * width);
+    barrier();
 }
 
 /* Applies the query or key norm, if there is one, and then RoPE to one head, in place. */
@@ -86,8 +86,7 @@ static void rope_and_cache(const LayerCall *call, const ForwardPass *pass, float
     const Layer *layer = call->layer;
     const int64_t head_size = layer->head_size;
     const int64_t kv_width = layer->k.out_features;
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < pass->batch_size * pass->num_tokens; row++) {
+    FOR_SHARE(row, pass->batch_size * pass->num_tokens) {
         const int64_t sequence = row / pass->num_tokens;
         const int64_t token = row % pass->num_tokens;
         const int64_t rope_offset = row * head_size;
@@ -104,6 +103,7 @@ static void rope_and_cache(const LayerCall *call, const ForwardPass *pass, float
             memcpy(call->values + to, v + from, head_size * sizeof(float));
         }
     }
+    barrier();
 }
 
 /* Lists the entries that one token of a tree attends to, and returns how many there are.
@@ -129,15 +129,13 @@ static int64_t list_visible_entries(const ForwardPass *pass, int64_t row, int32_
 static void build_entry_lists(const ForwardPass *pass, int32_t *entry_lists)
 {
     if (!pass->tree_mask) {
-#pragma omp single nowait
-        for (int64_t entry = 0; entry < pass->max_entries; entry++)
+        FOR_SHARE(entry, pass->max_entries)
             entry_lists[1 + entry] = entry;
         return;
     }
 
     const int64_t stride = 1 + pass->max_entries;
-#pragma omp for schedule(static) nowait
-    for (int64_t row = 0; row < pass->batch_size * pass->num_tokens; row++)
+    FOR_SHARE(row, pass->batch_size * pass->num_tokens)
         entry_lists[row * stride] = list_visible_entries(pass, row, entry_lists + row * stride + 1);
 }
 
@@ -150,31 +148,35 @@ static void attend_all(const LayerCall *call, const ForwardPass *pass, const flo
     const int64_t head_size = layer->head_size;
     const int64_t num_heads = layer->q.out_features / head_size;
     const int64_t group_size = layer->q.out_features / layer->k.out_features; /* query heads for each key head */
-#pragma omp for schedule(guided) collapse(2)
-    for (int64_t sequence = 0; sequence < pass->batch_size; sequence++)
-        for (int64_t head = 0; head < num_heads; head++)
-            for (int64_t token = 0; token < pass->num_tokens; token++) {
-                const int64_t row = sequence * pass->num_tokens + token;
-                const int32_t *list = entry_lists + row * list_stride;
-                const int64_t num_visible = pass->tree_mask ? list[0] : entry_of(pass, sequence, token) + 1;
-                /* The list is the token's sequence in order, so a sliding window is its last part. */
-                const int64_t count = call->window ? min_int(num_visible, call->window) : num_visible;
 
-                const int64_t offset = row * layer->q.out_features + head * head_size;
-                const int64_t cache_offset = head_offset(layer, pass, sequence, head / group_size);
-                attend(q + offset, call->keys + cache_offset, call->values + cache_offset,
-                       list + 1 + num_visible - count, count, head_size, layer->attention_scale, scores, out + offset);
-            }
+    FOR_BALANCED_SHARE(sequence_and_head, pass->batch_size * num_heads) {
+        const int64_t sequence = sequence_and_head / num_heads;
+        const int64_t head = sequence_and_head % num_heads;
+        for (int64_t token = 0; token < pass->num_tokens; token++) {
+            const int64_t row = sequence * pass->num_tokens + token;
+            const int32_t *list = entry_lists + row * list_stride;
+            const int64_t num_visible = pass->tree_mask ? list[0] : entry_of(pass, sequence, token) + 1;
+            /* The list is the token's sequence in order, so a sliding window is its last part. */
+            const int64_t count = call->window ? min_int(num_visible, call->window) : num_visible;
+
+            const int64_t offset = row * layer->q.out_features + head * head_size;
+            const int64_t cache_offset = head_offset(layer, pass, sequence, head / group_size);
+            attend(q + offset, call->keys + cache_offset, call->values + cache_offset, list + 1 + num_visible - count,
+                   count, head_size, layer->attention_scale, scores, out + offset);
+        }
+    }
+    barrier();
 }
 
 /* Replaces `gate` with SiLU(gate) * up. */
 static void silu_and_multiply(float *gate, const float *up, int64_t count)
 {
-#pragma omp for schedule(static)
-    for (int64_t i = 0; i < count; i += LANES) {
+    FOR_SHARE(vector, (count + LANES - 1) / LANES) {
+        const int64_t i = vector * LANES;
         const floats x = load_up_to(gate + i, count - i);
         const floats e = exp_negative((floats)((words)x | 0x80000000u)); /* e^-|x|, by setting the sign bit */
         const floats sigmoid = select_lanes((words)(x < 0), e, (floats){0} + 1) / (1 + e);
         store_up_to(gate + i, x * sigmoid * load_up_to(up + i, count - i), count - i);
     }
+    barrier();
 }

@@ -1,46 +1,90 @@
-/* The functions that Python calls. One that allocates memory returns 0, or 1 if the allocation fails. */
-#include <omp.h>
+/* The functions that Python calls. One that allocates memory returns 0, or 1 if the allocation fails.
+ *
+ * Each puts its arguments in a struct, and has a team of threads run a function on that.
+ */
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "divergence.h"
 #include "layer.h"
 
+typedef struct {
+    const uint32_t *weight;
+    int64_t count;
+    atomic_uint bits; /* those that are set in any weight */
+} BitsWork;
+
+static void collect_bits(void *arguments)
+{
+    BitsWork *work = arguments;
+    const uint32_t *weight = work->weight;
+    uint32_t bits = 0;
+    FOR_SHARE(i, work->count)
+        bits |= weight[i];
+    atomic_fetch_or(&work->bits, bits);
+}
+
 /* Returns whether bf16 holds all of these fp32 weights exactly, which it does if their low 16 bits are zero. */
 int fits_bf16(const uint32_t *weight, int64_t count, int64_t num_threads)
 {
-    uint32_t bits = 0;
-#pragma omp parallel for reduction(| : bits) num_threads(num_threads)
-    for (int64_t i = 0; i < count; i++)
-        bits |= weight[i];
-    return !(bits & 0xffff);
+    BitsWork work = {weight, count, 0};
+    run_on_team(collect_bits, &work, num_threads);
+    return !(work.bits & 0xffff);
+}
+
+typedef struct {
+    const Matrix *matrix;
+    const uint32_t *weight;
+} PackWork;
+
+static void pack_panels(void *arguments)
+{
+    const PackWork *work = arguments;
+    const Matrix matrix = *work->matrix;
+    const uint32_t *weight = work->weight;
+    const Strides strides = strides_of(&matrix);
+
+    FOR_SHARE(panel, count_panels(&matrix))
+        for (int64_t k = 0; k < matrix.in_features; k++) {
+            uint32_t line[PANEL_COLUMNS];
+            for (int64_t c = 0, column = panel * PANEL_COLUMNS; c < PANEL_COLUMNS; c++, column++)
+                line[c] = column < matrix.out_features ? weight[column * matrix.in_features + k] : 0;
+
+            /* bf16: the line's first half goes to the low 16 bits of each lane, and its second to the high bits. */
+            for (int lane = 0; matrix.weight_bytes == 2 && lane < LANES; lane++)
+                line[lane] = line[lane] >> 16 | line[LANES + lane];
+
+            /* int8: each weight becomes one byte. */
+            for (int c = 0; matrix.weight_bytes == 1 && c < PANEL_COLUMNS; c++) {
+                float value;
+                memcpy(&value, line + c, sizeof value);
+                ((int8_t *)line)[c] = value;
+            }
+
+            const int64_t offset = panel * strides.panel + line_offset(k, strides.line, strides.slab);
+            memcpy((char *)matrix.panels + offset, line, strides.line);
+        }
 }
 
 /* Packs fp32 weights [out_features][in_features] into the matrix's panels, and pads the last panel with zeros.
  * For int8 panels, the weights must already be whole numbers. */
 void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
 {
-    const Strides strides = strides_of(matrix);
-#pragma omp parallel for num_threads(num_threads)
-    for (int64_t column = 0; column < matrix->out_features; column += PANEL_COLUMNS)
-        for (int64_t k = 0; k < matrix->in_features; k++) {
-            uint32_t line[PANEL_COLUMNS];
-            for (int64_t c = 0; c < PANEL_COLUMNS; c++)
-                line[c] = column + c < matrix->out_features ? weight[(column + c) * matrix->in_features + k] : 0;
+    run_on_team(pack_panels, &(PackWork){matrix, weight}, num_threads);
+}
 
-            /* bf16: the line's first half goes to the low 16 bits of each lane, and its second to the high bits. */
-            for (int lane = 0; matrix->weight_bytes == 2 && lane < LANES; lane++)
-                line[lane] = line[lane] >> 16 | line[LANES + lane];
+typedef struct {
+    const Matrix *matrix;
+    const float *x;
+    float *tiles, *y;
+    int64_t num_rows;
+} LinearWork;
 
-            /* int8: each weight becomes one byte. */
-            for (int c = 0; matrix->weight_bytes == 1 && c < PANEL_COLUMNS; c++) {
-                float value;
-                memcpy(&value, line + c, sizeof value);
-                ((int8_t *)line)[c] = value;
-            }
-
-            const int64_t offset = column / PANEL_COLUMNS * strides.panel + line_offset(k, strides.line, strides.slab);
-            memcpy((char *)matrix->panels + offset, line, strides.line);
-        }
+static void run_linear(void *arguments)
+{
+    const LinearWork *work = arguments;
+    make_tiles(work->x, work->num_rows, work->matrix->in_features, work->tiles);
+    multiply(work->matrix, work->tiles, work->num_rows, NULL, work->y);
 }
 
 /* Computes y = x W^T + bias, for x [num_rows][in_features]. */
@@ -50,13 +94,32 @@ int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int
     float *tiles = malloc(1 + num_rows * matrix->in_features * sizeof(float));
     if (!tiles)
         return 1;
-#pragma omp parallel num_threads(num_threads)
-    {
-        make_tiles(x, num_rows, matrix->in_features, tiles);
-        multiply(matrix, tiles, num_rows, NULL, y);
-    }
+    run_on_team(run_linear, &(LinearWork){matrix, x, tiles, y, num_rows}, num_threads);
     free(tiles);
     return 0;
+}
+
+typedef struct {
+    const Loss *loss;
+    const float *student, *teacher, *offsets, *coverage, *weights;
+    const int64_t *labels;
+    float *losses, *overlaps;
+    int64_t *ranks;
+    float *gradient;
+    int64_t num_rows, vocab_size;
+} DivergenceWork;
+
+static void run_divergence(void *arguments)
+{
+    const DivergenceWork *work = arguments;
+    FOR_BALANCED_SHARE(row, work->num_rows) {
+        const int64_t start = row * work->vocab_size;
+        const Distribution student = make_distribution(work->student + start, work->offsets, work->vocab_size);
+        const Distribution teacher = make_distribution(work->teacher + start, work->offsets, work->vocab_size);
+        work->losses[row] =
+            row_divergence(work->loss, student, teacher, work->coverage[row], work->weights[row], work->labels[row],
+                           work->overlaps + row, work->ranks + row, work->gradient + start);
+    }
 }
 
 /* Computes each row's loss and gradient. The arrays are the fields of the two classes in ../divergence_types.py. */
@@ -64,12 +127,69 @@ void divergence(const Loss *loss, const float *student, const float *teacher, co
                 const float *coverage, const float *weights, const int64_t *labels, float *losses, float *overlaps,
                 int64_t *ranks, float *gradient, int64_t num_rows, int64_t vocab_size, int64_t num_threads)
 {
-#pragma omp parallel for schedule(guided) num_threads(num_threads)
-    for (int64_t row = 0; row < num_rows; row++)
-        losses[row] = row_divergence(loss, make_distribution(student + row * vocab_size, offsets, vocab_size),
-                                     make_distribution(teacher + row * vocab_size, offsets, vocab_size), coverage[row],
-                                     weights[row], labels[row], overlaps + row, ranks + row,
-                                     gradient + row * vocab_size);
+    DivergenceWork work = {
+        loss, student, teacher, offsets, coverage, weights, labels,
+        losses, overlaps, ranks, gradient, num_rows, vocab_size,
+    };
+    run_on_team(run_divergence, &work, num_threads);
+}
+
+typedef struct {
+    const LayerCall *call;
+    const ForwardPass *pass;
+    const float *x;
+    float *y;
+
+    /* Scratch space. */
+    float *tiles, *buffer_a, *buffer_b;
+    float *scores; /* [threads][padded_entries] */
+    int32_t *entry_lists;
+    int64_t padded_entries;
+} LayerWork;
+
+static void run_layer(void *arguments)
+{
+    const LayerWork *work = arguments;
+    const ForwardPass *pass = work->pass;
+    const Layer *layer = work->call->layer;
+    const int64_t num_rows = pass->batch_size * pass->num_tokens;
+    const int64_t hidden_size = layer->o.out_features;
+    const int64_t mlp_size = layer->up.out_features;
+    const int64_t input_width = layer->q.in_features;
+
+    float *y = work->y;
+    float *tiles = work->tiles;
+    float *buffer_a = work->buffer_a;
+    float *buffer_b = work->buffer_b;
+    float *q = buffer_b;
+    float *k = q + num_rows * layer->q.out_features;
+    float *v = k + num_rows * layer->k.out_features;
+    float *scores = work->scores + thread_index() * work->padded_entries;
+    build_entry_lists(pass, work->entry_lists);
+
+    /* Attention. */
+    rms_norm_rows(work->x, layer->attention_norm, num_rows, input_width / hidden_size, hidden_size, layer->epsilon,
+                  buffer_a);
+    make_tiles(buffer_a, num_rows, input_width, tiles);
+    multiply(&layer->q, tiles, num_rows, NULL, q);
+    multiply(&layer->k, tiles, num_rows, NULL, k);
+    multiply(&layer->v, tiles, num_rows, NULL, v);
+    barrier();
+    rope_and_cache(work->call, pass, q, k, v);
+    attend_all(work->call, pass, q, work->entry_lists, scores, buffer_a);
+    make_tiles(buffer_a, num_rows, layer->q.out_features, tiles);
+    multiply(&layer->o, tiles, num_rows, input_width > hidden_size ? y : work->x, y);
+    barrier();
+
+    /* The MLP. */
+    rms_norm_rows(y, layer->mlp_norm, num_rows, 1, hidden_size, layer->epsilon, buffer_a);
+    make_tiles(buffer_a, num_rows, hidden_size, tiles);
+    multiply(&layer->gate, tiles, num_rows, NULL, buffer_a);
+    multiply(&layer->up, tiles, num_rows, NULL, buffer_b);
+    barrier();
+    silu_and_multiply(buffer_a, buffer_b, num_rows * mlp_size);
+    make_tiles(buffer_a, num_rows, mlp_size, tiles);
+    multiply(&layer->down, tiles, num_rows, y, y);
 }
 
 /* Runs one decoder layer. A row of x may be several hidden states side by side, as in EAGLE-3. The last one is then the
@@ -85,53 +205,30 @@ static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const f
     const int64_t widest = input_width > mlp_size ? input_width : mlp_size;
     const int64_t buffer_size = num_rows * (widest > qkv_width ? widest : qkv_width);
     const int64_t padded_entries = pass->max_entries + 2 * LANES;
+    const int64_t num_entry_lists = pass->tree_mask ? num_rows : 1;
 
-    /* One allocation holds the tiles, two activation buffers, each thread's attention scores, and the entry lists. */
-    float *tiles =
-        malloc((3 * buffer_size + (num_threads + (pass->tree_mask ? num_rows : 1)) * padded_entries) * sizeof(float));
-    if (!tiles)
+    float *scratch = malloc((3 * buffer_size + (num_threads + num_entry_lists) * padded_entries) * sizeof(float));
+    if (!scratch)
         return 1;
-    float *buffer_a = tiles + buffer_size;
-    float *buffer_b = buffer_a + buffer_size;
-    int32_t *entry_lists = (int32_t *)(buffer_b + buffer_size + num_threads * padded_entries);
-    float *q = buffer_b;
-    float *k = q + num_rows * layer->q.out_features;
-    float *v = k + num_rows * layer->k.out_features;
+    LayerWork work = {
+        .call = call,
+        .pass = pass,
+        .x = x,
+        .y = y,
+        .tiles = scratch,
+        .buffer_a = scratch + buffer_size,
+        .buffer_b = scratch + 2 * buffer_size,
+        .scores = scratch + 3 * buffer_size,
+        .entry_lists = (int32_t *)(scratch + 3 * buffer_size + num_threads * padded_entries),
+        .padded_entries = padded_entries,
+    };
 
     /* If the input is wider than the output, copy its residual part to y. */
     for (int64_t row = 0; input_width > hidden_size && row < num_rows; row++)
         memcpy(y + row * hidden_size, x + (row + 1) * input_width - hidden_size, hidden_size * sizeof(float));
 
-#pragma omp parallel num_threads(num_threads)
-    {
-        float *scores = buffer_b + buffer_size + omp_get_thread_num() * padded_entries;
-        build_entry_lists(pass, entry_lists);
-
-        /* Attention. */
-        rms_norm_rows(x, layer->attention_norm, num_rows, input_width / hidden_size, hidden_size, layer->epsilon,
-                      buffer_a);
-        make_tiles(buffer_a, num_rows, input_width, tiles);
-        multiply(&layer->q, tiles, num_rows, NULL, q);
-        multiply(&layer->k, tiles, num_rows, NULL, k);
-        multiply(&layer->v, tiles, num_rows, NULL, v);
-#pragma omp barrier
-        rope_and_cache(call, pass, q, k, v);
-        attend_all(call, pass, q, entry_lists, scores, buffer_a);
-        make_tiles(buffer_a, num_rows, layer->q.out_features, tiles);
-        multiply(&layer->o, tiles, num_rows, input_width > hidden_size ? y : x, y);
-#pragma omp barrier
-
-        /* The MLP. */
-        rms_norm_rows(y, layer->mlp_norm, num_rows, 1, hidden_size, layer->epsilon, buffer_a);
-        make_tiles(buffer_a, num_rows, hidden_size, tiles);
-        multiply(&layer->gate, tiles, num_rows, NULL, buffer_a);
-        multiply(&layer->up, tiles, num_rows, NULL, buffer_b);
-#pragma omp barrier
-        silu_and_multiply(buffer_a, buffer_b, num_rows * mlp_size);
-        make_tiles(buffer_a, num_rows, mlp_size, tiles);
-        multiply(&layer->down, tiles, num_rows, y, y);
-    }
-    free(tiles);
+    run_on_team(run_layer, &work, num_threads);
+    free(scratch);
     return 0;
 }
 

@@ -11,13 +11,15 @@
  * - The slabs are NUM_SLABS regions that lie far apart, because memory is read faster from several places at once.
  * - A panel's lines go to the slabs in turn, in runs of RUN_LINES. A stripe is one run in every slab.
  *
- * x is cut into tiles of up to TILE_ROWS rows, each stored transposed. Every thread of a parallel region must call
+ * x is cut into tiles of up to TILE_ROWS rows, each stored transposed. Every thread of a team must call
  * `make_tiles`, and then `multiply`.
  */
 #pragma once
-#include "vectors.h"
+#include "intrinsics.h"
+#include "threads.h"
 
-#define TILE_ROWS (LANES == 16 ? 12 : 6) /* two accumulators for each row must fit in the vector registers */
+/* Two accumulators for each row must fit in the vector registers. AVX2 has 16, and AVX-512 and NEON have 32. */
+#define TILE_ROWS (LANES == 8 ? 6 : 12)
 #define PANEL_COLUMNS (2 * LANES)
 #define BLOCK_BYTES (256 * 1024)     /* this much of x stays in the L2 cache while every panel is multiplied with it */
 #define PREFETCH_BYTES (128 * LANES) /* how far ahead to prefetch: 32 lines of bf16 weights */
@@ -38,33 +40,19 @@ typedef struct {
     int64_t line, panel, slab;
 } Strides;
 
+INLINE int64_t count_panels(const Matrix *matrix) { return (matrix->out_features + PANEL_COLUMNS - 1) / PANEL_COLUMNS; }
+
 INLINE Strides strides_of(const Matrix *matrix)
 {
     const int64_t line = PANEL_COLUMNS * matrix->weight_bytes;
     const int64_t panel = (matrix->in_features + STRIPE_LINES - 1) / STRIPE_LINES * RUN_LINES * line;
-    return (Strides){line, panel, (matrix->out_features + PANEL_COLUMNS - 1) / PANEL_COLUMNS * panel};
+    return (Strides){line, panel, count_panels(matrix) * panel};
 }
 
 /* Returns the offset in bytes from the start of a panel to its line for input k. */
 INLINE int64_t line_offset(int64_t k, int64_t line_bytes, int64_t slab_bytes)
 {
     return k / RUN_LINES % NUM_SLABS * slab_bytes + (k / STRIPE_LINES * RUN_LINES + k % RUN_LINES) * line_bytes;
-}
-
-/* Loads LANES int8 values as floats. */
-INLINE floats load_int8(const char *from)
-{
-    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
-#if LANES == 8
-    const integers wide = (integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
-#elif defined(__AVX512F__)
-    const integers wide = (integers)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
-#else
-    integers wide;
-    for (int lane = 0; lane < LANES; lane++)
-        wide[lane] = (int8_t)from[lane];
-#endif
-    return __builtin_convertvector(wide, floats);
 }
 
 /* Multiplies one line of weights by each row's input, and adds the products to that row's sums.
@@ -151,14 +139,14 @@ INLINE int64_t first_row(int64_t tile, int64_t num_rows) { return tile * num_row
 /* Copies x [num_rows][in_features] into tiles, each [in_features][its rows]. */
 static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, float *tiles)
 {
-#pragma omp for schedule(static)
-    for (int64_t tile = 0; tile < count_tiles(num_rows); tile++) {
+    FOR_SHARE(tile, count_tiles(num_rows)) {
         const int64_t first = first_row(tile, num_rows);
         const int64_t rows = first_row(tile + 1, num_rows) - first;
         for (int64_t r = 0; r < rows; r++)
             for (int64_t k = 0; k < in_features; k++)
                 tiles[first * in_features + k * rows + r] = x[(first + r) * in_features + k];
     }
+    barrier();
 }
 
 /* Computes y = x W^T + bias + residual from the tiles of x. `residual` may be null.
@@ -174,9 +162,9 @@ static void multiply(const Matrix *matrix, const float *tiles, int64_t num_rows,
     for (int64_t block_start = 0; block_start < num_tiles; block_start += tiles_per_block) {
         const int64_t block_size = min_int(tiles_per_block, num_tiles - block_start);
         const int64_t prefetch_step = (RUN_LINES * strides.line - 1) / block_size + 1;
-#pragma omp for schedule(static) nowait
-        for (int64_t column = 0; column < out_features; column += PANEL_COLUMNS) {
-            const char *panel = matrix->panels + column / PANEL_COLUMNS * strides.panel;
+        FOR_SHARE(panel_index, count_panels(matrix)) {
+            const int64_t column = panel_index * PANEL_COLUMNS;
+            const char *panel = matrix->panels + panel_index * strides.panel;
             /* A single tile prefetches a little ahead in this panel. Several tiles each prefetch a part of the next
              * panel, so that memory is read while they compute. */
             const char *prefetch = panel + (block_size == 1 ? PREFETCH_BYTES : strides.panel);

@@ -1,6 +1,5 @@
 /* Defines vectors of LANES 32-bit values, and the functions on them that C lacks. The build sets LANES for the CPU. */
 #pragma once
-#include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
 
