@@ -74,7 +74,7 @@ def test_nothing_outside_a_methods_folder_imports_it():
 
 def test_nothing_outside_a_methods_folder_has_its_name_as_a_value():
     methods = PACKAGE / "drafters" / "methods"
-    names = {path.parent.name for path in methods.glob("*/method.py")} | {"eagle1", "eagle3", "dflash"}
+    names = {path.parent.name for path in methods.glob("*/method.py")} | {"eagle1", "eagle3", "dflash", "dflash2"}
     for path in MODULES.values():
         if not path.is_relative_to(methods):
             nodes = ast.walk(ast.parse(path.read_text()))

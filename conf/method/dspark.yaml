@@ -13,3 +13,9 @@ markov_rank: 128
 decay: 0.8
 rope: target
 confidence_weight: 1.0
+conv_kernel_size: 2
+conv_group_size: 16
+train_convolutions: true
+selector_rank: 256
+selector_top_k: 16
+selector_weight: 1.0

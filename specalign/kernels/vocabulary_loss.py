@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specalign.kernels.candidates import CandidateCollector, Candidates
 from specalign.kernels.divergence import choose_divergence
 from specalign.kernels.divergence_types import Chunk
 from specalign.kernels.loss import Loss
@@ -20,7 +21,7 @@ Teacher = Callable[[slice], tuple[Tensor, Tensor]]
 """For a slice of the tokens, returns the target's logits over the draft vocabulary, and its total probability there."""
 
 # The rank of a label that is outside the draft vocabulary.
-_WORST_RANK = torch.iinfo(torch.int32).max
+WORST_RANK = torch.iinfo(torch.int32).max
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Scores(NamedTuple):
     loss: Tensor  # the weighted sum, in fp32
     ranks: Tensor  # [depths, tokens]: the label's rank in the drafter's logits, where 0 is the best
     overlaps: Tensor  # [depths, tokens]: sum(min(p, q)), the acceptance probability
+    candidates: Candidates | None = None
 
 
 class _PrecomputedGradients(torch.autograd.Function):
@@ -107,18 +109,25 @@ def chunked_loss(
     teacher: Teacher,
     offsets: Tensor,
     chunk_size: int,
+    num_candidates: int = 0,
 ) -> Scores:
     """Scores the drafter's hidden states against the target, `chunk_size` tokens at a time.
 
     `states` [depths, tokens, width] predicts each token once from every draft depth, and all depths share the target's
     logits. `weights` is [depths, tokens], `labels` is [tokens], and `offsets` is described in `Chunk`. A token whose
-    label is outside a reduced vocabulary has no loss, and the worst rank.
+    label is outside a reduced vocabulary has no loss, and the worst rank. With `num_candidates`, the result has that
+    many of the drafter's best tokens.
     """
     num_depths, num_tokens = states.shape[:2]
     label_columns, in_vocabulary = _find_labels(labels, projection.token_ids)
     divergence, _ = choose_divergence(states.device)
     needs_gradient = torch.is_grad_enabled()
     gradients = _GradientAccumulator(states, projection) if needs_gradient else None
+
+    collector = None
+    if num_candidates:
+        shape = (num_depths, num_tokens, min(num_candidates, len(offsets)))
+        collector = CandidateCollector(shape, projection.token_ids, states.device)
 
     total_loss = torch.zeros((), device=states.device)
     overlaps = torch.empty_like(weights)
@@ -139,6 +148,8 @@ def chunked_loss(
                 weights=weights[depth, rows] * in_vocabulary[rows],
                 labels=label_columns[rows],
             )
+            if collector is not None:
+                collector.add(depth, rows, chunk)
             output = divergence(chunk, loss)
 
             total_loss += output.losses.sum()
@@ -147,10 +158,10 @@ def chunked_loss(
             if gradients is not None:
                 gradients.add(depth, rows, chunk_states, logits, output.gradient)
 
-    ranks.masked_fill_(~in_vocabulary, _WORST_RANK)
+    ranks.masked_fill_(~in_vocabulary, WORST_RANK)
     if gradients is not None:
         total_loss = gradients.attach_to(total_loss)
-    return Scores(total_loss, ranks, overlaps)
+    return Scores(total_loss, ranks, overlaps, candidates=collector.candidates if collector else None)
 
 
 def _find_labels(labels: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,8 @@ CASES = [
     ("dspark", "chain:2"),
     ("dspark", "tree:4x2"),
     ("dflash", "chain:2"),
+    ("dflash2", "chain:2"),
+    ("dflash2", "tree:4x2"),
     ("published", "chain:2"),
     ("lookup", "chain:2"),
     ("lookup", "tree:4x2"),
@@ -97,6 +99,8 @@ class Bench:
         examples = tiny.answered(self.target, tiny.random_prompts(4, vocab=VOCAB), 8, FULL)
         # Barely trained, and with a token missing where the vocabulary can be reduced: a poor q tests the most.
         options = {"vocab_size": 3} if drafter in ("eagle3", "medusa-own", "dspark") else {}
+        if drafter == "dflash2":
+            options = {"selector_top_k": 3}
         _, folder = tiny.train(self.root, drafter, self.target, examples, self.draft, 2, method_options=options)
         return StoredDrafter.open(folder).load(self.target)
 

@@ -1,4 +1,4 @@
-"""Runs a DSpark or DFlash export in the speculators package. It needs that package's own Python environment.
+"""Runs a DSpark, DFlash or DFlash 2 export in the speculators package. It needs that package's own Python environment.
 
 Arguments: an export in the speculators format, a safetensors file of inputs, and a folder for the results:
 
@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 from speculators import SpeculatorModel, SpeculatorModelConfig
+from speculators.models.dflash2.model_definitions import CandidateSelector
 from transformers import PreTrainedModel
 
 
@@ -35,10 +36,18 @@ def draft_outputs(model, inputs):
 
     # The forward pass does not return its logits, so read them from the arguments of its loss function.
     model_module = importlib.import_module(type(model).__module__)
-    with mock.patch.object(model_module, "compute_metrics", return_value=(None, None)) as compute_metrics:
+    with (
+        mock.patch.object(model_module, "compute_metrics", return_value=(None, None)) as compute_metrics,
+        mock.patch.object(CandidateSelector, "score_candidates") as selector_calls,
+    ):
         model(hidden_states, input_ids, loss_mask, final_states, document_ids, max_anchors=len(anchors))
 
-    outputs = {"logits": compute_metrics.call_args.args[0]}
+    if hasattr(model, "candidate_selector"):
+        unary_logits, hidden, predecessor_ids, _ = selector_calls.call_args.args
+        candidate_ids, scores = model.candidate_selector.select(unary_logits, hidden, predecessor_ids)
+        outputs = {"logits": torch.full_like(unary_logits, -torch.inf).scatter(-1, candidate_ids, scores)}
+    else:
+        outputs = {"logits": compute_metrics.call_args.args[0]}
     if getattr(model, "confidence_head", None):
         outputs["confidence"] = compute_metrics.call_args.args[2]
     return {name: tensor[0].unflatten(0, (len(anchors), -1)).contiguous() for name, tensor in outputs.items()}

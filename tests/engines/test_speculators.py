@@ -1,4 +1,4 @@
-"""Compares EAGLE-3, DSpark and DFlash with the vLLM project's speculators package.
+"""Compares EAGLE-3, DSpark, DFlash and DFlash 2 with the vLLM project's speculators package.
 
 It loads our exports, we load the drafters that it saves, and both must compute the same logits.
 """
@@ -113,7 +113,7 @@ def test_its_drafters_import_and_match(zoo, eagle_folder, name):
     assert error < 1e-3
 
 
-@pytest.mark.parametrize("name", ["dspark", "dflash"])
+@pytest.mark.parametrize("name", ["dspark", "dflash", "dflash2"])
 def test_block_drafters_match_in_both_directions(zoo, tmp_path, name):
     target = zoo.target("llama")
     ids = example_ids(zoo)
@@ -134,10 +134,13 @@ def test_block_drafters_match_in_both_directions(zoo, tmp_path, name):
 
         # The first slot of a DFlash block drafts nothing.
         expected_logits = expected["logits"][:, -DEPTH:]
-        error = float((specalign_logits(zoo, proposer, DEPTH) - expected_logits).abs().max())
+        logits = specalign_logits(zoo, proposer, DEPTH)
+        is_candidate = expected_logits.isfinite()  # every token is, except in DFlash 2
+        assert torch.equal(logits.isfinite(), is_candidate)
+        error = float((logits - expected_logits)[is_candidate].abs().max())
         print(error)
         assert error < 1e-3
-        assert expected_logits.std() > 0.5
+        assert expected_logits[is_candidate].std() > 0.5
 
         if name == "dspark":
             # speculators does not calibrate its confidences.

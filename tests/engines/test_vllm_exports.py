@@ -16,7 +16,7 @@ from specalign.decoding.shapes import NO_DRAFT
 
 pytestmark = [pytest.mark.slow, real_vllm.needs_vllm]
 
-NAMES = ["distill", "eagle1", "eagle3", "dflash", "dspark"]
+NAMES = ["distill", "eagle1", "eagle3", "dflash", "dflash2", "dspark"]
 ANSWER_LENGTH = 20
 
 

@@ -79,7 +79,7 @@ def test_chunks_equal_the_whole(chunk_size, token_ids):
     def teacher(rows):
         return teacher_logits[rows], torch.ones(11)[rows]
 
-    loss, ranks, overlaps = chunked_loss(
+    loss, ranks, overlaps, _ = chunked_loss(
         KL, states, weights, labels, projection, teacher, torch.zeros(size), chunk_size
     )
 

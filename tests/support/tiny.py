@@ -56,8 +56,10 @@ CHATML = (
 
 # "wide" builds the native kernels with AVX-512's 16 lanes, which the compiler splits into AVX2 instructions. A CPU
 # without AVX-512 can then test that layout. It is built with -O0, because optimising it takes minutes.
-native._INSTRUCTION_SETS["wide"] = (16, "-mavx2", "-O0")
-_INSTRUCTION_SETS_BY_CPU = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2", "wide"]}
+native._INSTRUCTION_SETS["wide"] = (16, "-mavx2", "-mfma", "-O0")
+# "narrow" has NEON's 4 lanes, and the thread pool that replaces OpenMP.
+native._INSTRUCTION_SETS["narrow"] = (4, "-mfma", "-O1", "-fno-openmp", "-pthread")
+_INSTRUCTION_SETS_BY_CPU = {"AVX512": ["AVX512", "AVX2", "narrow"], "AVX2": ["AVX2", "wide", "narrow"]}
 # The builds of the native kernels that this CPU can run.
 RUNNABLE = _INSTRUCTION_SETS_BY_CPU.get(torch.backends.cpu.get_cpu_capability(), [])
 needs_x86 = pytest.mark.skipif(not RUNNABLE, reason="the native kernel needs AVX2")
@@ -110,6 +112,8 @@ DRAFTERS = {
     ),
     "dflash": ("dspark", {"learning_rate": 1e-2, "variant": "dflash", "block_size": 5}),
 }
+# The tests that run for every drafter leave this one out: its drafting logits are not those that its main loss scores.
+DFLASH2 = {"dflash2": ("dspark", {"learning_rate": 1e-2, "variant": "dflash2", "block_size": 5, "selector_rank": 16})}
 # These need a target of `architectures.py` that ships with one.
 SHIPPED_DRAFTERS = {"mtp": ("mtp", {"learning_rate": 3e-3})}
 
@@ -316,7 +320,7 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
     `rows` are the training examples, `draft` is the folder of a draft model, `start` is a checkpoint to warm-start
     from, and `train` overrides the `train.*` settings.
     """
-    method_name, drafter_options = (DRAFTERS | SHIPPED_DRAFTERS)[drafter]
+    method_name, drafter_options = (DRAFTERS | DFLASH2 | SHIPPED_DRAFTERS)[drafter]
     method = get_method(method_name)
     method_values = defaults(f"method/{method_name}.yaml") | drafter_options | dict(method_options)
     settings = settings_class(method_name)(**method_values)
@@ -527,7 +531,7 @@ def export_drafters(root, target, names):
         "train.num_checkpoints=2",
     ]
     for name in names:
-        method, options = DRAFTERS[name]
+        method, options = (DRAFTERS | DFLASH2)[name]
         training = {"learning_rate": 1e-4, "epochs": 1} if method == "distill" else {"epochs": 12}
         method_settings = [f"{method}.{key}={value}" for key, value in (options | training).items()]
         command(*common, f"stage={method}", f"name={name}", *method_settings)

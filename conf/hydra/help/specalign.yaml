@@ -20,7 +20,7 @@ template: |
     stage=generate               has the target answer the prompts; the answers are the training corpus
     stage=eagle                  trains an EAGLE drafter on the target's hidden states
     stage=medusa                 trains Medusa heads on the target's last hidden state
-    stage=dspark                 trains a DSpark or DFlash drafter, which drafts a block in one pass
+    stage=dspark                 trains DSpark, DFlash or DFlash 2, which draft a block in one pass
     stage=mtp                    tunes the multi-token-prediction head that the target ships with
     stage=distill                distils the target into a small draft model
     stage=import                 adds a published drafter to the run

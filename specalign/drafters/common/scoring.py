@@ -41,12 +41,19 @@ class LossContext:
     sample: Tensor | None = None  # the step's sampled vocabulary, from `sample_vocabulary`; None for all of it
 
     def score(
-        self, batch: Batch, states: Tensor, weights: Tensor, head: Projection, needs_overlaps: bool = False
+        self,
+        batch: Batch,
+        states: Tensor,
+        weights: Tensor,
+        head: Projection,
+        needs_overlaps: bool = False,
+        num_candidates: int = 0,
     ) -> Scores:
         """Computes the loss between the drafter's distribution and the target's, at each of the batch's labels.
 
         `head` turns the drafter's `states` [depths, labels, width] into logits, and `weights` [depths, labels] scale
-        the loss. Set `needs_overlaps` to read `Scores.overlaps`, the acceptance probabilities, under any loss.
+        the loss. Set `needs_overlaps` to read `Scores.overlaps`, the acceptance probabilities, under any loss. Set
+        `num_candidates` to read `Scores.candidates`.
         """
         # In this file, token ids of None mean the whole vocabulary.
         teacher_ids = None
@@ -72,6 +79,7 @@ class LossContext:
             teacher=teacher,
             offsets=_select(log_weights, head.token_ids),
             chunk_size=self.chunk_size,
+            num_candidates=num_candidates,
         )
 
     def _make_teacher(

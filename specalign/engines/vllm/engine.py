@@ -40,8 +40,8 @@ class VllmEngine(Engine):
         "accepted length: 1 + `vllm:spec_decode_num_accepted_tokens_total` / `vllm:spec_decode_num_drafts_total`"
     )
     tested_with = (
-        "vLLM 0.36.0 on a CPU has served distilled, EAGLE-1, EAGLE-3, DFlash, DSpark and MTP drafters with such "
-        "commands, and took the same rounds as specalign's decoder. No GPU has run one."
+        "vLLM 0.36.0 on a CPU has served distilled, EAGLE-1, EAGLE-3, DFlash 1 and 2, DSpark and MTP drafters with "
+        "such commands, and took the same rounds as specalign's decoder. No GPU has run one."
     )
 
     def serve_arguments(self, launch: Launch) -> list[str]:

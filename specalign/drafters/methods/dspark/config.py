@@ -6,7 +6,7 @@ from typing import Any
 
 from specalign.drafters.common.layer_config import resolve_aux_layer_ids
 from specalign.drafters.common.weight_loading import require_target_shape
-from specalign.drafters.methods.dspark.settings import Settings
+from specalign.drafters.methods.dspark.settings import DFLASH2_KEYS, Settings
 from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 
@@ -14,8 +14,31 @@ CALIBRATION = "confidence_calibration"  # the key that holds the result of `conf
 
 
 def variant_of(config: dict[str, Any]) -> str:
-    """Returns "dspark" for a drafter with a Markov head, and "dflash" for one without."""
-    return "dspark" if config.get("markov_rank") else "dflash"
+    """Returns "dspark" for a drafter with a Markov head, "dflash2" for one with a selector, and otherwise "dflash"."""
+    if config.get("markov_rank"):
+        return "dspark"
+    return "dflash2" if dflash2_sizes(config) else "dflash"
+
+
+def dflash2_sizes(config: dict[str, Any]) -> dict[str, int]:
+    """Returns the sizes of DFlash 2's convolutions and selector. For another variant there are none."""
+    nested = config.get("dflash_config") or {}
+    return {key: nested[key] for key in DFLASH2_KEYS if key in nested}
+
+
+def as_dflash2(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+    """Turns DFlash's config, or only its `block_keys`, into DFlash 2's."""
+    return config | {"architectures": ["DFlash2DraftModel"], "dflash_config": config["dflash_config"] | sizes}
+
+
+def choose_dflash2_sizes(settings: Settings, target_config: Any) -> dict[str, int]:
+    require(
+        target_config.hidden_size % settings.conv_group_size == 0,
+        f"dspark.conv_group_size={settings.conv_group_size} must divide the target's hidden size, "
+        f"{target_config.hidden_size}.",
+    )
+    sizes = {key: getattr(settings, key) for key in DFLASH2_KEYS}
+    return sizes | {"selector_top_k": min(settings.selector_top_k, target_config.vocab_size)}
 
 
 def choose_aux_layer_ids(settings: Settings, target_config: Any) -> tuple[int, ...]:
@@ -81,7 +104,7 @@ def block_keys(
 def block_keys_from_settings(settings: Settings, target_config: Any, mask_token_id: int) -> dict[str, Any]:
     """Returns the `block_keys` of a new drafter."""
     is_dspark = settings.variant == "dspark"
-    return block_keys(
+    keys = block_keys(
         num_layers=settings.num_layers,
         aux_layer_ids=choose_aux_layer_ids(settings, target_config),
         block_size=settings.block_size,
@@ -89,6 +112,9 @@ def block_keys_from_settings(settings: Settings, target_config: Any, mask_token_
         markov_rank=settings.markov_rank if is_dspark else 0,
         sample_from_anchor=is_dspark,
     )
+    if settings.variant == "dflash2":
+        return as_dflash2(keys, choose_dflash2_sizes(settings, target_config))
+    return keys
 
 
 def require_matching_target(

@@ -1,5 +1,7 @@
 """Builds a block drafter with the weights that training starts from."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,29 +14,54 @@ from specalign.drafters.common.layer_config import layer_config_like_target
 from specalign.drafters.common.vocabulary import likeliest_tokens
 from specalign.drafters.common.vocabulary_extension import extend_d2t_vocabulary
 from specalign.drafters.formats.portable import read_warm_start
-from specalign.drafters.methods.dspark.config import block_keys_from_settings
-from specalign.drafters.methods.dspark.model import DSpark, MarkovHead
+from specalign.drafters.methods.dspark.config import (
+    as_dflash2,
+    block_keys_from_settings,
+    choose_dflash2_sizes,
+    variant_of,
+)
+from specalign.drafters.methods.dspark.layers import DynamicConvolutions
+from specalign.drafters.methods.dspark.model import DSpark
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.target.head import TargetHead
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
 _EMBEDDING_CHUNK_SIZE = 4096  # tokens embedded at once, to avoid an fp32 copy of the whole embedding
+_SELECTOR_RANDOM_SCALE = 0.3  # of the selector's random projection, before the fitted one is added
 
 
 @torch.no_grad()
 def initialise_drafter(settings: Settings, context: BuildContext) -> DSpark:
     """Returns a new or a warm-started drafter, on the target's device."""
     if context.start:
-        weights = read_warm_start(context.start, context.target.source)
-        config, tensors = extend_d2t_vocabulary(weights, context, zero_filled=("markov_head.markov_w2.weight",))
-        module = DSpark(config, context.target)
-        module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
-        module.continue_from(tensors, context.start)
+        module = _warm_started_drafter(settings, context, context.start)
     else:
         module = _new_drafter(settings, context)
 
     module.settings = settings
+    for submodule in module.modules():
+        if isinstance(submodule, DynamicConvolutions):
+            submodule.requires_grad_(settings.train_convolutions)
+    if module.candidate_selector is not None:
+        module.candidate_selector.requires_grad_(settings.selector_weight > 0)
     return module.to(context.target.device)
+
+
+def _warm_started_drafter(settings: Settings, context: BuildContext, start: Path) -> DSpark:
+    weights = read_warm_start(start, context.target.source)
+    config, tensors = extend_d2t_vocabulary(weights, context, zero_filled=("markov_head.markov_w2.weight",))
+    becomes_dflash2 = settings.variant == "dflash2" and variant_of(config) == "dflash"
+    if becomes_dflash2:
+        config = as_dflash2(config, choose_dflash2_sizes(settings, context.target.config))
+
+    module = DSpark(config, context.target)
+    module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
+    if becomes_dflash2:
+        # Untrained, the added weights leave every greedy draft as it was.
+        untrained = module.state_dict()
+        tensors |= {name: untrained[name] for name in untrained if "_conv." in name or "candidate_selector." in name}
+    module.continue_from(tensors, start)
+    return module
 
 
 def _new_drafter(settings: Settings, context: BuildContext) -> DSpark:
@@ -96,16 +123,22 @@ def _fit_initial_weights(module: DSpark, sample: Batch, token_ranking: Tensor) -
     slot_tokens = F.pad(tokens, (0, len(tokens)), value=module.config["mask_token_id"])
     fitted_init.init_local_heads(module.layers[0].self_attn, context_states, token_codes.embed(slot_tokens))
 
+    # Both bigram tables start with a bias of zero, and read the previous token's code.
     if module.markov_head is not None:
-        _initialise_markov_head(module.markov_head, token_codes)
+        _fill_with_codes(module.markov_head.markov_w1.weight, token_codes)
+        module.markov_head.markov_w2.weight.zero_()
+    if module.candidate_selector is not None:
+        _fill_with_codes(module.candidate_selector.predecessor_codebook, token_codes)
+        # With every rank component weighted about 1, the selector starts to learn as a Markov head does.
+        head_inputs = context_states * module.norm.weight
+        to_constant = fitted_init.least_squares(head_inputs, torch.ones(len(head_inputs), 1))
+        module.candidate_selector.hidden_projection.weight.mul_(_SELECTOR_RANDOM_SCALE).add_(to_constant)
 
 
-def _initialise_markov_head(markov_head: MarkovHead, token_codes: fitted_init.TokenCodes) -> None:
-    """Starts the head with a bias of zero, and with each token's code as its embedding."""
-    vocab_size, rank = markov_head.markov_w1.weight.shape
+def _fill_with_codes(table: Tensor, token_codes: fitted_init.TokenCodes) -> None:
+    """Writes each token's code into its row of `table` [vocabulary, rank]."""
+    vocab_size, rank = table.shape
     embedding_to_code = token_codes.coder(rank)
 
     chunks = torch.arange(vocab_size).split(_EMBEDDING_CHUNK_SIZE)
-    codes = torch.cat([token_codes.embed(token_ids) @ embedding_to_code.T for token_ids in chunks])
-    markov_head.markov_w1.weight.copy_(codes)
-    markov_head.markov_w2.weight.zero_()
+    table.copy_(torch.cat([token_codes.embed(token_ids) @ embedding_to_code.T for token_ids in chunks]))

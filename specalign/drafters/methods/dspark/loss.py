@@ -1,9 +1,10 @@
 """Computes the block drafter's loss, with one block anchored at every answer token.
 
-For the anchor at position p, depth k (from 0) predicts token p + k + 1. The Markov and confidence heads are teacher
-forced: they read the true token p + k.
+For the anchor at position p, depth k (from 0) predicts token p + k + 1. The Markov head, the confidence head and the
+selector are teacher forced: they read the true token p + k.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,13 +14,17 @@ from specalign.drafters.common.layers import KeysAndValues
 from specalign.drafters.common.scoring import LossContext, LossOutput
 from specalign.drafters.methods.dspark import confidence
 from specalign.drafters.methods.dspark.model import DSpark
+from specalign.kernels.vocabulary_loss import WORST_RANK
 
 
 def block_loss(module: DSpark, batch: Batch, context: LossContext) -> LossOutput:
     """Scores every depth against the target's distribution, and the confidence head against the acceptance rate."""
     settings = module.settings
-    head_inputs = _run_blocks(module, Anchors(batch))
+    anchors = Anchors(batch)
+    head_inputs = _run_blocks(module, anchors)
     weights = batch.depth_weights([settings.decay**depth for depth in range(len(head_inputs))])
+    if module.candidate_selector is not None:
+        return _loss_with_selector(module, batch, context, head_inputs, weights, anchors.tokens)
 
     has_confidence_head = module.confidence_head is not None
     scores = context.score(batch, head_inputs, weights, module.projection(), needs_overlaps=has_confidence_head)
@@ -44,6 +49,34 @@ def block_loss(module: DSpark, batch: Batch, context: LossContext) -> LossOutput
         ranks=scores.ranks,
         terms={"tokens_loss": scores.loss, "confidence_loss": confidence_loss},
         calibration_data=calibration_data,
+    )
+
+
+def _loss_with_selector(
+    module: DSpark, batch: Batch, context: LossContext, states: Tensor, weights: Tensor, previous_tokens: Tensor
+) -> LossOutput:
+    """Scores the logits that choose the candidates, and then the selector's scores of those candidates.
+
+    The second term is a cross-entropy with the target's probabilities, which are not renormalised. So a slot counts for
+    as much as its candidates can win.
+    """
+    selector = module.candidate_selector
+    assert selector is not None
+    scores = context.score(batch, states, weights, module.projection(), num_candidates=selector.num_candidates)
+    candidates = scores.candidates
+    assert candidates is not None
+
+    rescored = candidates.logits + selector.logit_bias(states, previous_tokens, candidates.token_ids)
+    cross_entropies = -(candidates.target_probabilities * rescored.log_softmax(-1)).sum(-1)
+    selector_loss = (cross_entropies * weights).sum()
+
+    is_label = candidates.token_ids == batch.labels[:, None]
+    label_scores = torch.where(is_label, rescored, 0).sum(-1, keepdim=True)
+    ranks = (~(rescored <= label_scores)).sum(-1)  # a NaN score ranks last
+    return LossOutput(
+        loss=scores.loss + module.settings.selector_weight * selector_loss,
+        ranks=ranks.masked_fill(~is_label.any(-1), WORST_RANK),
+        terms={"tokens_loss": scores.loss, "selector_loss": selector_loss},
     )
 
 

@@ -26,6 +26,16 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
     if settings.variant == "dspark":
         trained_weights += settings.markov_rank * (vocab_size + draft_vocab_size)
 
+    convolution_activations = 0
+    selector_activations = 0
+    if settings.variant == "dflash2":
+        num_kernels = 4 * settings.conv_kernel_size  # for each tap: the input and the output of two sublayers
+        convolution_weights = num_kernels * hidden_size * (1 + hidden_size // settings.conv_group_size)
+        trained_weights += settings.num_layers * convolution_weights
+        trained_weights += settings.selector_rank * (2 * vocab_size + hidden_size)
+        convolution_activations = 2 * num_kernels * hidden_size
+        selector_activations = settings.block_size * settings.selector_rank * (settings.selector_top_k + 3)
+
     # With the whole vocabulary, the drafter uses the target's LM head and stores none.
     lm_head_weights = draft_vocab_size * hidden_size if draft_vocab_size < vocab_size else 0
     all_weights = trained_weights + lm_head_weights
@@ -33,7 +43,7 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
     # Each training token anchors a block, and each of its slots passes through every layer.
     num_layer_passes = settings.num_layers * settings.block_size
     mlp_activations = 4 * mlp_size
-    layer_activations = 8 * hidden_size + 6 * query_size + 6 * key_size + mlp_activations
+    layer_activations = 8 * hidden_size + 6 * query_size + 6 * key_size + mlp_activations + convolution_activations
     return MemoryEstimate(
         trained=trained_weights,
         held=all_weights,
@@ -41,7 +51,7 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
         exported=all_weights,
         other_layouts=2 * all_weights,  # speculators and GGUF
         vocab_size=draft_vocab_size,
-        activations=2 * fc_input_size + num_layer_passes * layer_activations,
+        activations=2 * fc_input_size + num_layer_passes * layer_activations + selector_activations,
         recomputable=num_layer_passes * mlp_activations,
         training_passes=settings.block_size,
         drafts_in_one_pass=True,

@@ -1,4 +1,4 @@
-"""Defines DSpark and DFlash, which draft a whole block of tokens in one forward pass.
+"""Defines DSpark, DFlash and DFlash 2, which draft a whole block of tokens in one forward pass.
 
 A block is the anchor (the newest token) followed by mask tokens. A few decoder layers run over it with bidirectional
 attention. The target's fused hidden states before the anchor are injected into every layer as further keys and values.
@@ -6,6 +6,9 @@ The embedding and the LM head are the target's. That much is DFlash.
 
 DSpark adds two small heads. The Markov head corrects each slot's logits for the token drafted just before it, which
 the parallel pass could not see. The confidence head predicts each drafted token's acceptance probability.
+
+DFlash 2 adds two other things to DFlash. Convolutions in each layer mix a slot with the slots before it. A selector
+rescores each slot's best tokens for the token drafted just before it.
 """
 
 from pathlib import Path
@@ -27,6 +30,8 @@ from specalign.drafters.methods.dspark.config import (
     aux_layer_ids_of,
     block_keys_from_settings,
     choose_aux_layer_ids,
+    choose_dflash2_sizes,
+    dflash2_sizes,
     require_matching_target,
     variant_of,
 )
@@ -46,11 +51,11 @@ from specalign.target.source import ModelSource
 from specalign.utils.errors import require
 from specalign.utils.files import read_json
 
-_PUBLISHED_CLASS_SUFFIXES = ("DSparkModel", "DSparkDraftModel", "DFlashDraftModel")
+_PUBLISHED_CLASS_SUFFIXES = ("DSparkModel", "DSparkDraftModel", "DFlashDraftModel", "DFlash2DraftModel")
 
 
 class DSparkMethod(PortableMethod[Settings, DSpark]):
-    """Trains, loads and exports DSpark and DFlash drafters."""
+    """Trains, loads and exports DSpark, DFlash and DFlash 2 drafters."""
 
     budget_rank = 3
 
@@ -61,6 +66,8 @@ class DSparkMethod(PortableMethod[Settings, DSpark]):
             f"DSpark needs a target whose head is as wide as its layers, and that of {target.name} is not. "
             "Train eagle.",
         )
+        if settings.variant == "dflash2":
+            choose_dflash2_sizes(settings, target.text_config)
         return choose_aux_layer_ids(settings, target.text_config)
 
     def estimate_memory(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> MemoryEstimate:
@@ -79,8 +86,18 @@ class DSparkMethod(PortableMethod[Settings, DSpark]):
         vocab_size, hidden_size = head_shape(target)
         require_matching_target(start, config, target, vocab_size=vocab_size, hidden_size=hidden_size)
 
+        variant = variant_of(config)
+        if settings.variant == "dflash2" and variant != "dflash2":
+            require(
+                variant == "dflash" and "draft_vocab_size" not in config,
+                f"Only a DFlash with the whole vocabulary can become a DFlash 2, and {start} is not one. "
+                "Leave dspark.variant unset.",
+            )
+            variant = "dflash2"
+
         return {
-            "variant": variant_of(config),
+            "variant": variant,
+            **dflash2_sizes(config),
             "block_size": config["block_size"],
             "num_layers": config["num_hidden_layers"],
             "layers": list(aux_layer_ids_of(config)),
@@ -130,7 +147,7 @@ class DSparkMethod(PortableMethod[Settings, DSpark]):
 
     def recognises_published(self, folder: Path, config: dict[str, Any]) -> bool:
         if "speculators_model_type" in config:
-            return config["speculators_model_type"] in ("dspark", "dflash")
+            return config["speculators_model_type"] in ("dspark", "dflash", "dflash2")
 
         class_names = config.get("architectures") or []
         return any(name.endswith(_PUBLISHED_CLASS_SUFFIXES) for name in class_names)

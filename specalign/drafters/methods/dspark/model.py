@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.drafters.common.hidden_state_drafter import HiddenStateDrafter
-from specalign.drafters.common.layers import DecoderLayer, KeysAndValues
+from specalign.drafters.common.layers import KeysAndValues
 from specalign.drafters.methods.dspark import confidence
-from specalign.drafters.methods.dspark.config import CALIBRATION, aux_layer_ids_of, num_speculative_tokens
+from specalign.drafters.methods.dspark.config import CALIBRATION, aux_layer_ids_of, num_speculative_tokens, variant_of
+from specalign.drafters.methods.dspark.layers import BlockLayer, ConvolvedLayer
+from specalign.drafters.methods.dspark.selector import CandidateSelector
 from specalign.drafters.methods.dspark.settings import Settings
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.head import TargetHead
@@ -23,6 +25,8 @@ from specalign.target.head import TargetHead
 # [context, key heads, head size], and the blocks' keys and values [blocks, block size, key heads, head size].
 # Returns the attention's output, shaped like the queries.
 Attend = Callable[[int, Tensor, KeysAndValues, KeysAndValues], Tensor]
+
+_MAY_BE_ZERO = ("markov_w2", "confidence_head", "kernel_projection", "successor_codebook")
 
 
 class MarkovHead(nn.Module):
@@ -43,13 +47,12 @@ class MarkovHead(nn.Module):
 
 
 class DSpark(HiddenStateDrafter):
-    """Predicts a block of tokens in one pass. Without the Markov and confidence heads, it is DFlash.
+    """Predicts a block of tokens in one pass. Without the Markov and confidence heads, it is DFlash or DFlash 2.
 
     The LM head is never trained. It is the target's, or with a draft vocabulary a copy of those tokens' rows.
     """
 
     settings: Settings
-    may_be_zero = ("markov_head.markov_w2", "confidence_head")
 
     def __init__(self, config: dict[str, Any], target: TargetHead) -> None:
         super().__init__(config, target)
@@ -60,19 +63,23 @@ class DSpark(HiddenStateDrafter):
         self.fc = nn.Linear(len(self.aux_layer_ids) * hidden_size, hidden_size, bias=False)
         self.hidden_norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
         self.norm = nn.RMSNorm(hidden_size, config["rms_norm_eps"])
-        self.layers: Any = nn.ModuleList(
-            DecoderLayer(config, input_norms=("input_layernorm",)) for _ in config["layer_types"]
-        )
+
+        is_dflash2 = variant_of(config) == "dflash2"
+        layer_class = ConvolvedLayer if is_dflash2 else BlockLayer
+        self.layers: Any = nn.ModuleList(layer_class(config) for _ in config["layer_types"])
 
         self.lm_head: nn.Linear | None = None
         if self.d2t is not None:
             self.lm_head = nn.Linear(hidden_size, len(self.d2t), bias=False).requires_grad_(False)
 
         self.markov_head = MarkovHead(config) if config.get("markov_rank") else None
+        self.candidate_selector = CandidateSelector(config) if is_dflash2 else None
 
         self.confidence_head: Any = None
         if config.get("enable_confidence_head"):
             self.confidence_head = nn.ModuleDict({"proj": nn.Linear(hidden_size + config["markov_rank"], 1)})
+
+        self.may_be_zero = tuple(name for name in self.state_dict() if any(part in name for part in _MAY_BE_ZERO))
 
     def forward(
         self,
@@ -100,7 +107,7 @@ class DSpark(HiddenStateDrafter):
         # Every layer projects the same context to keys and values. Only the block's states pass through the layers.
         for layer_index, layer in enumerate(self.layers):
             attention = layer.self_attn
-            normed_states = layer.input_layernorm(states)
+            normed_states = layer.attention_input(states)
             context_kv = attention.keys_and_values(context, context_rotation)
             block_kv = attention.keys_and_values(normed_states, block_rotation)
             queries = attention.queries(normed_states, block_rotation)
@@ -113,13 +120,21 @@ class DSpark(HiddenStateDrafter):
         return self.hidden_norm(self.fuse(aux_hidden_states))
 
     def base_logits(self, states: Tensor) -> Tensor:
-        """Returns the logits before the Markov head's bias.
+        """Returns the logits before the Markov head's or the selector's bias.
 
         Engines apply the target's LM head without the target's logit scale or soft cap, so this does too.
         """
         if self.lm_head is not None:
             return self.lm_head(states)
         return self.target.raw_logits(states)
+
+    def logits_after(self, previous_tokens: Tensor, states: Tensor, base_logits: Tensor) -> Tensor:
+        """Returns one slot's logits [..., draft vocabulary] after each of `previous_tokens` [...]."""
+        if self.candidate_selector is not None:
+            return self.candidate_selector.logits(states, previous_tokens, base_logits)
+        if self.markov_head is not None:
+            return base_logits + self.markov_head.logit_bias(previous_tokens)
+        return base_logits.expand(*previous_tokens.shape, -1)
 
     def head_inputs(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         """Appends to each state the Markov embedding of the token before the one that it predicts.

@@ -19,7 +19,7 @@ from specalign.target.step import block_step
 
 
 class BlockProposer(Proposer):
-    """Runs the block once a round, then picks tokens from left to right, adding the Markov head's bias to each.
+    """Runs the block once a round, then picks tokens from left to right, each scored given the one before it.
 
     The whole block runs however few tokens are drafted, because its positions attend to each other. The drafter's KV
     cache holds an entry made from each of the target's hidden states, followed by the last block's.
@@ -61,7 +61,7 @@ class BlockProposer(Proposer):
         states = self._run_block(request)
         base_logits = self.module.base_logits(states)
         if request.shape.is_tree:
-            return self._draft_trees(request, base_logits)
+            return self._draft_trees(request, states, base_logits)
         return self._draft_chains(request, states, base_logits)
 
     def _run_block(self, request: DraftRequest) -> Tensor:
@@ -94,26 +94,19 @@ class BlockProposer(Proposer):
             depth = chain.num_drafted
             previous_tokens = chain.tokens[-1]
             confidences = self._confidences(states[:, depth], previous_tokens, calibration[depth])
-            logits = self._logits_after(previous_tokens, base_logits[:, depth])
+            logits = self.module.logits_after(previous_tokens, states[:, depth], base_logits[:, depth])
             if not chain.add(to_target_vocabulary(logits, self._draft_to_target_ids, self._vocab_size), confidences):
                 return chain.draft()
 
-    def _draft_trees(self, request: DraftRequest, base_logits: Tensor) -> Draft:
-        base_logits_by_depth = iter(base_logits.split(1, dim=1))
-        anchor_logits = self._logits_after(request.anchors[:, None], next(base_logits_by_depth))
+    def _draft_trees(self, request: DraftRequest, states: Tensor, base_logits: Tensor) -> Draft:
+        slots = zip(states.split(1, dim=1), base_logits.split(1, dim=1), strict=True)
 
-        def expand(tokens: Tensor, parents: Tensor) -> Tensor:
+        def expand(tokens: Tensor, parents: Tensor | None = None) -> Tensor:
             # A level's nodes share one position of the block, so their logits depend on their tokens alone.
-            return self._logits_after(tokens, next(base_logits_by_depth))
+            slot_states, slot_logits = next(slots)
+            return self.module.logits_after(tokens, slot_states, slot_logits)
 
-        return grow_tree(request, anchor_logits, expand, self._draft_to_target_ids)
-
-    def _logits_after(self, previous_tokens: Tensor, base_logits: Tensor) -> Tensor:
-        """Returns one block position's logits [..., draft vocabulary] after each of `previous_tokens` [...]."""
-        markov_head = self.module.markov_head
-        if markov_head is None:
-            return base_logits.expand(*previous_tokens.shape, -1)
-        return base_logits + markov_head.logit_bias(previous_tokens)
+        return grow_tree(request, expand(request.anchors[:, None]), expand, self._draft_to_target_ids)
 
     def _confidences(self, states: Tensor, previous_tokens: Tensor, calibration: Tensor) -> Tensor | None:
         """Returns the calibrated acceptance probabilities [batch] at one depth, or None with no confidence head."""

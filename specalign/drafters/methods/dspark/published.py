@@ -17,7 +17,8 @@ from specalign.drafters.formats.published_layers import (
     read_layers,
     valid_aux_layer_ids,
 )
-from specalign.drafters.methods.dspark.config import aux_layer_ids_of, block_keys
+from specalign.drafters.methods.dspark.config import as_dflash2, aux_layer_ids_of, block_keys
+from specalign.drafters.methods.dspark.settings import DFLASH2_KEYS
 from specalign.target.head import TargetHead
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,11 @@ def convert_published(folder: Path, published: dict[str, Any], target: TargetHea
     layer_config = published.get(LAYER_CONFIG_KEY, published)
     # DFlash's own code nests some of its keys.
     block_config = published | (published.get("dflash_config") or {})
-    config, tensors = read_layers(folder, layer_config, target, _unsupported_parts(layer_config, block_config))
+    unsupported = _unsupported_parts(layer_config, block_config)
+    dflash2_sizes = {key: block_config[key] for key in DFLASH2_KEYS if block_config.get(key)}
+    if dflash2_sizes:
+        unsupported |= _unsupported_parts_of_dflash2(published, layer_config, dflash2_sizes)
+    config, tensors = read_layers(folder, layer_config, target, unsupported)
 
     vocab_size = config["vocab_size"]
     draft_vocab_size = block_config.get("draft_vocab_size") or vocab_size
@@ -64,6 +69,8 @@ def convert_published(folder: Path, published: dict[str, Any], target: TargetHea
     )
     if markov_rank:
         config["enable_confidence_head"] = has_confidence_head
+    if dflash2_sizes:
+        config = as_dflash2(config, dflash2_sizes)
     return config, tensors
 
 
@@ -77,6 +84,22 @@ def _unsupported_parts(layer_config: dict[str, Any], block_config: dict[str, Any
         "a sliding window": bool(sliding_window_of(layer_config)),
         "causal blocks": bool(block_config.get("causal") or block_config.get("is_causal")),
         f"a {markov_head_type} Markov head": has_markov_head and markov_head_type != "vanilla",
+    }
+
+
+def _unsupported_parts_of_dflash2(
+    published: dict[str, Any], layer_config: dict[str, Any], sizes: dict[str, int]
+) -> dict[str, object]:
+    nested = published.get("dflash_config") or {}
+    vocab_size = layer_config["vocab_size"]
+    return {
+        "only some of DFlash 2's convolutions and selector": len(sizes) < len(DFLASH2_KEYS),
+        "a selector over a reduced vocabulary": (published.get("draft_vocab_size") or vocab_size) != vocab_size,
+        "a selector that drafts from the anchor's slot": (published | nested).get("sample_from_anchor"),
+        "a scale on its embeddings": nested.get("input_embedding_scale", 1) != 1,
+        "a scale or a cap on its logits": nested.get("output_multiplier", 1) != 1
+        or nested.get("final_logit_softcapping"),
+        "layers without RoPE": layer_config.get("no_rope_layers"),
     }
 
 

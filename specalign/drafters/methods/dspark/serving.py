@@ -10,7 +10,7 @@ from torch import Tensor
 from specalign.drafters.formats.gguf_file import GGUF_PATH, GgufArchitecture, gguf_support, write_gguf
 from specalign.drafters.formats.portable import read_portable
 from specalign.drafters.formats.speculators import with_absolute_ids, write_speculators
-from specalign.drafters.methods.dspark.config import aux_layer_ids_of, num_speculative_tokens, variant_of
+from specalign.drafters.methods.dspark.config import aux_layer_ids_of, dflash2_sizes, num_speculative_tokens, variant_of
 from specalign.engines.aux_states import FOR_BLOCKS_IN_SGLANG
 from specalign.engines.registry import SupportByEngine, require_aux_hidden_states_support
 from specalign.engines.sglang import sglang_context_flags
@@ -39,23 +39,27 @@ _SPECULATORS_KEYS = (
     "enable_confidence_head",
     "confidence_head_with_markov",
 )
-_SPECULATORS_CLASSES = {"dspark": "DSparkSpeculator", "dflash": "DFlashSpeculator"}
+_SPECULATORS_CLASSES = {"dspark": "DSparkSpeculator", "dflash": "DFlashSpeculator", "dflash2": "DFlash2DraftModel"}
 
 
 def support_by_engine(config: dict[str, Any], target: ModelSource) -> SupportByEngine:
     """Returns how each engine runs the drafter with this config, or why it cannot."""
     variant = variant_of(config)
+    method = variant.removesuffix("2")  # engines tell DFlash 2 from DFlash by its config
     sglang_flags = sglang_context_flags(config, target.text_config.to_dict())
     note = _LLAMA_3_ROPE_NOTE if config["rope_parameters"]["rope_type"] == "llama3" else _LLAMA_CPP_NOTE
-    llama_cpp = gguf_support(f"draft-{variant}", config, target, note=note, options="--target-model-dir TARGET ")
+    llama_cpp = gguf_support(f"draft-{method}", config, target, note=note, options="--target-model-dir TARGET ")
 
     # An engine that is asked for fewer tokens would run a shorter block than the drafter was trained on.
     block = num_speculative_tokens(config)
     support: SupportByEngine = {
-        "vllm": Supported(variant, block=block),
-        "sglang": Supported(variant.upper(), block=block, flags=sglang_flags),
+        "vllm": Supported(method, block=block),
+        "sglang": Supported(method.upper(), block=block, flags=sglang_flags),
         "llamacpp": replace(llama_cpp, block=block),
     }
+
+    if variant == "dflash2":
+        support["llamacpp"] = Unsupported("specalign writes no GGUF file for DFlash 2 (dspark.variant=dflash)")
 
     model_type = target.text_config.model_type
     if model_type == "gemma4_text" and variant == "dspark":
@@ -86,6 +90,7 @@ def _write_speculators_layout(
 ) -> dict[str, str]:
     variant = variant_of(config)
     speculators_keys = {key: config[key] for key in _SPECULATORS_KEYS if key in config}
+    speculators_keys |= dflash2_sizes(config)
     speculators_keys |= {
         "architectures": [_SPECULATORS_CLASSES[variant]],
         "aux_hidden_state_layer_ids": list(aux_layer_ids_of(config)),
