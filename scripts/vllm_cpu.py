@@ -1,6 +1,7 @@
 """Runs vLLM's command line with the CPU kernels that install_vllm_cpu.sh builds, on one thread."""
 
 import os
+from typing import Any
 
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
@@ -20,6 +21,21 @@ os.environ.update(
 )
 
 
+def keep_broadcast_masks_boolean() -> None:
+    """Triton's interpreter broadcasts a scalar comparison as its operands' type. DFlash 2 uses one as a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    create_splat = InterpreterBuilder.create_splat
+
+    def create_typed_splat(builder: Any, result_type: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = TensorHandle(scalar.data, tl.int1)
+        return create_splat(builder, result_type, scalar)
+
+    InterpreterBuilder.create_splat = create_typed_splat
+
+
 def main() -> None:
     import torch
 
@@ -32,6 +48,7 @@ def main() -> None:
 
     # vLLM inspects each model class in a new process, which takes 20 s, so that CUDA stays out of this one.
     registry._run_in_subprocess = lambda function: function()
+    keep_broadcast_masks_boolean()
     vllm_main()
 
 
