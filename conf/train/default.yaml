@@ -7,6 +7,11 @@ batch_size: 4
 accumulation_steps: 1
 max_length: 2048
 warmup_fraction: 0.05
+optimizer: auto
+muon_rate_factor: 4.0
+muon_momentum: 0.8
+muon_total_decay: 1.0
+muon_block_size: 64
 weight_decay: 0.0
 max_grad_norm: 1.0
 precision: auto

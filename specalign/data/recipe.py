@@ -22,12 +22,20 @@ IMPORTED = "imported"
 ROWS_PER_STEP = "rows_per_step"
 TEMPLATE_KWARGS = "data.template_kwargs"
 DATA_FRACTION = "train.data_fraction"
+OPTIMIZER = "train.optimizer"
 SYNTHETIC_ROWS = "data.synthetic_rows"
 DESCRIBE = "data.describe"
 EXTENDS = "extends"  # in an unfinished corpus: the id of the corpus that it will be added to
 
 # A recipe has these keys only if their values are not these.
-_DEFAULTS: Recipe = {TEMPLATE_KWARGS: {}, DATA_FRACTION: 1.0, SYNTHETIC_ROWS: 0, DESCRIBE: None, EXTENDS: None}
+_DEFAULTS: Recipe = {
+    TEMPLATE_KWARGS: {},
+    OPTIMIZER: "adamw",
+    DATA_FRACTION: 1.0,
+    SYNTHETIC_ROWS: 0,
+    DESCRIBE: None,
+    EXTENDS: None,
+}
 
 # The values of these are digests or token ids, which would tell a user nothing.
 _OPAQUE_INPUT_WORDING = {
@@ -107,6 +115,8 @@ def changed_inputs(stored: Recipe, wanted: Recipe) -> list[ChangedInput]:
     """Compares the keys that both recipes have, so that a setting from a later release leaves older work current."""
     stored = _DEFAULTS | stored
     wanted = _DEFAULTS | wanted
+    if wanted[OPTIMIZER] == "auto":
+        wanted[OPTIMIZER] = stored[OPTIMIZER]  # a checkpoint's recipe has the one that ran
     shared = [key for key in wanted if key in stored]
     return [ChangedInput(key, stored[key], wanted[key]) for key in shared if stored[key] != wanted[key]]
 

@@ -15,6 +15,7 @@ class MemoryEstimate:
     vocab_size: int  # logits that the drafter computes for each token
     activations: int  # activations kept for the backward pass, for each token
     recomputable: int  # the part of `activations` that gradient checkpointing drops
+    hidden_matrices: int = 0  # the part of `trained` that Muon may train
 
     # For estimates of time.
     training_passes: int = 1  # how often training runs its weights for each token

@@ -37,6 +37,8 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     # Whether training starts from weights that the target ships with. They are measured as step 0, and the method's
     # name then stands for them in specalign's decoder.
     starts_trained: ClassVar[bool] = False
+    # Whether Muon can train the module's `hidden_matrices`. It must have other trained weights too, for AdamW.
+    supports_muon: ClassVar[bool] = False
     # A budget prefers the method with the lowest rank, unless a trial shows it to be clearly behind another.
     budget_rank: ClassVar[int] = 10
     # How fast acceptance grows with the data, as the exponent of `evaluation/scaling_law.py`. A budget extrapolates its

@@ -27,6 +27,10 @@ class DrafterModule(nn.Module):
         """Returns the bound methods that `train.compile` compiles. They must take tensors, by position."""
         return []
 
+    def hidden_matrices(self) -> dict[str, nn.Parameter]:
+        """Returns the weights that Muon may train, by name: those of linear layers that map hidden states to others."""
+        return {}
+
     def require_packing(self) -> None:
         """Raises `UserError` if examples that are packed into one batch row would attend to each other."""
 

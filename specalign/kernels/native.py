@@ -105,6 +105,8 @@ def _build_with_threads(flags: list[str]) -> ctypes.CDLL:
             return build(_LIBRARY_SOURCE, "-fopenmp", *flags)
         except subprocess.CalledProcessError as error:
             reason = f"they did not compile with OpenMP: {_first_error(error)}"
+        except OSError as error:
+            reason = f"their OpenMP build did not load: {first_line(error)}"
 
     library = build(_LIBRARY_SOURCE, "-pthread", *flags)
     log.info("The native kernels use their own thread pool, since %s.", reason)

@@ -13,7 +13,9 @@ MAX_EPOCHS = 8
 # A repeated epoch is worth this much less than the one before: a factor of 1/e after this many. It is an assumption,
 # in the form of Muennighoff et al. (2023), Scaling Data-Constrained Language Models.
 _REPEAT_DECAY_EPOCHS = 3
-_CLEAR_LEAD = 1.1  # a method is clearly behind another whose estimated speedup is this many times its own
+# A method is clearly behind another whose estimated speedup is this many times its own. Two short trials of the same
+# pair can differ by 15%.
+_CLEAR_LEAD = 1.2
 _NUM_CANDIDATE_SIZES = 200
 
 # The longest answer, for a corpus of up to this many answer tokens. Short answers give a small corpus more prompts.
@@ -38,6 +40,7 @@ def training_settings_for(num_tokens: float, batch_size: int, num_ranks: int) ->
     }
     if not is_small:
         settings |= {"train.loss_vocab_size": None, "train.loss_chunk_size": 1024, "train.max_length": 8192}
+        settings |= {"train.muon_momentum": 0.95, "train.muon_block_size": None}
     if num_ranks > 1:
         settings["train.strategy"] = "zero2"
     return settings

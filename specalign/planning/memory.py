@@ -164,7 +164,9 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
     is_bf16 = _trains_in_bf16(run, hardware)
 
     num_frozen = sizes.held - sizes.trained
-    weights = sizes.trained * _bytes_per_trained_weight(run, hardware, is_bf16) + num_frozen * itemsize
+    num_in_muon = run.num_muon_weights(drafter)
+    weights = num_frozen * itemsize + num_in_muon * _bytes_per_muon_weight(hardware, is_bf16)
+    weights += (sizes.trained - num_in_muon) * _bytes_per_adamw_weight(run, hardware, is_bf16)
 
     batch_size = min(train.batch_size, math.ceil(train.rows_per_step / hardware.num_ranks))
     num_tokens = batch_size * _example_length(run)
@@ -197,7 +199,13 @@ def _trains_in_bf16(run: PlannedRun, hardware: Hardware) -> bool:
     return run.config.train.precision != "fp32"
 
 
-def _bytes_per_trained_weight(run: PlannedRun, hardware: Hardware, is_bf16: bool) -> float:
+def _bytes_per_muon_weight(hardware: Hardware, is_bf16: bool) -> float:
+    """Counts one weight in fp32, its bf16 copy, its gradient and its momentum. Only the momentum is sharded."""
+    weight = _FP32 + _BF16 if is_bf16 else _FP32
+    return weight + _FP32 + _FP32 / hardware.num_ranks
+
+
+def _bytes_per_adamw_weight(run: PlannedRun, hardware: Hardware, is_bf16: bool) -> float:
     """Counts one weight in fp32, its bf16 copy, its gradient and its optimiser state."""
     train = run.config.train
     weight = _FP32 + _BF16 if is_bf16 else _FP32

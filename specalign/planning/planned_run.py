@@ -12,6 +12,7 @@ from specalign.data.splits import num_held_out
 from specalign.drafters.memory_estimate import MemoryEstimate
 from specalign.drafters.registry import get_method
 from specalign.target.source import ModelSource
+from specalign.training.optimiser_choice import MUON, choose_optimiser
 from specalign.training.schedule import Schedule
 
 
@@ -94,6 +95,11 @@ class PlannedRun:
         method_settings = self.config.method(drafter.method)
         num_rows = max(1, round(self.config.train.data_fraction * self.corpus.num_train_examples))
         return Schedule(self.config.train, method_settings, num_rows, seed=0)
+
+    def num_muon_weights(self, drafter: PlannedDrafter) -> int:
+        train = self.config.train
+        choice = choose_optimiser(train, get_method(drafter.method), is_warm_start=bool(train.warm_start))
+        return drafter.sizes.hidden_matrices if choice.name == MUON else 0
 
     def num_checkpoints(self, drafter: PlannedDrafter) -> int:
         """Returns how many checkpoints the drafter has when its training ends."""

@@ -232,10 +232,15 @@ class Budget:
             # A method with cheap steps runs out of data, so its training is counted in rows and not in seconds.
             trial_rows = estimate.run.schedule(drafter).num_rows
             trial_epochs = trial.checkpoint.step * self._config.train.rows_per_step / trial_rows
-            seconds = (1 - _GENERATION_SHARE) * self._choices.seconds_until(_PLANNED_SHARE)
-            epochs = min(allocation.MAX_EPOCHS, seconds / estimate.epoch(drafter) * trial_rows / expected_rows)
 
-            growth = allocation.fresh_rows(expected_rows, epochs) / allocation.fresh_rows(trial_rows, trial_epochs)
+            final = self._estimate(estimate.run, estimate.rates, expected_rows)
+            schedule = final.run.schedule(drafter)
+            epochs = schedule.num_epochs
+            if self._choices.is_open(f"{drafter.method}.epochs"):
+                seconds = (1 - _GENERATION_SHARE) * self._choices.seconds_until(_PLANNED_SHARE)
+                epochs = min(allocation.MAX_EPOCHS, seconds / final.epoch(drafter))
+
+            growth = allocation.fresh_rows(schedule.num_rows, epochs) / allocation.fresh_rows(trial_rows, trial_epochs)
             length = extrapolate(length, self._config.eval.chain_length, method.data_exponent, max(1, growth))
 
         speedup = length / estimate.break_even_length(drafter)

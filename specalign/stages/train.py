@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import torch
 
@@ -23,6 +24,7 @@ from specalign.stages.generate import GenerateStage
 from specalign.training.checkpoints import CheckpointWriter, resume_point
 from specalign.training.fitting import Training, fit
 from specalign.training.loop import Trainer
+from specalign.training.optimiser_choice import with_optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.zero import import_deepspeed
 from specalign.utils.errors import UserError, require
@@ -154,6 +156,9 @@ class TrainStage:
         resources.enter_context(closing(trainer.optimiser))
 
         manifest = self._manifest(inputs.corpus, examples, schedule, trainer, predecessor)
+        if resumed:
+            # An earlier release's recipe has fewer keys, and the wandb run is found again by its digest.
+            manifest = replace(manifest, recipe=resumed.manifest.recipe)
         self._log_start(trainer, schedule, examples, num_weights, inputs.num_stored(examples, self.aux_layer_ids))
         return Training(
             trainer=trainer,
@@ -228,7 +233,7 @@ class TrainStage:
             data_tokens=int(examples.num_labels().sum()),
             num_epochs=schedule.num_epochs,
             longest_row=examples.longest(),
-            recipe=training_recipe(run, self.method.name, corpus),
+            recipe=with_optimiser(training_recipe(run, self.method.name, corpus), trainer.optimiser_choice.name),
             strategy=trainer.optimiser.description,
             software=describe_software(),
         )
@@ -253,14 +258,16 @@ class TrainStage:
         attention = trainer.module.describe_attention(torch.bfloat16 if trainer.uses_bf16 else torch.float32)
         _, loss_kernel = choose_divergence(trainer.target.device)
         log.info(
-            "%s: %d steps, or %.3g epoch(s) of %d rows (%d answer tokens); %s trained weights; strategy %s, %s; loss "
-            "kernel: %s;%s step: %s. The target's hidden states are cached for %d rows, and recomputed for the rest%s.",
+            "%s: %d steps, or %.3g epoch(s) of %d rows (%d answer tokens); %s trained weights; optimiser: %s; "
+            "strategy %s, %s; loss kernel: %s;%s step: %s. "
+            "The target's hidden states are cached for %d rows, and recomputed for the rest%s.",
             self.name,
             schedule.num_steps,
             schedule.num_epochs,
             len(examples),
             examples.num_labels().sum(),
             f"{num_weights:,}",
+            trainer.optimiser_choice,
             trainer.optimiser.description,
             "bf16 with fp32 master weights" if trainer.uses_bf16 else "fp32",
             loss_kernel,

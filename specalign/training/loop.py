@@ -24,10 +24,13 @@ from specalign.drafters.formats.manifest import Validation
 from specalign.drafters.method import Method
 from specalign.drafters.module import DrafterModule
 from specalign.kernels.loss import Loss
+from specalign.kernels.path import KernelPath
 from specalign.target.head import TargetHead
 from specalign.target.placement import stored_dtype
 from specalign.training.compilation import compile_step
+from specalign.training.muon import MuonOptimiser, has_muon_state
 from specalign.training.optimiser import Optimiser
+from specalign.training.optimiser_choice import ADAMW, MUON, choose_optimiser
 from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
 from specalign.training.validation import BatchResult, join_calibration_data, summarise
@@ -81,10 +84,12 @@ class Trainer:
     ranking: Tensor  # the target's token ids, the most frequent in the corpus first
     process_group: ProcessGroup = SINGLE_PROCESS
     progress: TrainingProgress = field(default_factory=TrainingProgress)
+    is_warm_start: bool = False
 
     def __post_init__(self) -> None:
         self.uses_bf16 = uses_bf16(self.settings, self.target.device, stored_dtype(self.target.source))
         self.parameters = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        self.optimiser_choice = choose_optimiser(self.settings, self.method, self.is_warm_start)
 
         loss = Loss.parse(self.module.settings.loss)
         self._base_context = LossContext(self.target, self.source, loss, self.settings.loss_chunk_size)
@@ -106,12 +111,21 @@ class Trainer:
     @functools.cached_property
     def optimiser(self) -> Optimiser:
         """Creates the optimiser on first use, so that `restore` can load the weights before ZeRO shards them."""
+        if self.optimiser_choice.name != MUON:
+            return self._make_adamw(self.parameters)
+
+        matrices = {name: matrix for name, matrix in self.module.hidden_matrices().items() if name in self.parameters}
+        adamw = self._make_adamw({name: weight for name, weight in self.parameters.items() if name not in matrices})
+        dtype = torch.bfloat16 if self.uses_bf16 else torch.float32
+        return MuonOptimiser(matrices, adamw, self.settings, self.process_group, dtype)
+
+    def _make_adamw(self, parameters: dict[str, nn.Parameter]) -> Optimiser:
         if self.settings.strategy == "single":
-            return Optimiser(self.parameters, self.settings)
+            return Optimiser(parameters, self.settings)
 
         from specalign.training.zero import ZeroOptimiser
 
-        return ZeroOptimiser(self.parameters, self.settings, self.process_group, self._num_micro_batches)
+        return ZeroOptimiser(parameters, self.settings, self.process_group, self._num_micro_batches)
 
     @property
     def _num_micro_batches(self) -> int:
@@ -131,6 +145,7 @@ class Trainer:
     def _run_steps(
         self, rows: Sequence[Example], schedule: Schedule, next_examples: list[Example]
     ) -> Iterator[tuple[int, dict[str, float]]]:
+        self.optimiser.follow(schedule)
         for step in range(self.progress.step + 1, schedule.num_steps + 1):
             start_time = time.perf_counter()
             examples = next_examples
@@ -284,6 +299,10 @@ class Trainer:
     def restore(self, state: dict[str, Tensor], progress: TrainingProgress) -> None:
         """Loads what `state` returned. Call it before anything uses `optimiser`, since ZeRO then shards the weights."""
         self.progress = progress
+        resumed_with = MUON if has_muon_state(state) else ADAMW
+        if resumed_with != self.optimiser_choice.name:
+            self.optimiser_choice = KernelPath(resumed_with, "as when this training began")
+
         for name, tensor in self._module_tensors().items():
             tensor.copy_(state[name])
 

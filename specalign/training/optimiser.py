@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from specalign.drafters.common.scoring import LossOutput
+from specalign.training.schedule import Schedule
 from specalign.training.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # the keys of AdamW's state for one parameter
@@ -39,6 +40,9 @@ class Optimiser:
         self._parameters = parameters
         self._max_grad_norm = settings.max_grad_norm
         self._adam = torch.optim.AdamW(decay_groups(parameters, settings.weight_decay), betas=BETAS, fused=True)
+
+    def follow(self, schedule: Schedule) -> None:
+        """Receives the schedule, before the steps that it governs."""
 
     def accumulate(self, compute_loss: Callable[[], LossOutput], scale: float) -> LossOutput:
         """Runs `compute_loss`, and adds the gradient of `scale` times the loss. The gradients of all ranks add up."""

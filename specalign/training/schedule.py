@@ -45,6 +45,10 @@ class Schedule:
     def save_every(self) -> int:
         return self.settings.save_every or math.ceil(self.num_steps / self.settings.num_checkpoints)
 
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.settings.learning_rate or self.method.learning_rate
+
     def rows(self, step: int) -> list[int]:
         """Returns the indices of the step's examples, for all ranks together. Each epoch is shuffled anew."""
         epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
@@ -54,7 +58,7 @@ class Schedule:
 
     def learning_rate(self, step: int) -> float:
         """Returns the rate on a linear warm-up, followed by a cosine decay to a twentieth of the peak."""
-        peak = self.settings.learning_rate or self.method.learning_rate
+        peak = self.peak_learning_rate
         num_warmup_steps = math.ceil(self.settings.warmup_fraction * self.num_steps)
         if step <= num_warmup_steps:
             return peak * step / num_warmup_steps

@@ -12,6 +12,8 @@ _POSITIVE_KEYS = (
     "accumulation_steps",
     "max_length",
     "max_grad_norm",
+    "muon_rate_factor",
+    "muon_block_size",
     "loss_chunk_size",
     "loss_vocab_size",
     "save_every",
@@ -35,6 +37,11 @@ class TrainSettings:
     accumulation_steps: int
     max_length: int
     warmup_fraction: float
+    optimizer: str
+    muon_rate_factor: float
+    muon_momentum: float
+    muon_total_decay: float
+    muon_block_size: int | None
     weight_decay: float
     max_grad_norm: float
     precision: str
@@ -65,10 +72,13 @@ class TrainSettings:
             f"{section}.offload_optimizer needs {section}.strategy=zero2 or zero3.",
         )
         require_choice(f"{section}.precision", self.precision, ["auto", "fp32", "bf16"])
+        require_choice(f"{section}.optimizer", self.optimizer, ["auto", "adamw", "muon"])
+        require(0 <= self.muon_momentum < 1, f"{section}.muon_momentum must be from 0 to below 1.")
         require_positive(section, self, *_POSITIVE_KEYS)
         require(
             0 < self.data_fraction <= 1,
             f"{section}.data_fraction must be above 0 and at most 1, not {self.data_fraction}.",
         )
         require(0 <= self.warmup_fraction < 1, f"{section}.warmup_fraction must be from 0 to below 1.")
+        require(self.muon_total_decay >= 0, f"{section}.muon_total_decay must be 0 or more.")
         require(self.weight_decay >= 0, f"{section}.weight_decay must be 0 or more.")

@@ -10,6 +10,7 @@ from specalign.data.corpus import Corpus
 from specalign.data.recipe import Recipe, without_defaults
 from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
+from specalign.training.optimiser_choice import ADAMW, with_optimiser
 from specalign.utils.digests import digest
 from specalign.utils.nested import flatten
 from specalign.workspace.run import Run
@@ -71,7 +72,8 @@ def training_recipe(run: Run, method: str, corpus: Corpus | None) -> Recipe:
     models = get_method(method).other_models(settings, run.source)
     own = asdict(settings) | {key: f"weights {model.fingerprint}" for key, model in models.items()}
 
-    return without_defaults(flatten({"train": train, method: own})) | {
+    optimiser = config.train.optimizer if get_method(method).supports_muon else ADAMW
+    return with_optimiser(flatten({"train": train, method: own}), optimiser) | {
         inputs.ROWS_PER_STEP: config.train.rows_per_step,
         "stage": method,
         "seed": config.seed,

@@ -56,7 +56,16 @@ def build_trainer(
         num_seen_tokens=int(token_counts.count_nonzero()),
     )
     module = method.build(settings, context)
-    return Trainer(method, module, head, hidden_states, run.config.train, ranking, run.process_group)
+    return Trainer(
+        method,
+        module,
+        head,
+        hidden_states,
+        run.config.train,
+        ranking,
+        run.process_group,
+        is_warm_start=warm_start is not None,
+    )
 
 
 def restore_trainer(trainer: Trainer, checkpoint: StoredDrafter) -> None:

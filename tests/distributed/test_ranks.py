@@ -54,6 +54,7 @@ def base(zoo, tmp_path_factory):
         "train.max_steps=6",
         "train.learning_rate=1e-3",
         "train.weight_decay=0.1",
+        "train.optimizer=muon",  # for EAGLE and DSpark; the other methods have AdamW
         "train.loss_vocab_size=100",
         "distill.on_policy_fraction=0.2",
         "dspark.markov_rank=8",
@@ -217,8 +218,9 @@ def test_resuming_on_other_ranks_and_strategies(base, reference_run, tmp_path):
     assert len({log["id"] for log in logs}) == 1
 
 
-def test_a_nan_on_one_rank_skips_the_step_on_all(base, tmp_path):
-    settings = [*base, "stage=medusa", *MICRO_BATCHES, "tracker=none"]
+@pytest.mark.parametrize("method", ["medusa", "eagle"], ids=["adamw", "muon"])
+def test_a_nan_on_one_rank_skips_the_step_on_all(base, tmp_path, method):
+    settings = [*base, f"stage={method}", *MICRO_BATCHES, "tracker=none"]
     run_in_this_process(["nan:0:1", f"run_dir={tmp_path}/single", *settings])
     run_on_ranks(
         2,
@@ -228,7 +230,7 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(base, tmp_path):
 
     expected_weights = runs.weights(tmp_path / "single")
     for run in (tmp_path / "zero2", tmp_path / "zero3"):
-        assert runs.manifest(run, "medusa")["skipped_steps"] == 1
+        assert runs.manifest(run, method)["skipped_steps"] == 1
         torch.testing.assert_close(runs.weights(run), expected_weights, atol=1e-4, rtol=0)
 
 

@@ -162,7 +162,7 @@ def test_calibration_error_is_the_gap_in_survival():
 def test_calibrated_confidence_predicts_acceptance_in_the_decoder(zoo, tmp_path):
     target = zoo.target("llama")
     examples = tiny.answered(target, tiny.random_prompts(16))
-    _, folder = tiny.train(tmp_path, "dspark", target, examples, steps=60)
+    _, folder = tiny.train(tmp_path, "dspark", target, examples, steps=60, optimizer="adamw")
     module = StoredDrafter.open(folder).load(target).module
 
     def error():

@@ -60,6 +60,9 @@ def test_training_is_planned_with_the_size_of_a_real_trainers_state(zoo, tmp_pat
 
     with register_optimizer_step_post_hook(collect_gradients_and_moments):
         list(trainer.steps(examples, schedule))
+    for key, momentum in trainer.state().items():
+        if key.startswith("momentum/"):
+            tensors.extend([momentum, momentum])  # the gradient is as large
 
     method, options = tiny.DRAFTERS[drafter]
     overrides = [f"{method}.{key}={value}" for key, value in options.items()]

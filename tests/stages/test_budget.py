@@ -181,7 +181,7 @@ def test_cheap_steps_do_not_make_up_for_a_corpus_that_cannot_grow(settings, cloc
         return replace(trial, rates=rates)
 
     monkeypatch.setattr(Trials, "time_drafter", rigged)
-    tiny.command(*settings, "budget=50m", "data.max_rows=20", "train.max_steps=2")
+    tiny.command(*settings, "budget=15m", "data.max_rows=20")
     assert stored(tmp_path / "run")["choices"]["methods"] == ["eagle"]
 
 

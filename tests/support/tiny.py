@@ -353,6 +353,7 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
         source=hidden_state_source,
         settings=train_settings,
         ranking=ranking,
+        is_warm_start=start is not None,
     )
     schedule = Schedule(train_settings, settings, len(rows), seed=0)
     return trainer, schedule

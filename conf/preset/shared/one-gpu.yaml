@@ -9,6 +9,9 @@ train:
   accumulation_steps: 8
   # A row has every earlier turn of its chat before the answer.
   max_length: 8192
+  # Muon's usual settings, since the defaults were chosen for steps of 400 answer tokens.
+  muon_momentum: 0.95
+  muon_block_size: null
   loss_chunk_size: 1024
   loss_vocab_size: null
   num_checkpoints: 4

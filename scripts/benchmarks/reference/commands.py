@@ -42,7 +42,12 @@ def train_recipes(run_dir: Path, corpus: Path, recipes: Mapping[str, Sequence[st
     """Trains each recipe on one core, several at once. That is faster than one after another on all cores."""
 
     def train_one(name: str) -> None:
-        run_command(run_dir, name, [f"corpus.path={corpus}", f"name={name}", *recipes[name]], num_threads=1)
+        run_command(
+            run_dir,
+            name,
+            [f"corpus.path={corpus}", f"name={name}", "train.optimizer=adamw", *recipes[name]],
+            num_threads=1,
+        )
 
     with ThreadPoolExecutor(num_workers) as pool:
         list(pool.map(train_one, recipes))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY
-from specalign.drafters.common.layers import DecoderLayer, FeedForward, Rotary
+from specalign.drafters.common.layers import Attention, DecoderLayer, FeedForward, Rotary
 from specalign.drafters.common.vocabulary import are_distinct_ids
 from specalign.drafters.common.weight_loading import load_checked_weights
 from specalign.drafters.formats.portable import write_portable
@@ -50,6 +50,13 @@ class HiddenStateDrafter(DrafterModule):
 
     def recomputable(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, FeedForward)]
+
+    def hidden_matrices(self) -> dict[str, nn.Parameter]:
+        matrices = {"fc.weight": self.fc.get_parameter("weight")}
+        for prefix, module in self.named_modules():
+            if isinstance(module, Attention | FeedForward):
+                matrices |= {name: weight for name, weight in module.named_parameters(prefix) if weight.ndim == 2}
+        return matrices
 
     def compilable(self) -> list[Any]:
         methods: list[Any] = [self.fuse]

@@ -22,7 +22,8 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
 
     fc_weights = fc_input_size * hidden_size
     layer_weights = hidden_size * (2 * query_size + 2 * key_size + 3 * mlp_size)
-    trained_weights = fc_weights + settings.num_layers * layer_weights
+    hidden_matrices = fc_weights + settings.num_layers * layer_weights
+    trained_weights = hidden_matrices
     if settings.variant == "dspark":
         trained_weights += settings.markov_rank * (vocab_size + draft_vocab_size)
 
@@ -53,6 +54,7 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
         vocab_size=draft_vocab_size,
         activations=2 * fc_input_size + num_layer_passes * layer_activations + selector_activations,
         recomputable=num_layer_passes * mlp_activations,
+        hidden_matrices=hidden_matrices,
         training_passes=settings.block_size,
         drafts_in_one_pass=True,
     )

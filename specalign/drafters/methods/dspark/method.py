@@ -57,6 +57,7 @@ _PUBLISHED_CLASS_SUFFIXES = ("DSparkModel", "DSparkDraftModel", "DFlashDraftMode
 class DSparkMethod(PortableMethod[Settings, DSpark]):
     """Trains, loads and exports DSpark, DFlash and DFlash 2 drafters."""
 
+    supports_muon = True
     budget_rank = 3
 
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:

@@ -54,5 +54,6 @@ def count_weights_and_activations(settings: Settings, target_config: Any) -> Mem
         vocab_size=draft_vocab_size,
         activations=2 * fc_input_size + num_steps * step_activations,
         recomputable=num_steps * mlp_activations,
+        hidden_matrices=body_weights,
         training_passes=num_steps,
     )

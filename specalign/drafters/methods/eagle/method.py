@@ -52,6 +52,7 @@ from specalign.utils.files import read_json
 class EagleMethod(PortableMethod[Settings, Eagle]):
     """Trains, loads and exports EAGLE-3 and EAGLE-1 drafters."""
 
+    supports_muon = True
     budget_rank = 1
 
     def prepare(self, settings: Settings, target: ModelSource, draft: ModelSource | None) -> tuple[int, ...]:
