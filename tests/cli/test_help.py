@@ -67,7 +67,10 @@ def test_help_names_only_keys_and_presets_that_exist(help_text, all_keys):
 def test_the_example_values_are_valid(help_text, tmp_path):
     settings = explained_settings(help_text.replace("=URL", "=http://127.0.0.1:8000/v1"))
     examples = [setting for setting in settings if not setting.startswith(("stage=", "run_dir="))]
-    compose_command([f"run_dir={tmp_path}", "stage=import", *examples])
+    # No one stage takes both of these.
+    for stage, left_out in [("import", "budget="), ("all", "imported.")]:
+        settings = [setting for setting in examples if not setting.startswith(left_out)]
+        compose_command([f"run_dir={tmp_path}", f"stage={stage}", *settings])
 
 
 def test_cfg_job_lists_every_key(all_keys):

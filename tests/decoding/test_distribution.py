@@ -43,7 +43,7 @@ CASES = [
     ("dspark", "tree:4x2"),
     ("dflash", "chain:2"),
     ("dflash2", "chain:2"),
-    ("dflash2", "tree:4x2"),
+    ("dflash2", "tree:6x2"),
     ("published", "chain:2"),
     ("lookup", "chain:2"),
     ("lookup", "tree:4x2"),

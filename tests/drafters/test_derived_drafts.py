@@ -82,7 +82,14 @@ def test_a_derived_draft_is_distilled_and_exported_after_its_run_has_moved(zoo, 
     # Trained from rounded weights, the changes would mostly round back to nothing.
     (base,) = [load_file(file)["model.layers.0.mlp.up_proj.weight"] for file in moved.glob("drafts/*/*.safetensors")]
     assert not torch.equal(base, rounded(base))
-    tiny.command(f"run_dir={moved}", "stage=plan", "name=more", "methods=[distill]", f"train.warm_start={export}")
+    tiny.command(
+        f"run_dir={moved}",
+        "stage=plan",
+        "plan.measure=false",
+        "name=more",
+        "methods=[distill]",
+        f"train.warm_start={export}",
+    )
     assert "in 16 bits" in (export / "README.md").read_text()
     assert not runs.card_command(export, "vLLM")
     tensors = gguf.GGUFReader(export / "llamacpp" / "drafter.gguf").tensors
@@ -110,7 +117,7 @@ def test_a_draft_that_cannot_be_made_is_refused(command, tmp_path, settings, mes
 def test_a_layer_cannot_take_the_place_of_another_kind(command, tmp_path):
     experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16, "mlp_only_layers": [0, 1]}
     target = tiny.make_model(tmp_path / "mixed", "qwen3_moe", **experts)
-    command("stage=plan", f"target.model={target}", "draft.num_layers=3")
+    command("stage=plan", "plan.measure=false", f"target.model={target}", "draft.num_layers=3")
     with pytest.raises(UserError, match=r"Layer 3 of .* cannot be the draft's layer 1"):
         command("stage=plan", f"target.model={target}", "draft.num_layers=2")
 

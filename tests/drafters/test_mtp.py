@@ -163,7 +163,7 @@ def test_a_fine_tuned_target_takes_the_head_of_its_base(folder_of, tmp_path, cap
     with pytest.raises(UserError, match=r"has no MTP head.*as mtp\.model"):
         tune(tmp_path / "refused", target)
     assert not (tmp_path / "refused").exists()
-    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=plan")
+    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=plan", "plan.measure=false")
     assert "Skipping mtp:" in caplog.text
 
     export = tune_and_export(tmp_path / "run", target, f"mtp.model={base}")
@@ -172,7 +172,7 @@ def test_a_fine_tuned_target_takes_the_head_of_its_base(folder_of, tmp_path, cap
     torch.testing.assert_close(*(architectures.load_reference(folder).state_dict() for folder in (export, target)))
 
     start = f"train.warm_start={tmp_path}/run/checkpoints/mtp/step-4"
-    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=plan", start)
+    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=plan", "plan.measure=false", start)
     with pytest.raises(UserError, match="is not a folder"):
         tiny.command(f"run_dir={tmp_path}/plan", f"target.model={target}", "stage=download", f"mtp.model={tmp_path}/no")
 
@@ -248,7 +248,9 @@ def test_an_fp8_head_is_tuned_and_stays_fp8(tmp_path):
 def test_a_head_that_cannot_be_tuned_is_refused_before_any_work(tmp_path, change, message):
     folder = architectures.make_model(tmp_path / "target", "qwen3_5_text")
     rewrite_tensors(folder, change)
-    tiny.command(f"run_dir={tmp_path}/plan", f"target.model={folder}", "stage=plan")  # the other methods still apply
+    tiny.command(
+        f"run_dir={tmp_path}/plan", f"target.model={folder}", "stage=plan", "plan.measure=false"
+    )  # the other methods still apply
     with pytest.raises(UserError, match=message):
         tune(tmp_path / "run", folder)
     assert not (tmp_path / "run").exists()

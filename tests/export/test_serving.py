@@ -84,9 +84,9 @@ def test_what_the_engine_would_not_run_is_refused_before_any_work(zoo, fresh, tm
 
 
 def test_eagle_31s_norms_come_with_a_warning_about_who_ignores_them(fresh, caplog):
-    tiny.command(*fresh, "stage=plan")
+    tiny.command(*fresh, "stage=plan", "plan.measure=false")
     assert "ignore" not in caplog.text
-    tiny.command(*fresh, "stage=plan", "eagle.fc_norm=true", "eagle.norm_output=true")
+    tiny.command(*fresh, "stage=plan", "plan.measure=false", "eagle.fc_norm=true", "eagle.norm_output=true")
     assert "eagle in llama.cpp: it would ignore fc_norm and norm_output" in caplog.text and "vLLM" not in caplog.text
 
 

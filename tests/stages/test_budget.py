@@ -119,6 +119,7 @@ def test_a_budget_for_a_new_target_holds_out_nothing_that_the_old_drafter_traine
     tiny.command(*settings, "stage=medusa", "train.max_steps=1", "data.max_held_out=12", "medusa.vocab_size=99")
     trained_on = set(Corpus(run / "corpus").examples("train").prompt_keys())
 
+    clock.offset = 0  # a command takes its starting time from the real clock
     target = tiny.make_model(tmp_path / "new", seed=1, tokenizer=tiny.make_ascii_tokenizer(), sharpness=1)
     tiny.command(
         *settings, "stage=medusa", f"target.model={target}", "overwrite=true", "train.learning_rate=1e-3", "budget=50m"

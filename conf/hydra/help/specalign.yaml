@@ -40,28 +40,22 @@ template: |
     target.model=ORG/BIG         the model to speed up: a Hub id, a folder or a PEFT adapter
     target.engine=vllm           has vLLM run the target: for answers, hidden states and timing
     vllm.command=PATH            the vllm program, if it is in another environment
-    target.dtype=bfloat16        the dtype that the target computes in
     draft.model=ORG/SMALL        the draft model to distil; it is also measured untrained
     imported.model=ORG/EAGLE3    the published drafter to import
     data.path=prompts.jsonl      the prompts: a file, a folder, a glob or a Hub data set
     data.max_rows=5000           reads only this many rows of the prompts
-    data.synthetic_rows=5000     prompts that the target writes for itself
-    data.describe=SQL            what those prompts are about
+    data.describe=SQL            steers the prompts that the target writes for itself
     generate.max_new_tokens=512  the longest answer in the corpus
     generate.temperature=0.7     the temperature of those answers; best set as in production
-    generate.batch_size=16       prompts answered at once on each rank
     generate.server.url=URL      an OpenAI-compatible server that writes the answers instead
     train.epochs=5               passes over the corpus, in place of each method's default
-    train.data_fraction=0.25     trains on this share of the corpus, to check the forecast
     train.learning_rate=2e-4     the peak learning rate, in place of each method's default
-    train.batch_size=2           examples in one forward pass
     train.strategy=zero2         single on one rank; zero2 or zero3 on several
     train.warm_start=FOLDER      a checkpoint or an export to continue training from
     eagle.unroll_steps=5         the depth of EAGLE-3's training-time test
     eval.path=other.jsonl        the prompts to report on, in place of held-out ones
     eval.shapes=[auto,chain:5]   draft shapes to measure besides the chain; replaces the default
     plan.gpus=8                  the number of GPUs to estimate for, in place of this machine
-    plan.gpu=h100                their kind
 
   --config-name FILE.yaml reads settings from a file of your own, and -m sweeps over key=a,b.
   docs/configuration.md explains every setting. This prints them all, with their defaults:
