@@ -141,8 +141,8 @@ def test_after_one_download_the_run_works_offline(tmp_path, monkeypatch):
     ]
     command = ["-m", "specalign", *settings]
 
-    # Planning downloads no weights.
-    assert "It should fit" in python(*command, "stage=plan")
+    # Without trials, planning downloads no weights.
+    assert "It should fit" in python(*command, "stage=plan", "plan.measure=false")
     assert not list(tmp_path.rglob("*.safetensors"))
 
     python(*command, "stage=download")

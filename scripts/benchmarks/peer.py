@@ -145,7 +145,7 @@ def main() -> None:
     rows = [[name, f"{tuning[name].seconds:.0f}", format_estimate(lengths[name], 3)] for name in tuning]
     print_table(CPU, ["speculators, seed 0", "CPU s", "validation"], rows)
 
-    unseen = unseen_prompts(run, run.corpus.seen_keys())
+    unseen = unseen_prompts(run, run.corpus.seen_among(run.eval_keys))
     replays = Replays(run, [prompt.token_ids for prompt in unseen])
     peer_counts = replays.counts(peers)
     rows = []

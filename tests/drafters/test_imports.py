@@ -210,8 +210,9 @@ def test_an_import_is_evaluated_converted_and_trained_on(zoo, tmp_path, command,
     command(*training)
     trained = load_file(run / "checkpoints/eagle/step-2/model.safetensors")
     start = load_file(export / "model.safetensors")
-    frozen = {name for name in start if torch.equal(trained[name], start[name])}
-    assert frozen == {"d2t", "t2d", "embed_tokens.weight", "lm_head.weight"}
+    assert {name for name in start if torch.equal(trained[name], start[name])} == {"embed_tokens.weight"}
+    # The vocabulary has gained this corpus's tokens, and the head keeps its earlier rows.
+    assert torch.equal(trained["lm_head.weight"][start["t2d"][trained["t2d"]]], start["lm_head.weight"])
     with pytest.raises(UserError, match=r"the start .*: changed"):
         command("stage=eagle", "train.max_steps=2", "eagle.vocab_size=150")
     with pytest.raises(UserError, match="was eagle, now import"):

@@ -60,7 +60,7 @@ def best_checkpoints(run_dir: Path) -> dict[str, StoredDrafter]:
 def read_unseen_prompts(run_dir: Path, path: Path, count: int) -> list[list[int]]:
     """Reads `count` prompts of a file, leaving out those that the run has trained or validated on."""
     run = open_run(run_dir, f"eval.path={path}")
-    unseen = unseen_prompts(run, _corpus_of(run).seen_keys())
+    unseen = unseen_prompts(run, _corpus_of(run).seen_among(run.eval_keys))
     return [prompt.token_ids for prompt in spread_over_categories(unseen, count)]
 
 
