@@ -165,8 +165,9 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
 
     num_frozen = sizes.held - sizes.trained
     num_in_muon = run.num_muon_weights(drafter)
-    weights = num_frozen * itemsize + num_in_muon * _bytes_per_muon_weight(hardware, is_bf16)
-    weights += (sizes.trained - num_in_muon) * _bytes_per_adamw_weight(run, hardware, is_bf16)
+    trained_itemsize = _FP32 + _BF16 if is_bf16 else _FP32  # autocast keeps a bf16 copy
+    weights = num_frozen * itemsize + sizes.trained * trained_itemsize
+    optimiser = num_in_muon * _muon_bytes(hardware) + (sizes.trained - num_in_muon) * _adamw_bytes(run, hardware)
 
     batch_size = min(train.batch_size, math.ceil(train.rows_per_step / hardware.num_ranks))
     num_tokens = batch_size * _example_length(run)
@@ -185,7 +186,7 @@ def _training_bytes(run: PlannedRun, drafter: PlannedDrafter, hardware: Hardware
     target_pass = (
         0 if run.config.target.runs_in_vllm else layer_activation_bytes(run.target, num_tokens, hardware.dtype)
     )
-    return weights + hidden_states + max(drafter_pass, target_pass)
+    return weights + optimiser + hidden_states + max(drafter_pass, target_pass)
 
 
 def _example_length(run: PlannedRun) -> int:
@@ -199,25 +200,23 @@ def _trains_in_bf16(run: PlannedRun, hardware: Hardware) -> bool:
     return run.config.train.precision != "fp32"
 
 
-def _bytes_per_muon_weight(hardware: Hardware, is_bf16: bool) -> float:
-    """Counts one weight in fp32, its bf16 copy, its gradient and its momentum. Only the momentum is sharded."""
-    weight = _FP32 + _BF16 if is_bf16 else _FP32
-    return weight + _FP32 + _FP32 / hardware.num_ranks
+def _muon_bytes(hardware: Hardware) -> float:
+    """Counts one weight's gradient and momentum. Only the momentum is sharded."""
+    return _FP32 + _FP32 / hardware.num_ranks
 
 
-def _bytes_per_adamw_weight(run: PlannedRun, hardware: Hardware, is_bf16: bool) -> float:
-    """Counts one weight in fp32, its bf16 copy, its gradient and its optimiser state."""
+def _adamw_bytes(run: PlannedRun, hardware: Hardware) -> float:
+    """Counts one weight's gradient and optimiser state."""
     train = run.config.train
-    weight = _FP32 + _BF16 if is_bf16 else _FP32
     gradient = _FP32
     if train.strategy == "single":
-        return weight + gradient + _ADAM_MOMENTS
+        return gradient + _ADAM_MOMENTS
 
     # ZeRO divides the gradient, a master copy and the moments among the ranks. Each rank also needs some buffers.
     is_offloaded = train.offload_optimizer and not hardware.is_cpu
     optimiser_state = 0 if is_offloaded else _FP32 + _ADAM_MOMENTS
     buffers = 2
-    return weight + buffers + (gradient + optimiser_state) / hardware.num_ranks
+    return buffers + (gradient + optimiser_state) / hardware.num_ranks
 
 
 def _evaluation_bytes(run: PlannedRun, hardware: Hardware) -> float:
