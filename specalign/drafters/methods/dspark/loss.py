@@ -57,8 +57,8 @@ def _loss_with_selector(
 ) -> LossOutput:
     """Scores the logits that choose the candidates, and then the selector's scores of those candidates.
 
-    The second term is a cross-entropy with the target's probabilities, which are not renormalised. So a slot counts for
-    as much as its candidates can win.
+    The second term is a cross-entropy with the target's probabilities, which are not renormalised. So a slot's weight
+    is the probability that the target's token is among its candidates.
     """
     selector = module.candidate_selector
     assert selector is not None
