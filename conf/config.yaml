@@ -52,6 +52,7 @@ draft:
   layers: null
   num_layers: null
   quantise: false
+  compress: null
 
 imported:
   model: null

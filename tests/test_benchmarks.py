@@ -126,6 +126,22 @@ def test_corpus_makes_rows_of_the_length_asked_for():
     assert [row[:2] for row in rows] == [["50", "100"]]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.skipif("SPECULATORS_PYTHON" not in os.environ, reason="needs SPECULATORS_PYTHON")
+def test_peer_gives_us_no_more_tokens_than_speculators_had(zoo, tmp_path):
+    prompts = tiny.write_prompts(tmp_path / "train.jsonl")
+    run = [f"run_dir={tmp_path}/run", f"target.model={zoo.folder('llama')}", f"data.path={prompts}"]
+    tiny.command(*run, "stage=generate", "generate.max_new_tokens=12")
+    options = ["--prompts", tiny.write_prompts(tmp_path / "new.jsonl", count=4, prefix="Another")]
+    options += ["--python", os.environ["SPECULATORS_PYTHON"], "--vocab-size", "150", "--num-seeds", "1"]
+    options += ["--peer-steps", "4", "--peer-settings", "muon-1e-3", "--our-settings", "defaults"]
+
+    *_, (peer, equal_tokens, _) = parse_tables(python(BENCHMARKS / "peer.py", tmp_path / "run", *options))
+
+    peer_tokens, our_tokens = (int(row[2].replace(",", "")) for row in (peer, equal_tokens))
+    assert peer_tokens - 4 * 12 < our_tokens <= peer_tokens
+
+
 def test_batches_gives_the_same_answers_at_every_size(zoo, common_options):
     options = ["--drafter", zoo.draft("llama"), "--num-prompts", "6", "--batch-sizes", "1", "2"]
     generate_options = ["--generate-prompts", "6", "--generate-batch-sizes", "2", "4", "--generate-repeats", "2"]

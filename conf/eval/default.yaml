@@ -14,7 +14,7 @@ temperature: 0.0
 top_k: null
 top_p: null
 chain_length: 3
-shapes: ["tree:7x3", auto]
+shapes: ["tree:7x3", auto, auto+lookup]
 batch_sizes: []
 context_lengths: []
 selection_rows: 8

@@ -11,6 +11,8 @@ grouped_attention: false
 init: fitted
 markov_rank: 128
 decay: 0.8
+unreached_weight: 0.3
+state_regression: null
 rope: target
 confidence_weight: 1.0
 conv_kernel_size: 2

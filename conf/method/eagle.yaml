@@ -10,6 +10,8 @@ init: fitted
 train_head: false
 unroll_steps: 3
 decay: 0.8
+unreached_weight: 0.3
+state_regression: null
 rope: target
 fc_norm: false
 norm_output: false

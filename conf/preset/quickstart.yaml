@@ -7,13 +7,13 @@ target:
 draft:
   model: HuggingFaceTB/SmolLM2-135M
 generate:
-  max_new_tokens: 64
+  max_new_tokens: 128
 train:
   num_checkpoints: 1
 distill:
-  epochs: 0.5
+  epochs: 0.2
 medusa:
-  epochs: 2
+  epochs: 1
   num_heads: 3
   vocab_size: 8192
 eagle:
@@ -28,4 +28,4 @@ eval:
   max_new_tokens: 32
   selection_rows: 6
   # On two cores, verifying the default tree of 7 tokens takes more time than it saves with a briefly trained drafter.
-  shapes: [auto]
+  shapes: [auto+lookup]

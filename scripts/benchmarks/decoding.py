@@ -7,7 +7,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from transformers.generation import BaseStreamer
 from specalign.decoding.defaults import default_repetition_penalty
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
-from specalign.decoding.shapes import DraftShape
+from specalign.decoding.shapes import AUTO, DraftShape
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.figures import speed_ratio
 from specalign.evaluation.metrics import bootstrap
@@ -34,6 +34,7 @@ from specalign.target.source import ModelSource
 SPEED_BASELINE = "specalign, plain"
 ANSWER_BASELINE = "transformers fp32, plain"
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _WARM_UP_TOKENS = 8  # in the warm-up's prompt, and in its answer
 
 
@@ -104,17 +105,21 @@ def generate_with_specalign(decoder: Decoder, prompt: list[int], max_new_tokens:
     )
 
 
-def make_candidates(plain_decoder: Decoder, draft_folder: Path, chain_lengths: Sequence[int]) -> dict[str, Generate]:
+def make_candidates(plain_decoder: Decoder, args: argparse.Namespace) -> dict[str, Generate]:
     """Loads everything that is timed, under the name of its row in the table."""
     target = plain_decoder.target
     candidates: dict[str, Generate] = {SPEED_BASELINE: partial(generate_with_specalign, plain_decoder)}
 
-    proposer = StoredDrafter.open(draft_folder).load(target)
-    for length in chain_lengths:
-        decoder = Decoder(target, proposer, DraftShape.chain(length))
-        candidates[f"specalign, chain of {length}"] = partial(generate_with_specalign, decoder)
+    draft_folder = locate(args.draft)
+    for label, folder in {"untrained": draft_folder, "trained": args.trained}.items():
+        if folder:
+            proposer = StoredDrafter.open(folder).load(target)
+            for shape in args.shapes:
+                decoder = Decoder(target, proposer, shape)
+                candidates[f"specalign, {label}, {shape}"] = partial(generate_with_specalign, decoder)
 
-    for dtype_name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+    for dtype_name in args.transformers:
+        dtype = _DTYPES[dtype_name]
         model = AutoModelForCausalLM.from_pretrained(target.source.folder, dtype=dtype).to(target.device)
         draft_model = AutoModelForCausalLM.from_pretrained(draft_folder, dtype=dtype).to(target.device)
         candidates[f"transformers {dtype_name}, plain"] = partial(generate_with_transformers, model, None)
@@ -130,7 +135,8 @@ def print_results(device: torch.device, answers_by_candidate: dict[str, list[Tim
     """Prints each candidate's speed against specalign's plain decoding, and how many of its answers are as expected."""
     baseline_tokens = [answer.num_decode_tokens for answer in answers_by_candidate[SPEED_BASELINE]]
     baseline_seconds = [answer.decode_seconds for answer in answers_by_candidate[SPEED_BASELINE]]
-    expected_token_ids = [answer.token_ids for answer in answers_by_candidate[ANSWER_BASELINE]]
+    reference = ANSWER_BASELINE if ANSWER_BASELINE in answers_by_candidate else SPEED_BASELINE
+    expected_token_ids = [answer.token_ids for answer in answers_by_candidate[reference]]
 
     rows = []
     for name, answers in answers_by_candidate.items():
@@ -148,7 +154,7 @@ def print_results(device: torch.device, answers_by_candidate: dict[str, list[Tim
             ]
         )
 
-    header = ["decoder", "tokens/s", "against our plain [95%]", "accepted length", "answers equal to transformers fp32"]
+    header = ["decoder", "tokens/s", "against our plain [95%]", "accepted length", f"answers equal to {reference}"]
     print_table(device, header, rows)
 
 
@@ -167,19 +173,20 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--num-prompts", type=int, default=4)
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--chains", type=int, nargs="+", default=[3, 5], help="the chain lengths that specalign drafts")
+    parser.add_argument("--trained", type=Path, help="a checkpoint or an export, which is timed too")
+    parser.add_argument("--shapes", type=DraftShape.parse, nargs="+", default=[DraftShape.chain(3), AUTO])
+    parser.add_argument("--transformers", nargs="*", choices=_DTYPES, default=list(_DTYPES), help="its dtypes")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_args()
     source = ModelSource.find(args.target)
-    draft_folder = locate(args.draft)
-    target = ModelRunner.load(source, Placement.choose(source))
+    target = ModelRunner.load(source, replace(Placement.choose(source), compresses_drafters=True))
     prompts = read_prompt_file(args.prompts, target, limit=args.num_prompts)
 
     plain_decoder = Decoder(target)
-    candidates = make_candidates(plain_decoder, draft_folder, args.chains)
+    candidates = make_candidates(plain_decoder, args)
     for generate in candidates.values():
         generate(prompts[0][-_WARM_UP_TOKENS:], _WARM_UP_TOKENS)
 

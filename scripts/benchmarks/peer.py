@@ -1,7 +1,8 @@
 """Compares specalign's EAGLE-3 training with that of speculators, on one corpus, at equal tokens and at equal seconds.
 
 speculators is tuned on the validation rows with seed 0. Its best setting then fixes the tokens and the CPU seconds
-that specalign's defaults get. Every training has one thread, and the script resumes if it is stopped.
+that specalign's defaults get. For those few tokens, specalign is also tuned in the same way.
+Every training has one thread, and the script resumes if it is stopped.
 """
 
 import argparse
@@ -42,6 +43,14 @@ PEER_SETTINGS = {
     "adamw-1e-3-warm-up": ["--optimizer", "adamw", "--scheduler-warmup-ratio", "0.05"],
 }
 _ADAMW_STEPS = 1.55  # that take as long as one of its steps with Muon
+
+# A step of two rows is about as large as one of speculators'. The last two train the norms' weights faster.
+OUR_SETTINGS = {
+    "defaults": [],
+    "2-rows": ["train.batch_size=2"],
+    "2-rows-faster-norms": ["train.batch_size=2", "train.learning_rate=8e-3", "train.muon_rate_factor=0.5"],
+    "1-row-faster-norms": ["train.batch_size=1", "train.learning_rate=6e-3", "train.muon_rate_factor=0.5"],
+}
 
 
 class Replays:
@@ -88,6 +97,16 @@ def lead(counts: list[list[int]], peer_counts: list[list[int]]) -> Estimate:
     )
 
 
+def tune(trainer: str, started: dict[str, Future[Trained]], validation: Replays) -> str:
+    """Prints each setting's accepted length on the validation rows, and returns the best setting's name."""
+    trained = {name: future.result() for name, future in started.items()}
+    lengths = {name: accepted_length(validation.counts([drafter])) for name, drafter in trained.items()}
+
+    rows = [[name, f"{trained[name].seconds:.0f}", format_estimate(lengths[name], 3)] for name in trained]
+    print_table(CPU, [f"{trainer}, seed 0", "CPU s", "validation"], rows)
+    return max(lengths, key=lambda name: lengths[name].value or 0)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_dir", type=Path, help="a run that has a corpus with stored hidden states")
@@ -95,6 +114,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--python", required=True, help="the interpreter of speculators' environment")
     parser.add_argument("--peer-steps", type=int, default=76)
     parser.add_argument("--peer-settings", nargs="+", choices=PEER_SETTINGS, default=list(PEER_SETTINGS))
+    parser.add_argument("--our-settings", nargs="+", choices=OUR_SETTINGS, default=list(OUR_SETTINGS))
     parser.add_argument("--num-seeds", type=int, default=3)
     parser.add_argument("--vocab-size", type=int, default=8192)
     parser.add_argument("--num-workers", type=int, default=os.cpu_count())
@@ -124,32 +144,29 @@ def main() -> None:
 
         def start_ours(name: str, seed: int, **limit: float) -> Future[Trained]:
             overrides = ["train.precision=fp32", f"seed={seed}", f"eagle.vocab_size={args.vocab_size}"]
-            return pool.submit(train_ours, args.run_dir, f"{name}-seed-{seed}", overrides, **limit)
+            return pool.submit(train_ours, args.run_dir, f"{name}-seed-{seed}", overrides + OUR_SETTINGS[name], **limit)
 
-        started = {name: start_peer(name, seed=0) for name in args.peer_settings}
-        tuning = {name: future.result() for name, future in started.items()}
-        lengths = {name: accepted_length(validation.counts([drafter])) for name, drafter in tuning.items()}
-        best = max(lengths, key=lambda name: lengths[name].value or 0)
+        peer_best = tune("speculators", {name: start_peer(name, seed=0) for name in args.peer_settings}, validation)
+        peers = [future.result() for future in [start_peer(peer_best, seed) for seed in seeds]]
 
-        peers = [future.result() for future in [start_peer(best, seed) for seed in seeds]]
+        def start_at_equal_tokens(name: str, seed: int) -> Future[Trained]:
+            return start_ours(name, seed, max_tokens=peers[seed].num_tokens)
+
+        our_best = tune("specalign", {name: start_at_equal_tokens(name, 0) for name in args.our_settings}, validation)
         futures = {
-            "specalign, equal tokens": [
-                start_ours("tokens", seed, max_tokens=peers[seed].num_tokens) for seed in seeds
-            ],
-            "specalign, equal seconds": [
-                start_ours("seconds", seed, max_seconds=peers[seed].seconds) for seed in seeds
-            ],
+            f"specalign, equal tokens, {name}": [start_at_equal_tokens(name, seed) for seed in seeds]
+            for name in dict.fromkeys(["defaults", our_best])
         }
+        futures["specalign, equal seconds, defaults"] = [
+            start_ours("defaults", seed, max_seconds=peers[seed].seconds) for seed in seeds
+        ]
         ours = {name: [future.result() for future in by_seed] for name, by_seed in futures.items()}
-
-    rows = [[name, f"{tuning[name].seconds:.0f}", format_estimate(lengths[name], 3)] for name in tuning]
-    print_table(CPU, ["speculators, seed 0", "CPU s", "validation"], rows)
 
     unseen = unseen_prompts(run, run.corpus.seen_among(run.eval_keys))
     replays = Replays(run, [prompt.token_ids for prompt in unseen])
     peer_counts = replays.counts(peers)
     rows = []
-    for name, drafters in {f"speculators, {best}": peers, **ours}.items():
+    for name, drafters in {f"speculators, {peer_best}": peers, **ours}.items():
         counts = replays.counts(drafters)
         rows.append(
             [

@@ -29,7 +29,7 @@ from specalign.utils.files import read_json, staged_folder, write_json
 from specalign.utils.memory import reuse_freed_memory
 from specalign.workspace.recipes import training_recipe
 from specalign.workspace.run import Run
-from specalign.workspace.trainer_setup import build_trainer
+from specalign.workspace.trainer_setup import build_trainer, sample_for_fitting
 from specalign.workspace.training_inputs import TrainingInputs
 
 _FOLDER = "peer"  # inside the run
@@ -151,9 +151,11 @@ def _schedule(run: Run, inputs: TrainingInputs, num_steps: int) -> Schedule:
 
 
 def _count_tokens(run: Run, inputs: TrainingInputs, num_steps: int) -> int:
+    """Counts the answer tokens of the steps, and those to which the initial weights are fitted."""
     schedule = _schedule(run, inputs, num_steps)
     label_counts = inputs.examples.num_labels()
-    return sum(int(label_counts[schedule.rows(step)].sum()) for step in range(1, num_steps + 1))
+    num_fitted = sum(sum(example.loss_mask) for example in sample_for_fitting(inputs.examples))
+    return num_fitted + sum(int(label_counts[schedule.rows(step)].sum()) for step in range(1, num_steps + 1))
 
 
 def _train(run: Run, inputs: TrainingInputs, name: str, num_steps: int) -> tuple[float, float, Path]:

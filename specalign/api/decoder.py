@@ -69,6 +69,7 @@ class SpeculativeDecoder:
         dtype: str = "auto",
         linear_kernel: str = "auto",
         layer_kernel: str = "auto",
+        compress_drafters: bool = True,
         trust_remote_code: bool = False,
     ) -> "SpeculativeDecoder":
         """Loads a target and its drafters.
@@ -81,18 +82,23 @@ class SpeculativeDecoder:
         verification: "block" or "token", which are exact, or "typical", which is LOSSY above temperature 0.
         ssd: turns on speculative speculative decoding, in which a draft model runs in a separate process, and prepares
             the next draft while the target verifies the current one.
+        compress_drafters: on a CPU, drafts with int8 weights and a shortlist for the LM head. The output stays exact.
         """
         require_choice("verification", verification, RULES)
         require(ssd or not ssd_device, "ssd_device needs ssd=True.")
 
         # The drafters are checked before any weights are loaded, so that a mistake shows at once.
         source, drafter = find_target(os.fspath(target), drafter, revision, trust_remote_code)
-        dtype_name = str(dtype).removeprefix("torch.")
-        placement = Placement.choose(source, str(device), dtype_name, linear_kernel, layer_kernel)
+
+        def place_on(device: str) -> Placement:
+            dtype_name = str(dtype).removeprefix("torch.")
+            chosen = Placement.choose(source, str(device), dtype_name, linear_kernel, layer_kernel)
+            return replace(chosen, compresses_drafters=compress_drafters)
+
+        placement = place_on(device)
         ssd_settings = None
         if ssd:
-            ssd_placement = Placement.choose(source, str(ssd_device or device), dtype_name, linear_kernel, layer_kernel)
-            ssd_settings = SSDSettings(ssd_placement, ssd_fan_out, ssd_damping)
+            ssd_settings = SSDSettings(place_on(ssd_device or device), ssd_fan_out, ssd_damping)
         drafter_set = DrafterSet(drafter, draft_shape, source, ssd_settings)
 
         warn_about_defaults(source)
@@ -118,7 +124,7 @@ class SpeculativeDecoder:
 
     @property
     def kernel_path(self) -> dict[str, str]:
-        """Names the `linear`, `layers`, `attention` and `verify` kernels, and says whether `graphs` are on, and why."""
+        """Names the `linear`, `layers`, `attention` and `verify` kernels, and the state of `graphs` and `drafters`."""
         return dict(self._decoder.kernel_path)
 
     def generate(

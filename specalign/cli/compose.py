@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 HYDRA_VERSION = "1.3"
 _NO_FILES = OwnFiles()
 _DEFAULT_PRESET = "quickstart"  # applies when nothing names a target
+# What that preset had in the release whose runs do not record it.
+_FIRST_QUICKSTART = {"generate.max_new_tokens": 64, "distill.epochs": 0.5, "medusa.epochs": 2}
 _DRAFT_LAYER_KEYS = {"draft.layers", "draft.num_layers"}
 
 
@@ -69,7 +71,10 @@ def compose_command(overrides: Sequence[str], own_files: OwnFiles = _NO_FILES) -
     else:
         preset = remembered.preset
 
-    if _name(preset) != _name(remembered.preset):
+    if shipped := _as_first_used(preset, remembered.preset, own_files):
+        preset = shipped
+        settings = (shipped.settings or {}) | settings
+    elif _name(preset) != _name(remembered.preset):
         new_settings = _settings_of(preset, own_files)
         settings = _without_presets(settings, _settings_of(remembered.preset, own_files), new_settings)
         changed_locations |= new_settings.keys() & LOCATION_KEYS
@@ -177,6 +182,15 @@ def _changed_locations(composed: DictConfig, given: Collection[str], remembered:
 
 def _name(preset: Preset | None) -> str | None:
     return preset.name if preset else None
+
+
+def _as_first_used(preset: Preset | None, earlier: Preset | None, own_files: OwnFiles) -> Preset | None:
+    """Returns the run's own version of a shipped preset, so that a later version does not outdate its drafters."""
+    if earlier is None or _name(preset) != earlier.name or earlier.file or own_files.preset_file(earlier.name):
+        return None
+    if earlier.settings is None and earlier.name == _DEFAULT_PRESET:
+        return Preset(earlier.name, _settings_of(earlier, own_files) | _FIRST_QUICKSTART)
+    return earlier if earlier.settings else None
 
 
 def _is_available(preset_name: str, own_files: OwnFiles) -> bool:

@@ -63,6 +63,7 @@ class DraftSettings(SourceSettings):
     layers: list[int] | None
     num_layers: int | None
     quantise: bool
+    compress: bool | None  # for every drafter in specalign's decoder; None decides by `serve`
 
     @property
     def is_derived(self) -> bool:
@@ -218,6 +219,13 @@ class Config:
     @property
     def serves_in_engine(self) -> bool:
         return self.serve != OWN_DECODER
+
+    @property
+    def compresses_drafters(self) -> bool:
+        """Resolves `draft.compress`. An engine runs the stored weights, so figures that stand for it need those too."""
+        if self.draft.compress is not None:
+            return self.draft.compress
+        return not (self.serves_in_engine or self.evaluates_in_vllm or self.eval.server.url)
 
     @property
     def evaluation_shapes(self) -> list[DraftShape]:

@@ -91,6 +91,7 @@ class Decoder:
             "attention": str(self.target.attention_path),
             "verify": str(self.rejection_sampler.kernel_path),
             "graphs": str(graphs),
+            "drafters": str(self.target.placement.drafter_path),
         }
 
     @property

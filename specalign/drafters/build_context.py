@@ -23,3 +23,4 @@ class BuildContext:
     start: Path | None = None  # the checkpoint or export of a warm start, checked by `Method.warm_start_settings`
     resumed_config: dict[str, Any] | None = None  # the config.json of the checkpoint that will be restored
     num_seen_tokens: int = 0  # how many of the first ids of `ranking` occur in the training answers
+    num_answer_tokens: int = 0  # in the training examples

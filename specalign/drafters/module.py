@@ -14,10 +14,15 @@ class DrafterModule(nn.Module):
     aux_layer_ids: tuple[int, ...] = ()  # the target's layers whose hidden states the drafter reads
     max_length: int = 1 << 30  # tokens in the longest example that it can train on; by default there is no limit
     may_be_zero: tuple[str, ...] = ()  # name prefixes of weights that may be all zero; any other is refused on loading
+    never_rounded: tuple[str, ...] = ()  # its own linear layers that `draft.compress` leaves as they are
 
     def has_valid_vocabulary(self) -> bool:
         """Returns whether the loaded map from the draft vocabulary to the target's token ids is valid."""
         return True
+
+    def head_and_norm_weights(self) -> tuple[Tensor, Tensor] | None:
+        """Returns the weights of the LM head and of the norm before it, if a `ShortlistHead` may replace `lm_head`."""
+        return None
 
     def recomputable(self) -> Iterable[nn.Module]:
         """Returns the submodules that gradient checkpointing runs again, rather than keep their activations."""

@@ -6,14 +6,15 @@ On a CPU, `nn.Linear` takes about three times as long for four tokens as for one
 import ctypes
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from specalign.kernels.arena import Arena
-from specalign.kernels.int8 import to_int8
+from specalign.kernels.int8 import rounded, to_int8
 from specalign.kernels.native import NativeKernel, NativeUnavailable, load_native
 from specalign.kernels.path import LINEAR_KERNELS, KernelPath
 from specalign.utils.errors import require, require_choice
@@ -24,6 +25,9 @@ _RUN_LINES = 2
 
 # The number of input rows for which oneDNN optimises its weight layout: about the size of a verified draft.
 _ONEDNN_BATCH_SIZE = 4
+
+# A smaller matrix takes only microseconds to read, so it is not rounded.
+_MIN_ROUNDED_WEIGHTS = 1 << 16
 
 
 class Matrix(ctypes.Structure):
@@ -147,9 +151,13 @@ class LinearPath(KernelPath):
     """Names the kernel that runs a model's linear layers, and packs the layers for it."""
 
     takes_int8: bool = False  # store a weight as int8 where that is exact; only draft models ask for it
+    rounds_to_int8: bool = False  # store the weights as int8 even where that changes them; only for drafters
 
-    def pack(self, module: nn.Module, arena: Arena | None = None) -> None:
-        """Replaces every plain linear layer inside `module` with a packed one, in place."""
+    def pack(self, module: nn.Module, arena: Arena | None = None, never_rounded: Collection[str] = ()) -> None:
+        """Replaces every plain linear layer inside `module` with a packed one, in place.
+
+        `never_rounded` names the children of `module` to which `rounds_to_int8` does not apply.
+        """
         if self.name == "stock":
             return
 
@@ -158,7 +166,8 @@ class LinearPath(KernelPath):
             # A subclass is not replaced, since it may override `forward`. Nor is a layer that a quantiser has changed.
             is_plain = {name for name, _ in child.named_parameters()} - {"bias"} == {"weight"}
             if type(child) in (nn.Linear, Conv1D) and is_plain:
-                setattr(module, name, self._pack_layer(child, arena))
+                path = replace(self, rounds_to_int8=False) if name in never_rounded else self
+                setattr(module, name, path._pack_layer(child, arena))
             else:
                 self.pack(child, arena)
 
@@ -170,6 +179,8 @@ class LinearPath(KernelPath):
 
         kernel = load_native() if self.name == "native" else None
         if isinstance(kernel, NativeKernel):
+            if self.rounds_to_int8 and weight.numel() >= _MIN_ROUNDED_WEIGHTS:
+                return PanelLinear(rounded(weight), bias, kernel, arena, int8=True)
             return PanelLinear(weight, bias, kernel, arena, int8=self.takes_int8)
         return OneDnnLinear(weight, bias)
 

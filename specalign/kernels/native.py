@@ -38,6 +38,7 @@ _ARGUMENT_TYPES = {
     "pack": [_POINTER, _POINTER, _INT],
     "linear": [_POINTER, _POINTER, _POINTER, _INT, _INT],
     "decoder_layers": [_POINTER, _INT, _POINTER, _POINTER, _POINTER, _INT],
+    "rescore_shortlist": [_POINTER] * 4 + [_INT] * 4,
     "divergence": [_POINTER] * 11 + [_INT] * 3,
 }
 

@@ -110,6 +110,7 @@ def chunked_loss(
     offsets: Tensor,
     chunk_size: int,
     num_candidates: int = 0,
+    unreached_weight: float = 1.0,
 ) -> Scores:
     """Scores the drafter's hidden states against the target, `chunk_size` tokens at a time.
 
@@ -117,6 +118,8 @@ def chunked_loss(
     logits. `weights` is [depths, tokens], `labels` is [tokens], and `offsets` is described in `Chunk`. A token whose
     label is outside a reduced vocabulary has no loss, and the worst rank. With `num_candidates`, the result has that
     many of the drafter's best tokens.
+
+    A token's weight is multiplied by `unreached_weight` if its greedy draft is wrong at an earlier depth.
     """
     num_depths, num_tokens = states.shape[:2]
     label_columns, in_vocabulary = _find_labels(labels, projection.token_ids)
@@ -131,7 +134,7 @@ def chunked_loss(
 
     total_loss = torch.zeros((), device=states.device)
     overlaps = torch.empty_like(weights)
-    ranks = torch.empty(weights.shape, dtype=torch.long, device=states.device)
+    ranks = torch.full(weights.shape, WORST_RANK, device=states.device)
     for start in range(0, num_tokens, chunk_size):
         rows = slice(start, start + chunk_size)
         with torch.no_grad():
@@ -140,12 +143,16 @@ def chunked_loss(
         for depth in range(num_depths):
             chunk_states = states[depth, rows].detach().requires_grad_(needs_gradient)
             logits = projection.apply(chunk_states, depth, projection.tensors)
+            chunk_weights = weights[depth, rows] * in_vocabulary[rows]
+            if depth and unreached_weight != 1:
+                chunk_weights *= torch.where(_is_reached(ranks, depth)[rows], 1.0, unreached_weight)
+
             chunk = Chunk(
                 student=logits.detach(),
                 teacher=teacher_logits,
                 offsets=offsets,
                 coverage=coverage,
-                weights=weights[depth, rows] * in_vocabulary[rows],
+                weights=chunk_weights,
                 labels=label_columns[rows],
             )
             if collector is not None:
@@ -153,15 +160,23 @@ def chunked_loss(
             output = divergence(chunk, loss)
 
             total_loss += output.losses.sum()
-            ranks[depth, rows] = output.ranks
+            ranks[depth, rows] = torch.where(in_vocabulary[rows], output.ranks, WORST_RANK)
             overlaps[depth, rows] = output.overlaps
             if gradients is not None:
                 gradients.add(depth, rows, chunk_states, logits, output.gradient)
 
-    ranks.masked_fill_(~in_vocabulary, WORST_RANK)
     if gradients is not None:
         total_loss = gradients.attach_to(total_loss)
     return Scores(total_loss, ranks, overlaps, candidates=collector.candidates if collector else None)
+
+
+def _is_reached(ranks: Tensor, depth: int) -> Tensor:
+    """Marks the tokens [tokens] whose draft, which predicts them at `depth`, is right at every earlier depth.
+
+    A token's result depends only on the ranks of the tokens before it, so later chunks need not be scored yet.
+    """
+    earlier_ranks = [ranks[earlier].roll(depth - earlier) for earlier in range(depth)]
+    return (torch.stack(earlier_ranks) == 0).all(0)
 
 
 def _find_labels(labels: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Estimates the seconds of each stage of a run, from its sizes and the unit costs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specalign.data.splits import num_held_out
 from specalign.decoding.shapes import DraftShape
@@ -118,7 +118,7 @@ class TimeEstimate:
         only_reported: list[float] = []
         if not config.evaluates_in_vllm:
             lookup = chosen if config.serve == OWN_DECODER else only_reported
-            lookup += [self.rates.plain_step] * len(chains)
+            lookup += [self.rates.plain_step] * len({replace(shape, adds_lookup=False) for shape in chains})
 
         for drafter in self.run.drafters:
             rates = self.rates.drafters[drafter.method]

@@ -6,6 +6,7 @@ import torch
 
 from specalign.distributed.process_group import ProcessGroup
 from specalign.kernels.linear import LinearPath, choose_linear_path
+from specalign.kernels.path import KernelPath
 from specalign.target.settings import DTYPES, LAYER_KERNELS
 from specalign.target.source import ModelSource
 from specalign.target.weight_files import commonest_float_dtype
@@ -21,6 +22,7 @@ class Placement:
     linear: LinearPath  # the kernel of the linear layers
     layer_kernel: str  # as requested; `ModelRunner.layer_path` says which one the loaded model got
     sharded_over: ProcessGroup | None = None  # only the target is ever sharded
+    compresses_drafters: bool = False  # as requested; `drafter_path` says whether they are
 
     @classmethod
     def choose(
@@ -34,6 +36,18 @@ class Placement:
         torch_dtype = _choose_dtype(dtype, torch_device, source)
         linear_path = choose_linear_path(linear, torch_device, torch_dtype)
         return cls(device=torch_device, dtype=torch_dtype, linear=linear_path, layer_kernel=layers)
+
+    @property
+    def drafter_path(self) -> KernelPath:
+        """Says whether drafters run with int8 weights and a shortlist for the LM head, or as they are stored."""
+        if self.linear.name != "native":
+            return KernelPath("stored", "only the native CPU kernel reads int8")
+        return KernelPath("compressed") if self.compresses_drafters else KernelPath("stored", "as requested")
+
+    @property
+    def drafter_linear(self) -> LinearPath:
+        """The kernel of a drafter's linear layers."""
+        return replace(self.linear, rounds_to_int8=self.drafter_path.name == "compressed")
 
     def sharded(self, process_group: ProcessGroup) -> "Placement":
         """Returns this placement with the layers split over the ranks, which rules out packed linear kernels."""

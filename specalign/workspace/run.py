@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,8 @@ class Run:
     @cached_property
     def placement(self) -> Placement:
         """The target's device, dtype and kernels. Every rank must take part in the first access."""
-        return choose_placement(self.source, self.config.target, self.process_group)
+        placement = choose_placement(self.source, self.config.target, self.process_group)
+        return replace(placement, compresses_drafters=self.config.compresses_drafters)
 
     @property
     def dtype(self) -> str:

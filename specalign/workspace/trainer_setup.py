@@ -1,6 +1,7 @@
 """Builds the trainer of one drafter from a run's target and corpus, and restores it from a checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file
@@ -37,6 +38,11 @@ def build_trainer(
     """Builds a drafter of this method, in the shape of any `resumed` one, and its trainer. Every rank calls it."""
     torch.manual_seed(run.config.seed)
     settings = run.config.method(method.name)
+    if resumed:
+        earlier = settings.values_before_added
+        recipe = resumed.manifest.recipe
+        settings = replace(settings, **{key: earlier[key] for key in earlier if f"{method.name}.{key}" not in recipe})
+
     draft = run.draft if settings.needs_draft_model else None
     token_counts = count_tokens(examples.answer_tokens(), head.vocab_size)
     ranking = rank_by_count(token_counts)
@@ -44,7 +50,7 @@ def build_trainer(
     def make_sample_batch(aux_layer_ids: Sequence[int]) -> Batch:
         # One rank may find a stored record damaged, and run a sharded target alone.
         with hidden_states.independent_passes():
-            return make_batch(_sample(examples), aux_layer_ids, hidden_states)
+            return make_batch(sample_for_fitting(examples), aux_layer_ids, hidden_states)
 
     context = BuildContext(
         target=head,
@@ -54,6 +60,7 @@ def build_trainer(
         start=warm_start.folder if warm_start else None,
         resumed_config=resumed.config if resumed else None,
         num_seen_tokens=int(token_counts.count_nonzero()),
+        num_answer_tokens=int(token_counts.sum()),
     )
     module = method.build(settings, context)
     return Trainer(
@@ -79,7 +86,7 @@ def restore_trainer(trainer: Trainer, checkpoint: StoredDrafter) -> None:
     trainer.restore(load_file(checkpoint.folder / RESUME / STATE), progress)
 
 
-def _sample(examples: ExampleTable) -> list[Example]:
+def sample_for_fitting(examples: ExampleTable) -> list[Example]:
     """Returns a few evenly spaced examples, with their answers cut short."""
     stride = max(1, len(examples) // _NUM_SAMPLE_EXAMPLES)
     spaced = examples[::stride][:_NUM_SAMPLE_EXAMPLES]

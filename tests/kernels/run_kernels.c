@@ -124,6 +124,22 @@ static void run_loss(int64_t vocab_size)
         emit(&(float){ranks[row]}, 1);
 }
 
+static void run_shortlist(int64_t vocab_size, int64_t width)
+{
+    enum { ROWS = 3 };
+    const float *weight = random_floats(vocab_size * width, 8);
+    char *values = malloc(vocab_size * width);
+    for (int64_t i = 0; i < vocab_size * width; i++)
+        values[i] = (int8_t)(8 * weight[i]);
+
+    /* With so few bits, every sum is exact, and so both builds have the same threshold. */
+    const float *scales = random_floats(vocab_size, 8);
+    const float *x = random_floats(ROWS * width, 8);
+    float *logits = random_floats(ROWS * vocab_size, 8);
+    rescore_shortlist(values, scales, x, logits, ROWS, vocab_size, width, num_threads);
+    emit(logits, ROWS * vocab_size);
+}
+
 int main(int num_arguments, char **arguments)
 {
     num_threads = atoi(arguments[1]);
@@ -136,5 +152,6 @@ int main(int num_arguments, char **arguments)
     run_decoder_layer(22, 9);
     run_loss(3);
     run_loss(301);
+    run_shortlist(4096, 37);
     return depends_on_batch;
 }

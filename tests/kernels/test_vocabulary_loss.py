@@ -95,6 +95,31 @@ def test_chunks_equal_the_whole(chunk_size, token_ids):
         assert ranks[1, index] == order.index(label) if label in ids else ranks[1, index] > size
 
 
+@pytest.mark.parametrize("chunk_size", [1, 4, 100])
+def test_a_depth_that_follows_a_wrong_draft_token_gets_the_unreached_weight(chunk_size):
+    torch.manual_seed(0)
+    token_ids = torch.tensor([0, 1])
+    logits = torch.randn(3, 40, 2, requires_grad=True)
+    labels = torch.randint(3, [40])  # token 2 is outside the draft vocabulary
+    weights = (torch.arange(40) >= torch.arange(3)[:, None]).float()
+    projection = Projection(lambda rows, depth, tensors: rows, [], token_ids)
+
+    def gradient(weights, **options):
+        teacher = lambda rows: (torch.zeros(40, 2)[rows], torch.ones(40)[rows])  # noqa: E731
+        scores = chunked_loss(KL, logits, weights, labels, projection, teacher, torch.zeros(2), chunk_size, **options)
+        return torch.autograd.grad(scores.loss, logits)
+
+    is_right = logits.argmax(-1) == labels
+    expected = weights.clone()
+    for depth in (1, 2):
+        for index in range(depth, 40):
+            if not all(is_right[earlier, index - depth + earlier] for earlier in range(depth)):
+                expected[depth, index] = 0.25
+
+    assert set(expected[2].tolist()) == {0, 0.25, 1}
+    torch.testing.assert_close(gradient(weights, unreached_weight=0.25), gradient(expected))
+
+
 def test_no_logit_tensor_outgrows_a_chunk():
     vocab_size = 150_000
     sizes = []

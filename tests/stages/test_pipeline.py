@@ -442,9 +442,27 @@ def test_a_new_target_or_preset_drops_the_old_presets_settings_and_keeps_the_use
 
     first = compose_command([f"run_dir={tmp_path}", "data.path=my/data", "eval.path=my/eval"])
     remember(first.config, first.preset)
-    assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 64, "my/data", "my/eval")
+    assert remembered() == ("HuggingFaceTB/SmolLM2-135M", 128, "my/data", "my/eval")
     assert remembered("target.model=a/b") == (None, 256, "my/data", "my/eval")
     assert remembered("preset=qwen3-8b") == ("Qwen/Qwen3-0.6B", 1536, "HuggingFaceH4/ultrachat_200k", "my/eval")
+
+
+@pytest.mark.parametrize("again", [[], ["preset=quickstart"]])
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_run_keeps_its_version_of_a_shipped_preset(tmp_path, again, is_recorded):
+    """The first release recorded only the preset's name."""
+    stored = {"format_version": 1, "settings": {"preset": "quickstart", "target.model": "a/b"}}
+    if is_recorded:
+        stored["preset"] = {"settings": {"distill.epochs": 0.5, "medusa.epochs": 2}}
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+
+    for overrides in (again, []):
+        command = compose_command([f"run_dir={tmp_path}", *overrides])
+        assert (command.config.distill.epochs, command.config.medusa.epochs) == (0.5, 2)
+        remember(command.config, command.preset)
+
+    assert compose_command([f"run_dir={tmp_path}", *again, "medusa.epochs=7"]).config.medusa.epochs == 7
+    assert compose_command([f"run_dir={tmp_path}/new", *again]).config.medusa.epochs != 2
 
 
 def test_presets(tmp_path):

@@ -343,6 +343,7 @@ def make_trainer(drafter, target, rows, draft=None, method_options=(), start=Non
         ranking=ranking,
         sample=lambda aux_layer_ids: make_batch(rows, aux_layer_ids, hidden_state_source),
         start=start,
+        num_answer_tokens=sum(map(len, answers)),
     )
     module = method.build(settings, context)
 

@@ -45,7 +45,7 @@ def train_recipes(run_dir: Path, corpus: Path, recipes: Mapping[str, Sequence[st
         run_command(
             run_dir,
             name,
-            [f"corpus.path={corpus}", f"name={name}", "train.optimizer=adamw", *recipes[name]],
+            [f"corpus.path={corpus}", f"name={name}", *recipes[name]],
             num_threads=1,
         )
 

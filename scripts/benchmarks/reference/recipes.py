@@ -50,6 +50,8 @@ _PAPER = [
     "eagle.decay=0.8",
     "eagle.loss=kl",
     "eagle.grouped_attention=true",
+    "eagle.unreached_weight=1",
+    "train.optimizer=adamw",
     "train.loss_vocab_size=null",
     "train.max_grad_norm=0.5",
 ]
@@ -59,6 +61,9 @@ _ABLATIONS = {
     "defaults": [],
     **{loss: [f"eagle.loss={loss}"] for loss in ("reverse_kl", "tv", "lk_log", "lk_mix", "ce", "kl+ce")},
     "equal-positions": ["eagle.decay=1.0"],
+    "adamw": ["train.optimizer=adamw"],
+    "no-regression": ["eagle.state_regression=0"],
+    "no-reach-weights": ["eagle.unreached_weight=1"],
     "random-start": ["eagle.init=random"],
     "trained-head": ["eagle.train_head=true"],
     "papers-taps": ["eagle.layers=[2,16,29]"],  # the paper's layers for the auxiliary hidden states
@@ -85,7 +90,7 @@ SCREEN_RECIPES = {
 # The part `train`: one drafter of each method.
 
 METHOD_RECIPES = {
-    "eagle": ["stage=eagle", "train.num_checkpoints=9"],
+    "eagle": ["stage=eagle", "eagle.epochs=4", "eagle.vocab_size=32000", "train.num_checkpoints=4"],
     "dspark": ["stage=dspark", "dspark.epochs=2", "train.num_checkpoints=6"],
     "medusa": ["stage=medusa", "train.num_checkpoints=6"],
     "distill": ["stage=distill", f"draft.model={DRAFT_MODEL}", "train.max_steps=32"],
@@ -94,10 +99,10 @@ METHOD_RECIPES = {
 # The part `speed`: each drafter is timed at whichever of its shapes is fastest on the validation prompts.
 
 CANDIDATE_SHAPES = {
-    "eagle": ["chain:2", "chain:3", "tree:3x2", "tree:5x2", "tree:5x3", "tree:7x3"],
-    "dspark": ["chain:2", "tree:3x2", "tree:5x3"],
-    "medusa": ["tree:3x2", "tree:5x3"],
-    "distill": ["chain:1", "chain:3"],
+    "eagle": ["chain:3", "tree:3x2", "tree:4x3", "auto", "auto+lookup"],
+    "dspark": ["tree:3x2", "auto"],
+    "medusa": ["tree:3x2", "auto"],
+    "distill": ["chain:3", "auto"],
 }
 NUM_VALIDATION_PROMPTS = 6
 NUM_TIMED_PROMPTS = 4  # of each evaluation set

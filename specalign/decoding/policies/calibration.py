@@ -1,14 +1,14 @@
 """Learns, while decoding, how a drafter's confidence maps to the probability that its token is accepted."""
 
 import math
+from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 # The Kalman filter's covariances, for the slope, the offset and the deep offset in that order. The first says how
 # uncertain the weights are at the start. The second says how fast they may drift, which keeps the filter adapting.
-_PRIOR_COVARIANCE = np.diag([0.1, 1.0, 0.2])
-_DRIFT_COVARIANCE = np.diag([1e-4, 2e-3, 2e-4])
+_PRIOR_COVARIANCE = ((0.1, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 0.2))
+_DRIFT_VARIANCES = (1e-4, 2e-3, 2e-4)
 
 # A floor on an outcome's variance, p(1 - p), so that one surprising outcome cannot move the weights far.
 _MIN_OUTCOME_VARIANCE = 0.03
@@ -30,7 +30,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self.weights = [1.0, 0.0, 0.0]
-        self._covariance = _PRIOR_COVARIANCE
+        self._covariance = [list(row) for row in _PRIOR_COVARIANCE]
 
     def acceptance_probability(self, confidence: float, is_deep: bool) -> float:
         """Returns the probability that a node is accepted, given that its parent is."""
@@ -44,17 +44,21 @@ class Calibration:
     def update(self, confidence: float, is_deep: bool, is_accepted: bool) -> None:
         """Takes one step of the Kalman filter, from the outcome of a node whose parent was accepted."""
         predicted = self.acceptance_probability(confidence, is_deep)
-        inputs = np.array([_logit(confidence), 1.0, is_deep])
+        inputs = (_logit(confidence), 1.0, float(is_deep))
         variance = max(predicted * (1 - predicted), _MIN_OUTCOME_VARIANCE)
 
-        direction = self._covariance @ inputs
-        gain = direction / (1 + variance * (inputs @ direction))
-        # The drift is scaled by the variance, relative to its maximum of 1/4.
-        drift = variance * 4 * _DRIFT_COVARIANCE
-        self._covariance = self._covariance - variance * np.outer(gain, direction) + drift
+        # This runs for every child on the accepted path. On three numbers, NumPy's calls would take most of its time.
+        direction = [_dot(row, inputs) for row in self._covariance]
+        denominator = 1 + variance * _dot(inputs, direction)
+        gain = [value / denominator for value in direction]
+        for index, row in enumerate(self._covariance):
+            for column, value in enumerate(direction):
+                row[column] -= variance * gain[index] * value
+            # The drift is scaled by the variance, relative to its maximum of 1/4.
+            row[index] += variance * 4 * _DRIFT_VARIANCES[index]
 
         error = is_accepted - predicted
-        slope, offset, deep_offset = (self.weights + gain * error).tolist()
+        slope, offset, deep_offset = (weight + step * error for weight, step in zip(self.weights, gain, strict=True))
         self.weights = [max(slope, _MIN_SLOPE), offset, deep_offset]
 
 
@@ -65,6 +69,10 @@ def acceptance_probabilities(confidences: Tensor, is_deep: Tensor | bool, weight
     # On a CPU, `torch.logit` would wake the thread pool for these few numbers.
     log_odds = (bounded / (1 - bounded)).log()
     return (slope * log_odds + offset + deep_offset * is_deep).sigmoid()
+
+
+def _dot(left: Sequence[float], right: Sequence[float]) -> float:
+    return left[0] * right[0] + left[1] * right[1] + left[2] * right[2]
 
 
 def _logit(confidence: float) -> float:

@@ -52,11 +52,12 @@ def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
         description=f"a pass of {target.source.name}",
     )
 
+    compression = ["compressed"] if target.placement.drafter_linear.rounds_to_int8 else []
     draft_costs = []
     for proposer in proposers:
         draft_cost = _read_or_measure(
             DraftCost,
-            key=[target_key, type(proposer).__name__, repr(proposer.cost_key)],
+            key=[target_key, type(proposer).__name__, repr(proposer.cost_key), *compression],
             measure=partial(measure_draft_cost, target, proposer),
             description="a draft",
         )

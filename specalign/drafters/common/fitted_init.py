@@ -23,11 +23,11 @@ _RIDGE = 0.05  # least squares' regularisation, as a share of the inputs' mean s
 _WHITENING_RIDGE = 0.01  # added to each eigenvalue before whitening, as a share of their mean
 
 _FIRST_LAYER_WEIGHT = 0.5  # of the first aux layer in the fused hidden state, where the last has 1
-_HEAD_INPUT_SCALE = 0.4  # at the full size of the target's final states, the first logits would be confident noise
+_HEAD_INPUT_SCALE = 0.25  # at the full size of the target's final states, the first logits would be confident noise
 _SELF_ATTENTION_SCALE = 1.5  # on equal query and key weights, which sharpens a position's attention to itself
 
-_MATCH_SCORE = 20.0  # an induction head's attention logit between two equal tokens
-_COPY_BOOST = 6.0  # what the induction heads add to the logit of the token that they copy
+_MATCH_SCORE = 12.0  # an induction head's attention logit between two equal tokens
+_COPY_BOOST = 14.0  # what the induction heads add to the logit of the token that they copy
 _NEAR_SCORE = 32.0  # a local head's attention logit at distance 0
 _NEAR_CONSTANT = 4  # the value of a local head's constant query and key channels, before QK norm
 

@@ -1,7 +1,7 @@
 """The base class of drafters that run decoder layers over the target's hidden states, as EAGLE does."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ from specalign.drafters.module import DrafterModule
 from specalign.kernels.anchor_attention import choose_anchor_attention
 from specalign.target.head import TargetHead
 
+if TYPE_CHECKING:
+    from specalign.drafters.common.state_regression import StateRegression
+
 _MIN_CHANNEL_SHARE = 0.1  # no channel's size is taken to be below this share of the mean size
 
 
@@ -27,6 +30,10 @@ class HiddenStateDrafter(DrafterModule):
 
     fc: nn.Linear  # projects the concatenated inputs to the drafter's width; the subclass creates it
     input_scale: Tensor | None  # only in training: the typical size of each input of `fc`, which divides that input
+    state_regression: "StateRegression | None" = None  # only in training
+
+    # A few input channels of `fc` are far larger than the rest, and their small weights would round to zero.
+    never_rounded = ("fc",)
 
     # These two exist only under a reduced vocabulary.
     d2t: Tensor | None  # [draft vocabulary]: the offset from each draft token id to the target's id
@@ -47,6 +54,11 @@ class HiddenStateDrafter(DrafterModule):
         is_reduced = draft_vocab_size < vocab_size
         self.register_buffer("d2t", torch.zeros(draft_vocab_size, dtype=torch.long) if is_reduced else None)
         self.register_buffer("t2d", torch.zeros(vocab_size, dtype=torch.bool) if is_reduced else None)
+
+    @property
+    def unreached_weight(self) -> float:
+        """Returns that setting in training. Validation weights nothing, so that its loss compares between settings."""
+        return self.settings.unreached_weight if self.training else 1.0
 
     def recomputable(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, FeedForward)]

@@ -48,12 +48,14 @@ class LossContext:
         head: Projection,
         needs_overlaps: bool = False,
         num_candidates: int = 0,
+        unreached_weight: float = 1.0,
     ) -> Scores:
         """Computes the loss between the drafter's distribution and the target's, at each of the batch's labels.
 
         `head` turns the drafter's `states` [depths, labels, width] into logits, and `weights` [depths, labels] scale
         the loss. Set `needs_overlaps` to read `Scores.overlaps`, the acceptance probabilities, under any loss. Set
-        `num_candidates` to read `Scores.candidates`.
+        `num_candidates` to read `Scores.candidates`. `unreached_weight` scales the loss of a depth that a greedy draft
+        would not reach.
         """
         # In this file, token ids of None mean the whole vocabulary.
         teacher_ids = None
@@ -80,6 +82,7 @@ class LossContext:
             offsets=_select(log_weights, head.token_ids),
             chunk_size=self.chunk_size,
             num_candidates=num_candidates,
+            unreached_weight=unreached_weight,
         )
 
     def _make_teacher(

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from specalign.drafters.module import DrafterModule
+from specalign.kernels.shortlist import MIN_VOCAB_SIZE, ShortlistHead
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
@@ -57,4 +58,10 @@ def load_for_drafting(module: DrafterModule, tensors: dict[str, Tensor], folder:
     """Loads the tensors into `module`, freezes it, and gives it the target's device, dtype and linear kernel."""
     load_checked_weights(module, tensors, folder)
     module.to(target.device, target.placement.dtype).eval().requires_grad_(False)
-    target.placement.linear.pack(module)
+
+    linear = target.placement.drafter_linear
+    if linear.rounds_to_int8 and (weights := module.head_and_norm_weights()):
+        head_weight, norm_weight = weights
+        if len(head_weight) >= MIN_VOCAB_SIZE:
+            module.lm_head = ShortlistHead(head_weight, norm_weight)
+    linear.pack(module, never_rounded=module.never_rounded)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specalign.decoding.lookup import LookupProposer
 from specalign.decoding.shapes import DraftShape
@@ -51,7 +51,7 @@ def choose_candidates(
         method="lookup",
         step=None,
         load=lambda _: LookupProposer(),
-        shapes=_chains(shapes),
+        shapes=list(dict.fromkeys(replace(shape, adds_lookup=False) for shape in _chains(shapes))),
         is_replayed=replay_all,
     )
     candidates.add(lookup, is_recommendable=run.config.serve == OWN_DECODER)

@@ -60,6 +60,8 @@ def digest_inputs(run: Run, conditions: Conditions, prompts: Sequence[Prompt]) -
     """Returns the digest that an earlier report must have, to be reused."""
     token_ids = [prompt.token_ids for prompt in prompts]
     kernels = [run.placement.linear.name, run.placement.layer_kernel]
+    if run.config.draft.compress is not None:
+        kernels.append(run.placement.drafter_path.name)
     if run.config.evaluates_in_vllm:
         kernels = [*run.config.vllm.program, run.vllm.description]
     return digest([conditions.to_json(), token_ids, kernels])

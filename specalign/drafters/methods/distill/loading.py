@@ -28,6 +28,8 @@ def load_for_decoding(folder: Path, target: ModelSource, vocab_size: int, placem
     else:
         model, source = _load_whole_model(folder, target, vocab_size, placement)
 
+    # It gets no `ShortlistHead`, whose estimate misses too many of a language model's best tokens.
+    placement = replace(placement, linear=placement.drafter_linear)
     if getattr(model.config, INT8_KEY, False):
         placement = replace(placement, linear=replace(placement.linear, takes_int8=True))
         if placement.linear.name != "native":

@@ -11,6 +11,7 @@ from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import fitted_init
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
 from specalign.drafters.common.layer_config import layer_config_like_target
+from specalign.drafters.common.state_regression import StateRegression
 from specalign.drafters.common.vocabulary import likeliest_tokens
 from specalign.drafters.common.vocabulary_extension import extend_d2t_vocabulary
 from specalign.drafters.formats.portable import read_warm_start
@@ -34,11 +35,18 @@ _SELECTOR_RANDOM_SCALE = 0.3  # of the selector's random projection, before the 
 def initialise_drafter(settings: Settings, context: BuildContext) -> DSpark:
     """Returns a new or a warm-started drafter, on the target's device."""
     if context.start:
-        module = _warm_started_drafter(settings, context, context.start)
+        module, sample = _warm_started_drafter(settings, context, context.start)
     else:
-        module = _new_drafter(settings, context)
+        module, sample = _new_drafter(settings, context)
 
     module.settings = settings
+    module.state_regression = StateRegression.choose(
+        settings.state_regression,
+        context,
+        sample,
+        module.config["hidden_size"],
+        head_scale=context.target.logit_transform.scale,
+    )
     for submodule in module.modules():
         if isinstance(submodule, DynamicConvolutions):
             submodule.requires_grad_(settings.train_convolutions)
@@ -47,7 +55,7 @@ def initialise_drafter(settings: Settings, context: BuildContext) -> DSpark:
     return module.to(context.target.device)
 
 
-def _warm_started_drafter(settings: Settings, context: BuildContext, start: Path) -> DSpark:
+def _warm_started_drafter(settings: Settings, context: BuildContext, start: Path) -> tuple[DSpark, Batch]:
     weights = read_warm_start(start, context.target.source)
     config, tensors = extend_d2t_vocabulary(weights, context, zero_filled=("markov_head.markov_w2.weight",))
     becomes_dflash2 = settings.variant == "dflash2" and variant_of(config) == "dflash"
@@ -55,16 +63,18 @@ def _warm_started_drafter(settings: Settings, context: BuildContext, start: Path
         config = as_dflash2(config, choose_dflash2_sizes(settings, context.target.config))
 
     module = DSpark(config, context.target)
-    module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
+    sample = context.sample(module.aux_layer_ids)
+    module.input_scale = _measure_input_scale(module, sample)
     if becomes_dflash2:
         # Untrained, the added weights leave every greedy draft as it was.
         untrained = module.state_dict()
         tensors |= {name: untrained[name] for name in untrained if "_conv." in name or "candidate_selector." in name}
     module.continue_from(tensors, start)
-    return module
+    return module, sample
 
 
-def _new_drafter(settings: Settings, context: BuildContext) -> DSpark:
+def _new_drafter(settings: Settings, context: BuildContext) -> tuple[DSpark, Batch]:
+    """Returns an untrained drafter, and the sample that it was fitted to."""
     target = context.target
     draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
 
@@ -84,7 +94,7 @@ def _new_drafter(settings: Settings, context: BuildContext) -> DSpark:
     if settings.init == "fitted":
         with target.device:
             _fit_initial_weights(module.to(target.device), sample, context.ranking)
-    return module
+    return module, sample
 
 
 def _choose_mask_token(target: TargetHead, token_ranking: Tensor) -> int:

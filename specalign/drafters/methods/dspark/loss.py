@@ -18,16 +18,35 @@ from specalign.kernels.vocabulary_loss import WORST_RANK
 
 
 def block_loss(module: DSpark, batch: Batch, context: LossContext) -> LossOutput:
-    """Scores every depth against the target's distribution, and the confidence head against the acceptance rate."""
+    """Scores every depth against the target's distribution, and adds the losses of the variant's other heads."""
     settings = module.settings
     anchors = Anchors(batch)
     head_inputs = _run_blocks(module, anchors)
     weights = batch.depth_weights([settings.decay**depth for depth in range(len(head_inputs))])
     if module.candidate_selector is not None:
-        return _loss_with_selector(module, batch, context, head_inputs, weights, anchors.tokens)
+        output = _loss_with_selector(module, batch, context, head_inputs, weights, anchors.tokens)
+    else:
+        output = _loss_with_confidence(module, batch, context, head_inputs, weights)
 
+    if module.training and module.state_regression:
+        states = head_inputs[..., : module.config["hidden_size"]]  # without the Markov embeddings
+        return module.state_regression.add_to(output, batch, states, weights)
+    return output
+
+
+def _loss_with_confidence(
+    module: DSpark, batch: Batch, context: LossContext, head_inputs: Tensor, weights: Tensor
+) -> LossOutput:
+    """Scores the logits, and any confidence head against the acceptance rate."""
     has_confidence_head = module.confidence_head is not None
-    scores = context.score(batch, head_inputs, weights, module.projection(), needs_overlaps=has_confidence_head)
+    scores = context.score(
+        batch,
+        head_inputs,
+        weights,
+        module.projection(),
+        needs_overlaps=has_confidence_head,
+        unreached_weight=module.unreached_weight,
+    )
     if not has_confidence_head:
         return LossOutput(loss=scores.loss, ranks=scores.ranks)
 
@@ -45,7 +64,7 @@ def block_loss(module: DSpark, batch: Batch, context: LossContext) -> LossOutput
         is_drafted=weights > 0,
     )
     return LossOutput(
-        loss=scores.loss + settings.confidence_weight * confidence_loss,
+        loss=scores.loss + module.settings.confidence_weight * confidence_loss,
         ranks=scores.ranks,
         terms={"tokens_loss": scores.loss, "confidence_loss": confidence_loss},
         calibration_data=calibration_data,
@@ -62,7 +81,14 @@ def _loss_with_selector(
     """
     selector = module.candidate_selector
     assert selector is not None
-    scores = context.score(batch, states, weights, module.projection(), num_candidates=selector.num_candidates)
+    scores = context.score(
+        batch,
+        states,
+        weights,
+        module.projection(),
+        num_candidates=selector.num_candidates,
+        unreached_weight=module.unreached_weight,
+    )
     candidates = scores.candidates
     assert candidates is not None
 

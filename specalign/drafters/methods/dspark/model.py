@@ -128,6 +128,10 @@ class DSpark(HiddenStateDrafter):
             return self.lm_head(states)
         return self.target.raw_logits(states)
 
+    def head_and_norm_weights(self) -> tuple[Tensor, Tensor] | None:
+        lm_head = self.target.lm_head if self.lm_head is None else self.lm_head
+        return (lm_head.weight, self.norm.weight) if lm_head.bias is None else None
+
     def logits_after(self, previous_tokens: Tensor, states: Tensor, base_logits: Tensor) -> Tensor:
         """Returns one slot's logits [..., draft vocabulary] after each of `previous_tokens` [...]."""
         if self.candidate_selector is not None:

@@ -8,6 +8,7 @@ from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import fitted_init
 from specalign.drafters.common.hidden_state_drafter import channel_sizes
+from specalign.drafters.common.state_regression import StateRegression
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
 from specalign.drafters.common.vocabulary_extension import extend_d2t_vocabulary
 from specalign.drafters.formats.portable import read_warm_start
@@ -16,6 +17,10 @@ from specalign.drafters.methods.eagle.model import Eagle, Eagle3, module_from_co
 from specalign.drafters.methods.eagle.settings import Settings
 from specalign.target.hidden_states import FINAL_LAYER_ID
 
+# The MLP's random weights are scaled down, so that they hide less of what is fitted.
+_MLP_INPUT_SCALE = 0.6
+_MLP_OUTPUT_SCALE = 0.5
+
 
 @torch.no_grad()
 def initialise_drafter(settings: Settings, context: BuildContext) -> Eagle:
@@ -23,19 +28,23 @@ def initialise_drafter(settings: Settings, context: BuildContext) -> Eagle:
     if context.start:
         config, tensors = extend_d2t_vocabulary(read_warm_start(context.start, context.target.source), context)
         module = module_from_config(config, context.target)
-        module.input_scale = _measure_input_scale(module, context.sample(module.aux_layer_ids))
+        sample = context.sample(module.aux_layer_ids)
+        module.input_scale = _measure_input_scale(module, sample)
         module.continue_from(tensors, context.start)
     else:
-        module = _new_drafter(settings, context)
+        module, sample = _new_drafter(settings, context)
 
     module.settings = settings
     if isinstance(module, Eagle3):
         module.lm_head.requires_grad_(settings.train_head)
+        module.state_regression = StateRegression.choose(
+            settings.state_regression, context, sample, module.config["hidden_size"], trains_head=settings.train_head
+        )
     return module.to(context.target.device)
 
 
-def _new_drafter(settings: Settings, context: BuildContext) -> Eagle:
-    """Builds an untrained drafter. EAGLE-1 always starts from random weights."""
+def _new_drafter(settings: Settings, context: BuildContext) -> tuple[Eagle, Batch]:
+    """Returns an untrained drafter, and the sample that it was fitted to. EAGLE-1 always starts from random weights."""
     target = context.target
     draft_token_ids = likeliest_tokens(context.ranking, settings.vocab_size)  # None for the whole vocabulary
     draft_vocab_size = target.vocab_size if draft_token_ids is None else len(draft_token_ids)
@@ -44,7 +53,7 @@ def _new_drafter(settings: Settings, context: BuildContext) -> Eagle:
     sample = context.sample(module.aux_layer_ids)
     module.input_scale = _measure_input_scale(module, sample)
     if not isinstance(module, Eagle3):
-        return module
+        return module, sample
 
     module.set_vocabulary(draft_token_ids)
     if settings.init == "fitted" or not settings.train_head:
@@ -52,7 +61,7 @@ def _new_drafter(settings: Settings, context: BuildContext) -> Eagle:
     if settings.init == "fitted":
         with target.device:
             _fit_initial_weights(module.to(target.device), sample, context.ranking)
-    return module
+    return module, sample
 
 
 def _measure_input_scale(module: Eagle, sample: Batch) -> Tensor:
@@ -73,6 +82,11 @@ def _fit_initial_weights(module: Eagle3, sample: Batch, token_ranking: Tensor) -
     fitted_init.init_fc_passthrough(module.fc, len(module.aux_layer_ids))
     fused_states = module.initial_states(hidden_states)
     module.norm.weight.copy_(fitted_init.head_norm(fused_states, hidden_states[FINAL_LAYER_ID]))
+
+    mlp = module.midlayer.mlp
+    mlp.gate_proj.weight.mul_(_MLP_INPUT_SCALE)
+    mlp.up_proj.weight.mul_(_MLP_INPUT_SCALE)
+    mlp.down_proj.weight.mul_(_MLP_OUTPUT_SCALE)
 
     # A position's input token reaches the output only through attention. So half of the heads attend to their own
     # position, and only the other half become induction heads.

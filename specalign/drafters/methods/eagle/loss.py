@@ -17,8 +17,13 @@ def eagle3_loss(module: Eagle3, batch: Batch, context: LossContext) -> LossOutpu
     """Scores each step of the training-time test against the target's distribution."""
     settings = module.settings
     outputs, weights = training_time_test(module, batch, settings.unroll_steps, settings.decay, context.min_depth)
-    scores = context.score(batch, module.lm_head_input(outputs), weights, module.projection())
-    return LossOutput(loss=scores.loss, ranks=scores.ranks)
+    head_inputs = module.lm_head_input(outputs)
+
+    scores = context.score(batch, head_inputs, weights, module.projection(), unreached_weight=module.unreached_weight)
+    output = LossOutput(loss=scores.loss, ranks=scores.ranks)
+    if module.training and module.state_regression:
+        return module.state_regression.add_to(output, batch, head_inputs, weights)
+    return output
 
 
 def eagle1_loss(module: Eagle, batch: Batch, context: LossContext) -> LossOutput:

@@ -133,6 +133,9 @@ class Eagle3(Eagle):
     def logits(self, states: Tensor) -> Tensor:
         return self.lm_head(self.lm_head_input(states))
 
+    def head_and_norm_weights(self) -> tuple[Tensor, Tensor]:
+        return self.lm_head.weight, self.norm.weight
+
     def projection(self) -> Projection:
         return Projection.linear(self.lm_head, self.token_ids)
 

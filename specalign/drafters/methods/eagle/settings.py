@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from specalign.drafters.settings import HiddenStateDrafterSettings
 from specalign.utils.errors import require, require_choice, require_positive
 
-_EAGLE3_ONLY = ("layers", "train_head", "fc_norm", "norm_output")
+_EAGLE3_ONLY = ("layers", "train_head", "fc_norm", "norm_output", "state_regression")
 
 
 @dataclass

@@ -1,0 +1,65 @@
+"""A drafter's LM head for a CPU that reads only part of its weights.
+
+A low-rank copy of the head estimates every logit, and the full head then computes the commonest tokens and the best
+few hundred others again. The other logits stay estimates.
+That may cost a drafter a token, but never changes the output.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from specalign.kernels.arena import Arena
+from specalign.kernels.int8 import rounded, to_int8
+from specalign.kernels.linear import PanelLinear
+from specalign.kernels.native import NativeKernel, load_native
+
+# Below this, the shortlist would be much of the vocabulary. c/shortlist.h needs at least NUM_COMMON + NUM_GROUPS.
+MIN_VOCAB_SIZE = 8192
+
+_RANK_SHARE = 0.2  # of the head's width
+_MIN_SIZE_SHARE = 0.01  # no input channel is taken to be smaller than this share of the mean
+
+
+class ShortlistHead(nn.Module):
+    """Replaces a linear layer with no bias. All logits of a row are shifted alike, which leaves their softmax."""
+
+    def __init__(self, weight: Tensor, input_sizes: Tensor) -> None:
+        """`weight` is [vocabulary, width]. `input_sizes` [width] is the weight of the norm before the head."""
+        super().__init__()
+        kernel = load_native()
+        assert isinstance(kernel, NativeKernel) and len(weight) >= MIN_VOCAB_SIZE
+        self._library = kernel.library
+        self.out_features, self.in_features = weight.shape
+
+        # With inputs of equal size and without the rows' common part, the rank goes to what separates the tokens.
+        sizes = input_sizes.detach().float().abs()
+        self._input_sizes = sizes.clamp(min=_MIN_SIZE_SHARE * float(sizes.mean()) + 1e-12)
+        weight = weight.detach().float()
+        weight = (weight - weight.mean(0)).mul_(self._input_sizes)
+
+        rank = max(1, int(_RANK_SHARE * self.in_features))
+        basis = torch.linalg.eigh((weight.T @ weight).double()).eigenvectors[:, -rank:].float()
+        # Each component's weights get a root mean square of 1, so that the small ones survive rounding.
+        components = weight @ basis
+        component_sizes = components.square().mean(0).sqrt().clamp(min=1e-12)
+
+        arena = Arena()
+        self._project = PanelLinear(rounded((basis * component_sizes).T), None, kernel, arena, int8=True)
+        self._estimate = PanelLinear(rounded(components / component_sizes), None, kernel, arena, int8=True)
+        values, self._scales = to_int8(weight)
+        self._values = arena.empty(values.shape, torch.int8).copy_(values)
+
+    def forward(self, states: Tensor) -> Tensor:
+        inputs = (states / self._input_sizes).contiguous()
+        logits = self._estimate(self._project(inputs))  # these check the inputs
+        self._library.rescore_shortlist(
+            self._values.data_ptr(),
+            self._scales.data_ptr(),
+            inputs.data_ptr(),
+            logits.data_ptr(),
+            logits.numel() // self.out_features,
+            self.out_features,
+            self.in_features,
+            torch.get_num_threads(),
+        )
+        return logits
