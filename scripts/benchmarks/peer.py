@@ -107,6 +107,26 @@ def tune(trainer: str, started: dict[str, Future[Trained]], validation: Replays)
     return max(lengths, key=lambda name: lengths[name].value or 0)
 
 
+def plot(lengths: dict[str, Estimate], path: Path) -> None:
+    """Draws a bar for each accepted length, from 1, which is plain decoding's."""
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "specalign"}
+    figure, axes = pyplot.subplots(figsize=(7.5, 2.3), layout="constrained")
+    for name, length in lengths.items():
+        assert length.value is not None and length.interval is not None
+        low, high = length.interval
+        colour = "tab:blue" if name.startswith("specalign") else "darkgrey"
+        axes.barh(name, length.value - 1, left=1, color=colour, xerr=[[length.value - low], [high - length.value]])
+        axes.annotate(f"{length.value:.2f}", (high, name), xytext=(4, 0), textcoords="offset points", va="center")
+
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"Accepted length of EAGLE-3, {CHAIN}")
+    figure.savefig(path, metadata={"Date": None})
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_dir", type=Path, help="a run that has a corpus with stored hidden states")
@@ -115,6 +135,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peer-steps", type=int, default=76)
     parser.add_argument("--peer-settings", nargs="+", choices=PEER_SETTINGS, default=list(PEER_SETTINGS))
     parser.add_argument("--our-settings", nargs="+", choices=OUR_SETTINGS, default=list(OUR_SETTINGS))
+    parser.add_argument("--plot", type=Path, help="an SVG file to draw the result in; it needs matplotlib")
     parser.add_argument("--num-seeds", type=int, default=3)
     parser.add_argument("--vocab-size", type=int, default=8192)
     parser.add_argument("--num-workers", type=int, default=os.cpu_count())
@@ -154,8 +175,8 @@ def main() -> None:
 
         our_best = tune("specalign", {name: start_at_equal_tokens(name, 0) for name in args.our_settings}, validation)
         futures = {
-            f"specalign, equal tokens, {name}": [start_at_equal_tokens(name, seed) for seed in seeds]
-            for name in dict.fromkeys(["defaults", our_best])
+            f"specalign, equal tokens, {label}": [start_at_equal_tokens(name, seed) for seed in seeds]
+            for name, label in {our_best: "tuned", "defaults": "defaults"}.items()
         }
         futures["specalign, equal seconds, defaults"] = [
             start_ours("defaults", seed, max_seconds=peers[seed].seconds) for seed in seeds
@@ -166,19 +187,23 @@ def main() -> None:
     replays = Replays(run, [prompt.token_ids for prompt in unseen])
     peer_counts = replays.counts(peers)
     rows = []
-    for name, drafters in {f"speculators, {peer_best}": peers, **ours}.items():
+    lengths = {}
+    for name, drafters in {"speculators, tuned": peers, **ours}.items():
         counts = replays.counts(drafters)
+        lengths[name] = accepted_length(counts)
         rows.append(
             [
                 name,
                 f"{statistics.mean(drafter.seconds for drafter in drafters):.0f}",
                 f"{statistics.mean(drafter.num_tokens for drafter in drafters):,.0f}",
-                format_estimate(accepted_length(counts)),
+                format_estimate(lengths[name]),
                 ", ".join(f"{accepted_length(replays.counts([drafter])).value:.2f}" for drafter in drafters),
-                "" if drafters is peers else format_estimate(lead(counts, peer_counts)),
+                "" if drafters is peers else format_estimate(lead(counts, peer_counts), 3),
             ]
         )
     print_table(CPU, ["trainer", "CPU s", "answer tokens", "accepted length", "by seed", "lead"], rows)
+    if args.plot:
+        plot(lengths, args.plot)
 
 
 if __name__ == "__main__":

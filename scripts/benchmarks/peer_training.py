@@ -57,7 +57,8 @@ class Trained:
 
 
 def open_run(run_dir: Path, *overrides: str) -> Run:
-    return Run(compose_command([f"run_dir={run_dir}", "stage=eagle", "tracker=none", *overrides]).config)
+    settings = [f"run_dir={run_dir}", "stage=eagle", "tracker=none", "draft.compress=false", *overrides]
+    return Run(compose_command(settings).config)
 
 
 def write_peer_data(run: Run) -> list[str]:

@@ -38,8 +38,13 @@ log = logging.getLogger(__name__)
 HYDRA_VERSION = "1.3"
 _NO_FILES = OwnFiles()
 _DEFAULT_PRESET = "quickstart"  # applies when nothing names a target
-# What that preset had in the release whose runs do not record it.
-_FIRST_QUICKSTART = {"generate.max_new_tokens": 64, "distill.epochs": 0.5, "medusa.epochs": 2}
+# The runs of release 6742450 record only their preset's name. These are its values that have changed since.
+_FIRST_PRESETS: dict[str, dict[str, Any]] = {
+    "quickstart": {"generate.max_new_tokens": 64, "distill.epochs": 0.5, "medusa.epochs": 2, "eval.shapes": ["auto"]},
+    "llama3.1-8b": {"train.max_length": 2048},
+    "qwen3-8b": {"train.max_length": 2048},
+    "llama3.3-70b": {"train.max_length": 2048, "eval.timed": False, "eval.max_loaded": 4},
+}
 _DRAFT_LAYER_KEYS = {"draft.layers", "draft.num_layers"}
 
 
@@ -188,8 +193,8 @@ def _as_first_used(preset: Preset | None, earlier: Preset | None, own_files: Own
     """Returns the run's own version of a shipped preset, so that a later version does not outdate its drafters."""
     if earlier is None or _name(preset) != earlier.name or earlier.file or own_files.preset_file(earlier.name):
         return None
-    if earlier.settings is None and earlier.name == _DEFAULT_PRESET:
-        return Preset(earlier.name, _settings_of(earlier, own_files) | _FIRST_QUICKSTART)
+    if earlier.settings is None and earlier.name in _FIRST_PRESETS:
+        return Preset(earlier.name, _settings_of(earlier, own_files) | _FIRST_PRESETS[earlier.name])
     return earlier if earlier.settings else None
 
 

@@ -1,7 +1,7 @@
 """Holds one sequence's draft as a Python list, for the work that is done on the host: lookup, and calibration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 
 import torch
@@ -65,4 +65,5 @@ def likeliest_nodes(tree: DraftTree, num_drafted: int) -> DraftTree:
 
     new_indices = {old_index: new_index for new_index, old_index in enumerate(kept)}
     new_indices[NO_PARENT] = NO_PARENT
-    return [replace(tree[index], parent=new_indices[tree[index].parent]) for index in kept]
+    nodes = (tree[index] for index in kept)
+    return [Node(old.token, new_indices[old.parent], old.confidence, old.source, old.path_probability) for old in nodes]

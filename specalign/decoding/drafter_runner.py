@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specalign.decoding.batch import Batch, RoundInputs
 from specalign.decoding.draft import Draft
-from specalign.decoding.proposer import DraftRequest, ExpansionPolicy, NewEntries, Proposer
+from specalign.decoding.proposer import DraftRequest, ExpansionPolicy, NewEntries, Proposer, TreeBuilder
 from specalign.decoding.random_numbers import DRAFT
 from specalign.decoding.scheduler import prefill_chunk_size
 from specalign.decoding.sequence import Sequence
@@ -123,6 +123,7 @@ class DrafterRunner:
         inputs: RoundInputs,
         needs_confidences: bool = False,
         expansion_policy: ExpansionPolicy | None = None,
+        tree_builder: TreeBuilder | None = None,
     ) -> Draft:
         """Does the device's part of drafting. The anchor tokens must already be in the target's cache."""
         request = DraftRequest(
@@ -135,8 +136,10 @@ class DrafterRunner:
             needs_confidences=needs_confidences,
             expansion_policy=expansion_policy,
             host_draft=call.host_draft,
+            tree_builder=tree_builder,
         )
-        return self.proposer.propose(request).padded_beyond(call.max_depths)
+        draft = self.proposer.propose(request)
+        return draft if tree_builder else draft.padded_beyond(call.max_depths)
 
     def record_accepted(self, sequence: Sequence, num_accepted: int, num_drafted: int) -> None:
         """Keeps the entries of a chain's accepted tokens, if they stay valid. Its last token never had an entry."""

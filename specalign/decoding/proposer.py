@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,19 @@ It takes the confidences of the level just drafted, as [batch, parents, children
 returned last time, or the root at first. It returns indices [batch, nodes] into each row's flattened level, or None to
 end the draft. It reads the confidences on the host, so it is given only where `ModelRunner.reads_are_free`.
 """
+
+
+class TreeBuilder(Protocol):
+    """Builds a single sequence's draft on the host, in place of `grow_tree`'s tensor operations."""
+
+    def add_level(self, logits: Tensor, draft_to_target_ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
+        """Takes the logits [parents, draft vocabulary] of the nodes that it returned last time, or of the root.
+
+        It returns the tokens to expand next, and the row of each one's parent, both [1, nodes]. None ends the draft.
+        """
+
+    def draft(self) -> Draft:
+        """Returns what the target verifies."""
 
 
 class NewEntries(NamedTuple):
@@ -74,6 +87,7 @@ class DraftRequest(NamedTuple):
     needs_confidences: bool
     expansion_policy: ExpansionPolicy | None
     host_draft: Draft | None  # what `Proposer.draft_on_host` returned
+    tree_builder: TreeBuilder | None = None  # only for a drafter that `grows_trees`
 
 
 class Proposer(ABC):
@@ -104,6 +118,9 @@ class Proposer(ABC):
 
     # Whether `propose` takes a tree shape. Every drafter takes a chain.
     drafts_trees: bool = False
+
+    # Whether each of its trees is what `grow_tree` returns. On a CPU, the adaptive policy then has a faster way.
+    grows_trees: bool = False
 
     # Whether it samples a chain above temperature 0, and sets `Draft.logits`. If not, the adaptive policy asks it for
     # trees at every temperature.

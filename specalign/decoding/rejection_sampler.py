@@ -13,7 +13,7 @@ from specalign.decoding.finite import mark_non_finite
 from specalign.decoding.random_numbers import ACCEPT, EMIT
 from specalign.decoding.typical_acceptance import verify_typical
 from specalign.kernels.path import KernelPath
-from specalign.kernels.verify import choose_verifier
+from specalign.kernels.verify import choose_verifier, verify_on_host
 from specalign.kernels.verify_inputs import VerifyInputs
 from specalign.target.runner import ModelRunner
 
@@ -31,6 +31,8 @@ class RejectionSampler:
         self.rule = rule
         self._cache = target.cache
         self.verifier, self.kernel_path = choose_verifier(target.device)
+        if target.reads_are_free:
+            self.verifier = verify_on_host
         if rule == TYPICAL:
             self.verifier = verify_typical
             self.kernel_path = KernelPath("pytorch", "typical acceptance, which is LOSSY")

@@ -48,8 +48,8 @@ def render_card(
         paragraphs += _transformers_section(location, export.draft_length)
     paragraphs += [
         "### specalign",
-        "This decoder chooses its own shape in each round, unless it is given `draft_shape`.",
-        _code_block(own_command(target, location)),
+        "This decoder chooses its own shape in each round, unless it is given a fixed `draft_shape`.",
+        _code_block(own_command(target, location, measured.adaptive_shape if measured else None)),
     ]
 
     paragraphs += _recipe_section(drafter.manifest)
@@ -91,6 +91,8 @@ def _measured_section(measured: Measured | None) -> list[str]:
         f"It was measured in {decoder_name(first.backend)}, on {measured.hardware['device']} in {measured.dtype}. "
         "A speed holds for the decoder that it was measured in."
     )
+    if measured.is_compressed:
+        conditions += " `draft.compress` was on, so an engine's acceptance may be a little higher."
     header = ["Decoder", "Shape", "Acceptance rate", "Accepted length", "Tokens/s", "Speedup", "Verdict"]
     rows = [
         [

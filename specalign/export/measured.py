@@ -19,6 +19,8 @@ class Measured:
     dtype: str
     max_new_tokens: int
     results: list[Result]
+    is_compressed: bool = False  # whether specalign's decoder had `draft.compress` on
+    adaptive_shape: str | None = None  # the fastest on the validation rows, if any was timed
 
     def to_json(self) -> dict[str, Any]:
         results = [
@@ -33,20 +35,21 @@ def with_measurements(export: ExportManifest, checkpoint: CheckpointManifest, re
     if report is None or checkpoint not in report.checkpoints:
         return export
 
+    timed = fastest_first([result for result in report.validation_results if result.is_same_drafter(checkpoint)])
+    shapes = [DraftShape.parse(result.draft_shape) for result in timed]
     measured = Measured(
         hardware=report.hardware,
         dtype=report.dtype,
         max_new_tokens=report.settings["max_new_tokens"],
         results=[result for result in report.results if result.is_same_drafter(checkpoint)],
+        is_compressed=report.kernel_path.get("drafters") == "compressed",
+        adaptive_shape=next((str(shape) for shape in shapes if shape.is_adaptive), None),
     )
     export = replace(export, measured=measured.to_json())
-
-    timed = fastest_first([result for result in report.validation_results if result.is_same_drafter(checkpoint)])
     if not timed:
         return export
 
     # Engines draft only fixed shapes, and most of them only chains.
-    shapes = [DraftShape.parse(result.draft_shape) for result in timed]
     fixed_shapes = [shape for shape in shapes if shape.has_constant_size]
     fastest_chain = next(shape for shape in fixed_shapes if not shape.is_tree)
     return replace(export, draft_shape=str(fixed_shapes[0]), draft_length=fastest_chain.depth)

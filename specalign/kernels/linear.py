@@ -101,7 +101,11 @@ class PanelLinear(nn.Module):
     @functools.cached_property
     @torch.inference_mode(False)  # a model may read it while it decodes, and a trainer later
     def weight(self) -> Tensor:
-        """The weight [outputs, inputs] in fp32, unpacked on first use."""
+        """The result of `unpack`, which is kept from its first use."""
+        return self.unpack()
+
+    def unpack(self) -> Tensor:
+        """Returns a copy of the weight [outputs, inputs] in fp32."""
         panels = self._panels.transpose(4, 5) if self.dtype is torch.bfloat16 else self._panels
         # An output is (panel, half, lane), and an input is (stripe, slab, line).
         padded = panels.permute(1, 4, 5, 2, 0, 3).flatten(3).flatten(0, 2)

@@ -5,6 +5,8 @@ few hundred others again. The other logits stay estimates.
 That may cost a drafter a token, but never changes the output.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,7 @@ from specalign.kernels.native import NativeKernel, load_native
 # Below this, the shortlist would be much of the vocabulary. c/shortlist.h needs at least NUM_COMMON + NUM_GROUPS.
 MIN_VOCAB_SIZE = 8192
 
+_CHUNK_ROWS = 4096  # converted at a time, since a copy of a whole head may take gigabytes
 _RANK_SHARE = 0.2  # of the head's width
 _MIN_SIZE_SHARE = 0.01  # no input channel is taken to be smaller than this share of the mean
 
@@ -34,20 +37,26 @@ class ShortlistHead(nn.Module):
         # With inputs of equal size and without the rows' common part, the rank goes to what separates the tokens.
         sizes = input_sizes.detach().float().abs()
         self._input_sizes = sizes.clamp(min=_MIN_SIZE_SHARE * float(sizes.mean()) + 1e-12)
-        weight = weight.detach().float()
-        weight = (weight - weight.mean(0)).mul_(self._input_sizes)
+        mean_row = weight.detach().mean(0, dtype=torch.float32)
+
+        def chunks() -> Iterator[Tensor]:
+            return ((rows - mean_row) * self._input_sizes for rows in weight.detach().split(_CHUNK_ROWS))
 
         rank = max(1, int(_RANK_SHARE * self.in_features))
-        basis = torch.linalg.eigh((weight.T @ weight).double()).eigenvectors[:, -rank:].float()
+        moments = sum(rows.T @ rows for rows in chunks()) / len(weight)
+        eigenvalues, eigenvectors = torch.linalg.eigh(torch.as_tensor(moments).double())
+        basis = eigenvectors[:, -rank:].float()
         # Each component's weights get a root mean square of 1, so that the small ones survive rounding.
-        components = weight @ basis
-        component_sizes = components.square().mean(0).sqrt().clamp(min=1e-12)
+        component_sizes = eigenvalues[-rank:].clamp(min=1e-24).sqrt().float()
+        components = torch.cat([rounded(rows @ basis / component_sizes) for rows in chunks()])
 
         arena = Arena()
         self._project = PanelLinear(rounded((basis * component_sizes).T), None, kernel, arena, int8=True)
-        self._estimate = PanelLinear(rounded(components / component_sizes), None, kernel, arena, int8=True)
-        values, self._scales = to_int8(weight)
-        self._values = arena.empty(values.shape, torch.int8).copy_(values)
+        self._estimate = PanelLinear(components, None, kernel, arena, int8=True)
+
+        values, scales = zip(*map(to_int8, chunks()), strict=True)
+        self._values = torch.cat(values, out=arena.empty(weight.shape, torch.int8))
+        self._scales = torch.cat(scales)
 
     def forward(self, states: Tensor) -> Tensor:
         inputs = (states / self._input_sizes).contiguous()

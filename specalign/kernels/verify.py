@@ -23,6 +23,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -66,6 +67,24 @@ def verify_reference(inputs: VerifyInputs) -> Tensor:
     if inputs.tree_mask is None:
         return _walk_chains(inputs, next_tokens)
     return _walk_trees(inputs, inputs.tree_mask, next_tokens)
+
+
+def verify_on_host(inputs: VerifyInputs) -> Tensor:
+    """Returns what `verify_reference` does, for a CPU. A greedy walk is far faster there in Python than in tensors."""
+    if inputs.uniforms is not None or inputs.logits.dtype is not torch.float32:
+        return verify_reference(inputs)
+
+    next_tokens = inputs.logits.numpy().argmax(-1)
+    result = np.full((len(next_tokens), 2, next_tokens.shape[1]), -1, dtype=np.int64)
+    rows = zip(next_tokens.tolist(), inputs.tokens.tolist(), inputs.parents.tolist(), strict=True)
+    for row, (chosen, tokens, parents) in enumerate(rows):
+        # A parent comes before its children, so one pass finds the whole path.
+        path = [0]
+        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+            if parent == path[-1] and token == chosen[parent]:
+                path.append(node)
+        result[row, :, : len(path)] = (path, [chosen[node] for node in path])
+    return torch.from_numpy(result)
 
 
 def _walk_chains(inputs: VerifyInputs, next_tokens: Tensor) -> Tensor:

@@ -173,7 +173,7 @@ class Budget:
 
         is_short = self._state.seconds < _SMALL_BUDGET_SECONDS
         if run.placement.device.type == "cpu":
-            values["eval.shapes"] = ["auto"]  # which drafts trees too, where they pay
+            values["eval.shapes"] = ["auto+lookup"]  # which drafts trees too, where they pay
         values["eval.max_new_tokens"] = min(48 if is_short else 128, self._config.generate.max_new_tokens)
         if is_short:
             values |= {"eval.audit_prompts": 4, "eval.audit_tokens": 256, "eval.selection_rows": 6}

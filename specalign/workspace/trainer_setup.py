@@ -1,5 +1,6 @@
 """Builds the trainer of one drafter from a run's target and corpus, and restores it from a checkpoint."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,6 +21,8 @@ from specalign.training.checkpoints import STATE
 from specalign.training.loop import Trainer, TrainingProgress
 from specalign.workspace.run import Run
 
+log = logging.getLogger(__name__)
+
 # A method may fit its initial weights to a sample of the training examples.
 _NUM_SAMPLE_EXAMPLES = 16
 _NUM_SAMPLE_ANSWER_TOKENS = 128  # of each example
@@ -39,9 +42,13 @@ def build_trainer(
     torch.manual_seed(run.config.seed)
     settings = run.config.method(method.name)
     if resumed:
-        earlier = settings.values_before_added
         recipe = resumed.manifest.recipe
-        settings = replace(settings, **{key: earlier[key] for key in earlier if f"{method.name}.{key}" not in recipe})
+        earlier = {
+            key: value for key, value in settings.values_before_added.items() if f"{method.name}.{key}" not in recipe
+        }
+        if earlier:
+            log.info("%s began before these settings existed, so it resumes with %s.", resumed.name, earlier)
+            settings = replace(settings, **earlier)
 
     draft = run.draft if settings.needs_draft_model else None
     token_counts = count_tokens(examples.answer_tokens(), head.vocab_size)

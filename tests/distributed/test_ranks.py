@@ -113,7 +113,7 @@ def deterministic_fields(result):
     """Returns the fields of an evaluation result that must not depend on the number of ranks."""
     keys = ["name", "step", "draft_shape", "matches_plain", "num_tokens"]
     # The adaptive policy's drafts depend on the timings, and on the prompts that its rank has seen.
-    if result["draft_shape"] != "auto":
+    if not result["draft_shape"].startswith("auto"):
         keys += ["accepted_length", "acceptance_by_position"]
     return {key: result[key] for key in keys}
 
@@ -151,7 +151,7 @@ def test_two_ranks_equal_one(base, reference_run, tmp_path, strategy, extra):
     results = runs.report(tmp_path)["results"]
     expected = runs.report(reference_run)["results"]
     if is_sharded:
-        expected = [result for result in expected if result["draft_shape"] != "auto"]
+        expected = [result for result in expected if not result["draft_shape"].startswith("auto")]
     assert list(map(deterministic_fields, results)) == list(map(deterministic_fields, expected))
     assert {result["speedup"] is None for result in results} == {is_sharded}
 

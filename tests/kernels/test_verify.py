@@ -15,7 +15,14 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.typical_acceptance import verify_typical
 from specalign.kernels.path import KernelPath, triton_unsupported_reason
-from specalign.kernels.verify import choose_verifier, draw, fused_agrees, probabilities, verify_reference
+from specalign.kernels.verify import (
+    choose_verifier,
+    draw,
+    fused_agrees,
+    probabilities,
+    verify_on_host,
+    verify_reference,
+)
 from specalign.kernels.verify_inputs import VerifyInputs
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -190,6 +197,16 @@ def test_the_walk_takes_the_first_duplicate_and_nothing_below_padding(fused, is_
     )
     for verifier in (verify_reference, fused, verify_typical):
         assert verifier(inputs).tolist() == [[[0, 4] + [-1] * 5, [0, 0] + [-1] * 5]]
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the cases are on the GPU")
+@pytest.mark.parametrize("kind", ["chain", "tree"])
+def test_the_walk_on_the_host_equals_the_reference(kind):
+    inputs, _ = padded_batch([random_case(seed, 50, SamplingParams(), kind) for seed in range(60)])
+    expected = verify_reference(inputs)
+
+    assert torch.equal(verify_on_host(inputs), expected)
+    assert {1, 2, 3} <= set((expected[:, 0] >= 0).sum(1).tolist())
 
 
 def test_typical_acceptance_takes_the_likeliest_of_the_longest_passing_paths():

@@ -67,8 +67,8 @@ def read_unseen_prompts(run_dir: Path, path: Path, count: int) -> list[list[int]
 def measure_acceptance(
     run_dir: Path, sets: PromptSets, temperature: float, drafters: dict[str, StoredDrafter]
 ) -> list[Result]:
-    """Replays each drafter along the target's recorded answers, one for each prompt."""
-    run = open_run(run_dir)
+    """Replays each drafter along the target's recorded answers, one for each prompt, as an engine would run it."""
+    run = open_run(run_dir, "draft.compress=false")
     proposers = {name: stored.load(run.target) for name, stored in drafters.items()}
 
     results = []

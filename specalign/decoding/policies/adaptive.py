@@ -28,6 +28,7 @@ does not change its choices. No choice changes the output's distribution.
 
 Where reading a tensor costs nothing, as on a CPU, step 4 does better than the forecast. It decides on each level from
 the confidences of the one before (`expansion.py`), and on the number of nodes from the finished draft.
+A single sequence's tree is then built on the host (`host_tree.py`).
 
 Times are in seconds or in plain steps. A plain step is the time of a round with no drafts. It generates one token for
 each sequence, so an accepted token saves its sequence one plain step.
@@ -43,7 +44,7 @@ from torch import Tensor
 
 from specalign.decoding.batch import Batch, RoundInputs
 from specalign.decoding.draft import Draft, VerifyResult, keep_nodes
-from specalign.decoding.draft_tree import NodeSource
+from specalign.decoding.draft_tree import Node, NodeSource
 from specalign.decoding.drafter_runner import DrafterCall, DrafterRunner
 from specalign.decoding.policies.acceptance_stats import AcceptanceStats, CalibrationKey
 from specalign.decoding.policies.base import DraftPlan, DraftPolicy
@@ -52,6 +53,7 @@ from specalign.decoding.policies.cost_model import CostModel
 from specalign.decoding.policies.expansion import CostAwareExpansion
 from specalign.decoding.policies.feedback import Feedback, rows_to_learn_from
 from specalign.decoding.policies.forecast import SIZES, Forecast
+from specalign.decoding.policies.host_tree import HostTreeBuilder
 from specalign.decoding.policies.lookup_trees import LookupTrees
 from specalign.decoding.policies.node_selection import count_until_first_unprofitable, count_with_best_net_gain
 from specalign.decoding.policies.round_costs import RoundCosts
@@ -87,6 +89,7 @@ class _Round:
     choices: list[int] = field(default_factory=list)  # each sequence's drafter, by index, if any runs
     keys: dict[int, CalibrationKey] = field(default_factory=dict)  # of each drafter that runs
     draft_seconds: dict[int, float] = field(default_factory=dict)  # of each drafter that runs, catching up included
+    tree_builder: HostTreeBuilder | None = None  # if the draft is built on the host
 
 
 class AdaptiveDraftPolicy(DraftPolicy):
@@ -238,6 +241,10 @@ class AdaptiveDraftPolicy(DraftPolicy):
         num_nodes = state.max_nodes if self.target.reads_are_free else widest.shape.num_nodes
         shape = DraftShape(max(call.shape.depth for call in calls), num_nodes)
 
+        if self.target.reads_are_free and batch.size == 1 and _grows_tree(calls[0]):
+            state.tree_builder = self._make_tree_builder(batch.sequences[0], calls[0], merges_lookup)
+            return DraftPlan(_shape_for_nodes(num_nodes) if merges_lookup else shape, tuple(calls))
+
         lookup = None
         if merges_lookup and self._lookup:
             if not self.target.reads_are_free:
@@ -251,6 +258,17 @@ class AdaptiveDraftPolicy(DraftPolicy):
         calibration = to_device([weights[index] for index in rows], batch.device, torch.float32)
         return DraftPlan(shape, tuple(calls), lookup, calibration)
 
+    def _make_tree_builder(self, sequence: Sequence, call: DrafterCall, merges_lookup: bool) -> HostTreeBuilder:
+        index = call.runner.index
+        return HostTreeBuilder(
+            start=self._lookup.tree(0) if merges_lookup and self._lookup else [Node(sequence.token_ids[-1])],
+            limit=DraftShape(call.shape.depth, self._round.max_nodes),
+            costs=self._round.costs,
+            draft_cost=self._cost_model.drafters[index],
+            acceptance=self._acceptance,
+            key=self._round.keys[index],
+        )
+
     def _best_count(self, expected_tokens: list[float], batch: Batch) -> int:
         counts = _CAPTURED_LOOKUP_SIZES if batch.is_captured else range(1, len(expected_tokens) + 1)
         allowed = [count for count in counts if count <= self._round.max_nodes]
@@ -261,6 +279,12 @@ class AdaptiveDraftPolicy(DraftPolicy):
         if not plan.calls:
             draft = Draft.root(inputs.anchors) if plan.lookup is None else plan.lookup
             return draft._replace(confidences=None), None
+
+        if builder := self._round.tree_builder:
+            (call,) = plan.calls
+            draft = call.runner.draft(call, inputs, tree_builder=builder)
+            self._round.draft_seconds[call.runner.index] += builder.expansion_seconds
+            return draft, builder.feedback()
 
         assert plan.calibration is not None
         drafts = [self._run_drafter(call, inputs, plan.calibration) for call in plan.calls]
@@ -367,6 +391,10 @@ class AdaptiveDraftPolicy(DraftPolicy):
                     stats.record_skipped_round(len(result.tokens), has_caught_up=index in state.keys)
 
         return net_tokens / len(results) - sum(state.draft_seconds.values()) / plain_step_seconds
+
+
+def _grows_tree(call: DrafterCall) -> bool:
+    return call.shape.is_tree and call.runner.proposer.grows_trees
 
 
 def _shape_for_nodes(num_nodes: int) -> DraftShape:

@@ -42,6 +42,9 @@ class LookupTrees:
         self.expected_tokens = [sum(probabilities) / len(self._trees) for probabilities in by_rank]
         return self.expected_tokens[0] if self.expected_tokens else 0.0
 
+    def tree(self, row: int) -> DraftTree:
+        return self._trees[row]
+
     def to_draft(self, batch: Batch, max_nodes: int) -> Draft:
         """Copies each tree's likeliest nodes to the device. A captured round pads them to `max_nodes`."""
         trees = [likeliest_nodes(tree, max_nodes) for tree in self._trees]

@@ -31,6 +31,7 @@ class AutoregressiveProposer(Proposer):
     """
 
     drafts_trees = True
+    grows_trees = True
 
     def __init__(self, module: AutoregressiveDrafter, target: ModelRunner) -> None:
         self.module = module

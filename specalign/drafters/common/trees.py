@@ -23,6 +23,11 @@ def grow_tree(request: DraftRequest, logits: Tensor, expand: Expand, draft_to_ta
     Children are the top-k tokens and are not sampled. So the tree is verified by sampling from the target and matching
     the result, and may be pruned freely.
     """
+    if builder := request.tree_builder:
+        while tokens_and_parents := builder.add_level(logits[0], draft_to_target_ids):
+            logits = expand(*tokens_and_parents)
+        return builder.draft()
+
     shape = request.shape
     branching = min(MAX_BRANCHING, shape.num_nodes, logits.shape[-1])
 

@@ -100,26 +100,11 @@ int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int
     return 0;
 }
 
-typedef struct {
-    const char *weights;
-    const float *scales, *x;
-    float *logits;
-    int64_t num_rows, vocab_size, width;
-} ShortlistWork;
-
-static void run_rescoring(void *arguments)
-{
-    const ShortlistWork *work = arguments;
-    FOR_SHARE(row, work->num_rows)
-        rescore_row(work->weights, work->scales, work->x + row * work->width, work->vocab_size, work->width,
-                    work->logits + row * work->vocab_size);
-}
-
 /* Replaces the best estimates in `logits` [num_rows][vocab_size] with the head's logits for x [num_rows][width]. */
 void rescore_shortlist(const char *weights, const float *scales, const float *x, float *logits, int64_t num_rows,
                        int64_t vocab_size, int64_t width, int64_t num_threads)
 {
-    run_on_team(run_rescoring, &(ShortlistWork){weights, scales, x, logits, num_rows, vocab_size, width}, num_threads);
+    run_on_team(rescore, &(Shortlist){weights, scales, x, logits, num_rows, vocab_size, width}, num_threads);
 }
 
 typedef struct {

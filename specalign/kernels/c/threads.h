@@ -16,6 +16,8 @@
 
 static inline int64_t thread_index(void) { return omp_get_thread_num(); }
 
+static inline int64_t team_size(void) { return omp_get_num_threads(); }
+
 static inline void barrier(void)
 {
 #pragma omp barrier

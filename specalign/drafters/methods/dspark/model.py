@@ -18,6 +18,7 @@ from specalign.drafters.methods.dspark.config import CALIBRATION, aux_layer_ids_
 from specalign.drafters.methods.dspark.layers import BlockLayer, ConvolvedLayer
 from specalign.drafters.methods.dspark.selector import CandidateSelector
 from specalign.drafters.methods.dspark.settings import Settings
+from specalign.kernels.linear import PanelLinear
 from specalign.kernels.vocabulary_loss import Projection
 from specalign.target.head import TargetHead
 
@@ -130,7 +131,10 @@ class DSpark(HiddenStateDrafter):
 
     def head_and_norm_weights(self) -> tuple[Tensor, Tensor] | None:
         lm_head = self.target.lm_head if self.lm_head is None else self.lm_head
-        return (lm_head.weight, self.norm.weight) if lm_head.bias is None else None
+        if lm_head.bias is not None:
+            return None
+        # A packed head's `weight` would stay in memory as long as the target does.
+        return lm_head.unpack() if isinstance(lm_head, PanelLinear) else lm_head.weight, self.norm.weight
 
     def logits_after(self, previous_tokens: Tensor, states: Tensor, base_logits: Tensor) -> Tensor:
         """Returns one slot's logits [..., draft vocabulary] after each of `previous_tokens` [...]."""

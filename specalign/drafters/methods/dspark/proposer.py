@@ -26,6 +26,7 @@ class BlockProposer(Proposer):
     """
 
     drafts_trees = True
+    grows_trees = True
 
     def __init__(self, module: DSpark, target: ModelRunner) -> None:
         self.module = module

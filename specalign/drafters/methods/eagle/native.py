@@ -37,11 +37,16 @@ class NativeLayer:
         )
         # `Rotary` negates the first half of the sines. The kernel does that itself, so this undoes it.
         self._sine_signs = torch.tensor([-1.0, 1.0]).repeat_interleave(attention.head_dim // 2)
+        self._rotations = torch.empty(2, 0, attention.head_dim)  # the cosines and sines of each position
 
     def __call__(self, states: Tensor, tokens: Tensor, step: Step, cache: SlotCache, window: int | None) -> Tensor:
         """Maps the states [tokens, hidden] of a step's tokens to the next step's, and stores their keys and values."""
-        cos, sin = self._module.rotary(step.positions)
-        native_pass = NativePass(step.layout, cos, sin * self._sine_signs, cache.num_slots, cache.capacity)
+        if self._rotations.shape[1] < cache.capacity:
+            cos, sin = self._module.rotary(torch.arange(cache.capacity))
+            self._rotations = torch.stack([cos, sin * self._sine_signs])[:, :, 0]
+
+        cos, sin = self._rotations.index_select(1, step.positions.flatten()).unbind()
+        native_pass = NativePass(step.layout, cos, sin, cache.num_slots, cache.capacity)
         layer_input = torch.cat([self._module.embed(tokens, states), states], dim=-1)
 
         fused = self._fused_layer
