@@ -45,6 +45,8 @@ INLINE int64_t entry_of(const ForwardPass *pass, int64_t sequence, int64_t token
     return pass->lengths[sequence] + pass->num_nodes - pass->num_tokens + token;
 }
 
+INLINE int64_t padded_entries(const ForwardPass *pass) { return pass->max_entries + 2 * LANES; }
+
 static void rms_norm(const float *x, const float *weight, int64_t width, float epsilon, float *y)
 {
     floats squares = {0};
@@ -139,7 +141,7 @@ static void build_entry_lists(const ForwardPass *pass, int32_t *entry_lists)
         entry_lists[row * stride] = list_visible_entries(pass, row, entry_lists + row * stride + 1);
 }
 
-/* Computes attention for every query head of every row. `scores` is this thread's scratch space. */
+/* Computes attention for every query head of every row. `scores` [MAX_QUERIES][padded entries] is this thread's. */
 static void attend_all(const LayerCall *call, const ForwardPass *pass, const float *q, const int32_t *entry_lists,
                        float *scores, float *out)
 {
@@ -152,6 +154,8 @@ static void attend_all(const LayerCall *call, const ForwardPass *pass, const flo
     FOR_BALANCED_SHARE(sequence_and_head, pass->batch_size * num_heads) {
         const int64_t sequence = sequence_and_head / num_heads;
         const int64_t head = sequence_and_head % num_heads;
+        const int64_t cache_offset = head_offset(layer, pass, sequence, head / group_size);
+        Query queries[MAX_QUERIES];
         for (int64_t token = 0; token < pass->num_tokens; token++) {
             const int64_t row = sequence * pass->num_tokens + token;
             const int32_t *list = entry_lists + row * list_stride;
@@ -160,9 +164,12 @@ static void attend_all(const LayerCall *call, const ForwardPass *pass, const flo
             const int64_t count = call->window ? min_int(num_visible, call->window) : num_visible;
 
             const int64_t offset = row * layer->q.out_features + head * head_size;
-            const int64_t cache_offset = head_offset(layer, pass, sequence, head / group_size);
-            attend(q + offset, call->keys + cache_offset, call->values + cache_offset, list + 1 + num_visible - count,
-                   count, head_size, layer->attention_scale, scores, out + offset);
+            const int place = token % MAX_QUERIES;
+            queries[place] = (Query){q + offset, list + 1 + num_visible - count, count,
+                                     scores + place * padded_entries(pass), out + offset};
+            if (place == MAX_QUERIES - 1 || token == pass->num_tokens - 1)
+                attend(queries, place + 1, call->keys + cache_offset, call->values + cache_offset, head_size,
+                       layer->attention_scale);
         }
     }
     barrier();

@@ -150,9 +150,8 @@ typedef struct {
 
     /* Scratch space. */
     float *tiles, *buffer_a, *buffer_b;
-    float *scores; /* [threads][padded_entries] */
+    float *scores; /* [threads][MAX_QUERIES][padded entries] */
     int32_t *entry_lists;
-    int64_t padded_entries;
 } LayerWork;
 
 static void run_layer(void *arguments)
@@ -172,7 +171,7 @@ static void run_layer(void *arguments)
     float *q = buffer_b;
     float *k = q + num_rows * layer->q.out_features;
     float *v = k + num_rows * layer->k.out_features;
-    float *scores = work->scores + thread_index() * work->padded_entries;
+    float *scores = work->scores + thread_index() * MAX_QUERIES * padded_entries(pass);
     build_entry_lists(pass, work->entry_lists);
 
     /* Attention. */
@@ -212,10 +211,10 @@ static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const f
     const int64_t input_width = layer->q.in_features;
     const int64_t widest = input_width > mlp_size ? input_width : mlp_size;
     const int64_t buffer_size = num_rows * (widest > qkv_width ? widest : qkv_width);
-    const int64_t padded_entries = pass->max_entries + 2 * LANES;
+    const int64_t scores_size = num_threads * MAX_QUERIES * padded_entries(pass);
     const int64_t num_entry_lists = pass->tree_mask ? num_rows : 1;
 
-    float *scratch = malloc((3 * buffer_size + (num_threads + num_entry_lists) * padded_entries) * sizeof(float));
+    float *scratch = malloc((3 * buffer_size + scores_size + num_entry_lists * padded_entries(pass)) * sizeof(float));
     if (!scratch)
         return 1;
     LayerWork work = {
@@ -227,8 +226,7 @@ static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const f
         .buffer_a = scratch + buffer_size,
         .buffer_b = scratch + 2 * buffer_size,
         .scores = scratch + 3 * buffer_size,
-        .entry_lists = (int32_t *)(scratch + 3 * buffer_size + num_threads * padded_entries),
-        .padded_entries = padded_entries,
+        .entry_lists = (int32_t *)(scratch + 3 * buffer_size + scores_size),
     };
 
     /* If the input is wider than the output, copy its residual part to y. */

@@ -136,15 +136,30 @@ INLINE int64_t count_tiles(int64_t num_rows) { return (num_rows + TILE_ROWS - 1)
 /* Returns a tile's first row. Rows are shared out evenly: 8 make two tiles of 4, not one of 6 and a slow one of 2. */
 INLINE int64_t first_row(int64_t tile, int64_t num_rows) { return tile * num_rows / count_tiles(num_rows); }
 
+INLINE void interleave_rows(const float *restrict from, const int64_t rows, int64_t width, float *restrict to)
+{
+    for (int64_t k = 0; k < width; k++)
+        for (int64_t r = 0; r < rows; r++)
+            to[k * rows + r] = from[r * width + k];
+}
+
 /* Copies x [num_rows][in_features] into tiles, each [in_features][its rows]. */
 static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, float *tiles)
 {
     FOR_SHARE(tile, count_tiles(num_rows)) {
         const int64_t first = first_row(tile, num_rows);
         const int64_t rows = first_row(tile + 1, num_rows) - first;
-        for (int64_t r = 0; r < rows; r++)
-            for (int64_t k = 0; k < in_features; k++)
-                tiles[first * in_features + k * rows + r] = x[(first + r) * in_features + k];
+        const float *from = x + first * in_features;
+        float *to = tiles + first * in_features;
+        /* With a constant number of rows, the compiler interleaves whole vectors. */
+        if (rows == 1)
+            interleave_rows(from, 1, in_features, to);
+        else if (rows == 4)
+            interleave_rows(from, 4, in_features, to);
+        else if (rows == 3)
+            interleave_rows(from, 3, in_features, to);
+        else
+            interleave_rows(from, rows, in_features, to);
     }
     barrier();
 }
