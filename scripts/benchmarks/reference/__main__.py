@@ -43,12 +43,13 @@ class Comparison:
 
     def train(self) -> None:
         """Trains one drafter of each method."""
-        commands.train_recipes(self.run_dir, self.corpus.folder, recipes.METHOD_RECIPES, self.options.jobs)
-        tables.print_training(self.run_dir, self.corpus, list(recipes.METHOD_RECIPES))
+        chosen = {name: recipes.METHOD_RECIPES[name] for name in self.options.methods}
+        commands.train_recipes(self.run_dir, self.corpus.folder, chosen, self.options.jobs)
+        tables.print_training(self.run_dir, self.corpus, list(chosen))
         tables.plot_training(self.run_dir, self.corpus, self.options.folder / "comparison.svg")
 
     def acceptance(self) -> None:
-        """Measures accepted length on every evaluation prompt, at temperatures 0 and 1."""
+        """Measures accepted length on every evaluation prompt, at each temperature."""
         tables.print_acceptance(self._cached("acceptance", self._measure_acceptance))
 
     def calibration(self) -> None:
@@ -61,7 +62,7 @@ class Comparison:
     def speed(self) -> None:
         """Times each drafter at its fastest shape, on a few prompts of each set."""
         sets = self._prompt_sets(self.run_dir, limit=recipes.NUM_TIMED_PROMPTS)
-        results = self._cached("speed", partial(measuring.measure_speed, self.run_dir, sets))
+        results = self._cached("speed", partial(measuring.measure_speed, self.run_dir, sets, self.options.temperatures))
         tables.print_speed([result for result in results if result.dataset != VALIDATION])
 
     def adapt(self) -> None:
@@ -95,21 +96,23 @@ class Comparison:
         tables.print_speed(self._cached("align", measure), baseline="step 0")
 
     def _measure_acceptance(self) -> list[Result]:
-        """Replays each method's drafter at both temperatures, and our EAGLE recipe and the paper's when greedy."""
+        """Replays each trained drafter at each temperature. After `screen`, greedy has our recipe and the paper's."""
         trained = measuring.best_checkpoints(self.run_dir)
         screened = measuring.best_checkpoints(self.screen_run_dir)
-        paper_names = recipes.PAPER_RECIPES.keys() & screened
-        best_of_paper = max(paper_names, key=lambda name: screened[name].manifest.selection_key)
-        greedy_drafters = trained | {name: screened[name] for name in ("ours", best_of_paper)}
+        greedy_drafters = dict(trained)
+        if "ours" in screened and (paper_names := recipes.PAPER_RECIPES.keys() & screened):
+            best_of_paper = max(paper_names, key=lambda name: screened[name].manifest.selection_key)
+            greedy_drafters |= {name: screened[name] for name in ("ours", best_of_paper)}
         replay = partial(measuring.measure_acceptance, self.run_dir, self._prompt_sets(self.run_dir))
 
-        # Nothing is timed, so the two temperatures share the cores.
-        num_threads = max(1, (os.cpu_count() or 1) // 2)
-        context = get_context("spawn")
-        with ProcessPoolExecutor(2, context, initializer=measuring.set_num_threads, initargs=(num_threads,)) as pool:
-            greedy = pool.submit(replay, temperature=0.0, drafters=greedy_drafters)
-            sampled = pool.submit(replay, temperature=1.0, drafters=trained)
-            return greedy.result() + sampled.result()
+        # Nothing is timed, so the temperatures share the cores.
+        temperatures = self.options.temperatures
+        num_threads = max(1, (os.cpu_count() or 1) // len(temperatures))
+        with ProcessPoolExecutor(
+            len(temperatures), get_context("spawn"), measuring.set_num_threads, (num_threads,)
+        ) as pool:
+            futures = [pool.submit(replay, value, trained if value else greedy_drafters) for value in temperatures]
+            return [result for future in futures for result in future.result()]
 
     def _generate(self, run_dir: Path, file_name: str, recipe: list[str]) -> Corpus:
         """Generates the run's corpus from a file of training prompts, unless it already exists."""
@@ -137,6 +140,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with train/ and eval/, as docs/comparison.md lists them")
     parser.add_argument("folder", type=Path, help="for the runs, the results and the plot; it needs 25 GB")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    methods = list(recipes.METHOD_RECIPES)
+    parser.add_argument("--methods", nargs="+", choices=methods, default=methods, help="those that `train` trains")
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 1.0])
     parser.add_argument("--jobs", type=int, default=2, help="trainings at once, each on one core")
     parser.add_argument(
         "--recipes",

@@ -123,14 +123,13 @@ def measure_against_untrained(run_dir: Path, sets: PromptSets, shape: DraftShape
     return results
 
 
-def measure_speed(run_dir: Path, sets: PromptSets) -> list[Result]:
-    """Times each drafter at both temperatures, at the shape that is fastest on a few greedy validation prompts."""
+def measure_speed(run_dir: Path, sets: PromptSets, temperatures: list[float]) -> list[Result]:
+    """Times each drafter at each temperature, at the shape that is fastest on a few greedy validation prompts."""
     run = open_run(run_dir)
     drafters = best_checkpoints(run_dir)
     candidates = []
-    for name, shape_names in recipes.CANDIDATE_SHAPES.items():
-        stored = drafters[name]
-        shapes = [DraftShape.parse(shape) for shape in shape_names]
+    for name, stored in drafters.items():
+        shapes = [DraftShape.parse(shape) for shape in recipes.CANDIDATE_SHAPES[name]]
         candidates.append(Candidate(name, stored.method, stored.step, stored.load, shapes))
 
     validation_prompts = [example.prompt_ids for example in _corpus_of(run).examples(VALIDATION)]
@@ -151,7 +150,7 @@ def measure_speed(run_dir: Path, sets: PromptSets) -> list[Result]:
         if ranked:
             candidates[index] = replace(candidate, shapes=[DraftShape.parse(ranked[0].draft_shape)])
 
-    for temperature in (0.0, 1.0):
+    for temperature in temperatures:
         for dataset, prompts in sets.items():
             workload = replace(validation, dataset=dataset, prompts=prompts, sampling=SamplingParams(temperature))
             results += compare(run.target, candidates, workload, _MAX_LOADED)

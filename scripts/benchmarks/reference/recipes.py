@@ -99,7 +99,7 @@ METHOD_RECIPES = {
 # The part `speed`: each drafter is timed at whichever of its shapes is fastest on the validation prompts.
 
 CANDIDATE_SHAPES = {
-    "eagle": ["chain:3", "tree:3x2", "tree:4x3", "auto", "auto+lookup"],
+    "eagle": ["chain:3", "tree:3x2", "auto", "auto+lookup"],
     "dspark": ["tree:3x2", "auto"],
     "medusa": ["tree:3x2", "auto"],
     "distill": ["chain:3", "auto"],

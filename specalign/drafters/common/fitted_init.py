@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from specalign.data.batches import Batch
 from specalign.drafters.common.anchors import Anchors
-from specalign.drafters.common.hidden_state_drafter import channel_sizes
+from specalign.drafters.common.channels import channel_sizes
 from specalign.drafters.common.layers import Attention
 from specalign.drafters.common.vocabulary import head_rows
 from specalign.target.head import TargetHead

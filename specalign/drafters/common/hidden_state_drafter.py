@@ -1,7 +1,7 @@
 """The base class of drafters that run decoder layers over the target's hidden states, as EAGLE does."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,17 +9,13 @@ from torch import Tensor, nn
 
 from specalign.drafters.common.layer_config import OWN_EMBEDDING_KEY
 from specalign.drafters.common.layers import Attention, DecoderLayer, FeedForward, Rotary
+from specalign.drafters.common.state_regression import StateRegression
 from specalign.drafters.common.vocabulary import are_distinct_ids
 from specalign.drafters.common.weight_loading import load_checked_weights
 from specalign.drafters.formats.portable import write_portable
 from specalign.drafters.module import DrafterModule
 from specalign.kernels.anchor_attention import choose_anchor_attention
 from specalign.target.head import TargetHead
-
-if TYPE_CHECKING:
-    from specalign.drafters.common.state_regression import StateRegression
-
-_MIN_CHANNEL_SHARE = 0.1  # no channel's size is taken to be below this share of the mean size
 
 
 class HiddenStateDrafter(DrafterModule):
@@ -30,7 +26,7 @@ class HiddenStateDrafter(DrafterModule):
 
     fc: nn.Linear  # projects the concatenated inputs to the drafter's width; the subclass creates it
     input_scale: Tensor | None  # only in training: the typical size of each input of `fc`, which divides that input
-    state_regression: "StateRegression | None" = None  # only in training
+    state_regression: StateRegression | None = None  # only in training
 
     # A few input channels of `fc` are far larger than the rest, and their small weights would round to zero.
     never_rounded = ("fc",)
@@ -130,13 +126,3 @@ class HiddenStateDrafter(DrafterModule):
         if self.input_scale is not None:
             tensors["fc.weight"] = tensors["fc.weight"] / self.input_scale
         write_portable(folder, self.config, tensors)
-
-
-def channel_sizes(states: Tensor) -> Tensor:
-    """Returns the root mean square of each channel of states [tokens, width], with a floor.
-
-    Leave out each prompt's first token, whose hidden states are a thousand times larger than the rest.
-    """
-    sizes = states.float().nan_to_num().square().mean(0).sqrt()
-    floor = _MIN_CHANNEL_SHARE * float(sizes.mean()) + 1e-6
-    return sizes.clamp(min=floor)

@@ -11,7 +11,7 @@ from torch import Tensor
 from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import scaling
-from specalign.drafters.common.hidden_state_drafter import channel_sizes
+from specalign.drafters.common.channels import channel_sizes
 from specalign.drafters.common.scoring import LossOutput
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.utils.errors import require

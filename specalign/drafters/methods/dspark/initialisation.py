@@ -9,7 +9,7 @@ from torch import Tensor
 from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import fitted_init
-from specalign.drafters.common.hidden_state_drafter import channel_sizes
+from specalign.drafters.common.channels import channel_sizes
 from specalign.drafters.common.layer_config import layer_config_like_target
 from specalign.drafters.common.state_regression import StateRegression
 from specalign.drafters.common.vocabulary import likeliest_tokens

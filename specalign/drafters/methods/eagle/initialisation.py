@@ -7,7 +7,7 @@ from torch import Tensor
 from specalign.data.batches import Batch
 from specalign.drafters.build_context import BuildContext
 from specalign.drafters.common import fitted_init
-from specalign.drafters.common.hidden_state_drafter import channel_sizes
+from specalign.drafters.common.channels import channel_sizes
 from specalign.drafters.common.state_regression import StateRegression
 from specalign.drafters.common.vocabulary import head_rows, likeliest_tokens
 from specalign.drafters.common.vocabulary_extension import extend_d2t_vocabulary
