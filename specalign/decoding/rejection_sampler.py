@@ -31,7 +31,7 @@ class RejectionSampler:
         self.rule = rule
         self._cache = target.cache
         self.verifier, self.kernel_path = choose_verifier(target.device)
-        if target.reads_are_free:
+        if target.reads_are_free and target.capture is None:  # a graph cannot hold Python
             self.verifier = verify_on_host
         if rule == TYPICAL:
             self.verifier = verify_typical
