@@ -139,6 +139,7 @@ class DrafterRunner:
             tree_builder=tree_builder,
         )
         draft = self.proposer.propose(request)
+        # A tree builder keeps to its one sequence's depth.
         return draft if tree_builder else draft.padded_beyond(call.max_depths)
 
     def record_accepted(self, sequence: Sequence, num_accepted: int, num_drafted: int) -> None:

@@ -7,6 +7,7 @@ from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.manifest import CheckpointManifest, ExportManifest
 from specalign.evaluation.report.schema import Report
 from specalign.evaluation.results import Result, fastest_first
+from specalign.target.placement import COMPRESSED
 
 _OMITTED_FIELDS = ("per_prompt", "differences", "by_category")  # they describe the user's prompts
 
@@ -42,7 +43,7 @@ def with_measurements(export: ExportManifest, checkpoint: CheckpointManifest, re
         dtype=report.dtype,
         max_new_tokens=report.settings["max_new_tokens"],
         results=[result for result in report.results if result.is_same_drafter(checkpoint)],
-        is_compressed=report.kernel_path.get("drafters") == "compressed",
+        is_compressed=report.kernel_path.get("drafters") == COMPRESSED,
         adaptive_shape=next((str(shape) for shape in shapes if shape.is_adaptive), None),
     )
     export = replace(export, measured=measured.to_json())

@@ -24,7 +24,7 @@ _MIN_SIZE_SHARE = 0.01  # no input channel is taken to be smaller than this shar
 
 
 class ShortlistHead(nn.Module):
-    """Replaces a linear layer with no bias. All logits of a row are shifted alike, which leaves their softmax."""
+    """Replaces a linear layer with no bias. A row's logits are all shifted alike, so its softmax is the same."""
 
     def __init__(self, weight: Tensor, input_sizes: Tensor) -> None:
         """`weight` is [vocabulary, width]. `input_sizes` [width] is the weight of the norm before the head."""

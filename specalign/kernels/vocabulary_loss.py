@@ -145,7 +145,7 @@ def chunked_loss(
             logits = projection.apply(chunk_states, depth, projection.tensors)
             chunk_weights = weights[depth, rows] * in_vocabulary[rows]
             if depth and unreached_weight != 1:
-                chunk_weights *= torch.where(_is_reached(ranks, depth)[rows], 1.0, unreached_weight)
+                chunk_weights *= torch.where(_is_reached(ranks, depth, rows), 1.0, unreached_weight)
 
             chunk = Chunk(
                 student=logits.detach(),
@@ -170,12 +170,14 @@ def chunked_loss(
     return Scores(total_loss, ranks, overlaps, candidates=collector.candidates if collector else None)
 
 
-def _is_reached(ranks: Tensor, depth: int) -> Tensor:
-    """Marks the tokens [tokens] whose draft, which predicts them at `depth`, is right at every earlier depth.
+def _is_reached(ranks: Tensor, depth: int, rows: slice) -> Tensor:
+    """Marks the chunk's tokens whose draft, which predicts them at `depth`, is right at every earlier depth.
 
     A token's result depends only on the ranks of the tokens before it, so later chunks need not be scored yet.
     """
-    earlier_ranks = [ranks[earlier].roll(depth - earlier) for earlier in range(depth)]
+    num_tokens = ranks.shape[1]
+    indices = torch.arange(*rows.indices(num_tokens), device=ranks.device)
+    earlier_ranks = [ranks[earlier, (indices - (depth - earlier)) % num_tokens] for earlier in range(depth)]
     return (torch.stack(earlier_ranks) == 0).all(0)
 
 

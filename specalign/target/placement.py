@@ -12,6 +12,8 @@ from specalign.target.source import ModelSource
 from specalign.target.weight_files import commonest_float_dtype
 from specalign.utils.errors import require_choice
 
+COMPRESSED = "compressed"  # a name of `Placement.drafter_path`, which reports store
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -42,12 +44,12 @@ class Placement:
         """Says whether drafters run with int8 weights and a shortlist for the LM head, or as they are stored."""
         if self.linear.name != "native":
             return KernelPath("stored", "only the native CPU kernel reads int8")
-        return KernelPath("compressed") if self.compresses_drafters else KernelPath("stored", "as requested")
+        return KernelPath(COMPRESSED) if self.compresses_drafters else KernelPath("stored", "as requested")
 
     @property
     def drafter_linear(self) -> LinearPath:
         """The kernel of a drafter's linear layers."""
-        return replace(self.linear, rounds_to_int8=self.drafter_path.name == "compressed")
+        return replace(self.linear, rounds_to_int8=self.drafter_path.name == COMPRESSED)
 
     def sharded(self, process_group: ProcessGroup) -> "Placement":
         """Returns this placement with the layers split over the ranks, which rules out packed linear kernels."""

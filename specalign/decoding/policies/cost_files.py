@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from specalign.decoding.policies.cost_measurement import measure_draft_cost, measure_target_cost
 from specalign.decoding.policies.cost_model import CostModel, DraftCost, TargetCost
 from specalign.decoding.proposer import Proposer
+from specalign.target.placement import COMPRESSED
 from specalign.target.runner import ModelRunner
 from specalign.utils.digests import digest
 from specalign.utils.errors import UserError, first_line
@@ -52,7 +53,7 @@ def load_costs(target: ModelRunner, proposers: Sequence[Proposer]) -> CostModel:
         description=f"a pass of {target.source.name}",
     )
 
-    compression = ["compressed"] if target.placement.drafter_linear.rounds_to_int8 else []
+    compression = [COMPRESSED] if target.placement.drafter_path.name == COMPRESSED else []
     draft_costs = []
     for proposer in proposers:
         draft_cost = _read_or_measure(

@@ -5,6 +5,7 @@ take longer than the drafter's layers.
 """
 
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -124,7 +125,7 @@ class HostTreeBuilder:
         return children[:best_count]
 
     def draft(self) -> Draft:
-        kept = self._likeliest_path_first()
+        kept = self._likeliest_path_first
         places = {index: place for place, index in enumerate(kept)} | {NO_PARENT: NO_PARENT}
         tokens = _one_row([self._tree[index].token for index in kept])
         parents = [places[self._tree[index].parent] for index in kept]
@@ -144,12 +145,13 @@ class HostTreeBuilder:
             parents=np.array([[node.parent for node in tree]]),
             confidences=np.array([[node.confidence for node in tree[1:]]]),
             sources=np.array([[node.source for node in tree[1:]]], dtype=int),
-            kept=np.array([self._likeliest_path_first()]),
+            kept=np.array([self._likeliest_path_first]),
             is_sampled=False,
         )
 
+    @cached_property
     def _likeliest_path_first(self) -> list[int]:
-        """Orders the verified nodes depth first. If that first path is accepted, no cache entry has to move."""
+        """The finished tree's verified nodes, depth first. If that first path is accepted, no cache entry moves."""
         children = defaultdict(list)
         for index in reversed(self._verified[1:]):
             children[self._tree[index].parent].append(index)
