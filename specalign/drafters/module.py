@@ -14,7 +14,7 @@ class DrafterModule(nn.Module):
     aux_layer_ids: tuple[int, ...] = ()  # the target's layers whose hidden states the drafter reads
     max_length: int = 1 << 30  # tokens in the longest example that it can train on; by default there is no limit
     may_be_zero: tuple[str, ...] = ()  # name prefixes of weights that may be all zero; any other is refused on loading
-    never_rounded: tuple[str, ...] = ()  # its own linear layers that `draft.compress` leaves as they are
+    kept_in_bf16: tuple[str, ...] = ()  # its own linear layers that `draft.compress` rounds to bf16, and not to int8
 
     def has_valid_vocabulary(self) -> bool:
         """Returns whether the loaded map from the draft vocabulary to the target's token ids is valid."""

@@ -1,7 +1,4 @@
-"""Quantises weights to int8, with one scale for each output.
-
-The scales are powers of two, so 16-bit floats also hold the quantised weights exactly.
-"""
+"""Quantises weights to int8, with one scale for each output."""
 
 import torch
 from torch import Tensor
@@ -14,10 +11,15 @@ _INT8_MAX = 127
 _MIN_MAGNITUDE = 2**-16
 
 
-def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantises a weight [outputs, inputs]. Returns int8 values of the same shape, and their scales [outputs, 1]."""
+def to_int8(weight: Tensor, powers_of_two: bool = True) -> tuple[Tensor, Tensor]:
+    """Quantises a weight [outputs, inputs]. Returns int8 values of the same shape, and their scales [outputs, 1].
+
+    If the scales are `powers_of_two`, 16-bit floats hold the quantised weights exactly. Otherwise the error is smaller.
+    """
     magnitudes = weight.float().abs().amax(1, keepdim=True).clamp(min=_MIN_MAGNITUDE)
-    scales = (magnitudes / _INT8_MAX).log2().ceil().exp2()
+    scales = magnitudes / _INT8_MAX
+    if powers_of_two:
+        scales = scales.log2().ceil().exp2()
     values = (weight / scales).round().clamp(-_INT8_MAX, _INT8_MAX).to(torch.int8)
     return values, scales
 

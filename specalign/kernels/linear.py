@@ -7,21 +7,23 @@ import ctypes
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from specalign.kernels.arena import Arena
-from specalign.kernels.int8 import rounded, to_int8
+from specalign.kernels.int8 import to_int8
 from specalign.kernels.native import NativeKernel, NativeUnavailable, load_native
 from specalign.kernels.path import LINEAR_KERNELS, KernelPath
 from specalign.utils.errors import require, require_choice
 
-# The packed layout's NUM_SLABS and RUN_LINES, which c/linear.h explains. They must equal the values there.
+# The packed layout's NUM_SLABS and RUN_LINES, which c/panels.h explains. They must equal the values there.
 _NUM_SLABS = 4
 _RUN_LINES = 2
+# The order in which each dtype stores the axes of a run, which are [line, half, lane].
+_RUN_AXES = {torch.float32: (0, 1, 2), torch.bfloat16: (0, 2, 1), torch.int8: (1, 2, 0)}
 
 # The number of input rows for which oneDNN optimises its weight layout: about the size of a verified draft.
 _ONEDNN_BATCH_SIZE = 4
@@ -31,7 +33,7 @@ _MIN_ROUNDED_WEIGHTS = 1 << 16
 
 
 class Matrix(ctypes.Structure):
-    """Mirrors `Matrix` in c/linear.h."""
+    """Mirrors `Matrix` in c/panels.h."""
 
     _fields_ = (
         ("panels", ctypes.c_void_p),
@@ -52,10 +54,17 @@ class PanelLinear(nn.Module):
     """A linear layer that runs the C kernel of c/linear.h, on weights packed into panels.
 
     The weights are stored in the narrowest dtype that holds them exactly: int8 (only with `int8=True`), bf16 or fp32.
+    With `may_round=True` they are always int8. A layer with int8 weights rounds its inputs to int16.
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, kernel: NativeKernel, arena: Arena | None = None, int8: bool = False
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernel: NativeKernel,
+        arena: Arena | None = None,
+        int8: bool = False,
+        may_round: bool = False,
     ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
@@ -68,11 +77,13 @@ class PanelLinear(nn.Module):
         if int8:
             values, scales = to_int8(weight)
             if torch.equal(values * scales, weight):
-                weight = values.float()
                 self._scales = scales
+        if may_round and self._scales is None:
+            values, self._scales = to_int8(weight, powers_of_two=False)
 
         if self._scales is not None:
             self.dtype = torch.int8
+            weight = values.float()
         elif kernel.library.fits_bf16(weight.data_ptr(), weight.numel(), num_threads):
             self.dtype = torch.bfloat16
         else:
@@ -91,12 +102,12 @@ class PanelLinear(nn.Module):
         kernel.library.pack(ctypes.byref(self.matrix), weight.data_ptr(), num_threads)
 
     def _packed_shape(self) -> tuple[int, ...]:
-        """Returns [slabs, panels, stripes, lines of a run, 2, lanes]. In bf16 the last two axes are swapped."""
+        """Returns [slabs, panels, stripes], and then the axes of a run in their stored order."""
         lanes = self.kernel.lanes
         num_panels = math.ceil(self.out_features / (2 * lanes))
         num_stripes = math.ceil(self.in_features / (_NUM_SLABS * _RUN_LINES))
-        line_shape = (lanes, 2) if self.dtype is torch.bfloat16 else (2, lanes)
-        return (_NUM_SLABS, num_panels, num_stripes, _RUN_LINES, *line_shape)
+        run_shape = (_RUN_LINES, 2, lanes)
+        return (_NUM_SLABS, num_panels, num_stripes, *(run_shape[axis] for axis in _RUN_AXES[self.dtype]))
 
     @functools.cached_property
     @torch.inference_mode(False)  # a model may read it while it decodes, and a trainer later
@@ -106,7 +117,7 @@ class PanelLinear(nn.Module):
 
     def unpack(self) -> Tensor:
         """Returns a copy of the weight [outputs, inputs] in fp32."""
-        panels = self._panels.transpose(4, 5) if self.dtype is torch.bfloat16 else self._panels
+        panels = self._panels.movedim((3, 4, 5), [3 + axis for axis in _RUN_AXES[self.dtype]])
         # An output is (panel, half, lane), and an input is (stripe, slab, line).
         padded = panels.permute(1, 4, 5, 2, 0, 3).flatten(3).flatten(0, 2)
         weight = padded[: self.out_features, : self.in_features].float().contiguous()
@@ -157,10 +168,10 @@ class LinearPath(KernelPath):
     takes_int8: bool = False  # store a weight as int8 where that is exact; only draft models ask for it
     rounds_to_int8: bool = False  # store the weights as int8 even where that changes them; only for drafters
 
-    def pack(self, module: nn.Module, arena: Arena | None = None, never_rounded: Collection[str] = ()) -> None:
+    def pack(self, module: nn.Module, arena: Arena | None = None, kept_in_bf16: Collection[str] = ()) -> None:
         """Replaces every plain linear layer inside `module` with a packed one, in place.
 
-        `never_rounded` names the children of `module` to which `rounds_to_int8` does not apply.
+        `kept_in_bf16` names the children of `module` that `rounds_to_int8` rounds only to bf16.
         """
         if self.name == "stock":
             return
@@ -170,12 +181,11 @@ class LinearPath(KernelPath):
             # A subclass is not replaced, since it may override `forward`. Nor is a layer that a quantiser has changed.
             is_plain = {name for name, _ in child.named_parameters()} - {"bias"} == {"weight"}
             if type(child) in (nn.Linear, Conv1D) and is_plain:
-                path = replace(self, rounds_to_int8=False) if name in never_rounded else self
-                setattr(module, name, path._pack_layer(child, arena))
+                setattr(module, name, self._pack_layer(child, arena, needs_range=name in kept_in_bf16))
             else:
                 self.pack(child, arena)
 
-    def _pack_layer(self, layer: nn.Module, arena: Arena) -> nn.Module:
+    def _pack_layer(self, layer: nn.Module, arena: Arena, needs_range: bool) -> nn.Module:
         parameters = {name: value.detach() for name, value in layer.named_parameters()}
         # GPT-2's Conv1D is a linear layer whose weight is stored transposed.
         weight = parameters["weight"].T if isinstance(layer, Conv1D) else parameters["weight"]
@@ -183,9 +193,10 @@ class LinearPath(KernelPath):
 
         kernel = load_native() if self.name == "native" else None
         if isinstance(kernel, NativeKernel):
-            if self.rounds_to_int8 and weight.numel() >= _MIN_ROUNDED_WEIGHTS:
-                return PanelLinear(rounded(weight), bias, kernel, arena, int8=True)
-            return PanelLinear(weight, bias, kernel, arena, int8=self.takes_int8)
+            may_round = self.rounds_to_int8 and weight.numel() >= _MIN_ROUNDED_WEIGHTS
+            if may_round and needs_range:
+                return PanelLinear(weight.bfloat16(), bias, kernel, arena)
+            return PanelLinear(weight, bias, kernel, arena, int8=self.takes_int8, may_round=may_round)
         return OneDnnLinear(weight, bias)
 
 

@@ -25,7 +25,7 @@ _LIBRARY_SOURCE = Path(__file__).with_name("c") / "library.c"
 
 # The number of fp32 lanes in a vector, and then the compiler flags. The names for x86 are PyTorch's.
 _INSTRUCTION_SETS: dict[str, tuple[Any, ...]] = {
-    "AVX512": (16, "-mavx512f", "-mfma"),
+    "AVX512": (16, "-mavx512f", "-mavx512bw", "-mfma"),
     "AVX2": (8, "-mavx2", "-mfma"),
     "NEON": (4,),
 }

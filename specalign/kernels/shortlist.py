@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from specalign.kernels.arena import Arena
-from specalign.kernels.int8 import rounded, to_int8
+from specalign.kernels.int8 import to_int8
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.native import NativeKernel, load_native
 
@@ -48,13 +48,13 @@ class ShortlistHead(nn.Module):
         basis = eigenvectors[:, -rank:].float()
         # Each component's weights get a root mean square of 1, so that the small ones survive rounding.
         component_sizes = eigenvalues[-rank:].clamp(min=1e-24).sqrt().float()
-        components = torch.cat([rounded(rows @ basis / component_sizes) for rows in chunks()])
+        components = torch.cat([rows @ basis / component_sizes for rows in chunks()])
 
         arena = Arena()
-        self._project = PanelLinear(rounded((basis * component_sizes).T), None, kernel, arena, int8=True)
-        self._estimate = PanelLinear(components, None, kernel, arena, int8=True)
+        self._project = PanelLinear((basis * component_sizes).T, None, kernel, arena, may_round=True)
+        self._estimate = PanelLinear(components, None, kernel, arena, may_round=True)
 
-        values, scales = zip(*map(to_int8, chunks()), strict=True)
+        values, scales = zip(*(to_int8(rows, powers_of_two=False) for rows in chunks()), strict=True)
         self._values = torch.cat(values, out=arena.empty(weight.shape, torch.int8))
         self._scales = torch.cat(scales)
 

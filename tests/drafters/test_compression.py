@@ -108,6 +108,7 @@ def test_a_compressed_drafter_gives_the_targets_answer_in_about_as_many_rounds(b
     assert after.token_ids == adaptive.token_ids == expected
     assert len(after.rounds) <= len(before.rounds) + 1 < 11
     assert int8_names(compressed) and "fc" not in int8_names(compressed) and not int8_names(stored)
+    assert "fc" not in layers_of(compressed) or layers_of(compressed)["fc"].dtype is torch.bfloat16
     assert isinstance(layers_of(compressed)["lm_head"], ShortlistHead) == (name in ("eagle3", "dflash"))
     assert bench.target.head.lm_head.dtype is not torch.int8
 

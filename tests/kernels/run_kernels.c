@@ -57,7 +57,7 @@ static void run_linear_layers(int64_t out_features, int64_t in_features, int64_t
 
         float *alone = zeros(out_features);
         linear(&matrix, x, alone, 1, num_threads);
-        depends_on_batch |= weight_bytes > 1 && memcmp(alone, y, out_features * sizeof(float));
+        depends_on_batch |= memcmp(alone, y, out_features * sizeof(float)) != 0;
     }
 }
 

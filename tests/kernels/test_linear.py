@@ -30,17 +30,44 @@ def test_packed_layers_equal_the_reference(kernel, stored, out_features, in_feat
     assert torch.equal(layer.weight, weight)
     assert getattr(layer, "dtype", stored) == stored
 
+    # With int8 weights, the inputs are rounded to int16, and more coarsely in a wide layer.
+    tolerance = 2e-5 if stored is not torch.int8 or kernel == "onednn" else 2e-4 + 1e-7 * in_features
     for num_rows in [*range(15), 25, 131]:
         x = torch.randn(in_features, num_rows, 1).permute(2, 1, 0)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
-        torch.testing.assert_close(layer(x), expected, atol=2e-5 * in_features**0.5, rtol=1e-5)
+        torch.testing.assert_close(layer(x), expected, atol=tolerance * in_features**0.5, rtol=1e-5)
 
 
 @needs_x86
-def test_a_row_does_not_depend_on_its_batch():
-    layer = PanelLinear(torch.randn(70, 300), None, load_native())
+@pytest.mark.parametrize("may_round", [False, True])
+def test_a_row_does_not_depend_on_its_batch(may_round):
+    layer = PanelLinear(torch.randn(70, 300), None, load_native(), may_round=may_round)
     x = torch.randn(29, 300)
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("kernel", RUNNABLE)
+def test_integer_sums_do_not_overflow_and_keep_what_is_not_finite(kernel):
+    width = 30_001
+    layer = PanelLinear(torch.tensor([[1.0], [-1.0]]).expand(2, width), None, load_native(kernel), may_round=True)
+    sizes = torch.tensor([[1.0], [-1e20], [1e-20], [0.0]])
+    spoilt = torch.ones(2, width)
+    spoilt[:, 77] = torch.tensor([torch.nan, torch.inf])
+
+    expected = sizes * torch.tensor([width, -width])
+    torch.testing.assert_close(layer(sizes.expand(-1, width)), expected, atol=0, rtol=2e-3)
+    assert not layer(spoilt).isfinite().any()
+
+
+@needs_x86
+def test_rounding_uses_the_whole_range_of_int8_and_keeps_a_quantised_weight():
+    weight = torch.randn(8, 64)
+    half_steps = weight.abs().amax(1, keepdim=True) / 254
+    layer = PanelLinear(weight, None, load_native(), may_round=True)
+    quantised = PanelLinear(rounded(weight), None, load_native(), int8=True, may_round=True)
+
+    assert layer.dtype is torch.int8 and ((layer.weight - weight).abs() <= 1.001 * half_steps).all()
+    assert torch.equal(quantised.weight, rounded(weight))
 
 
 @needs_x86

@@ -29,7 +29,7 @@ class HiddenStateDrafter(DrafterModule):
     state_regression: StateRegression | None = None  # only in training
 
     # A few input channels of `fc` are far larger than the rest, and their small weights would round to zero.
-    never_rounded = ("fc",)
+    kept_in_bf16 = ("fc",)
 
     # These two exist only under a reduced vocabulary.
     d2t: Tensor | None  # [draft vocabulary]: the offset from each draft token id to the target's id

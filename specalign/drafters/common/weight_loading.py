@@ -64,4 +64,4 @@ def load_for_drafting(module: DrafterModule, tensors: dict[str, Tensor], folder:
         head_weight, norm_weight = weights
         if len(head_weight) >= MIN_VOCAB_SIZE:
             module.lm_head = ShortlistHead(head_weight, norm_weight)
-    linear.pack(module, never_rounded=module.never_rounded)
+    linear.pack(module, kept_in_bf16=module.kept_in_bf16)

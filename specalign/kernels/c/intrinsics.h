@@ -11,7 +11,6 @@
 /* Loads LANES int8 values as floats. */
 INLINE floats load_int8(const char *from)
 {
-    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 #if defined(__aarch64__)
     int32_t four_bytes;
     memcpy(&four_bytes, from, sizeof four_bytes);
@@ -26,6 +25,52 @@ INLINE floats load_int8(const char *from)
         wide[lane] = (int8_t)from[lane];
 #endif
     return __builtin_convertvector(wide, floats);
+}
+
+/* Loads 2 * LANES int8 values as int16. */
+INLINE int16_pairs load_int8_pairs(const char *from)
+{
+#if defined(__aarch64__)
+    return (int16_pairs)vmovl_s8(vld1_s8((const int8_t *)from));
+#elif LANES == 8
+    return (int16_pairs)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+#elif LANES == 16 && defined(__AVX512BW__)
+    return (int16_pairs)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
+#else
+    int16_pairs wide;
+    for (int i = 0; i < 2 * LANES; i++)
+        wide[i] = (int8_t)from[i];
+    return wide;
+#endif
+}
+
+/* Puts the same two values into every lane. */
+INLINE int16_pairs broadcast_pair(const int16_t *from)
+{
+    int32_t pair;
+    memcpy(&pair, from, sizeof pair);
+    return (int16_pairs)((integers){0} + pair);
+}
+
+/* Adds to each lane of `sums` the dot product of that lane's pairs in `a` and `b`. */
+INLINE integers add_pair_products(integers sums, int16_pairs a, int16_pairs b)
+{
+#if defined(__aarch64__)
+    const int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    return sums + (integers)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
+#elif LANES == 8
+    sums += (integers)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sums)); /* or GCC reorders the additions, and runs out of registers */
+    return sums;
+#elif LANES == 16 && defined(__AVX512BW__)
+    sums += (integers)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    __asm__("" : "+v"(sums));
+    return sums;
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        sums[lane] += a[2 * lane] * b[2 * lane] + a[2 * lane + 1] * b[2 * lane + 1];
+    return sums;
+#endif
 }
 
 /* Writes eight values, of which the i-th is the sum of the lanes of vectors[i]. */

@@ -33,6 +33,15 @@ typedef struct {
     int64_t window;       /* the sliding window, or 0 */
 } LayerCall;
 
+static int has_int8_weights(const Layer *layer)
+{
+    const Matrix *matrices[] = {&layer->q, &layer->k, &layer->v, &layer->o, &layer->gate, &layer->up, &layer->down};
+    for (int i = 0; i < 7; i++)
+        if (matrices[i]->weight_bytes == 1)
+            return 1;
+    return 0;
+}
+
 /* Returns where one key head of one sequence starts in the KV cache. */
 INLINE int64_t head_offset(const Layer *layer, const ForwardPass *pass, int64_t sequence, int64_t key_head)
 {

@@ -55,15 +55,18 @@ static void pack_panels(void *arguments)
             for (int lane = 0; matrix.weight_bytes == 2 && lane < LANES; lane++)
                 line[lane] = line[lane] >> 16 | line[LANES + lane];
 
-            /* int8: each weight becomes one byte. */
-            for (int c = 0; matrix.weight_bytes == 1 && c < PANEL_COLUMNS; c++) {
-                float value;
-                memcpy(&value, line + c, sizeof value);
-                ((int8_t *)line)[c] = value;
+            char *to = (char *)matrix.panels + panel * strides.panel;
+            if (matrix.weight_bytes > 1) {
+                memcpy(to + line_offset(k, strides.line, strides.slab), line, strides.line);
+                continue;
             }
 
-            const int64_t offset = panel * strides.panel + line_offset(k, strides.line, strides.slab);
-            memcpy((char *)matrix.panels + offset, line, strides.line);
+            int8_t *run = (int8_t *)to + line_offset(k - k % RUN_LINES, strides.line, strides.slab);
+            for (int c = 0; c < PANEL_COLUMNS; c++) {
+                float value;
+                memcpy(&value, line + c, sizeof value);
+                run[c * RUN_LINES + k % RUN_LINES] = value;
+            }
         }
 }
 
@@ -77,26 +80,29 @@ void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
 typedef struct {
     const Matrix *matrix;
     const float *x;
-    float *tiles, *y;
+    Tiles tiles;
+    float *y;
     int64_t num_rows;
 } LinearWork;
 
 static void run_linear(void *arguments)
 {
     const LinearWork *work = arguments;
-    make_tiles(work->x, work->num_rows, work->matrix->in_features, work->tiles);
-    multiply(work->matrix, work->tiles, work->num_rows, NULL, work->y);
+    make_tiles(work->x, work->num_rows, work->matrix->in_features, &work->tiles);
+    multiply(work->matrix, &work->tiles, work->num_rows, NULL, work->y);
 }
 
 /* Computes y = x W^T + bias, for x [num_rows][in_features]. */
 int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int64_t num_threads)
 {
+    const int is_int8 = matrix->weight_bytes == 1;
     /* The extra byte is for zero rows, since malloc(0) may return null. */
-    float *tiles = malloc(1 + num_rows * matrix->in_features * sizeof(float));
-    if (!tiles)
+    float *scratch = malloc(1 + tiles_size(num_rows, matrix->in_features, is_int8) * sizeof(float));
+    if (!scratch)
         return 1;
+    const Tiles tiles = tiles_in(scratch, num_rows, matrix->in_features, is_int8);
     run_on_team(run_linear, &(LinearWork){matrix, x, tiles, y, num_rows}, num_threads);
-    free(tiles);
+    free(scratch);
     return 0;
 }
 
@@ -149,7 +155,8 @@ typedef struct {
     float *y;
 
     /* Scratch space. */
-    float *tiles, *buffer_a, *buffer_b;
+    Tiles tiles;
+    float *buffer_a, *buffer_b;
     float *scores; /* [threads][MAX_QUERIES][padded entries] */
     int32_t *entry_lists;
 } LayerWork;
@@ -165,7 +172,7 @@ static void run_layer(void *arguments)
     const int64_t input_width = layer->q.in_features;
 
     float *y = work->y;
-    float *tiles = work->tiles;
+    const Tiles *tiles = &work->tiles;
     float *buffer_a = work->buffer_a;
     float *buffer_b = work->buffer_b;
     float *q = buffer_b;
@@ -209,12 +216,14 @@ static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const f
     const int64_t mlp_size = layer->up.out_features;
     const int64_t qkv_width = layer->q.out_features + 2 * layer->k.out_features;
     const int64_t input_width = layer->q.in_features;
-    const int64_t widest = input_width > mlp_size ? input_width : mlp_size;
-    const int64_t buffer_size = num_rows * (widest > qkv_width ? widest : qkv_width);
+    const int64_t widest = max_int(max_int(input_width, mlp_size), qkv_width);
+    const int64_t buffer_size = num_rows * widest;
     const int64_t scores_size = num_threads * MAX_QUERIES * padded_entries(pass);
     const int64_t num_entry_lists = pass->tree_mask ? num_rows : 1;
+    const int64_t tiles_start = 2 * buffer_size + scores_size + num_entry_lists * padded_entries(pass);
+    const int with_integers = has_int8_weights(layer);
 
-    float *scratch = malloc((3 * buffer_size + scores_size + num_entry_lists * padded_entries(pass)) * sizeof(float));
+    float *scratch = malloc((tiles_start + tiles_size(num_rows, widest, with_integers)) * sizeof(float));
     if (!scratch)
         return 1;
     LayerWork work = {
@@ -222,11 +231,11 @@ static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const f
         .pass = pass,
         .x = x,
         .y = y,
-        .tiles = scratch,
-        .buffer_a = scratch + buffer_size,
-        .buffer_b = scratch + 2 * buffer_size,
-        .scores = scratch + 3 * buffer_size,
-        .entry_lists = (int32_t *)(scratch + 3 * buffer_size + scores_size),
+        .tiles = tiles_in(scratch + tiles_start, num_rows, widest, with_integers),
+        .buffer_a = scratch,
+        .buffer_b = scratch + buffer_size,
+        .scores = scratch + 2 * buffer_size,
+        .entry_lists = (int32_t *)(scratch + 2 * buffer_size + scores_size),
     };
 
     /* If the input is wider than the output, copy its residual part to y. */

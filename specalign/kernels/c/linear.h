@@ -1,66 +1,30 @@
 /* Computes y = x W^T. For a few rows of x it is bound by reading W once, and for many by the arithmetic.
  *
  * All arithmetic is fp32, and every output is summed in the same order however many rows there are. So a token's result
- * does not depend on what it is batched with. The exception is int8 weights, which only draft models have: they have a
- * scale for each output, and their order of summation is not fixed.
- *
- * W is packed as [slab][panel][stripe][line of a run][column]:
- * - A panel is the weights of PANEL_COLUMNS outputs.
- * - A line is a panel's weights for one input. In bf16, two weights share a 32-bit lane, and a shift or a mask widens
- *   them exactly.
- * - The slabs are NUM_SLABS regions that lie far apart, because memory is read faster from several places at once.
- * - A panel's lines go to the slabs in turn, in runs of RUN_LINES. A stripe is one run in every slab.
+ * does not depend on what it is batched with. int8 weights, which only drafters have, use integers (int8_linear.h).
  *
  * x is cut into tiles of up to TILE_ROWS rows, each stored transposed. Every thread of a team must call
  * `make_tiles`, and then `multiply`.
  */
 #pragma once
-#include "intrinsics.h"
+#include "int8_linear.h"
+#include "panels.h"
 #include "threads.h"
 
-/* Two accumulators for each row must fit in the vector registers. AVX2 has 16, and AVX-512 and NEON have 32. */
-#define TILE_ROWS (LANES == 8 ? 6 : 12)
-#define PANEL_COLUMNS (2 * LANES)
-#define BLOCK_BYTES (256 * 1024)     /* this much of x stays in the L2 cache while every panel is multiplied with it */
-#define PREFETCH_BYTES (128 * LANES) /* how far ahead to prefetch: 32 lines of bf16 weights */
-#define NUM_SLABS 4
-#define RUN_LINES 2
-#define STRIPE_LINES (NUM_SLABS * RUN_LINES)
+#define BLOCK_BYTES (256 * 1024) /* this much of x stays in the L2 cache while every panel is multiplied with it */
 
-/* A packed linear layer. ../linear.py mirrors this struct. */
+/* The copies of x that the kernels read. */
 typedef struct {
-    const char *panels;
-    const float *bias, *scales; /* may be null */
-    int64_t in_features, out_features;
-    int64_t weight_bytes; /* 1 for int8, 2 for bf16, and 4 for fp32 */
-} Matrix;
-
-/* The size in bytes of a line, of a panel's part in one slab, and of a slab. */
-typedef struct {
-    int64_t line, panel, slab;
-} Strides;
-
-INLINE int64_t count_panels(const Matrix *matrix) { return (matrix->out_features + PANEL_COLUMNS - 1) / PANEL_COLUMNS; }
-
-INLINE Strides strides_of(const Matrix *matrix)
-{
-    const int64_t line = PANEL_COLUMNS * matrix->weight_bytes;
-    const int64_t panel = (matrix->in_features + STRIPE_LINES - 1) / STRIPE_LINES * RUN_LINES * line;
-    return (Strides){line, panel, count_panels(matrix) * panel};
-}
-
-/* Returns the offset in bytes from the start of a panel to its line for input k. */
-INLINE int64_t line_offset(int64_t k, int64_t line_bytes, int64_t slab_bytes)
-{
-    return k / RUN_LINES % NUM_SLABS * slab_bytes + (k / STRIPE_LINES * RUN_LINES + k % RUN_LINES) * line_bytes;
-}
+    float *transposed;
+    IntegerRows integers; /* made only if its pointers are not null */
+} Tiles;
 
 /* Multiplies one line of weights by each row's input, and adds the products to that row's sums.
  * `rows` and `weight_bytes` are constants at each call site, so the loop unrolls and the branches disappear. */
 INLINE void accumulate_line(const int rows, const int weight_bytes, const float *x, const char *line, floats sums[][2])
 {
-    floats first_half = weight_bytes == 1 ? load_int8(line) : ((const floats *)line)[0];
-    floats second_half = weight_bytes == 1 ? load_int8(line + LANES) : ((const floats *)line)[weight_bytes == 4];
+    floats first_half = ((const floats *)line)[0];
+    floats second_half = ((const floats *)line)[weight_bytes == 4];
     if (weight_bytes == 2) {
         first_half = (floats)((words)first_half << 16);
         second_half = (floats)((words)second_half & 0xffff0000u);
@@ -78,8 +42,6 @@ INLINE void multiply_tile(const int rows, const int weight_bytes, const float *x
                           int64_t slab_bytes, const char *prefetch, int64_t prefetch_step, floats out[][2])
 {
     const int line_bytes = PANEL_COLUMNS * weight_bytes;
-    /* int8 weights arrive faster than one dependent chain of additions can use them, so a single row gets two. */
-    const int has_two_chains = weight_bytes == 1 && rows == 1;
     floats sums[TILE_ROWS][2] = {0};
 
     for (; num_lines >= STRIPE_LINES; num_lines -= STRIPE_LINES, x += STRIPE_LINES * rows,
@@ -89,18 +51,13 @@ INLINE void multiply_tile(const int rows, const int weight_bytes, const float *x
             /* Prefetch once for each 64-byte cache line. */
             for (int byte = k % RUN_LINES * line_bytes % 64; byte < line_bytes; byte += 64)
                 __builtin_prefetch(prefetch + line_offset(k, line_bytes, slab_bytes) + byte, 0, 2);
-            accumulate_line(rows, weight_bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes),
-                            sums + k % 2 * has_two_chains);
+            accumulate_line(rows, weight_bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums);
         }
 
     /* The lines of the last, incomplete stripe. */
     for (int64_t k = 0; k < num_lines; k++)
         accumulate_line(rows, weight_bytes, x + k * rows, panel + line_offset(k, line_bytes, slab_bytes), sums);
 
-    if (has_two_chains) {
-        sums[0][0] += sums[1][0];
-        sums[0][1] += sums[1][1];
-    }
 #pragma GCC unroll 12
     for (int r = 0; r < rows; r++) {
         out[r][0] = sums[r][0];
@@ -114,21 +71,16 @@ static __attribute__((noinline)) void dispatch_tile(int rows, int weight_bytes, 
                                                     int64_t prefetch_step, floats out[][2])
 {
 #define TILE(n, bytes) multiply_tile(n, bytes, x, panel, num_lines, slab_bytes, prefetch, prefetch_step, out)
-#define CASE(n)                     \
-    case n:                         \
-        if (weight_bytes == 1)      \
-            TILE(n, 1);             \
-        else if (weight_bytes == 2) \
-            TILE(n, 2);             \
-        else                        \
-            TILE(n, 4);             \
+#define CASE(n)                \
+    case n:                    \
+        if (weight_bytes == 2) \
+            TILE(n, 2);        \
+        else                   \
+            TILE(n, 4);        \
         break;
-    switch (rows) {
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
-#if TILE_ROWS > 6
-        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
-#endif
-    }
+    switch (rows) { FOR_EACH_TILE_SIZE(CASE) }
+#undef CASE
+#undef TILE
 }
 
 INLINE int64_t count_tiles(int64_t num_rows) { return (num_rows + TILE_ROWS - 1) / TILE_ROWS; }
@@ -143,14 +95,31 @@ INLINE void interleave_rows(const float *restrict from, const int64_t rows, int6
             to[k * rows + r] = from[r * width + k];
 }
 
-/* Copies x [num_rows][in_features] into tiles, each [in_features][its rows]. */
-static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, float *tiles)
+/* Returns the size, in floats, of the memory for the tiles of any x up to [num_rows][width]. */
+INLINE int64_t tiles_size(int64_t num_rows, int64_t width, int with_integers)
 {
+    return num_rows * (width + (with_integers ? 1 + padded_width(width) / 2 : 0));
+}
+
+INLINE Tiles tiles_in(float *memory, int64_t num_rows, int64_t width, int with_integers)
+{
+    if (!with_integers)
+        return (Tiles){.transposed = memory};
+    float *steps = memory + num_rows * width;
+    return (Tiles){memory, {(int16_t *)(steps + num_rows), steps}};
+}
+
+/* Copies x [num_rows][in_features] into tiles, each [in_features][its rows]. */
+static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, const Tiles *tiles)
+{
+    if (tiles->integers.values)
+        make_integer_rows(x, num_rows, in_features, &tiles->integers);
+
     FOR_SHARE(tile, count_tiles(num_rows)) {
         const int64_t first = first_row(tile, num_rows);
         const int64_t rows = first_row(tile + 1, num_rows) - first;
         const float *from = x + first * in_features;
-        float *to = tiles + first * in_features;
+        float *to = tiles->transposed + first * in_features;
         /* With a constant number of rows, the compiler interleaves whole vectors. */
         if (rows == 1)
             interleave_rows(from, 1, in_features, to);
@@ -166,7 +135,7 @@ static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, fl
 
 /* Computes y = x W^T + bias + residual from the tiles of x. `residual` may be null.
  * The threads share out the panels, and there is no barrier at the end. */
-static void multiply(const Matrix *matrix, const float *tiles, int64_t num_rows, const float *residual, float *y)
+static void multiply(const Matrix *matrix, const Tiles *tiles, int64_t num_rows, const float *residual, float *y)
 {
     const int64_t in_features = matrix->in_features;
     const int64_t out_features = matrix->out_features;
@@ -189,8 +158,12 @@ static void multiply(const Matrix *matrix, const float *tiles, int64_t num_rows,
                 const int64_t first = first_row(tile, num_rows);
                 const int64_t rows = first_row(tile + 1, num_rows) - first;
                 floats out[TILE_ROWS][2];
-                dispatch_tile(rows, matrix->weight_bytes, tiles + first * in_features, panel, in_features, strides.slab,
-                              prefetch, prefetch_step, out);
+                if (matrix->weight_bytes == 1)
+                    dispatch_integer_tile(rows, &tiles->integers, first, panel, in_features, strides.slab, prefetch,
+                                          prefetch_step, out);
+                else
+                    dispatch_tile(rows, matrix->weight_bytes, tiles->transposed + first * in_features, panel,
+                                  in_features, strides.slab, prefetch, prefetch_step, out);
 
                 for (int64_t r = 0; r < rows; r++)
                     for (int64_t half = 0, c = column; half < 2 && c < out_features; half++, c += LANES) {

@@ -7,8 +7,12 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef int16_t int16_pairs __attribute__((vector_size(4 * LANES))); /* two values in each lane */
 
 INLINE int64_t min_int(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t max_int(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* Takes each lane from `if_set` where the mask's bits are set, and from `if_clear` elsewhere. */
 INLINE floats select_lanes(words mask, floats if_set, floats if_clear)
