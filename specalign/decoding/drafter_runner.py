@@ -144,8 +144,13 @@ class DrafterRunner:
 
     def record_accepted(self, sequence: Sequence, num_accepted: int, num_drafted: int) -> None:
         """Keeps the entries of a chain's accepted tokens, if they stay valid. Its last token never had an entry."""
-        if self.proposer.keeps_draft_entries and num_drafted:
-            self._num_cached[sequence.slot] += min(num_accepted, num_drafted - 1)
+        if num_drafted:
+            self.keep_draft_entries(sequence, min(num_accepted, num_drafted - 1))
+
+    def keep_draft_entries(self, sequence: Sequence, count: int) -> None:
+        """Keeps the first `count` entries of the last draft, which must be of accepted tokens, if they stay valid."""
+        if self.proposer.keeps_draft_entries:
+            self._num_cached[sequence.slot] += count
 
     def _num_entries(self, sequence: Sequence) -> int:
         return len(sequence.token_ids) - self._token_offset

@@ -119,7 +119,8 @@ class Proposer(ABC):
     # Whether `propose` takes a tree shape. Every drafter takes a chain.
     drafts_trees: bool = False
 
-    # Whether each of its trees is what `grow_tree` returns. On a CPU, the adaptive policy then has a faster way.
+    # Whether it calls `grow_tree` for a request with a `tree_builder`. The adaptive policy then builds a single
+    # sequence's trees that way on a CPU, even without `drafts_trees`.
     grows_trees: bool = False
 
     # Whether it samples a chain above temperature 0, and sets `Draft.logits`. If not, the adaptive policy asks it for

@@ -44,6 +44,7 @@ class FirstLayersProposer(DraftModelProposer):
 
         super().__init__(draft)
         self.cache = None
+        self.grows_trees = False  # the target's cache has no room for the nodes that are expanded and not verified
         self.cost_key = count
 
 

@@ -72,6 +72,17 @@ def test_the_likeliest_path_comes_first_in_the_targets_ids():
     assert paths_of(builder.draft()) == [(1,), (1, 0), (0,)]
 
 
+def test_only_the_leading_entries_of_the_accepted_path_are_kept():
+    def probabilities_after(path):
+        return [0.5, 0.48, 0.02] if len(path) == 1 else [0.98, 0.01, 0.01]
+
+    builder, paths_run = grow(probabilities_after, seconds=ALL_NODES_FREE, limit=(4, 8), level_seconds=0.1)
+
+    assert paths_run[1:] == [(0,), (0, 0), (0, 1), (0, 0, 0), (0, 1, 0)]
+    counts = [builder.count_entries_of(tokens) for tokens in ([], [1], [0], [0, 1, 0], [0, 0, 0], [0, 0, 1])]
+    assert counts == [0, 0, 1, 1, 2, 2]
+
+
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 0.0])
 def test_logits_that_are_not_finite_leave_lookups_tree(value):
     builder, _ = grow(lambda path: [value] * 3, start=[Node(0), Node(2, 0, 0.9, NodeSource.LOOKUP)])

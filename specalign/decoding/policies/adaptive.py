@@ -185,7 +185,8 @@ class AdaptiveDraftPolicy(DraftPolicy):
         """Prefers a chain where it can be sampled and verified with the min(1, p/q) test, and otherwise a tree."""
         proposer = drafter.proposer
         samples_chain = proposer.can_sample_chains and not batch.sampling.is_greedy and not merges_lookup
-        is_tree = proposer.drafts_trees and self._verifies_trees and not samples_chain
+        drafts_trees = proposer.drafts_trees or self._can_build_on_host(proposer, batch)
+        is_tree = drafts_trees and self._verifies_trees and not samples_chain
 
         # Cap the depth, so that one overconfident draft cannot lose much more than the time budget.
         costs = self._round.costs
@@ -198,6 +199,9 @@ class AdaptiveDraftPolicy(DraftPolicy):
         if batch.is_captured:
             depth = max(size for size in [0, *SIZES] if size <= depth)
         return (LARGEST_TREE if is_tree else LONGEST_CHAIN).at_most(min(depth, proposer.max_depth))
+
+    def _can_build_on_host(self, proposer: Proposer, batch: Batch) -> bool:
+        return self.target.reads_are_free and batch.size == 1 and proposer.grows_trees
 
     def _catch_up_seconds(self, drafter: DrafterRunner, batch: Batch) -> float:
         """Returns the drafter's time to read the tokens that were generated in rounds without it."""
@@ -241,7 +245,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
         num_nodes = state.max_nodes if self.target.reads_are_free else widest.shape.num_nodes
         shape = DraftShape(max(call.shape.depth for call in calls), num_nodes)
 
-        if self.target.reads_are_free and batch.size == 1 and _grows_tree(calls[0]):
+        if calls[0].shape.is_tree and self._can_build_on_host(calls[0].runner.proposer, batch):
             state.tree_builder = self._make_tree_builder(batch.sequences[0], calls[0], merges_lookup)
             return DraftPlan(_shape_for_nodes(num_nodes) if merges_lookup else shape, tuple(calls))
 
@@ -378,7 +382,11 @@ class AdaptiveDraftPolicy(DraftPolicy):
         for row, (sequence, result) in enumerate(zip(batch.sequences, results, strict=True)):
             chosen = state.choices[row]
             counts = feedback.counts(row, result.path)
-            self.drafters[chosen].record_accepted(sequence, counts.num_accepted, counts.num_drafted)
+            if state.tree_builder:
+                num_entries = state.tree_builder.count_entries_of(accepted_tokens=result.tokens[:-1])
+                self.drafters[chosen].keep_draft_entries(sequence, num_entries)
+            else:
+                self.drafters[chosen].record_accepted(sequence, counts.num_accepted, counts.num_drafted)
 
             # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
             tokens_gained = counts.num_accepted_alone - seconds_per_node * counts.num_charged / plain_step_seconds
@@ -391,10 +399,6 @@ class AdaptiveDraftPolicy(DraftPolicy):
                     stats.record_skipped_round(len(result.tokens), has_caught_up=index in state.keys)
 
         return net_tokens / len(results) - sum(state.draft_seconds.values()) / plain_step_seconds
-
-
-def _grows_tree(call: DrafterCall) -> bool:
-    return call.shape.is_tree and call.runner.proposer.grows_trees
 
 
 def _shape_for_nodes(num_nodes: int) -> DraftShape:

@@ -48,6 +48,7 @@ class HostTreeBuilder:
         self._tree = likeliest_nodes(start, sum(node.path_probability > MIN_EXPECTED_TOKENS for node in start[1:]))
         self._lookup_indices = {(node.parent, node.token): index for index, node in enumerate(self._tree)}
         self._frontier = [0]  # the nodes whose logits come next
+        self._expanded: list[int] = []  # in the order of their entries in the drafter's cache
         self._depth = 0
         self._verified = [0]  # the root and the nodes that are worth verifying, the likeliest first
 
@@ -74,6 +75,7 @@ class HostTreeBuilder:
         self._frontier = self._worth_expanding(children) if self._depth < self._limit.depth else []
         if not self._frontier:
             return None
+        self._expanded += self._frontier
         self.expansion_seconds += self._draft_cost.level_seconds(len(self._frontier))
         tokens = [self._tree[index].token for index in self._frontier]
         return _one_row(tokens), _one_row([row_by_child[index] for index in self._frontier])
@@ -136,6 +138,18 @@ class HostTreeBuilder:
         for place, parent in enumerate(parents[1:], start=1):
             tree_mask[place] |= tree_mask[parent]
         return Draft(tokens, _one_row(parents), torch.from_numpy(tree_mask[None]))
+
+    def count_entries_of(self, accepted_tokens: list[int]) -> int:
+        """Returns how many of the draft's first entries in the drafter's cache are those of the accepted path."""
+        count = 0
+        parent = 0
+        for index, token in zip(self._expanded, accepted_tokens, strict=False):
+            node = self._tree[index]
+            if node.parent != parent or node.token != token:
+                break
+            count += 1
+            parent = index
+        return count
 
     def feedback(self) -> Feedback:
         """Describes the whole tree, and the nodes of `draft` within it."""

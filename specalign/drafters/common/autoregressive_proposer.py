@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from specalign.decoding.chain_builder import ChainBuilder
@@ -12,12 +11,12 @@ from specalign.drafters.common.autoregressive import AutoregressiveDrafter
 from specalign.drafters.common.cached_attention import CachedAttention
 from specalign.drafters.common.layer_config import sliding_window_of
 from specalign.drafters.common.layers import KeysAndValues
-from specalign.drafters.common.trees import grow_tree
+from specalign.drafters.common.trees import LevelSteps, grow_tree
 from specalign.drafters.common.vocabulary import to_target_vocabulary
 from specalign.target.cache import SlotCache
 from specalign.target.model_output import ALL_POSITIONS, NO_POSITIONS
 from specalign.target.runner import ModelRunner
-from specalign.target.step import Step, chain_step, tree_step
+from specalign.target.step import Step, chain_step
 
 # Replaces the module in a step. It takes the states, their tokens, the step, the cache and any sliding window.
 _NativeStep = Callable[[Tensor, Tensor, Step, SlotCache, int | None], Tensor]
@@ -80,16 +79,13 @@ class AutoregressiveProposer(Proposer):
 
     def _draft_trees(self, request: DraftRequest, states: Tensor) -> Draft:
         """Drafts from the anchors' output `states` [batch, 1, hidden]."""
-        ends = request.new.ends
-        rows = torch.arange(len(ends), device=ends.device)[:, None]
+        steps = LevelSteps(request.new)
         level_states = states  # [batch, nodes of the newest level, hidden]
-        tree_mask = ends.new_ones((len(ends), 1, 0), dtype=torch.bool)  # [batch, those nodes, all expanded nodes]
 
         def expand(tokens: Tensor, parents: Tensor) -> Tensor:
-            nonlocal level_states, tree_mask
-            sees_itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device).expand(len(ends), -1, -1)
-            tree_mask = torch.cat([tree_mask[rows, parents], sees_itself], dim=2)
-            level_states = self._run(level_states[rows, parents], tokens, tree_step(request.new.slots, ends, tree_mask))
+            nonlocal level_states
+            parent_states = level_states.gather(1, parents[..., None].expand(-1, -1, states.shape[2]))
+            level_states = self._run(parent_states, tokens, steps.next_level(parents))
             return self.module.logits(level_states)
 
         return grow_tree(request, self.module.logits(states), expand, self._draft_to_target_ids)

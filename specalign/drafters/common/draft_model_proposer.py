@@ -1,4 +1,4 @@
-"""Classic speculative decoding: a small language model drafts a chain, token by token."""
+"""Classic speculative decoding: a small language model drafts token by token."""
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from specalign.decoding.draft_tree import Node, draft_from_trees
 from specalign.decoding.proposer import DraftRequest, HostProposer, NewEntries, Proposer
 from specalign.decoding.sequence import Sequence
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.common.trees import LevelSteps, grow_tree
 from specalign.target.model_output import ALL_POSITIONS, NO_POSITIONS
 from specalign.target.runner import ModelRunner
 from specalign.target.step import Step, chain_step
@@ -32,6 +33,7 @@ class DraftModelProposer(Proposer):
             self.batch_unsupported_reason = (
                 f"{draft.source.name} takes no padded drafts: {draft.padding_unsupported_reason}"
             )
+        self.grows_trees = draft.has_slot_attention and not draft.is_recurrent
         self.cost_key = (draft.config.to_dict(), draft.placement.linear, draft.layer_path)
 
     def prefill(self, new: NewEntries) -> None:
@@ -39,14 +41,24 @@ class DraftModelProposer(Proposer):
 
     def propose(self, request: DraftRequest) -> Draft:
         new = request.new
+        logits = self._logits(new.tokens, new.step(), logits_at=new.last_indices())
+        if request.tree_builder:
+            return self._draft_tree(request, logits)
+
         chain = ChainBuilder(request)
         ends = new.ends
-
-        logits = self._logits(new.tokens, new.step(), logits_at=new.last_indices())
         while chain.add(logits[:, 0]):
             step = chain_step(new.slots, ends + (chain.num_drafted - 1), 1)
             logits = self._logits(chain.tokens[-1][:, None], step, logits_at=ALL_POSITIONS)
         return chain.draft()
+
+    def _draft_tree(self, request: DraftRequest, logits: Tensor) -> Draft:
+        steps = LevelSteps(request.new)
+
+        def expand(tokens: Tensor, parents: Tensor) -> Tensor:
+            return self._logits(tokens, steps.next_level(parents), logits_at=ALL_POSITIONS)
+
+        return grow_tree(request, logits, expand, draft_to_target_ids=None)
 
     def for_replay(self, texts: list[list[int]]) -> Proposer:
         return _TeacherForcedProposer(self.draft, texts)

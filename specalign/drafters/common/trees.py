@@ -6,12 +6,40 @@ import torch
 from torch import Tensor
 
 from specalign.decoding.draft import NO_PARENT, Draft, keep_nodes
-from specalign.decoding.proposer import DraftRequest
+from specalign.decoding.proposer import DraftRequest, NewEntries
 from specalign.decoding.shapes import MAX_BRANCHING
+from specalign.target.step import Step, chain_step, tree_step
 
 # Runs the drafter on one level of the trees, and returns its logits [batch, nodes, draft vocabulary]. The arguments are
 # [batch, nodes]: each node's token, and the index of its parent among the nodes of the level before.
 Expand = Callable[[Tensor, Tensor], Tensor]
+
+
+class LevelSteps:
+    """Describes the passes over a tree's levels. Its expanded nodes are cached in order, after the new entries."""
+
+    def __init__(self, new: NewEntries) -> None:
+        self._slots = new.slots
+        self._ends = new.ends
+        self._num_nodes = 0
+        # [batch, nodes of the newest level, all expanded nodes]. None while every level has had a single node.
+        self._tree_mask: Tensor | None = None
+
+    def next_level(self, parents: Tensor) -> Step:
+        """Takes the `parents` that `Expand` is given."""
+        batch_size, width = parents.shape
+        num_earlier = self._num_nodes
+        self._num_nodes += width
+        if self._tree_mask is None and width == 1:
+            return chain_step(self._slots, self._ends + num_earlier, 1)
+
+        if self._tree_mask is None:
+            sees_earlier = parents.new_ones((batch_size, width, num_earlier), dtype=torch.bool)
+        else:
+            sees_earlier = self._tree_mask.gather(1, parents[..., None].expand(-1, -1, num_earlier))
+        sees_itself = torch.eye(width, dtype=torch.bool, device=parents.device).expand(batch_size, -1, -1)
+        self._tree_mask = torch.cat([sees_earlier, sees_itself], dim=2)
+        return tree_step(self._slots, self._ends, self._tree_mask)
 
 
 def grow_tree(request: DraftRequest, logits: Tensor, expand: Expand, draft_to_target_ids: Tensor | None) -> Draft:
