@@ -120,7 +120,8 @@ class Proposer(ABC):
     drafts_trees: bool = False
 
     # Whether it calls `grow_tree` for a request with a `tree_builder`. The adaptive policy then builds a single
-    # sequence's trees that way on a CPU, even without `drafts_trees`.
+    # sequence's trees that way on a CPU, even without `drafts_trees`. If it also `keeps_draft_entries`, it must cache
+    # the nodes in the order in which they are expanded, as `LevelSteps` does.
     grows_trees: bool = False
 
     # Whether it samples a chain above temperature 0, and sets `Draft.logits`. If not, the adaptive policy asks it for

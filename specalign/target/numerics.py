@@ -11,8 +11,8 @@ def probe_tokens(vocab_size: int, device: torch.device) -> Tensor:
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
     """Returns a relative difference between two sets of logits that rounding in `dtype` stays well below."""
-    is_half_precision = dtype.itemsize == 2
-    return 0.1 if is_half_precision else 1e-3
+    has_16_bits = dtype.itemsize == 2
+    return 0.1 if has_16_bits else 1e-3
 
 
 def logits_agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

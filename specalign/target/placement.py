@@ -40,6 +40,12 @@ class Placement:
         return cls(device=torch_device, dtype=torch_dtype, linear=linear_path, layer_kernel=layers)
 
     @property
+    def input_dtype(self) -> torch.dtype:
+        """The dtype to which the linear layers may round their inputs."""
+        may_have_int8 = self.linear.name == "native" and (self.linear.takes_int8 or self.linear.rounds_to_int8)
+        return torch.int16 if may_have_int8 else self.dtype
+
+    @property
     def drafter_path(self) -> KernelPath:
         """Says whether drafters run with int8 weights and a shortlist for the LM head, or as they are stored."""
         if self.linear.name != "native":

@@ -98,7 +98,7 @@ class StepTrial:
         return self._model.forward_step(tokens, self._cache, step).logits
 
     def _agrees(self, logits: Tensor, positions: Tensor) -> bool:
-        return logits_agree(logits, self._expected[positions], self._model.placement.dtype)
+        return logits_agree(logits, self._expected[positions], self._model.placement.input_dtype)
 
 
 @torch.inference_mode()
@@ -129,7 +129,7 @@ def require_rollback(model: BaseRunner) -> None:
 
     require(expected.isfinite().any(), f"{name} gives NaN logits. Check its weights, or use float32.")
     require(
-        logits_agree(after_rollback, expected, model.placement.dtype),
+        logits_agree(after_rollback, expected, model.placement.input_dtype),
         f"{refusal}: it is not causal, or it keeps state outside transformers' cache.",
     )
 

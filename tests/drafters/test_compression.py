@@ -8,7 +8,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
-from specalign import SpeculativeDecoder
+from specalign import SpeculativeDecoder, UserError
 from specalign.cli.compose import compose_command
 from specalign.decoding.loop import Decoder
 from specalign.decoding.request import Request
@@ -18,6 +18,8 @@ from specalign.drafters.stored import StoredDrafter
 from specalign.kernels.linear import PanelLinear
 from specalign.kernels.native import NativeKernel, load_native
 from specalign.kernels.shortlist import MIN_VOCAB_SIZE, ShortlistHead
+from specalign.target.base_runner import BaseRunner
+from specalign.target.model_output import ModelOutput
 
 pytestmark = pytest.mark.skipif(not isinstance(load_native(), NativeKernel), reason="needs the native kernel")
 
@@ -111,6 +113,20 @@ def test_a_compressed_drafter_gives_the_targets_answer_in_about_as_many_rounds(b
     assert "fc" not in layers_of(compressed) or layers_of(compressed)["fc"].dtype is torch.bfloat16
     assert isinstance(layers_of(compressed)["lm_head"], ShortlistHead) == (name in ("eagle3", "dflash"))
     assert bench.target.head.lm_head.dtype is not torch.int8
+
+
+def test_the_checks_on_loading_allow_for_rounded_inputs_only_in_a_compressed_draft_model(bench, monkeypatch):
+    """In a deep model with outlier channels, rounding to int16 makes two kernels differ by more than fp32 would."""
+    forward_step = BaseRunner.forward_step
+
+    def with_error(*args, **kwargs):
+        output = forward_step(*args, **kwargs)
+        return ModelOutput(1.01 * output.logits, output.hidden_states)
+
+    monkeypatch.setattr(BaseRunner, "forward_step", with_error)
+    assert bench.decoder("distill", 3).policy.proposers[0].draft.layer_path.name == "native"
+    with pytest.raises(UserError, match="cannot roll back"):
+        bench.decoder("distill", 3, is_compressed=False)
 
 
 @pytest.mark.parametrize("name", ["eagle3", "distill"])

@@ -62,11 +62,11 @@ static void run_linear_layers(int64_t out_features, int64_t in_features, int64_t
 }
 
 /* Runs a layer with grouped heads on two sequences: a prompt, and then a tree of four nodes. */
-static void run_decoder_layer(int64_t head_size, int64_t window)
+static void run_decoder_layer(int64_t head_size, int64_t window, int64_t query_weight_bytes)
 {
     enum { WIDTH = 70, MLP_WIDTH = 45, CAPACITY = 32, PROMPT = 21, NODES = 4 };
     const Layer layer = {
-        .q = random_matrix(4 * head_size, WIDTH, 2),
+        .q = random_matrix(4 * head_size, WIDTH, query_weight_bytes),
         .k = random_matrix(2 * head_size, WIDTH, 2),
         .v = random_matrix(2 * head_size, WIDTH, 4),
         .o = random_matrix(WIDTH, 4 * head_size, 2),
@@ -147,9 +147,9 @@ int main(int num_arguments, char **arguments)
         run_linear_layers(17, 3, weight_bytes);
         run_linear_layers(50, 131, weight_bytes);
     }
-    run_decoder_layer(64, 0);
-    run_decoder_layer(128, 0);
-    run_decoder_layer(22, 9);
+    run_decoder_layer(64, 0, 2);
+    run_decoder_layer(128, 0, 2);
+    run_decoder_layer(22, 9, 1);
     run_loss(3);
     run_loss(301);
     run_shortlist(4096, 37);

@@ -51,7 +51,7 @@ from specalign.decoding.policies.base import DraftPlan, DraftPolicy
 from specalign.decoding.policies.candidates import Candidates, combine_by_row, merge_with_lookup, path_probabilities
 from specalign.decoding.policies.cost_model import CostModel
 from specalign.decoding.policies.expansion import CostAwareExpansion
-from specalign.decoding.policies.feedback import Feedback, rows_to_learn_from
+from specalign.decoding.policies.feedback import DraftCounts, Feedback, rows_to_learn_from
 from specalign.decoding.policies.forecast import SIZES, Forecast
 from specalign.decoding.policies.host_tree import HostTreeBuilder
 from specalign.decoding.policies.lookup_trees import LookupTrees
@@ -186,7 +186,8 @@ class AdaptiveDraftPolicy(DraftPolicy):
         proposer = drafter.proposer
         samples_chain = proposer.can_sample_chains and not batch.sampling.is_greedy and not merges_lookup
         drafts_trees = proposer.drafts_trees or self._can_build_on_host(proposer, batch)
-        is_tree = drafts_trees and self._verifies_trees and not samples_chain
+        # With a recurrent drafter among them, the drafters' caches have room only for chains.
+        is_tree = drafts_trees and self._verifies_trees and self.largest_shape.is_tree and not samples_chain
 
         # Cap the depth, so that one overconfident draft cannot lose much more than the time budget.
         costs = self._round.costs
@@ -382,11 +383,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
         for row, (sequence, result) in enumerate(zip(batch.sequences, results, strict=True)):
             chosen = state.choices[row]
             counts = feedback.counts(row, result.path)
-            if state.tree_builder:
-                num_entries = state.tree_builder.count_entries_of(accepted_tokens=result.tokens[:-1])
-                self.drafters[chosen].keep_draft_entries(sequence, num_entries)
-            else:
-                self.drafters[chosen].record_accepted(sequence, counts.num_accepted, counts.num_drafted)
+            num_tokens_behind = self._keep_draft_entries(self.drafters[chosen], sequence, result, counts)
 
             # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
             tokens_gained = counts.num_accepted_alone - seconds_per_node * counts.num_charged / plain_step_seconds
@@ -394,11 +391,26 @@ class AdaptiveDraftPolicy(DraftPolicy):
             for index, stats in enumerate(self._stats_of(sequence)):
                 if index == chosen:
                     steps_saved = tokens_gained - state.draft_seconds[index] / plain_step_seconds
-                    stats.record_draft(steps_saved, num_tokens_behind=len(result.path) - 1 - counts.num_accepted)
+                    stats.record_draft(steps_saved, num_tokens_behind)
                 else:
                     stats.record_skipped_round(len(result.tokens), has_caught_up=index in state.keys)
 
         return net_tokens / len(results) - sum(state.draft_seconds.values()) / plain_step_seconds
+
+    def _keep_draft_entries(
+        self, drafter: DrafterRunner, sequence: Sequence, result: VerifyResult, counts: DraftCounts
+    ) -> int:
+        """Keeps the valid entries of a draft. Returns the tokens to read again that a draft's timing leaves out."""
+        accepted_tokens = result.tokens[:-1]
+        builder = self._round.tree_builder
+        if builder and drafter.proposer.keeps_draft_entries:
+            num_entries = builder.count_entries_of(accepted_tokens)
+            drafter.keep_draft_entries(sequence, num_entries)
+            # As in a chain, the last accepted token is read with the next anchor at almost no cost.
+            return max(0, len(accepted_tokens) - num_entries - 1)
+
+        drafter.record_accepted(sequence, counts.num_accepted, counts.num_drafted)
+        return len(accepted_tokens) - counts.num_accepted
 
 
 def _shape_for_nodes(num_nodes: int) -> DraftShape:

@@ -74,7 +74,7 @@ class DrafterStats:
         return mean_savings + _EXPLORATION_BONUS / math.sqrt(self._num_drafts)
 
     def record_draft(self, steps_saved: float, num_tokens_behind: int) -> None:
-        """Records a round in which this drafter ran. It is now behind only by the tokens that lookup added."""
+        """Records a round in which this drafter ran."""
         self._num_drafts = _DRAFTER_DECAY * self._num_drafts + 1
         self._steps_saved = _DRAFTER_DECAY * self._steps_saved + steps_saved
         self.num_tokens_behind = num_tokens_behind

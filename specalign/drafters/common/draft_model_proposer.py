@@ -33,7 +33,7 @@ class DraftModelProposer(Proposer):
             self.batch_unsupported_reason = (
                 f"{draft.source.name} takes no padded drafts: {draft.padding_unsupported_reason}"
             )
-        self.grows_trees = draft.has_slot_attention and not draft.is_recurrent
+        self.grows_trees = draft.has_slot_attention and draft.tree_unsupported_reason is None
         self.cost_key = (draft.config.to_dict(), draft.placement.linear, draft.layer_path)
 
     def prefill(self, new: NewEntries) -> None:
