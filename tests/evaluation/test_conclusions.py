@@ -113,6 +113,14 @@ def test_the_choice_ignores_the_evaluation_prompts():
     assert (choice.name, choice.speedup) == ("a", 1.1)
 
 
+@pytest.mark.parametrize(("accepted_length", "expected"), [(1.31, "lookup"), (1.4, "a")])
+def test_a_drafter_that_adds_nothing_to_lookup_is_not_chosen(accepted_length, expected):
+    lookup = replace(FASTER, name="lookup", method="lookup", draft_shape="auto", accepted_length=1.3, speedup=1.2)
+    with_lookup = replace(FASTER, draft_shape="auto+lookup", accepted_length=accepted_length, speedup=1.25)
+
+    assert recommend([lookup, with_lookup], [lookup, with_lookup]).name == expected
+
+
 @pytest.mark.parametrize(
     ("curve", "figures", "lengths", "expected"),
     [

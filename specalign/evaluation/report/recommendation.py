@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 
+from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.report.schema import Recommendation
 from specalign.evaluation.results import DrafterWithShape, Result, fastest_first, results_for
+
+# With lookup, a drafter's accepted length must be this many times that of lookup alone.
+_MIN_GAIN_OVER_LOOKUP = 1.03
 
 
 def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -> Recommendation | None:
@@ -11,7 +15,8 @@ def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -
 
     The evaluation prompts play no part in the choice. They only show whether its speedup holds.
     """
-    ranked = fastest_first([result for result in validation_results if not result.is_plain])
+    drafted = [result for result in validation_results if not result.is_plain]
+    ranked = fastest_first([result for result in drafted if not _owes_its_gain_to_lookup(result, drafted)])
     if not ranked:
         return None
 
@@ -28,6 +33,17 @@ def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -
         speedup_interval=measured.speedup_interval,
         verdict=measured.verdict,
         deploy=measured.verdict == "faster",
+    )
+
+
+def _owes_its_gain_to_lookup(result: Result, others: Sequence[Result]) -> bool:
+    """Says whether a drafter adds nothing to lookup. Only the noise of the timings could then rank it above lookup."""
+    if result.method == "lookup" or not DraftShape.parse(result.draft_shape).adds_lookup:
+        return False
+    return any(
+        result.accepted_length < _MIN_GAIN_OVER_LOOKUP * other.accepted_length
+        for other in others
+        if other.method == "lookup" and DraftShape.parse(other.draft_shape).is_adaptive
     )
 
 
