@@ -20,7 +20,7 @@ from specalign.evaluation.results import Result
 from specalign.utils.files import read_json, write_json
 from specalign.utils.serialization import from_json
 
-PARTS = ("screen", "train", "acceptance", "calibration", "speed", "adapt", "align")
+PARTS = ("screen", "train", "acceptance", "calibration", "compression", "speed", "adapt", "align")
 
 
 class Comparison:
@@ -58,6 +58,11 @@ class Comparison:
         drafters = {"dspark": measuring.best_checkpoints(self.run_dir)["dspark"]}
         measure = partial(measuring.measure_acceptance, self.run_dir, sets, temperature=0.0, drafters=drafters)
         tables.print_acceptance(self._cached("calibration", measure))
+
+    def compression(self) -> None:
+        """Measures what `draft.compress` costs each drafter, on the corpus's test split."""
+        sets = {TEST: [example.prompt_ids for example in self.corpus.examples(TEST)]}
+        tables.print_acceptance(self._cached("compression", partial(measuring.measure_compression, self.run_dir, sets)))
 
     def speed(self) -> None:
         """Times each drafter at its fastest shape, on a few prompts of each set."""

@@ -70,7 +70,25 @@ def measure_acceptance(
     """Replays each drafter along the target's recorded answers, one for each prompt, as an engine would run it."""
     run = open_run(run_dir, "draft.compress=false")
     proposers = {name: stored.load(run.target) for name, stored in drafters.items()}
+    return _replay(run, sets, temperature, drafters, proposers)
 
+
+def measure_compression(run_dir: Path, sets: PromptSets) -> list[Result]:
+    """Replays each drafter greedily as it is stored, and compressed as specalign's decoder runs it on a CPU."""
+    run = open_run(run_dir)
+    drafters = {}
+    proposers = {}
+    for name, stored in best_checkpoints(run_dir).items():
+        for label, is_compressed in {name: False, f"{name}, compressed": True}.items():
+            run.target.placement = replace(run.target.placement, compresses_drafters=is_compressed)
+            drafters[label] = stored
+            proposers[label] = stored.load(run.target)
+    return _replay(run, sets, temperature=0.0, drafters=drafters, proposers=proposers)
+
+
+def _replay(
+    run: Run, sets: PromptSets, temperature: float, drafters: dict[str, StoredDrafter], proposers: dict[str, Proposer]
+) -> list[Result]:
     results = []
     for dataset, prompts in sets.items():
         recording = Recording(
@@ -127,10 +145,8 @@ def measure_speed(run_dir: Path, sets: PromptSets, temperatures: list[float]) ->
     """Times each drafter at each temperature, at the shape that is fastest on a few greedy validation prompts."""
     run = open_run(run_dir)
     drafters = best_checkpoints(run_dir)
-    candidates = []
-    for name, stored in drafters.items():
-        shapes = [DraftShape.parse(shape) for shape in recipes.CANDIDATE_SHAPES[name]]
-        candidates.append(Candidate(name, stored.method, stored.step, stored.load, shapes))
+    shapes = [DraftShape.parse(shape) for shape in recipes.CANDIDATE_SHAPES]
+    candidates = [Candidate(name, stored.method, stored.step, stored.load, shapes) for name, stored in drafters.items()]
 
     validation_prompts = [example.prompt_ids for example in _corpus_of(run).examples(VALIDATION)]
     validation = Workload(
@@ -141,14 +157,12 @@ def measure_speed(run_dir: Path, sets: PromptSets, temperatures: list[float]) ->
         stop_ids=run.source.stop_ids,
         seed=0,
     )
-    with_several_shapes = [candidate for candidate in candidates if len(candidate.shapes) > 1]
-    results = compare(run.target, with_several_shapes, validation, _MAX_LOADED)
+    results = compare(run.target, candidates, validation, _MAX_LOADED)
 
-    # Keep only the fastest shape of each candidate that had several.
+    # Keep only the fastest shape of each candidate.
     for index, candidate in enumerate(candidates):
         ranked = fastest_first([result for result in results if result.name == candidate.name])
-        if ranked:
-            candidates[index] = replace(candidate, shapes=[DraftShape.parse(ranked[0].draft_shape)])
+        candidates[index] = replace(candidate, shapes=[DraftShape.parse(ranked[0].draft_shape)])
 
     for temperature in temperatures:
         for dataset, prompts in sets.items():

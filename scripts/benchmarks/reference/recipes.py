@@ -90,21 +90,22 @@ SCREEN_RECIPES = {
 # The part `train`: one drafter of each method.
 
 METHOD_RECIPES = {
-    "eagle": ["stage=eagle", "eagle.epochs=4", "eagle.vocab_size=32000", "train.num_checkpoints=4"],
+    "eagle": [
+        "stage=eagle",
+        "eagle.epochs=6",
+        "eagle.vocab_size=32000",
+        "train.muon_total_decay=2",
+        "train.num_checkpoints=6",
+    ],
     "dspark": ["stage=dspark", "dspark.epochs=2", "train.num_checkpoints=6"],
     "medusa": ["stage=medusa", "train.num_checkpoints=6"],
     "distill": ["stage=distill", f"draft.model={DRAFT_MODEL}", "train.max_steps=32"],
 }
 
-# The part `speed`: each drafter is timed at whichever of its shapes is fastest on the validation prompts.
+# The part `speed`: each drafter is timed at whichever of these shapes is fastest on the validation prompts.
 
-CANDIDATE_SHAPES = {
-    "eagle": ["chain:3", "tree:3x2", "auto", "auto+lookup"],
-    "dspark": ["tree:3x2", "auto"],
-    "medusa": ["tree:3x2", "auto"],
-    "distill": ["chain:3", "auto"],
-}
-NUM_VALIDATION_PROMPTS = 6
+CANDIDATE_SHAPES = ["auto", "auto+lookup"]
+NUM_VALIDATION_PROMPTS = 12
 NUM_TIMED_PROMPTS = 4  # of each evaluation set
 
 # The part `adapt`: EAGLE continues training on GSM8K.
