@@ -144,55 +144,70 @@ class FusedLayer:
         self._norms = norms
 
     def __call__(self, x: Tensor, native_pass: NativePass, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-        """Runs this layer alone. See `run_layers`."""
-        return run_layers([self], x, native_pass, [LayerCache(keys, values, window)])
+        """Runs this layer alone. See `LayerStack`."""
+        return LayerStack([self], [LayerCache(keys, values, window)])(x, native_pass)
 
-    def make_call(self, native_pass: NativePass, cache: LayerCache) -> _LayerCall:
-        """Checks that the cache fits this layer and the pass, and returns the pointers to both."""
+    def make_call(self, cache: LayerCache, num_slots: int, capacity: int) -> _LayerCall:
+        """Checks that the cache has this size and fits this layer, and returns the pointers to both."""
         keys, values, window = cache
-        cache_shape = (native_pass.num_slots, self.num_key_heads, native_pass.capacity, self.head_size)
         is_valid = (
-            native_pass.head_size == self.head_size
-            and keys.dtype is values.dtype is torch.float32
-            and keys.shape == values.shape == cache_shape
+            keys.dtype is values.dtype is torch.float32
+            and keys.shape == values.shape == (num_slots, self.num_key_heads, capacity, self.head_size)
             and keys.is_contiguous()
             and values.is_contiguous()
         )
         if not is_valid:
-            raise TypeError("the fused layer cannot read this cache with this step")
+            raise TypeError("the fused layer cannot read this cache")
         return _LayerCall(ctypes.addressof(self._layer), keys.data_ptr(), values.data_ptr(), window or 0)
 
 
-def run_layers(
-    layers: Sequence[FusedLayer], x: Tensor, native_pass: NativePass, caches: Sequence[LayerCache]
-) -> Tensor:
-    """Runs the layers in order on x [..., width], which has a row for each token of the pass. Returns the last output.
+class LayerStack:
+    """Holds consecutive layers and their caches, which are checked and converted for C once for all passes."""
 
-    Each layer writes the tokens' keys and values to its cache.
-    """
-    first, *later = layers
-    x = x.contiguous()
-    is_valid = (
-        x.dtype is torch.float32
-        and x.is_cpu
-        and not x.requires_grad
-        and x.shape[-1] == first.input_width
-        and x.numel() == native_pass.num_rows * first.input_width
-        and all(layer.input_width == layer.output_width == first.output_width for layer in later)
-    )
-    if not is_valid:
-        raise TypeError(f"the fused layers cannot read {x.dtype} {x.shape} with this step")
+    def __init__(self, layers: Sequence[FusedLayer], caches: Sequence[LayerCache]) -> None:
+        first, *later = layers
+        for layer in later:
+            has_same_width = layer.input_width == layer.output_width == first.output_width
+            if not has_same_width or layer.head_size != first.head_size:
+                raise TypeError("the fused layers do not fit each other")
 
-    calls = [layer.make_call(native_pass, cache) for layer, cache in zip(layers, caches, strict=True)]
-    y = x.new_empty((*x.shape[:-1], first.output_width))
-    out_of_memory = first.library.decoder_layers(
-        (_LayerCall * len(calls))(*calls),
-        len(calls),
-        ctypes.byref(native_pass.struct),
-        x.data_ptr(),
-        y.data_ptr(),
-        torch.get_num_threads(),
-    )
-    if out_of_memory:
-        raise MemoryError
-    return y
+        self._first = first
+        self._num_slots, _, self._capacity, _ = caches[0].keys.shape
+        pairs = zip(layers, caches, strict=True)
+        calls = [layer.make_call(cache, self._num_slots, self._capacity) for layer, cache in pairs]
+        self._calls = (_LayerCall * len(calls))(*calls)
+        # The calls hold only raw pointers, so these references keep their memory alive.
+        self._owners = (tuple(layers), tuple(caches))
+
+    def __call__(self, x: Tensor, native_pass: NativePass) -> Tensor:
+        """Runs the layers on x [..., width], which has a row for each token of the pass. Returns the last output.
+
+        Each layer writes the tokens' keys and values to its cache.
+        """
+        first = self._first
+        x = x.contiguous()
+        is_valid = (
+            x.dtype is torch.float32
+            and x.is_cpu
+            and not x.requires_grad
+            and x.shape[-1] == first.input_width
+            and x.numel() == native_pass.num_rows * first.input_width
+            and native_pass.head_size == first.head_size
+            and native_pass.num_slots == self._num_slots
+            and native_pass.capacity == self._capacity
+        )
+        if not is_valid:
+            raise TypeError(f"the fused layers cannot read {x.dtype} {x.shape} with this step and this cache")
+
+        y = x.new_empty((*x.shape[:-1], first.output_width))
+        out_of_memory = first.library.decoder_layers(
+            self._calls,
+            len(self._calls),
+            ctypes.byref(native_pass.struct),
+            x.data_ptr(),
+            y.data_ptr(),
+            torch.get_num_threads(),
+        )
+        if out_of_memory:
+            raise MemoryError
+        return y

@@ -7,6 +7,7 @@ just by passing a shorter length. A hybrid model's recurrent states have slots t
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +50,7 @@ class SlotCache:
         # PyTorch's attention multiplies unfilled entries by a weight of 0, so a NaN there would reach its output.
         self.needs_finite_padding = True
         self._buffers: dict[Hashable, Tensor] = {}
+        self.views: dict[Hashable, Any] = {}  # a kernel's own references to the buffers, dropped when those move
         self.recurrent = RecurrentStates(num_slots, max_pass_tokens)
 
     @property
@@ -72,6 +74,7 @@ class SlotCache:
         old_capacity = self.capacity
         self.capacity = round_capacity(capacity)
         self.version += 1
+        self.views = {}
         for name, old in self._buffers.items():
             grown = self._allocate(num_heads=old.shape[1], size=old.shape[3], dtype=old.dtype)
             grown[:, :, :old_capacity] = old
@@ -80,6 +83,7 @@ class SlotCache:
     def release(self) -> None:
         """Frees all the memory."""
         self._buffers = {}
+        self.views = {}
         self.recurrent = RecurrentStates(num_slots=0, max_pass_tokens=1)
         self.num_slots = 0
         self.capacity = 0

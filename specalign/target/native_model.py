@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specalign.kernels.layer import FusedLayer, LayerCache, NativePass, run_layers
+from specalign.kernels.layer import FusedLayer, LayerCache, LayerStack, NativePass
 from specalign.target.cache import SlotCache
 from specalign.target.hidden_states import FINAL_LAYER_ID
 from specalign.target.model_output import ModelOutput
@@ -43,17 +43,12 @@ class NativeModel:
         cos, sin = self.rotary(states, positions)
         native_pass = NativePass(step.layout, cos, sin, cache.num_slots, cache.capacity)
 
-        layer_caches = []
-        for index, layer in enumerate(self.layers):
-            keys, values = cache.layer(index, layer.num_key_heads, layer.head_size, torch.float32)
-            layer_caches.append(LayerCache(keys, values, windows[index]))
-
         # A layer's hidden state is its input, so a new call to C starts at each layer that is asked for.
         hidden_states = {}
         boundaries = sorted({0, *aux_layer_ids, len(self.layers)} - {FINAL_LAYER_ID})
         for start, end in itertools.pairwise(boundaries):
             hidden_states[start] = states
-            states = run_layers(self.layers[start:end], states, native_pass, layer_caches[start:end])
+            states = self._stack(start, end, cache, windows)(states, native_pass)
 
         final_states = self.final_norm(states)
         hidden_states[FINAL_LAYER_ID] = final_states
@@ -62,3 +57,14 @@ class NativeModel:
         else:
             logits = self.lm_head(final_states[:, logits_at])
         return ModelOutput(logits, {layer_id: hidden_states[layer_id] for layer_id in aux_layer_ids})
+
+    def _stack(self, start: int, end: int, cache: SlotCache, windows: Sequence[int | None]) -> LayerStack:
+        key = (self.layers[start], end, *windows[start:end])
+        if key not in cache.views:
+            layer_caches = []
+            for index in range(start, end):
+                layer = self.layers[index]
+                keys, values = cache.layer(index, layer.num_key_heads, layer.head_size, torch.float32)
+                layer_caches.append(LayerCache(keys, values, windows[index]))
+            cache.views[key] = LayerStack(self.layers[start:end], layer_caches)
+        return cache.views[key]

@@ -129,15 +129,17 @@ def test_the_greedy_test_tells_a_near_tie_from_a_fault(zoo):
 @tiny.needs_x86
 def test_a_fault_that_plain_decoding_shares_fails_the_audit(run, tmp_path, monkeypatch, capsys):
     """It shows only past the few tokens on which the layers are tried when they are loaded."""
-    correct_run_layers = native_model.run_layers
 
-    def faulty(layers, states, native_pass, caches):
-        for layer, cache in zip(layers, caches, strict=True):
-            states = correct_run_layers([layer], states, native_pass, [cache])
-            states = states * (0.5 if native_pass.struct.max_entries > 40 else 1)
-        return states
+    def faulty_stack(layers, caches):
+        def run_layers(states, native_pass):
+            for layer, cache in zip(layers, caches, strict=True):
+                states = layer(states, native_pass, *cache)
+                states = states * (0.5 if native_pass.struct.max_entries > 40 else 1)
+            return states
 
-    monkeypatch.setattr(native_model, "run_layers", faulty)
+        return run_layers
+
+    monkeypatch.setattr(native_model, "LayerStack", faulty_stack)
     copied = shutil.copytree(run, tmp_path / "run")
     tiny.command(f"run_dir={copied}", "stage=evaluate", "eval.max_new_tokens=8", "eval.max_rows=2")
     report = runs.report(copied)
