@@ -124,6 +124,10 @@ class Proposer(ABC):
     # the nodes in the order in which they are expanded, as `LevelSteps` does.
     grows_trees: bool = False
 
+    # Whether it copies from the text as well as lookup does. A tree that is built on the host then takes lookup's
+    # confidence only for nodes whose parent the drafter has not expanded.
+    copies_from_text: bool = False
+
     # Whether it samples a chain above temperature 0, and sets `Draft.logits`. If not, the adaptive policy asks it for
     # trees at every temperature.
     can_sample_chains: bool = True

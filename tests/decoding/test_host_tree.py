@@ -20,13 +20,23 @@ THREE_FREE_NODES = [1.0] * 4 + [1.0 + count for count in range(1, 40)]
 ALL_NODES_FREE = [1.0] * 44
 
 
-def grow(probabilities_after, start=None, seconds=THREE_FREE_NODES, level_seconds=0.01, limit=(6, 32), target_ids=None):
+def grow(
+    probabilities_after,
+    start=None,
+    seconds=THREE_FREE_NODES,
+    level_seconds=0.01,
+    limit=(6, 32),
+    target_ids=None,
+    overrules_lookup=False,
+):
     """Drafts with a drafter that maps a path of tokens to its probabilities. Returns the builder, and the paths run."""
     acceptance = AcceptanceStats()
     start = start or [Node(0)]
     acceptance.set_path_probabilities(start, KEY)
     cost = DraftCost(level_seconds, level_seconds, 0, extra_row_share=0.2)
-    builder = HostTreeBuilder(start, DraftShape(*limit), RoundCosts(seconds, 1.0), cost, acceptance, KEY)
+    builder = HostTreeBuilder(
+        start, DraftShape(*limit), RoundCosts(seconds, 1.0), cost, acceptance, KEY, overrules_lookup
+    )
 
     paths = [()]
     all_paths = [()]
@@ -70,6 +80,18 @@ def test_the_likeliest_path_comes_first_in_the_targets_ids():
 
     builder, _ = grow(lambda path: [0.4, 0.6] if not path else [0.5, 0.5])
     assert paths_of(builder.draft()) == [(1,), (1, 0), (0,)]
+
+
+@pytest.mark.parametrize(("overrules_lookup", "first_token"), [(False, 2), (True, 1)])
+def test_a_drafter_that_copies_overrules_lookup_only_where_it_has_run(overrules_lookup, first_token):
+    def first_paths(lookup_token):
+        lookup = [Node(0), Node(lookup_token, 0, 0.9, NodeSource.LOOKUP), Node(0, 1, 0.9, NodeSource.LOOKUP)]
+        builder, _ = grow(lambda path: [0.3, 0.69, 0.01], lookup, limit=(1, 3), overrules_lookup=overrules_lookup)
+        return paths_of(builder.draft())
+
+    assert first_paths(lookup_token=2)[0] == (first_token,)
+    assert ((2,) in first_paths(lookup_token=2)) != overrules_lookup
+    assert first_paths(lookup_token=1)[:2] == [(1,), (1, 0)]
 
 
 def test_only_the_leading_entries_of_the_accepted_path_are_kept():

@@ -272,6 +272,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
             draft_cost=self._cost_model.drafters[index],
             acceptance=self._acceptance,
             key=self._round.keys[index],
+            overrules_lookup=call.runner.proposer.copies_from_text,
         )
 
     def _best_count(self, expected_tokens: list[float], batch: Batch) -> int:

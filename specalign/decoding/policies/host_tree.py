@@ -37,13 +37,18 @@ class HostTreeBuilder:
         draft_cost: DraftCost,
         acceptance: AcceptanceStats,
         key: CalibrationKey,
+        overrules_lookup: bool = False,
     ) -> None:
-        """`start` is lookup's tree, or the root alone. `limit` has the drafter's depth, and the most verified nodes."""
+        """`start` is lookup's tree, or the root alone. `limit` has the drafter's depth, and the most verified nodes.
+
+        If the drafter `overrules_lookup`, only its own confidences count for the children of a node that it expands.
+        """
         self._limit = limit
         self._costs = costs
         self._draft_cost = draft_cost
         self._acceptance = acceptance
         self._key = key
+        self._overrules_lookup = overrules_lookup
 
         self._tree = likeliest_nodes(start, sum(node.path_probability > MIN_EXPECTED_TOKENS for node in start[1:]))
         self._lookup_indices = {(node.parent, node.token): index for index, node in enumerate(self._tree)}
@@ -56,6 +61,11 @@ class HostTreeBuilder:
 
     def add_level(self, logits: Tensor, draft_to_target_ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
         target_ids = None if draft_to_target_ids is None else draft_to_target_ids.numpy()
+        if self._overrules_lookup:
+            for (parent, _), index in self._lookup_indices.items():
+                if parent in self._frontier:
+                    self._tree[index].confidence = 0.0
+
         row_by_child = {}
         for row, row_logits in enumerate(logits.float().numpy()):
             for token, confidence in _likeliest_tokens(row_logits, target_ids):
@@ -92,7 +102,7 @@ class HostTreeBuilder:
 
         node = self._tree[index]
         node.confidence = 1 - (1 - confidence) * (1 - node.confidence)
-        node.source = NodeSource.DRAFTER_AND_LOOKUP
+        node.source = NodeSource.DRAFTER if self._overrules_lookup else NodeSource.DRAFTER_AND_LOOKUP
         return index
 
     def _choose_verified_nodes(self) -> None:

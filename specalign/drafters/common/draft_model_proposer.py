@@ -19,6 +19,7 @@ class DraftModelProposer(Proposer):
     """Drafts with a language model that has a KV cache of its own."""
 
     keeps_draft_entries = True
+    copies_from_text = True
 
     def __init__(self, draft: ModelRunner) -> None:
         self.draft = draft
