@@ -58,7 +58,7 @@ class Decoder:
         """Chooses the draft policy from `shape`. With no proposer, decoding is plain.
 
         A fixed shape drafts with the first proposer, and ignores `costs`. Without `costs`, the adaptive policy loads or
-        measures this machine's timings.
+        measures this machine's timings, and on a CPU corrects them as it decodes.
 
         `rule` is the verification rule. `clock` times the rounds for the output, and affects no decision.
         """

@@ -4,6 +4,7 @@ On a GPU all of it is one CUDA graph, with one graph for each size of batch and 
 input, and no part of a graph's key. The host reads the device once, at the end.
 """
 
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,9 @@ class RoundRunner:
             self.target.cache.write_tokens(chain_step(inputs.slots, inputs.lengths, 1), inputs.anchors[:, None])
 
         draft, feedback = self.policy.draft(inputs, plan)
+        start_time = time.perf_counter()
         logits = self.forward_draft(inputs, draft, aux_layer_ids)
+        self.policy.record_target_pass(draft.num_drafted, time.perf_counter() - start_time)
         paths_and_tokens = self.accept(inputs, draft, logits, plan.shape.depth)
 
         draft_depths = draft.depths() if draft.num_drafted else None

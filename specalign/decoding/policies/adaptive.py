@@ -6,8 +6,8 @@ in which the decoder would otherwise generate tokens at its recent throughput. S
     expected extra accepted tokens > extra seconds * recent tokens per second
 
 The tokens on both sides are those of one sequence, averaged over the batch, since all its drafts have one size. The
-seconds come from timings made once on this machine (`cost_model.py`). The policy never reads a clock, so a busy machine
-does not change its choices. No choice changes the output's distribution.
+seconds come from timings made once on this machine (`cost_model.py`). For a single sequence on a CPU, the target's are
+corrected from its recent passes (`pass_times.py`). No choice changes the output's distribution.
 
 `plan` takes these steps on the host, from the figures of earlier rounds:
 
@@ -56,6 +56,7 @@ from specalign.decoding.policies.forecast import SIZES, Forecast
 from specalign.decoding.policies.host_tree import HostTreeBuilder
 from specalign.decoding.policies.lookup_trees import LookupTrees
 from specalign.decoding.policies.node_selection import count_until_first_unprofitable, count_with_best_net_gain
+from specalign.decoding.policies.pass_times import PassTimeCorrection
 from specalign.decoding.policies.round_costs import RoundCosts
 from specalign.decoding.policies.speed_stats import DrafterStats, SpeedStats
 from specalign.decoding.proposer import Proposer
@@ -95,10 +96,18 @@ class _Round:
 class AdaptiveDraftPolicy(DraftPolicy):
     """Drafts and verifies only what is expected to raise the decoder's tokens per second."""
 
-    def __init__(self, target: ModelRunner, proposers: list[Proposer], costs: CostModel, use_lookup: bool) -> None:
+    def __init__(
+        self,
+        target: ModelRunner,
+        proposers: list[Proposer],
+        costs: CostModel,
+        use_lookup: bool,
+        corrects_costs: bool = False,
+    ) -> None:
         is_recurrent = target.is_recurrent or any(proposer.is_recurrent for proposer in proposers)
         super().__init__(target, proposers, LONGEST_RECURRENT_CHAIN if is_recurrent else LARGEST_TREE)
         self._cost_model = costs
+        self._corrects_costs = corrects_costs and target.reads_are_free
         self._verifies_trees = target.tree_unsupported_reason is None
         self._lookup = LookupTrees(LARGEST_TREE if self._verifies_trees else LONGEST_CHAIN) if use_lookup else None
         self._drafter_stats: dict[Sequence, list[DrafterStats]] = {}
@@ -110,7 +119,9 @@ class AdaptiveDraftPolicy(DraftPolicy):
         # These last from one call of the decoder to the next.
         self._persistent_acceptance = AcceptanceStats()
         self._persistent_speed = SpeedStats()
+        self._persistent_correction = PassTimeCorrection() if self._corrects_costs else None
         # These are in use in the current call.
+        self._correction = self._persistent_correction
         self._acceptance = self._persistent_acceptance
         self._speed = self._persistent_speed
 
@@ -118,10 +129,12 @@ class AdaptiveDraftPolicy(DraftPolicy):
         self._verification_budget = verification_budget
         if any(request.seed is not None and not request.sampling.is_greedy for request in requests):
             # A sampled chain's length affects its tokens. For a seed to give the same output every time, the lengths
-            # must not depend on earlier calls.
+            # must not depend on earlier calls, or on a clock.
+            self._correction = None
             self._acceptance = AcceptanceStats()
             self._speed = SpeedStats()
         else:
+            self._correction = self._persistent_correction
             self._acceptance = self._persistent_acceptance
             self._speed = self._persistent_speed
 
@@ -137,7 +150,8 @@ class AdaptiveDraftPolicy(DraftPolicy):
         if self._verification_budget:
             # Each sequence's anchor token counts towards the budget.
             max_nodes = min(max_nodes, self._verification_budget // batch.size - 1)
-        costs = RoundCosts.estimate(self._cost_model.target, batch, self._speed.speedup)
+        correct = self._correction.corrected if self._correction and batch.size == 1 else None
+        costs = RoundCosts.estimate(self._cost_model.target, batch, self._speed.speedup, correct)
         self._round = _Round(costs, max_nodes)
 
         # Step 2.
@@ -344,6 +358,10 @@ class AdaptiveDraftPolicy(DraftPolicy):
         if is_sampled:
             return count_until_first_unprofitable(expected_tokens, self._round.costs)
         return count_with_best_net_gain(expected_tokens, self._round.costs, range(1, len(expected_tokens) + 1))
+
+    def record_target_pass(self, num_nodes: int, seconds: float) -> None:
+        if self._correction and self._round.costs.batch_size == 1:
+            self._correction.record(num_nodes, seconds)
 
     def record_results(self, batch: Batch, plan: DraftPlan, results: list[VerifyResult], feedback: Any) -> None:
         # Step 5.

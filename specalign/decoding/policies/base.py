@@ -42,6 +42,9 @@ class DraftPolicy(ABC):
     def start(self, requests: abc.Sequence[Request], verification_budget: int | None) -> None:  # noqa: B027
         """Prepares for a call of `Decoder.run` with these arguments."""
 
+    def record_target_pass(self, num_nodes: int, seconds: float) -> None:  # noqa: B027
+        """Is told the host's time in the target's pass over a draft. Only on a CPU is that the time of the pass."""
+
     @abstractmethod
     def plan(self, batch: Batch) -> DraftPlan:
         """Decides, on the host, which drafters run and how much they draft."""

@@ -31,6 +31,7 @@ def make_policy(
     # The adaptive policy runs lookup itself, alongside the drafter that it chooses.
     model_proposers = [proposer for proposer in proposers if not isinstance(proposer, LookupProposer)]
     use_lookup = shape.adds_lookup or len(model_proposers) < len(proposers)
-    if costs is None:
-        costs = load_costs(target, model_proposers)
-    return AdaptiveDraftPolicy(target, model_proposers, costs, use_lookup)
+    if costs is not None:
+        return AdaptiveDraftPolicy(target, model_proposers, costs, use_lookup)
+    measured = load_costs(target, model_proposers)
+    return AdaptiveDraftPolicy(target, model_proposers, measured, use_lookup, corrects_costs=True)

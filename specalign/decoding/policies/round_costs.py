@@ -4,6 +4,7 @@ The cost of some work, in tokens, is what a sequence would generate in the same 
 only the work that is expected to gain more tokens than it costs maximises tokens per second over many rounds.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from specalign.decoding.batch import Batch
@@ -15,6 +16,7 @@ MIN_EXPECTED_TOKENS = 0.02
 
 # The time of a forward pass rises in jumps, so the cost of one more node is averaged over up to this many.
 _SMOOTHING_NODES = 8
+MAX_COSTED_NODES = LARGEST_TREE.num_nodes + _SMOOTHING_NODES
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,22 @@ class RoundCosts:
     batch_size: int = 1
 
     @classmethod
-    def estimate(cls, target_cost: TargetCost, batch: Batch, speedup: float) -> "RoundCosts":
-        """Estimates the costs for a batch that is decoding `speedup` times as fast as plain decoding."""
+    def estimate(
+        cls,
+        target_cost: TargetCost,
+        batch: Batch,
+        speedup: float,
+        correct: Callable[[list[float]], list[float]] | None = None,
+    ) -> "RoundCosts":
+        """Estimates the costs for a batch that is decoding `speedup` times as fast as plain decoding.
+
+        `correct` may adjust the `target_seconds` that the stored timings give.
+        """
         context_lengths = [len(sequence.token_ids) for sequence in batch.sequences]
         context_lengths += [batch.shared_prefix_length] * len(batch.padding_slots)
-        target_seconds = target_cost.seconds_by_num_nodes(context_lengths, LARGEST_TREE.num_nodes + _SMOOTHING_NODES)
+        target_seconds = target_cost.seconds_by_num_nodes(context_lengths, MAX_COSTED_NODES)
+        if correct:
+            target_seconds = correct(target_seconds)
         return cls(target_seconds, tokens_per_second=speedup / target_seconds[0], batch_size=batch.size)
 
     @property
