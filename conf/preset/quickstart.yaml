@@ -11,7 +11,7 @@ generate:
 train:
   num_checkpoints: 1
 distill:
-  epochs: 0.35
+  epochs: 0.2
 medusa:
   epochs: 1
   num_heads: 3
