@@ -122,6 +122,16 @@ def test_a_drafter_that_adds_nothing_to_lookup_is_not_chosen(accepted_length, ex
 
 
 @pytest.mark.parametrize(
+    ("name", "speedup", "expected"), [("a", 1.45, "auto"), ("a", 1.4, "chain:3"), ("another", 1.49, "chain:3")]
+)
+def test_a_near_tie_between_a_drafters_shapes_goes_to_the_adaptive_one(name, speedup, expected):
+    results = [FASTER, replace(FASTER, name=name, draft_shape="auto", speedup=speedup)]
+
+    choice = recommend(results, results)
+    assert (choice.name, choice.draft_shape) == ("a", expected)
+
+
+@pytest.mark.parametrize(
     ("curve", "figures", "lengths", "expected"),
     [
         ([2.0, 2.01], (2.0, 1.6, "faster"), (2.0, None), []),

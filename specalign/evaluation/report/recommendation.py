@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from specalign.decoding.shapes import DraftShape
 from specalign.evaluation.report.schema import Recommendation
-from specalign.evaluation.results import DrafterWithShape, Result, fastest_first, results_for
+from specalign.evaluation.results import DrafterWithShape, Result, fastest_first, preferred_shape, results_for
 
 # With lookup, a drafter's accepted length must be this many times that of lookup alone.
 _MIN_GAIN_OVER_LOOKUP = 1.03
 
 
 def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -> Recommendation | None:
-    """Picks the fastest drafter and shape on the validation prompts, or None if none was timed there.
+    """Picks the fastest drafter on the validation prompts, and its shape. Returns None if none was timed there.
 
     The evaluation prompts play no part in the choice. They only show whether its speedup holds.
     """
@@ -21,7 +21,7 @@ def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -
         return None
 
     # A speedup that was measured in the serving engine takes precedence.
-    compared, *in_engine = results_for(ranked[0], results)
+    compared, *in_engine = results_for(preferred_shape(ranked), results)
     measured = next((result for result in in_engine if result.speedup), compared)
     return Recommendation(
         name=measured.name,

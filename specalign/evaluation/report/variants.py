@@ -6,7 +6,7 @@ from typing import Any
 
 from specalign.data.recipe import changed_inputs, setting_in
 from specalign.drafters.formats.manifest import CheckpointManifest
-from specalign.evaluation.results import Result, fastest_first, results_for
+from specalign.evaluation.results import Result, fastest_first, preferred_shape, results_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ def _variant(
 ) -> Variant:
     chain = next(result for result in results if result.is_same_drafter(manifest))
     timed = fastest_first([result for result in validation_results if result.is_same_drafter(manifest)])
-    fastest = results_for(timed[0], results)[0] if timed else chain
+    fastest = results_for(preferred_shape(timed), results)[0] if timed else chain
     return Variant(
         name=manifest.name,
         method=manifest.method,
