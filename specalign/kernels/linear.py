@@ -181,11 +181,11 @@ class LinearPath(KernelPath):
             # A subclass is not replaced, since it may override `forward`. Nor is a layer that a quantiser has changed.
             is_plain = {name for name, _ in child.named_parameters()} - {"bias"} == {"weight"}
             if type(child) in (nn.Linear, Conv1D) and is_plain:
-                setattr(module, name, self._pack_layer(child, arena, needs_range=name in kept_in_bf16))
+                setattr(module, name, self._pack_layer(child, arena, keeps_bf16=name in kept_in_bf16))
             else:
                 self.pack(child, arena)
 
-    def _pack_layer(self, layer: nn.Module, arena: Arena, needs_range: bool) -> nn.Module:
+    def _pack_layer(self, layer: nn.Module, arena: Arena, keeps_bf16: bool) -> nn.Module:
         parameters = {name: value.detach() for name, value in layer.named_parameters()}
         # GPT-2's Conv1D is a linear layer whose weight is stored transposed.
         weight = parameters["weight"].T if isinstance(layer, Conv1D) else parameters["weight"]
@@ -194,7 +194,7 @@ class LinearPath(KernelPath):
         kernel = load_native() if self.name == "native" else None
         if isinstance(kernel, NativeKernel):
             may_round = self.rounds_to_int8 and weight.numel() >= _MIN_ROUNDED_WEIGHTS
-            if may_round and needs_range:
+            if may_round and keeps_bf16:
                 return PanelLinear(weight.bfloat16(), bias, kernel, arena)
             return PanelLinear(weight, bias, kernel, arena, int8=self.takes_int8, may_round=may_round)
         return OneDnnLinear(weight, bias)

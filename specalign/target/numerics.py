@@ -11,6 +11,9 @@ def probe_tokens(vocab_size: int, device: torch.device) -> Tensor:
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
     """Returns a relative difference between two sets of logits that rounding in `dtype` stays well below."""
+    # The inputs of int8 weights. SmolLM2-135M's two kernels then differ by up to 6e-4.
+    if dtype is torch.int16:
+        return 1e-2
     has_16_bits = dtype.itemsize == 2
     return 0.1 if has_16_bits else 1e-3
 

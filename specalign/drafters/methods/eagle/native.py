@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from specalign.drafters.methods.eagle.model import Eagle, Eagle3
-from specalign.kernels.layer import FusedLayer, NativePass
+from specalign.kernels.layer import FusedLayer, LayerCache, LayerStack, NativePass
 from specalign.target.cache import SlotCache
 from specalign.target.native_layers import linears_of
 from specalign.target.step import Step
@@ -49,6 +49,11 @@ class NativeLayer:
         native_pass = NativePass(step.layout, cos, sin, cache.num_slots, cache.capacity)
         layer_input = torch.cat([self._module.embed(tokens, states), states], dim=-1)
 
+        return self._module.next_states(self._stack(cache, window)(layer_input, native_pass))
+
+    def _stack(self, cache: SlotCache, window: int | None) -> LayerStack:
         fused = self._fused_layer
-        keys, values = cache.layer(0, fused.num_key_heads, fused.head_size, torch.float32)
-        return self._module.next_states(fused(layer_input, native_pass, keys, values, window))
+        if (fused, window) not in cache.views:
+            keys, values = cache.layer(0, fused.num_key_heads, fused.head_size, torch.float32)
+            cache.views[fused, window] = LayerStack([fused], [LayerCache(keys, values, window)])
+        return cache.views[fused, window]
