@@ -39,6 +39,7 @@ from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.decoding.threads import FREE_CORES
 from specalign.kernels.graphs import Graphs
 from specalign.kernels.path import KernelPath
+from specalign.target.placement import COMPRESSED
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
@@ -91,8 +92,16 @@ class Decoder:
             "attention": str(self.target.attention_path),
             "verify": str(self.rejection_sampler.kernel_path),
             "graphs": str(graphs),
-            "drafters": str(self.target.placement.drafter_path),
+            "drafters": str(self._drafter_path),
         }
+
+    @property
+    def _drafter_path(self) -> KernelPath:
+        path = self.target.placement.drafter_path
+        reasons = [proposer.compression_unsupported_reason for proposer in self.policy.proposers]
+        if path.name != COMPRESSED or not any(reasons):
+            return path
+        return KernelPath("stored" if all(reasons) else "partly compressed", next(filter(None, reasons)))
 
     @property
     def batch_unsupported_reason(self) -> str | None:

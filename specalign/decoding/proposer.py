@@ -128,9 +128,16 @@ class Proposer(ABC):
     # confidence only for nodes whose parent the drafter has not expanded.
     copies_from_text: bool = False
 
+    # The slope and the offset that first turn its confidence's log-odds into those of a greedy target's acceptance.
+    # The adaptive policy goes on to learn them.
+    greedy_calibration: tuple[float, float] = (1.0, 0.0)
+
     # Whether it samples a chain above temperature 0, and sets `Draft.logits`. If not, the adaptive policy asks it for
     # trees at every temperature.
     can_sample_chains: bool = True
+
+    # Why it runs as it is stored even where drafters are compressed, if that is so.
+    compression_unsupported_reason: str | None = None
 
     # Why it takes only one sequence at a time, and why its drafting cannot be captured, if that is so.
     batch_unsupported_reason: str | None = None

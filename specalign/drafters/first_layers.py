@@ -6,6 +6,7 @@ import dataclasses
 import torch
 from torch import nn
 
+from specalign.decoding.proposer import Proposer
 from specalign.drafters.common.draft_model_proposer import DraftModelProposer
 from specalign.target import probes
 from specalign.target.cache import SlotCache
@@ -21,6 +22,9 @@ class FirstLayersProposer(DraftModelProposer):
     The target's passes already fill the cache for those layers, so the drafter reads only the anchor token. The target
     then overwrites what drafting has added.
     """
+
+    compression_unsupported_reason = "layers:N uses the weights of the target"
+    greedy_calibration = Proposer.greedy_calibration  # its logits are not those of a trained model
 
     keeps_draft_entries = False
 

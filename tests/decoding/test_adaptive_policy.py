@@ -109,6 +109,15 @@ def test_it_beats_every_fixed_length(zoo, answers):
     assert speedup(AUTO) > best_fixed > 1.5
 
 
+def test_a_drafters_own_calibration_sizes_its_first_draft(zoo, answers):
+    def first_size(greedy_calibration):
+        drafter = SimulatedDrafter(answers, lambda _: 1.0, confidence=0.3)
+        drafter.greedy_calibration = greedy_calibration
+        return run(zoo.target("qwen2"), drafter)[0].rounds[0].offered
+
+    assert first_size((1.0, 0.0)) < first_size((1.0, 3.0))
+
+
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("target_cost", [CPU, GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("accuracy", [0.5, 0.85])

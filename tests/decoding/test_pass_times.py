@@ -66,8 +66,7 @@ def test_an_interruption_counts_little_and_a_lasting_slowdown_reaches_every_size
 
     def after(*times):
         for seconds in times:
-            correction.corrected(stored)
-            correction.record(3, seconds)
+            correction.record(3, seconds, stored[3])
         return correction.corrected(stored)[3:]
 
     assert after(*[1.0] * 20, 500.0) == pytest.approx(stored[3:], rel=0.02)

@@ -118,15 +118,20 @@ def test_a_compressed_drafter_gives_the_targets_answer_in_about_as_many_rounds(b
 def test_the_checks_on_loading_allow_for_rounded_inputs_only_in_a_compressed_draft_model(bench, monkeypatch):
     """In a deep model with outlier channels, rounding to int16 makes two kernels differ by more than fp32 would."""
     forward_step = BaseRunner.forward_step
+    error = 0.004
 
     def with_error(*args, **kwargs):
         output = forward_step(*args, **kwargs)
-        return ModelOutput(1.01 * output.logits, output.hidden_states)
+        return ModelOutput((1 + error) * output.logits, output.hidden_states)
 
     monkeypatch.setattr(BaseRunner, "forward_step", with_error)
     assert bench.decoder("distill", 3).policy.proposers[0].draft.layer_path.name == "native"
     with pytest.raises(UserError, match="cannot roll back"):
         bench.decoder("distill", 3, is_compressed=False)
+
+    error = 0.02
+    with pytest.raises(UserError, match="cannot roll back"):
+        bench.decoder("distill", 3)
 
 
 @pytest.mark.parametrize("name", ["eagle3", "distill"])
@@ -162,6 +167,14 @@ def test_the_api_says_what_it_runs(bench, options, path):
 
     assert decoder.kernel_path["drafters"] == path
     assert bool(int8_names(decoder._decoder)) == (path == "compressed")
+
+
+def test_the_api_says_which_drafters_it_cannot_compress(bench):
+    def path(*drafters):
+        return SpeculativeDecoder.from_pretrained(bench.folder, list(drafters), device="cpu").kernel_path["drafters"]
+
+    assert path("layers:1") == "stored (layers:N uses the weights of the target)"
+    assert path("layers:1", bench.checkpoints["eagle3"]).startswith("partly compressed (layers:N")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Estimates the probability that each node of a draft tree is accepted, from the outcomes of earlier rounds."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from specalign.decoding.draft_tree import DraftTree, NodeSource
@@ -24,8 +25,14 @@ class CalibrationKey(NamedTuple):
 class AcceptanceStats:
     """Keeps a `Calibration` for each key and node source, and a `DraftForecaster` for each drafter."""
 
-    def __init__(self) -> None:
+    def __init__(self, greedy_calibrations: Sequence[tuple[float, float]] = ()) -> None:
+        """`greedy_calibrations` has each drafter's first slope and offset for greedy decoding."""
         self._calibrations: dict[tuple[CalibrationKey, NodeSource], Calibration] = defaultdict(Calibration)
+        for index, (slope, offset) in enumerate(greedy_calibrations):
+            for merges_lookup in (False, True):
+                key = CalibrationKey(index, is_greedy=True, merges_lookup=merges_lookup)
+                self._calibrations[key, NodeSource.DRAFTER] = Calibration(slope, offset)
+
         self._mean_best_acceptance: dict[CalibrationKey, float] = {}
         self._forecasters: dict[tuple[int, bool], DraftForecaster] = defaultdict(DraftForecaster)
 

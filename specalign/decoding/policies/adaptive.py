@@ -17,14 +17,15 @@ corrected from its recent passes (`pass_times.py`). No choice changes the output
    confident, or if the time budget is used up (`speed_stats.py`). Otherwise each sequence takes the drafter that has
    lately saved the most time on it, with a bonus for being little tried.
 
-`draft` then runs on the device:
+`draft` then runs on the device (`draft_step.py`):
 
 4. Draft that shape, and merge it with the lookup tree. Calibrate the confidences into acceptance probabilities, and
    keep each sequence's likeliest nodes (`candidates.py`).
 
 `record_results` learns from the one read at the end of the round:
 
-5. Update the calibrations, the forecasts, each drafter's savings, the throughput and the time budget.
+5. Update the calibrations, the forecasts, the throughput, the time budget and each drafter's savings
+   (`drafter_savings.py`).
 
 Where reading a tensor costs nothing, as on a CPU, step 4 does better than the forecast. It decides on each level from
 the confidences of the one before (`expansion.py`), and on the number of nodes from the finished draft.
@@ -35,30 +36,28 @@ each sequence, so an accepted token saves its sequence one plain step.
 """
 
 from collections import abc
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from specalign.decoding.batch import Batch, RoundInputs
-from specalign.decoding.draft import Draft, VerifyResult, keep_nodes
-from specalign.decoding.draft_tree import Node, NodeSource
+from specalign.decoding.draft import Draft, VerifyResult
+from specalign.decoding.draft_tree import Node
 from specalign.decoding.drafter_runner import DrafterCall, DrafterRunner
 from specalign.decoding.policies.acceptance_stats import AcceptanceStats, CalibrationKey
 from specalign.decoding.policies.base import DraftPlan, DraftPolicy
-from specalign.decoding.policies.candidates import Candidates, combine_by_row, merge_with_lookup, path_probabilities
 from specalign.decoding.policies.cost_model import CostModel
-from specalign.decoding.policies.expansion import CostAwareExpansion
-from specalign.decoding.policies.feedback import DraftCounts, Feedback, rows_to_learn_from
+from specalign.decoding.policies.draft_step import DraftStep
+from specalign.decoding.policies.drafter_savings import DrafterSavings
+from specalign.decoding.policies.feedback import rows_to_learn_from
 from specalign.decoding.policies.forecast import SIZES, Forecast
 from specalign.decoding.policies.host_tree import HostTreeBuilder
 from specalign.decoding.policies.lookup_trees import LookupTrees
-from specalign.decoding.policies.node_selection import count_until_first_unprofitable, count_with_best_net_gain
+from specalign.decoding.policies.node_selection import count_with_best_net_gain
 from specalign.decoding.policies.pass_times import PassTimeCorrection
 from specalign.decoding.policies.round_costs import RoundCosts
-from specalign.decoding.policies.speed_stats import DrafterStats, SpeedStats
+from specalign.decoding.policies.round_state import RoundState
+from specalign.decoding.policies.speed_stats import SpeedStats
 from specalign.decoding.proposer import Proposer
 from specalign.decoding.request import Request
 from specalign.decoding.sequence import Sequence
@@ -81,18 +80,6 @@ _MIN_BATCH_GAIN = 0.15
 _CAPTURED_LOOKUP_SIZES = (2, 8, 32)
 
 
-@dataclass
-class _Round:
-    """Holds the host's state of the current round."""
-
-    costs: RoundCosts
-    max_nodes: int  # that each sequence may have verified
-    choices: list[int] = field(default_factory=list)  # each sequence's drafter, by index, if any runs
-    keys: dict[int, CalibrationKey] = field(default_factory=dict)  # of each drafter that runs
-    draft_seconds: dict[int, float] = field(default_factory=dict)  # of each drafter that runs, catching up included
-    tree_builder: HostTreeBuilder | None = None  # if the draft is built on the host
-
-
 class AdaptiveDraftPolicy(DraftPolicy):
     """Drafts and verifies only what is expected to raise the decoder's tokens per second."""
 
@@ -110,14 +97,14 @@ class AdaptiveDraftPolicy(DraftPolicy):
         self._corrects_costs = corrects_costs and target.reads_are_free
         self._verifies_trees = target.tree_unsupported_reason is None
         self._lookup = LookupTrees(LARGEST_TREE if self._verifies_trees else LONGEST_CHAIN) if use_lookup else None
-        self._drafter_stats: dict[Sequence, list[DrafterStats]] = {}
+        self._savings = DrafterSavings(self.drafters)
         self._verification_budget: int | None = None
-        self._round: _Round
+        self._round: RoundState
         self.reset()
 
     def reset(self) -> None:
         # These last from one call of the decoder to the next.
-        self._persistent_acceptance = AcceptanceStats()
+        self._persistent_acceptance = self._new_acceptance_stats()
         self._persistent_speed = SpeedStats()
         self._persistent_correction = PassTimeCorrection() if self._corrects_costs else None
         # These are in use in the current call.
@@ -131,28 +118,26 @@ class AdaptiveDraftPolicy(DraftPolicy):
             # A sampled chain's length affects its tokens. For a seed to give the same output every time, the lengths
             # must not depend on earlier calls, or on a clock.
             self._correction = None
-            self._acceptance = AcceptanceStats()
+            self._acceptance = self._new_acceptance_stats()
             self._speed = SpeedStats()
         else:
             self._correction = self._persistent_correction
             self._acceptance = self._persistent_acceptance
             self._speed = self._persistent_speed
 
+    def _new_acceptance_stats(self) -> AcceptanceStats:
+        return AcceptanceStats([proposer.greedy_calibration for proposer in self.proposers])
+
     def finish(self, sequence: Sequence) -> None:
         super().finish(sequence)
-        self._drafter_stats.pop(sequence, None)
+        self._savings.forget(sequence)
         if self._lookup:
             self._lookup.forget(sequence)
 
     def plan(self, batch: Batch) -> DraftPlan:
         # Step 1.
-        max_nodes = self.largest_shape.num_nodes
-        if self._verification_budget:
-            # Each sequence's anchor token counts towards the budget.
-            max_nodes = min(max_nodes, self._verification_budget // batch.size - 1)
-        correct = self._correction.corrected if self._correction and batch.size == 1 else None
-        costs = RoundCosts.estimate(self._cost_model.target, batch, self._speed.speedup, correct)
-        self._round = _Round(costs, max_nodes)
+        self._round = self._start_round(batch)
+        max_nodes = self._round.max_nodes
 
         # Step 2.
         lookup_probability = self._lookup.build(batch, self._acceptance) if self._lookup else 0.0
@@ -165,6 +150,18 @@ class AdaptiveDraftPolicy(DraftPolicy):
         if forecasts:
             return self._plan_with_drafters(batch, forecasts, merges_lookup)
         return self._plan_without_drafters(batch)
+
+    def _start_round(self, batch: Batch) -> RoundState:
+        max_nodes = self.largest_shape.num_nodes
+        if self._verification_budget:
+            # Each sequence's anchor token counts towards the budget.
+            max_nodes = min(max_nodes, self._verification_budget // batch.size - 1)
+
+        costs = RoundCosts.estimate(self._cost_model.target, batch, self._speed.speedup)
+        if self._correction is None or batch.size > 1:
+            return RoundState(costs, max_nodes)
+        corrected = costs.with_target_seconds(self._correction.corrected(costs.target_seconds))
+        return RoundState(corrected, max_nodes, stored_target_seconds=costs.target_seconds)
 
     def _forecast_drafters(self, batch: Batch, merges_lookup: bool) -> dict[int, Forecast]:
         """Returns the forecast of each drafter that is worth running, by its index."""
@@ -220,13 +217,8 @@ class AdaptiveDraftPolicy(DraftPolicy):
 
     def _catch_up_seconds(self, drafter: DrafterRunner, batch: Batch) -> float:
         """Returns the drafter's time to read the tokens that were generated in rounds without it."""
-        num_tokens = sum(self._stats_of(sequence)[drafter.index].num_tokens_behind for sequence in batch.sequences)
+        num_tokens = self._savings.num_tokens_behind(batch, drafter.index)
         return num_tokens * self._cost_model.drafters[drafter.index].catch_up_seconds
-
-    def _stats_of(self, sequence: Sequence) -> list[DrafterStats]:
-        if sequence not in self._drafter_stats:
-            self._drafter_stats[sequence] = [DrafterStats() for _ in self.drafters]
-        return self._drafter_stats[sequence]
 
     def _plan_without_drafters(self, batch: Batch) -> DraftPlan:
         """Plans a round that verifies lookup's likeliest nodes, or none."""
@@ -241,9 +233,7 @@ class AdaptiveDraftPolicy(DraftPolicy):
     def _plan_with_drafters(self, batch: Batch, forecasts: dict[int, Forecast], merges_lookup: bool) -> DraftPlan:
         """Chooses each sequence's drafter. A drafter that any sequence has chosen runs on the whole batch."""
         state = self._round
-        for sequence in batch.sequences:
-            stats = self._stats_of(sequence)
-            state.choices.append(max(forecasts, key=lambda index: stats[index].optimistic_savings))
+        state.choices = [self._savings.most_promising(sequence, forecasts) for sequence in batch.sequences]
 
         calls = []
         for index in sorted(set(state.choices)):
@@ -296,72 +286,12 @@ class AdaptiveDraftPolicy(DraftPolicy):
 
     def draft(self, inputs: RoundInputs, plan: DraftPlan) -> tuple[Draft, Any]:
         # Step 4.
-        if not plan.calls:
-            draft = Draft.root(inputs.anchors) if plan.lookup is None else plan.lookup
-            return draft._replace(confidences=None), None
-
-        if builder := self._round.tree_builder:
-            (call,) = plan.calls
-            draft = call.runner.draft(call, inputs, tree_builder=builder)
-            self._round.draft_seconds[call.runner.index] += builder.expansion_seconds
-            return draft, builder.feedback()
-
-        assert plan.calibration is not None
-        drafts = [self._run_drafter(call, inputs, plan.calibration) for call in plan.calls]
-        draft = combine_by_row(drafts, is_chosen=[call.max_depths > 0 for call in plan.calls])
-        candidates = Candidates.from_drafter(draft) if plan.lookup is None else merge_with_lookup(draft, plan.lookup)
-
-        selected, kept = self._select_nodes(candidates, plan)
-        return selected._replace(confidences=None), Feedback.of(candidates, kept)
-
-    def _run_drafter(self, call: DrafterCall, inputs: RoundInputs, calibration: Tensor) -> Draft:
-        if not self.target.reads_are_free:
-            return call.runner.draft(call, inputs, needs_confidences=True)
-
-        state = self._round
-        index = call.runner.index
-        level_seconds = self._cost_model.drafters[index].level_seconds(state.costs.batch_size)
-        expansion = CostAwareExpansion(
-            costs=state.costs,
-            level_seconds=level_seconds,
-            calibration=calibration[:, NodeSource.DRAFTER],
-            is_used=call.max_depths > 0,
-            mean_best_acceptance=self._acceptance.mean_best_acceptance(state.keys[index]),
-        )
-        draft = call.runner.draft(call, inputs, needs_confidences=True, expansion_policy=expansion)
-
-        state.draft_seconds[index] += expansion.num_expansions * level_seconds
-        for probability in expansion.best_acceptance_by_level:
-            self._acceptance.record_best_acceptance(state.keys[index], probability)
-        return draft
-
-    def _select_nodes(self, candidates: Candidates, plan: DraftPlan) -> tuple[Draft, Tensor]:
-        """Returns the draft that the target verifies, and each node's index [batch, nodes] among the candidates."""
-        draft = candidates.draft
-        num_nodes = min(plan.shape.num_nodes, draft.num_drafted)
-        if self.target.reads_are_free or num_nodes < draft.num_drafted:
-            assert plan.calibration is not None
-            # No node is likelier than its parent, and the sort is stable, so a kept node's parent is kept too.
-            ranked = path_probabilities(candidates, plan.calibration).sort(dim=1, descending=True, stable=True)
-            if self.target.reads_are_free:
-                num_nodes = self._count_worth_verifying(ranked.values[:, :num_nodes], draft.logits is not None)
-
-            if draft.tree_mask is not None and num_nodes:
-                kept = F.pad(ranked.indices[:, :num_nodes].sort().values + 1, (1, 0))
-                return keep_nodes(draft, kept, plan.shape.depth), kept
-            draft = draft._replace(tree_mask=None).resized(num_nodes)
-
-        return draft, torch.arange(1 + num_nodes, device=draft.tokens.device).expand_as(draft.tokens)
-
-    def _count_worth_verifying(self, ranked_probabilities: Tensor, is_sampled: bool) -> int:
-        expected_tokens = ranked_probabilities.mean(0).tolist()
-        if is_sampled:
-            return count_until_first_unprofitable(expected_tokens, self._round.costs)
-        return count_with_best_net_gain(expected_tokens, self._round.costs, range(1, len(expected_tokens) + 1))
+        step = DraftStep(self._round, self._acceptance, self._cost_model, self.target.reads_are_free)
+        return step.run(inputs, plan)
 
     def record_target_pass(self, num_nodes: int, seconds: float) -> None:
-        if self._correction and self._round.costs.batch_size == 1:
-            self._correction.record(num_nodes, seconds)
+        if self._correction and (stored_seconds := self._round.stored_target_seconds):
+            self._correction.record(num_nodes, seconds, stored_seconds[num_nodes])
 
     def record_results(self, batch: Batch, plan: DraftPlan, results: list[VerifyResult], feedback: Any) -> None:
         # Step 5.
@@ -378,58 +308,15 @@ class AdaptiveDraftPolicy(DraftPolicy):
             for row in learning_rows:
                 key = state.keys[state.choices[row]]
                 self._acceptance.record_outcome(feedback.tree_with_outcomes(row), key, results[row].tokens)
-            seconds_per_node = (target_seconds - state.costs.plain_step_seconds) / max(1, num_nodes)
-            steps_saved = self._record_savings(batch, results, feedback, seconds_per_node)
+            steps_saved = self._savings.record_round(state, batch, results, feedback)
         else:
-            for sequence, result in zip(batch.sequences, results, strict=True):
-                for stats in self._stats_of(sequence):
-                    stats.record_skipped_round(num_new_tokens=len(result.tokens))
+            self._savings.record_skipped_round(batch, results)
 
         self._speed.record_round(
             tokens_per_sequence=sum(len(result.tokens) for result in results) / len(results),
             plain_steps=(target_seconds + sum(state.draft_seconds.values())) / state.costs.plain_step_seconds,
             steps_saved=steps_saved,
         )
-
-    def _record_savings(
-        self, batch: Batch, results: list[VerifyResult], feedback: Feedback, seconds_per_node: float
-    ) -> float:
-        """Updates each sequence's drafters, and returns the mean plain steps that they saved. A loss is negative."""
-        state = self._round
-        plain_step_seconds = state.costs.plain_step_seconds
-
-        net_tokens = 0.0
-        for row, (sequence, result) in enumerate(zip(batch.sequences, results, strict=True)):
-            chosen = state.choices[row]
-            counts = feedback.counts(row, result.path)
-            num_tokens_behind = self._keep_draft_entries(self.drafters[chosen], sequence, result, counts)
-
-            # A node that lookup proposed too counts neither as the drafter's gain nor as its cost.
-            tokens_gained = counts.num_accepted_alone - seconds_per_node * counts.num_charged / plain_step_seconds
-            net_tokens += tokens_gained
-            for index, stats in enumerate(self._stats_of(sequence)):
-                if index == chosen:
-                    steps_saved = tokens_gained - state.draft_seconds[index] / plain_step_seconds
-                    stats.record_draft(steps_saved, num_tokens_behind)
-                else:
-                    stats.record_skipped_round(len(result.tokens), has_caught_up=index in state.keys)
-
-        return net_tokens / len(results) - sum(state.draft_seconds.values()) / plain_step_seconds
-
-    def _keep_draft_entries(
-        self, drafter: DrafterRunner, sequence: Sequence, result: VerifyResult, counts: DraftCounts
-    ) -> int:
-        """Keeps the valid entries of a draft. Returns the tokens to read again that a draft's timing leaves out."""
-        accepted_tokens = result.tokens[:-1]
-        builder = self._round.tree_builder
-        if builder and drafter.proposer.keeps_draft_entries:
-            num_entries = builder.count_entries_of(accepted_tokens)
-            drafter.keep_draft_entries(sequence, num_entries)
-            # As in a chain, the last accepted token is read with the next anchor at almost no cost.
-            return max(0, len(accepted_tokens) - num_entries - 1)
-
-        drafter.record_accepted(sequence, counts.num_accepted, counts.num_drafted)
-        return len(accepted_tokens) - counts.num_accepted
 
 
 def _shape_for_nodes(num_nodes: int) -> DraftShape:

@@ -25,11 +25,11 @@ class Calibration:
 
         logit(acceptance probability) = slope * logit(confidence) + offset + deep offset * is_deep
 
-    A node is deep if it is below the first level of its draft. The initial weights return the confidence unchanged.
+    A node is deep if it is below the first level of its draft. The default weights return the confidence unchanged.
     """
 
-    def __init__(self) -> None:
-        self.weights = [1.0, 0.0, 0.0]
+    def __init__(self, slope: float = 1.0, offset: float = 0.0) -> None:
+        self.weights = [slope, offset, 0.0]
         self._covariance = [list(row) for row in _PRIOR_COVARIANCE]
 
     def acceptance_probability(self, confidence: float, is_deep: bool) -> float:

@@ -26,11 +26,9 @@ class PassTimeCorrection:
         self._weights = np.zeros(MAX_COSTED_NODES + 1)
         self._weighted_sums = np.zeros(MAX_COSTED_NODES + 1)
         self._log_ratios = np.zeros(MAX_COSTED_NODES + 1)
-        self._stored_seconds: Sequence[float] = ()
 
     def corrected(self, stored_seconds: Sequence[float]) -> list[float]:
         """Takes and returns the time of the coming pass with 0, 1, ... `MAX_COSTED_NODES` nodes."""
-        self._stored_seconds = stored_seconds
         log_ratios = self._log_ratios.copy()
         smaller = slice(self._weights.argmax())
         log_ratios[smaller] += _EXPLORATION_LOG_RATIO * np.exp(-self._weights[smaller])
@@ -38,10 +36,10 @@ class PassTimeCorrection:
         # A pass cannot really be slower than a larger one.
         return np.minimum.accumulate(seconds[::-1])[::-1].tolist()
 
-    def record(self, num_nodes: int, seconds: float) -> None:
-        """Records the time of the pass that `corrected` was last called for."""
+    def record(self, num_nodes: int, seconds: float, stored_seconds: float) -> None:
+        """Records the time of a pass, and what the stored timings gave for it."""
         expected = self._log_ratios[num_nodes]
-        log_ratio = math.log(max(seconds, 1e-9) / self._stored_seconds[num_nodes])
+        log_ratio = math.log(max(seconds, 1e-9) / stored_seconds)
         bounded = min(max(log_ratio, expected - _MAX_LOG_SURPRISE), expected + _MAX_LOG_SURPRISE)
 
         self._weights *= _DECAY

@@ -4,7 +4,6 @@ The cost of some work, in tokens, is what a sequence would generate in the same 
 only the work that is expected to gain more tokens than it costs maximises tokens per second over many rounds.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from specalign.decoding.batch import Batch
@@ -28,23 +27,17 @@ class RoundCosts:
     batch_size: int = 1
 
     @classmethod
-    def estimate(
-        cls,
-        target_cost: TargetCost,
-        batch: Batch,
-        speedup: float,
-        correct: Callable[[list[float]], list[float]] | None = None,
-    ) -> "RoundCosts":
-        """Estimates the costs for a batch that is decoding `speedup` times as fast as plain decoding.
-
-        `correct` may adjust the `target_seconds` that the stored timings give.
-        """
+    def estimate(cls, target_cost: TargetCost, batch: Batch, speedup: float) -> "RoundCosts":
+        """Estimates the costs for a batch that is decoding `speedup` times as fast as plain decoding."""
         context_lengths = [len(sequence.token_ids) for sequence in batch.sequences]
         context_lengths += [batch.shared_prefix_length] * len(batch.padding_slots)
         target_seconds = target_cost.seconds_by_num_nodes(context_lengths, MAX_COSTED_NODES)
-        if correct:
-            target_seconds = correct(target_seconds)
         return cls(target_seconds, tokens_per_second=speedup / target_seconds[0], batch_size=batch.size)
+
+    def with_target_seconds(self, target_seconds: list[float]) -> "RoundCosts":
+        """Returns the costs with other times for the target's passes, at the same speedup."""
+        speedup = self.tokens_per_second * self.plain_step_seconds
+        return RoundCosts(target_seconds, speedup / target_seconds[0], self.batch_size)
 
     @property
     def plain_step_seconds(self) -> float:

@@ -20,6 +20,8 @@ class DraftModelProposer(Proposer):
 
     keeps_draft_entries = True
     copies_from_text = True
+    # A language model's likeliest token is the target's more often than its probability says.
+    greedy_calibration = (1.2, 0.5)
 
     def __init__(self, draft: ModelRunner) -> None:
         self.draft = draft

@@ -105,7 +105,9 @@ class MtpMethod(Method[Settings, MtpHead]):
 
         # The LM head's scale and cap are found by a pass that a graph could not capture.
         _ = target.head.logit_transform
-        return AutoregressiveProposer(module, target)
+        proposer = AutoregressiveProposer(module, target)
+        proposer.compression_unsupported_reason = "an MTP head is not compressed"
+        return proposer
 
     def export(self, checkpoint: Path, folder: Path, target: ModelSource) -> None:
         export_target_copy(checkpoint, folder, target, _layout(target))
