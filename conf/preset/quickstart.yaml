@@ -1,6 +1,6 @@
 # @package _global_
 # Runs every stage on two CPU cores, with no account or API key.
-# DSpark is left out, because so little data gives it no speedup.
+# DSpark is left out, to save time, since it learns little from so few tokens.
 methods: [distill, eagle, medusa]
 target:
   model: HuggingFaceTB/SmolLM2-360M-Instruct

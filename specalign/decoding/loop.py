@@ -39,7 +39,6 @@ from specalign.decoding.shapes import NO_DRAFT, DraftShape
 from specalign.decoding.threads import FREE_CORES
 from specalign.kernels.graphs import Graphs
 from specalign.kernels.path import KernelPath
-from specalign.target.placement import COMPRESSED
 from specalign.target.runner import ModelRunner
 from specalign.utils.errors import require
 
@@ -86,22 +85,15 @@ class Decoder:
         graphs = KernelPath("on")
         if not self.graphs.is_on:
             graphs = KernelPath("off", self.graphs.failure or self._eager_reason or "they need compiled layers")
+        why_not_compressed = [proposer.compression_unsupported_reason for proposer in self.policy.proposers]
         return {
             "linear": str(self.target.placement.linear),
             "layers": str(self.target.layer_path),
             "attention": str(self.target.attention_path),
             "verify": str(self.rejection_sampler.kernel_path),
             "graphs": str(graphs),
-            "drafters": str(self._drafter_path),
+            "drafters": str(self.target.placement.drafter_path_given(why_not_compressed)),
         }
-
-    @property
-    def _drafter_path(self) -> KernelPath:
-        path = self.target.placement.drafter_path
-        reasons = [proposer.compression_unsupported_reason for proposer in self.policy.proposers]
-        if path.name != COMPRESSED or not any(reasons):
-            return path
-        return KernelPath("stored" if all(reasons) else "partly compressed", next(filter(None, reasons)))
 
     @property
     def batch_unsupported_reason(self) -> str | None:

@@ -39,6 +39,8 @@ class Method(ABC, Generic[SettingsT, ModuleT]):
     starts_trained: ClassVar[bool] = False
     # Whether Muon can train the module's `hidden_matrices`. It must have other trained weights too, for AdamW.
     supports_muon: ClassVar[bool] = False
+    # Why its drafter runs as it is stored even under `draft.compress`, if that is so.
+    compression_unsupported_reason: ClassVar[str | None] = None
     # A budget prefers the method with the lowest rank, unless a trial shows it to be clearly behind another.
     budget_rank: ClassVar[int] = 10
     # How fast acceptance grows with the data, as the exponent of `evaluation/scaling_law.py`. A budget extrapolates its

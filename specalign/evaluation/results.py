@@ -7,15 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from specalign.decoding.shapes import DraftShape
 from specalign.drafters.formats.manifest import CheckpointManifest
 from specalign.engines.registry import OWN_DECODER
 
 Verdict = Literal["faster", "slower", "unclear"]
-
-# A drafter's fixed shape must be this many times as fast as its adaptive one. A few prompts cannot resolve less, and
-# the adaptive policy also holds up on text that is unlike them.
-_MIN_GAIN_OVER_ADAPTIVE = 1.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,13 +181,3 @@ def fastest_first(results: Sequence[Result]) -> list[Result]:
     """Returns the timed results, by falling speedup. Ties keep their order."""
     timed = [result for result in results if result.speedup is not None]
     return sorted(timed, key=lambda result: result.speedup or 0.0, reverse=True)
-
-
-def preferred_shape(ranked: Sequence[Result]) -> Result:
-    """Returns the first of these results, which are fastest first, or its drafter's adaptive one if that is close."""
-    fastest = ranked[0]
-    for result in ranked:
-        is_close = (result.speedup or 0.0) * _MIN_GAIN_OVER_ADAPTIVE > (fastest.speedup or 0.0)
-        if is_close and result.is_same_drafter(fastest) and DraftShape.parse(result.draft_shape).is_adaptive:
-            return result
-    return fastest

@@ -1,5 +1,6 @@
 """Chooses the device, the dtype and the kernels with which a model runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +13,9 @@ from specalign.target.source import ModelSource
 from specalign.target.weight_files import commonest_float_dtype
 from specalign.utils.errors import require_choice
 
-COMPRESSED = "compressed"  # a name of `Placement.drafter_path`, which reports store
+# Names of a drafter path, which reports store.
+COMPRESSED = "compressed"
+PARTLY_COMPRESSED = "partly compressed"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,12 @@ class Placement:
         if self.linear.name != "native":
             return KernelPath("stored", "only the native CPU kernel reads int8")
         return KernelPath(COMPRESSED) if self.compresses_drafters else KernelPath("stored", "as requested")
+
+    def drafter_path_given(self, reasons: Sequence[str | None]) -> KernelPath:
+        """Returns `drafter_path` for some drafters. `reasons` says of each why it cannot be compressed, or is None."""
+        if self.drafter_path.name != COMPRESSED or not any(reasons):
+            return self.drafter_path
+        return KernelPath("stored" if all(reasons) else PARTLY_COMPRESSED, next(filter(None, reasons)))
 
     @property
     def drafter_linear(self) -> LinearPath:

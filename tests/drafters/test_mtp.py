@@ -142,6 +142,7 @@ def test_the_export_is_the_target_with_only_the_heads_shard_rewritten(folder_of,
     for drafter in ("mtp", export):
         decoder = SpeculativeDecoder.from_pretrained(export, drafter, draft_shape=2, device="cpu")
         assert decoder.generate([5, 6, 7], max_new_tokens=10).token_ids == expected
+        assert decoder.kernel_path["drafters"].startswith("stored (an MTP head")
 
 
 def test_an_export_to_another_file_system_says_that_it_has_links(folder_of, tmp_path, monkeypatch, caplog):

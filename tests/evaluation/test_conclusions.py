@@ -12,7 +12,7 @@ from specalign.data.manifest import SplitCounts
 from specalign.decoding.loop import Decoder
 from specalign.decoding.sampling import SamplingParams
 from specalign.decoding.shapes import DraftShape
-from specalign.drafters.formats.manifest import CheckpointManifest, Validation, write_manifest
+from specalign.drafters.formats.manifest import CheckpointManifest, ExportManifest, Validation, write_manifest
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.audit import Audit, GreedyTest, SamplingTest
 from specalign.evaluation.figures import result_from_outputs
@@ -23,13 +23,14 @@ from specalign.evaluation.report.schema import Advice, DataSummary, PromptId, Re
 from specalign.evaluation.report.wording import decision, headline
 from specalign.evaluation.results import GroupFigures, Result, Setup, TrainedLengthFigures
 from specalign.evaluation.timing import benchmark_interleaved
+from specalign.export.measured import with_measurements
 from specalign.target.identity import ModelIdentity
 
 SETUP = Setup(name="a", method="eagle", step=1, draft_shape="chain:3", dataset="d", temperature=0)
 FASTER = Result(**vars(SETUP), accepted_length=2.0, speedup=1.5, verdict="faster", num_prompts=1, num_tokens=9)
 SLOWER = replace(FASTER, speedup=0.5, verdict="slower")
 CHECKPOINT = CheckpointManifest(name="a", method="eagle", step=1, corpus="id")
-SETTINGS = {"seed": 7, "timed": True, "max_rows": 2, "chain_length": 3}
+SETTINGS = {"seed": 7, "timed": True, "max_rows": 2, "chain_length": 3, "max_new_tokens": 8}
 
 
 def make_audit(greedy_passed=True, sampling_passed=True):
@@ -122,13 +123,53 @@ def test_a_drafter_that_adds_nothing_to_lookup_is_not_chosen(accepted_length, ex
 
 
 @pytest.mark.parametrize(
-    ("name", "speedup", "expected"), [("a", 1.45, "auto"), ("a", 1.4, "chain:3"), ("another", 1.49, "chain:3")]
+    ("speedups", "expected"),
+    [
+        ({"a chain:3": 1.5, "a auto": 1.45}, "a auto"),
+        ({"a chain:3": 1.5, "a auto": 1.4}, "a chain:3"),
+        ({"a chain:3": 1.5, "b auto": 1.49}, "a chain:3"),
+        ({"a chain:3": 1.5, "a auto": 1.45, "b auto": 1.49}, "b auto"),
+        ({"a chain:3": 1.04, "a auto": 0.995}, "a chain:3"),
+    ],
 )
-def test_a_near_tie_between_a_drafters_shapes_goes_to_the_adaptive_one(name, speedup, expected):
-    results = [FASTER, replace(FASTER, name=name, draft_shape="auto", speedup=speedup)]
+def test_a_near_tie_between_a_drafters_shapes_goes_to_the_adaptive_one(speedups, expected):
+    results = []
+    for label, speedup in speedups.items():
+        name, shape = label.split()
+        results.append(replace(FASTER, name=name, draft_shape=shape, speedup=speedup))
 
     choice = recommend(results, results)
-    assert (choice.name, choice.draft_shape) == ("a", expected)
+    assert f"{choice.name} {choice.draft_shape}" == expected
+
+
+def test_an_export_has_the_recommended_adaptive_shape_and_keeps_its_chain_for_engines():
+    results = [
+        replace(FASTER, name="lookup", method="lookup", draft_shape="auto", accepted_length=1.3, speedup=1.2),
+        replace(FASTER, draft_shape="auto+lookup", accepted_length=1.31, speedup=1.25),
+        replace(FASTER, draft_shape="auto", speedup=1.23),
+        replace(FASTER, draft_shape="chain:2", speedup=1.24),
+    ]
+    report = replace(REPORT, results=results, validation_results=results)
+
+    export = with_measurements(ExportManifest(draft_length=3), CHECKPOINT, report)
+    assert export.measured["adaptive_shape"] == recommend(results, results).draft_shape == "auto"
+    assert (export.draft_shape, export.draft_length) == ("chain:2", 2)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "expected"),
+    [
+        ("eagle", "compressed", True),
+        ("eagle", "partly compressed (why)", True),
+        ("mtp", "partly compressed (why)", False),
+        ("eagle", "stored (as requested)", False),
+    ],
+)
+def test_an_export_says_whether_its_own_drafter_was_compressed(method, path, expected):
+    checkpoint = replace(CHECKPOINT, method=method)
+    report = replace(REPORT, checkpoints=[checkpoint], validation_results=[], kernel_path={"drafters": path})
+
+    assert with_measurements(ExportManifest(draft_length=3), checkpoint, report).measured["is_compressed"] is expected
 
 
 @pytest.mark.parametrize(

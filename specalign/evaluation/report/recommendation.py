@@ -2,26 +2,22 @@
 
 from collections.abc import Sequence
 
-from specalign.decoding.shapes import DraftShape
+from specalign.evaluation.report.choice import best_first
 from specalign.evaluation.report.schema import Recommendation
-from specalign.evaluation.results import DrafterWithShape, Result, fastest_first, preferred_shape, results_for
-
-# With lookup, a drafter's accepted length must be this many times that of lookup alone.
-_MIN_GAIN_OVER_LOOKUP = 1.03
+from specalign.evaluation.results import DrafterWithShape, Result, results_for
 
 
 def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -> Recommendation | None:
-    """Picks the fastest drafter on the validation prompts, and its shape. Returns None if none was timed there.
+    """Picks the best drafter and shape on the validation prompts, or None if none was timed there.
 
     The evaluation prompts play no part in the choice. They only show whether its speedup holds.
     """
-    drafted = [result for result in validation_results if not result.is_plain]
-    ranked = fastest_first([result for result in drafted if not _owes_its_gain_to_lookup(result, drafted)])
+    ranked = best_first(validation_results)
     if not ranked:
         return None
 
     # A speedup that was measured in the serving engine takes precedence.
-    compared, *in_engine = results_for(preferred_shape(ranked), results)
+    compared, *in_engine = results_for(ranked[0], results)
     measured = next((result for result in in_engine if result.speedup), compared)
     return Recommendation(
         name=measured.name,
@@ -33,17 +29,6 @@ def recommend(validation_results: Sequence[Result], results: Sequence[Result]) -
         speedup_interval=measured.speedup_interval,
         verdict=measured.verdict,
         deploy=measured.verdict == "faster",
-    )
-
-
-def _owes_its_gain_to_lookup(result: Result, others: Sequence[Result]) -> bool:
-    """Says whether a drafter adds nothing to lookup. Only the noise of the timings could then rank it above lookup."""
-    if result.method == "lookup" or not DraftShape.parse(result.draft_shape).adds_lookup:
-        return False
-    return any(
-        result.accepted_length < _MIN_GAIN_OVER_LOOKUP * other.accepted_length
-        for other in others
-        if other.method == "lookup" and DraftShape.parse(other.draft_shape).is_adaptive
     )
 
 

@@ -32,7 +32,7 @@ class Advice:
 
 @dataclass(frozen=True, kw_only=True)
 class Recommendation(DrafterWithShape):
-    """The drafter and shape that were fastest on the validation prompts, with their speedup on the evaluation ones."""
+    """The drafter and shape that were chosen on the validation prompts, with their speedup on the evaluation ones."""
 
     backend: str  # the decoder that measured this speedup
     speedup: float | None

@@ -6,7 +6,8 @@ from typing import Any
 
 from specalign.data.recipe import changed_inputs, setting_in
 from specalign.drafters.formats.manifest import CheckpointManifest
-from specalign.evaluation.results import Result, fastest_first, preferred_shape, results_for
+from specalign.evaluation.report.choice import best_first
+from specalign.evaluation.results import Result, results_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class Variant:
     settings: dict[str, Any]  # by the keys of its recipe
     validation_accepted_length: float  # choose by this one
     accepted_length: float  # of the chain at which all checkpoints are compared
-    draft_shape: str  # the fastest on the validation prompts, or that chain
+    draft_shape: str  # the one chosen on the validation prompts, or that chain
     speedup: float | None
 
 
@@ -44,8 +45,8 @@ def _variant(
     manifest: CheckpointManifest, keys: list[str], results: Sequence[Result], validation_results: Sequence[Result]
 ) -> Variant:
     chain = next(result for result in results if result.is_same_drafter(manifest))
-    timed = fastest_first([result for result in validation_results if result.is_same_drafter(manifest)])
-    fastest = results_for(preferred_shape(timed), results)[0] if timed else chain
+    timed = best_first(validation_results, manifest)
+    chosen = results_for(timed[0], results)[0] if timed else chain
     return Variant(
         name=manifest.name,
         method=manifest.method,
@@ -53,6 +54,6 @@ def _variant(
         settings={key: setting_in(manifest.recipe, key) for key in keys},
         validation_accepted_length=manifest.selection_key[0],
         accepted_length=chain.accepted_length,
-        draft_shape=fastest.draft_shape,
-        speedup=fastest.speedup,
+        draft_shape=chosen.draft_shape,
+        speedup=chosen.speedup,
     )

@@ -9,6 +9,7 @@ from specalign.data.prompts import Prompt
 from specalign.data.splits import VALIDATION
 from specalign.decoding.loop import Decoder
 from specalign.decoding.shapes import DraftShape
+from specalign.drafters.registry import get_method
 from specalign.drafters.stored import StoredDrafter
 from specalign.evaluation.audit import Audit
 from specalign.evaluation.comparison import compare
@@ -62,7 +63,7 @@ def measure(
         results += engine.results(engine_answers, workload, specalign_plain=results[0])
 
     recommendation = recommend(validation_results, results)
-    kernel_path = Decoder(run.target).kernel_path
+    kernel_path = _kernel_path(run, candidates.measured)
 
     # Only one drafter is swept and audited.
     promising = most_promising(recommendation, results)
@@ -194,3 +195,11 @@ def summarise_data(run: Run) -> DataSummary | None:
         model_written=manifest.model_written,
         **vars(manifest.reading),
     )
+
+
+def _kernel_path(run: Run, candidates: Sequence[Candidate]) -> dict[str, str]:
+    methods = [get_method(candidate.method) for candidate in candidates if candidate.method != "lookup"]
+    drafter_path = run.target.placement.drafter_path_given(
+        [method.compression_unsupported_reason for method in methods]
+    )
+    return Decoder(run.target).kernel_path | {"drafters": str(drafter_path)}

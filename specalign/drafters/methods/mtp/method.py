@@ -39,6 +39,7 @@ class MtpMethod(Method[Settings, MtpHead]):
 
     starts_trained = True
     budget_rank = 0
+    compression_unsupported_reason = "an MTP head keeps the precision of its target"
 
     def unsupported_reason(self, settings: Settings, target: ModelSource) -> str | None:
         holder = _holder(settings, target)
@@ -106,7 +107,7 @@ class MtpMethod(Method[Settings, MtpHead]):
         # The LM head's scale and cap are found by a pass that a graph could not capture.
         _ = target.head.logit_transform
         proposer = AutoregressiveProposer(module, target)
-        proposer.compression_unsupported_reason = "an MTP head is not compressed"
+        proposer.compression_unsupported_reason = self.compression_unsupported_reason
         return proposer
 
     def export(self, checkpoint: Path, folder: Path, target: ModelSource) -> None:
