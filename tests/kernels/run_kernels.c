@@ -97,8 +97,18 @@ static void run_decoder_layer(int64_t head_size, int64_t window, int64_t query_w
     };
     const int64_t lengths[] = {PROMPT, 5};
     const ForwardPass tree = {2, NODES, NODES, PROMPT + NODES, CAPACITY, slots, lengths, (char *)masks, cos, sin};
-    decoder_layers(&call, 1, &tree, random_floats(2 * NODES * WIDTH, 24), y, num_threads);
+    const float *x = random_floats(2 * NODES * WIDTH, 24);
+    const LayerCall next = {&layer, zeros(4 * CAPACITY * head_size), zeros(4 * CAPACITY * head_size), window};
+    const LayerCall twice[] = {call, next};
+    decoder_layers(twice, 2, &tree, x, y, num_threads);
     emit(y, 2 * NODES * WIDTH);
+
+    /* One sequence's tree is a single tile, of which each thread has its own copy. */
+    ForwardPass first_sequence = tree;
+    first_sequence.batch_size = 1;
+    float *alone = zeros(NODES * WIDTH);
+    decoder_layers(twice, 2, &first_sequence, x, alone, num_threads);
+    depends_on_batch |= memcmp(alone, y, NODES * WIDTH * sizeof(float)) != 0;
 }
 
 static void run_loss(int64_t vocab_size)

@@ -1,7 +1,7 @@
 /* Computes the attention of a few queries of one head, each over the KV cache entries that it may attend to.
  *
- * The caller lists those entries, and they are read in order. So padding, and the other branches of a draft tree, take no
- * time and change no bit of the result.
+ * The caller lists those entries, and they are read in order. So padding, and the other branches of a draft tree, take
+ * no time and change no bit of the result.
  */
 #pragma once
 #include <math.h>

@@ -7,7 +7,6 @@
 
 #include "intrinsics.h"
 #include "panels.h"
-#include "threads.h"
 
 /* If a row's magnitudes add up to less than 2^24, no 32-bit sum overflows. The margin is for their rounding. */
 #define MAX_TOTAL_MAGNITUDE 15e6f
@@ -43,13 +42,6 @@ static float round_row(const float *restrict x, int64_t width, int16_t *restrict
     }
     memset(values + width, 0, (padded_width(width) - width) * sizeof *values);
     return step;
-}
-
-/* The threads share out the rows, and there is no barrier at the end. */
-static void make_integer_rows(const float *x, int64_t num_rows, int64_t width, const IntegerRows *rounded)
-{
-    FOR_SHARE(row, num_rows)
-        rounded->steps[row] = round_row(x + row * width, width, rounded->values + row * padded_width(width));
 }
 
 /* Does what `multiply_tile` does, for the rows of x from `first` on. */

@@ -1,6 +1,6 @@
 /* The steps of a pre-norm decoder layer: RMS norm, RoPE, attention over a KV cache, and a SiLU-gated MLP.
  *
- * `decoder_layer` in library.c puts them together. A function that shares a loop must be called by every thread of a
+ * decoder.h puts them together. A function that shares a loop must be called by every thread of a
  * team. A row is one token of one sequence. ../layer.py mirrors the structs.
  */
 #pragma once
@@ -33,13 +33,14 @@ typedef struct {
     int64_t window;       /* the sliding window, or 0 */
 } LayerCall;
 
-static int has_int8_weights(const Layer *layer)
+/* Returns the forms of their inputs that the layer's matrices need. */
+static int forms_for(const Layer *layer)
 {
     const Matrix *matrices[] = {&layer->q, &layer->k, &layer->v, &layer->o, &layer->gate, &layer->up, &layer->down};
+    int forms = 0;
     for (int i = 0; i < 7; i++)
-        if (matrices[i]->weight_bytes == 1)
-            return 1;
-    return 0;
+        forms |= form_for(matrices[i]);
+    return forms;
 }
 
 /* Returns where one key head of one sequence starts in the KV cache. */
@@ -67,10 +68,17 @@ static void rms_norm(const float *x, const float *weight, int64_t width, float e
         y[i] = weight[i] * (x[i] * scale);
 }
 
-/* Normalises every row. A row is `num_parts` vectors of `width` values, and each part has separate norm weights. */
+/* Normalises every row. A row is `num_parts` vectors of `width` values, and each part has separate norm weights.
+ * Where `has_copy_per_thread`, y must be this thread's own. */
 static void rms_norm_rows(const float *x, const float *weight, int64_t num_rows, int64_t num_parts, int64_t width,
                           float epsilon, float *y)
 {
+    if (has_copy_per_thread(num_rows)) {
+        for (int64_t part = 0; part < num_rows * num_parts; part++)
+            rms_norm(x + part * width, weight + part % num_parts * width, width, epsilon, y + part * width);
+        return;
+    }
+
     FOR_SHARE(part, num_rows * num_parts)
         rms_norm(x + part * width, weight + part % num_parts * width, width, epsilon, y + part * width);
     barrier();
@@ -184,15 +192,19 @@ static void attend_all(const LayerCall *call, const ForwardPass *pass, const flo
     barrier();
 }
 
-/* Replaces `gate` with SiLU(gate) * up. */
-static void silu_and_multiply(float *gate, const float *up, int64_t count)
+/* Replaces `gate`, the output of `matrix`, with SiLU(gate) * up.
+ * A thread takes the panels that it took in `multiply`, so there need be no barrier before this. */
+static void silu_and_multiply(const Matrix *matrix, int64_t num_rows, float *gate, const float *up)
 {
-    FOR_SHARE(vector, (count + LANES - 1) / LANES) {
-        const int64_t i = vector * LANES;
-        const floats x = load_up_to(gate + i, count - i);
-        const floats e = exp_negative((floats)((words)x | 0x80000000u)); /* e^-|x|, by setting the sign bit */
-        const floats sigmoid = select_lanes((words)(x < 0), e, (floats){0} + 1) / (1 + e);
-        store_up_to(gate + i, x * sigmoid * load_up_to(up + i, count - i), count - i);
-    }
+    const int64_t width = matrix->out_features;
+    FOR_SHARE(panel, count_panels(matrix))
+        for (int64_t row = 0; row < num_rows; row++)
+            for (int64_t half = 0, c = panel * PANEL_COLUMNS; half < 2 && c < width; half++, c += LANES) {
+                const int64_t i = row * width + c;
+                const floats x = load_up_to(gate + i, width - c);
+                const floats e = exp_negative((floats)((words)x | 0x80000000u)); /* e^-|x|, by setting the sign bit */
+                const floats sigmoid = select_lanes((words)(x < 0), e, (floats){0} + 1) / (1 + e);
+                store_up_to(gate + i, x * sigmoid * load_up_to(up + i, width - c), width - c);
+            }
     barrier();
 }

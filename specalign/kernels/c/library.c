@@ -5,8 +5,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "decoder.h"
 #include "divergence.h"
-#include "layer.h"
 #include "shortlist.h"
 
 typedef struct {
@@ -80,29 +80,29 @@ void pack(const Matrix *matrix, const uint32_t *weight, int64_t num_threads)
 typedef struct {
     const Matrix *matrix;
     const float *x;
-    Tiles tiles;
-    float *y;
+    float *tiles, *y;
     int64_t num_rows;
 } LinearWork;
 
 static void run_linear(void *arguments)
 {
     const LinearWork *work = arguments;
-    make_tiles(work->x, work->num_rows, work->matrix->in_features, &work->tiles);
-    multiply(work->matrix, &work->tiles, work->num_rows, NULL, work->y);
+    const Matrix *matrix = work->matrix;
+    const Tiles tiles = tiles_in(work->tiles, work->num_rows, matrix->in_features, form_for(matrix));
+    make_tiles(work->x, work->num_rows, matrix->in_features, &tiles);
+    multiply(matrix, &tiles, work->num_rows, NULL, work->y);
 }
 
 /* Computes y = x W^T + bias, for x [num_rows][in_features]. */
 int linear(const Matrix *matrix, const float *x, float *y, int64_t num_rows, int64_t num_threads)
 {
-    const int is_int8 = matrix->weight_bytes == 1;
+    const int64_t size = tiles_size(num_rows, matrix->in_features, form_for(matrix));
     /* The extra byte is for zero rows, since malloc(0) may return null. */
-    float *scratch = malloc(1 + tiles_size(num_rows, matrix->in_features, is_int8) * sizeof(float));
-    if (!scratch)
+    float *tiles = malloc(1 + size_of_copies(size, num_rows, num_threads) * sizeof(float));
+    if (!tiles)
         return 1;
-    const Tiles tiles = tiles_in(scratch, num_rows, matrix->in_features, is_int8);
     run_on_team(run_linear, &(LinearWork){matrix, x, tiles, y, num_rows}, num_threads);
-    free(scratch);
+    free(tiles);
     return 0;
 }
 
@@ -148,111 +148,40 @@ void divergence(const Loss *loss, const float *student, const float *teacher, co
     run_on_team(run_divergence, &work, num_threads);
 }
 
-typedef struct {
-    const LayerCall *call;
-    const ForwardPass *pass;
-    const float *x;
-    float *y;
-
-    /* Scratch space. */
-    Tiles tiles;
-    float *buffer_a, *buffer_b;
-    float *scores; /* [threads][MAX_QUERIES][padded entries] */
-    int32_t *entry_lists;
-} LayerWork;
-
-static void run_layer(void *arguments)
+/* Runs decoder layers in order. The first reads x, and the others update y in place.
+ * A row of x may be several hidden states side by side, as in EAGLE-3. The last one is then the residual. */
+int decoder_layers(const LayerCall *calls, int64_t num_layers, const ForwardPass *pass, const float *x, float *y,
+                   int64_t num_threads)
 {
-    const LayerWork *work = arguments;
-    const ForwardPass *pass = work->pass;
-    const Layer *layer = work->call->layer;
+    DecoderWork work = {.calls = calls, .num_layers = num_layers, .pass = pass, .x = x, .y = y};
+    for (int64_t index = 0; index < num_layers; index++) {
+        work.widest = max_int(work.widest, widest_row(calls[index].layer));
+        work.forms |= forms_for(calls[index].layer);
+    }
+
     const int64_t num_rows = pass->batch_size * pass->num_tokens;
-    const int64_t hidden_size = layer->o.out_features;
-    const int64_t mlp_size = layer->up.out_features;
-    const int64_t input_width = layer->q.in_features;
-
-    float *y = work->y;
-    const Tiles *tiles = &work->tiles;
-    float *buffer_a = work->buffer_a;
-    float *buffer_b = work->buffer_b;
-    float *q = buffer_b;
-    float *k = q + num_rows * layer->q.out_features;
-    float *v = k + num_rows * layer->k.out_features;
-    float *scores = work->scores + thread_index() * MAX_QUERIES * padded_entries(pass);
-    build_entry_lists(pass, work->entry_lists);
-
-    /* Attention. */
-    rms_norm_rows(work->x, layer->attention_norm, num_rows, input_width / hidden_size, hidden_size, layer->epsilon,
-                  buffer_a);
-    make_tiles(buffer_a, num_rows, input_width, tiles);
-    multiply(&layer->q, tiles, num_rows, NULL, q);
-    multiply(&layer->k, tiles, num_rows, NULL, k);
-    multiply(&layer->v, tiles, num_rows, NULL, v);
-    barrier();
-    rope_and_cache(work->call, pass, q, k, v);
-    attend_all(work->call, pass, q, work->entry_lists, scores, buffer_a);
-    make_tiles(buffer_a, num_rows, layer->q.out_features, tiles);
-    multiply(&layer->o, tiles, num_rows, input_width > hidden_size ? y : work->x, y);
-    barrier();
-
-    /* The MLP. */
-    rms_norm_rows(y, layer->mlp_norm, num_rows, 1, hidden_size, layer->epsilon, buffer_a);
-    make_tiles(buffer_a, num_rows, hidden_size, tiles);
-    multiply(&layer->gate, tiles, num_rows, NULL, buffer_a);
-    multiply(&layer->up, tiles, num_rows, NULL, buffer_b);
-    barrier();
-    silu_and_multiply(buffer_a, buffer_b, num_rows * mlp_size);
-    make_tiles(buffer_a, num_rows, mlp_size, tiles);
-    multiply(&layer->down, tiles, num_rows, y, y);
-}
-
-/* Runs one decoder layer. A row of x may be several hidden states side by side, as in EAGLE-3. The last one is then the
- * residual. Otherwise x and y may be the same array. */
-static int decoder_layer(const LayerCall *call, const ForwardPass *pass, const float *x, float *y, int64_t num_threads)
-{
-    const Layer *layer = call->layer;
-    const int64_t num_rows = pass->batch_size * pass->num_tokens;
-    const int64_t hidden_size = layer->o.out_features;
-    const int64_t mlp_size = layer->up.out_features;
-    const int64_t qkv_width = layer->q.out_features + 2 * layer->k.out_features;
-    const int64_t input_width = layer->q.in_features;
-    const int64_t widest = max_int(max_int(input_width, mlp_size), qkv_width);
-    const int64_t buffer_size = num_rows * widest;
+    const int64_t input_width = calls->layer->q.in_features;
+    const int64_t hidden_size = calls->layer->o.out_features;
+    const int64_t buffer_size = num_rows * work.widest;
+    const int64_t normed_size = size_of_copies(num_rows * input_width, num_rows, num_threads);
+    const int64_t all_tiles_size = size_of_copies(tiles_size(num_rows, work.widest, work.forms), num_rows, num_threads);
     const int64_t scores_size = num_threads * MAX_QUERIES * padded_entries(pass);
-    const int64_t num_entry_lists = pass->tree_mask ? num_rows : 1;
-    const int64_t tiles_start = 2 * buffer_size + scores_size + num_entry_lists * padded_entries(pass);
-    const int with_integers = has_int8_weights(layer);
+    const int64_t lists_size = (pass->tree_mask ? num_rows : 1) * padded_entries(pass);
 
-    float *scratch = malloc((tiles_start + tiles_size(num_rows, widest, with_integers)) * sizeof(float));
-    if (!scratch)
+    work.buffer_a = malloc((2 * buffer_size + normed_size + all_tiles_size + scores_size + lists_size) * sizeof(float));
+    if (!work.buffer_a)
         return 1;
-    LayerWork work = {
-        .call = call,
-        .pass = pass,
-        .x = x,
-        .y = y,
-        .tiles = tiles_in(scratch + tiles_start, num_rows, widest, with_integers),
-        .buffer_a = scratch,
-        .buffer_b = scratch + buffer_size,
-        .scores = scratch + 2 * buffer_size,
-        .entry_lists = (int32_t *)(scratch + 2 * buffer_size + scores_size),
-    };
+    work.buffer_b = work.buffer_a + buffer_size;
+    work.normed = work.buffer_b + buffer_size;
+    work.tiles = work.normed + normed_size;
+    work.scores = work.tiles + all_tiles_size;
+    work.entry_lists = (int32_t *)(work.scores + scores_size);
 
     /* If the input is wider than the output, copy its residual part to y. */
     for (int64_t row = 0; input_width > hidden_size && row < num_rows; row++)
         memcpy(y + row * hidden_size, x + (row + 1) * input_width - hidden_size, hidden_size * sizeof(float));
 
-    run_on_team(run_layer, &work, num_threads);
-    free(scratch);
-    return 0;
-}
-
-/* Runs decoder layers in order. The first reads x, and the others update y in place. */
-int decoder_layers(const LayerCall *calls, int64_t num_layers, const ForwardPass *pass, const float *x, float *y,
-                   int64_t num_threads)
-{
-    for (int64_t index = 0; index < num_layers; index++)
-        if (decoder_layer(calls + index, pass, index ? y : x, y, num_threads))
-            return 1;
+    run_on_team(run_layers, &work, num_threads);
+    free(work.buffer_a);
     return 0;
 }

@@ -3,21 +3,15 @@
  * All arithmetic is fp32, and every output is summed in the same order however many rows there are. So a token's result
  * does not depend on what it is batched with. int8 weights, which only drafters have, use integers (int8_linear.h).
  *
- * x is cut into tiles of up to TILE_ROWS rows, each stored transposed. Every thread of a team must call
- * `make_tiles`, and then `multiply`.
+ * Every thread of a team must call `make_tiles` (tiles.h), and then `multiply`.
  */
 #pragma once
 #include "int8_linear.h"
 #include "panels.h"
 #include "threads.h"
+#include "tiles.h"
 
 #define BLOCK_BYTES (256 * 1024) /* this much of x stays in the L2 cache while every panel is multiplied with it */
-
-/* The copies of x that the kernels read. */
-typedef struct {
-    float *transposed;
-    IntegerRows integers; /* made only if its pointers are not null */
-} Tiles;
 
 /* Multiplies one line of weights by each row's input, and adds the products to that row's sums.
  * `rows` and `weight_bytes` are constants at each call site, so the loop unrolls and the branches disappear. */
@@ -81,56 +75,6 @@ static __attribute__((noinline)) void dispatch_tile(int rows, int weight_bytes, 
     switch (rows) { FOR_EACH_TILE_SIZE(CASE) }
 #undef CASE
 #undef TILE
-}
-
-INLINE int64_t count_tiles(int64_t num_rows) { return (num_rows + TILE_ROWS - 1) / TILE_ROWS; }
-
-/* Returns a tile's first row. Rows are shared out evenly: 8 make two tiles of 4, not one of 6 and a slow one of 2. */
-INLINE int64_t first_row(int64_t tile, int64_t num_rows) { return tile * num_rows / count_tiles(num_rows); }
-
-INLINE void interleave_rows(const float *restrict from, const int64_t rows, int64_t width, float *restrict to)
-{
-    for (int64_t k = 0; k < width; k++)
-        for (int64_t r = 0; r < rows; r++)
-            to[k * rows + r] = from[r * width + k];
-}
-
-/* Returns the size, in floats, of the memory for the tiles of any x up to [num_rows][width]. */
-INLINE int64_t tiles_size(int64_t num_rows, int64_t width, int with_integers)
-{
-    return num_rows * (width + (with_integers ? 1 + padded_width(width) / 2 : 0));
-}
-
-INLINE Tiles tiles_in(float *memory, int64_t num_rows, int64_t width, int with_integers)
-{
-    if (!with_integers)
-        return (Tiles){.transposed = memory};
-    float *steps = memory + num_rows * width;
-    return (Tiles){memory, {(int16_t *)(steps + num_rows), steps}};
-}
-
-/* Copies x [num_rows][in_features] into tiles, each [in_features][its rows]. */
-static void make_tiles(const float *x, int64_t num_rows, int64_t in_features, const Tiles *tiles)
-{
-    if (tiles->integers.values)
-        make_integer_rows(x, num_rows, in_features, &tiles->integers);
-
-    FOR_SHARE(tile, count_tiles(num_rows)) {
-        const int64_t first = first_row(tile, num_rows);
-        const int64_t rows = first_row(tile + 1, num_rows) - first;
-        const float *from = x + first * in_features;
-        float *to = tiles->transposed + first * in_features;
-        /* With a constant number of rows, the compiler interleaves whole vectors. */
-        if (rows == 1)
-            interleave_rows(from, 1, in_features, to);
-        else if (rows == 4)
-            interleave_rows(from, 4, in_features, to);
-        else if (rows == 3)
-            interleave_rows(from, 3, in_features, to);
-        else
-            interleave_rows(from, rows, in_features, to);
-    }
-    barrier();
 }
 
 /* Computes y = x W^T + bias + residual from the tiles of x. `residual` may be null.

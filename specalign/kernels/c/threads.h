@@ -1,7 +1,7 @@
 /* Runs a function on a team of threads, and shares loops among them. It uses OpenMP if the build enables it.
  *
  * - `run_on_team(work, arguments, num_threads)` calls `work(arguments)` on every thread, and returns when all have.
- * - `FOR_SHARE(i, count)` loops over this thread's contiguous part of 0 .. count - 1.
+ * - `FOR_SHARE(i, count)` loops over this thread's contiguous part of 0 .. count - 1, the same in every such loop.
  * - `FOR_BALANCED_SHARE(i, count)` is for iterations whose cost differs.
  * - `barrier()` waits for the whole team. Neither loop ends with one.
  */
