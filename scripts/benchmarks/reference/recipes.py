@@ -124,7 +124,7 @@ ADAPT_RECIPE = ["stage=eagle", "train.num_checkpoints=1"]
 # The part `align`: a draft model is distilled for the large target.
 
 # This has few prompts, since a token of the large target costs five times as much.
-LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=200", "data.max_held_out=8"]
+LARGE_CORPUS = [*_GENERATE, f"target.model={LARGE_TARGET}", "data.max_rows=360", "data.max_held_out=16"]
 ALIGN_RECIPE = ["stage=distill", f"draft.model={DRAFT_MODEL}", "train.num_checkpoints=1"]
 ALIGN_CHAIN_LENGTH = 4
 NUM_ALIGN_PROMPTS = 6  # of each evaluation set
